@@ -1,0 +1,74 @@
+"""Cross entropy for each row of `[M, N]` logits, which it overwrites with the gradient of that row's loss.
+
+    loss[m]      = logsumexp(logits[m]) - logits[m, targets[m]]
+    logits[m, n] = softmax(logits[m])[n] - (n == targets[m])
+
+A row whose target is `IGNORED` has zero loss and gradient. Any other target outside `[0, N)` gives a NaN loss,
+which needs no wait for the device and cannot pass for a real one.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from qtrain_kernels.runtime import Index, Pointer, dispatch, jit, launch, next_power_of_2, tl
+
+IGNORED = -100
+
+
+def cross_entropy_reference(logits: Tensor, targets: Tensor) -> Tensor:
+    ignored = targets == IGNORED
+    column = targets.clamp(0, logits.shape[1] - 1)
+    rows = torch.arange(len(logits), device=logits.device)
+
+    log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+    losses = torch.where(column == targets, -log_probabilities[rows, column], torch.nan)
+    grad = log_probabilities.exp_()
+    grad[rows, column] -= 1
+    logits.copy_(grad.masked_fill_(ignored[:, None], 0))
+    return losses.masked_fill_(ignored, 0)
+
+
+@jit
+def _cross_entropy_kernel(
+    logits_ptr: Pointer,
+    targets_ptr: Pointer,
+    losses_ptr: Pointer,
+    N: Index,
+    IGNORED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    m = tl.program_id(0).to(tl.int64)
+    logits_ptr += m * N
+    target = tl.load(targets_ptr + m)
+
+    largest, total, picked = -float("inf"), 0.0, 0.0
+    for first_n in range(0, N, BLOCK_N):
+        n = first_n + tl.arange(0, BLOCK_N)
+        logits = tl.load(logits_ptr + n, mask=n < N, other=-float("inf")).to(tl.float32)
+        new_largest = tl.maximum(largest, tl.max(logits))
+        total = total * tl.exp(largest - new_largest) + tl.sum(tl.exp(logits - new_largest))
+        largest = new_largest
+        picked += tl.sum(tl.where(n == target, logits, 0.0))
+    log_total = largest + tl.log(total)
+    loss = tl.where((target >= 0) & (target < N), log_total - picked, float("nan"))
+    tl.store(losses_ptr + m, tl.where(target == IGNORED, 0.0, loss))
+
+    for first_n in range(0, N, BLOCK_N):
+        n = first_n + tl.arange(0, BLOCK_N)
+        logits = tl.load(logits_ptr + n, mask=n < N, other=0.0).to(tl.float32)
+        grad = tl.exp(logits - log_total) - tl.where(n == target, 1.0, 0.0)
+        tl.store(logits_ptr + n, tl.where(target == IGNORED, 0.0, grad), mask=n < N)
+
+
+def cross_entropy_triton(logits: Tensor, targets: Tensor) -> Tensor:
+    assert logits.is_contiguous(), "a copy would receive the gradient"
+    M, N = logits.shape
+    losses = logits.new_empty(M, dtype=torch.float32)
+    tiles = {"BLOCK_N": min(next_power_of_2(N), 16384), "num_warps": 16}
+    launch(_cross_entropy_kernel, (M,), logits, targets.contiguous(), losses, N, IGNORED=IGNORED, **tiles)
+    return losses
+
+
+cross_entropy = dispatch(cross_entropy_reference, cross_entropy_triton)

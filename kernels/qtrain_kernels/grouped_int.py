@@ -1,0 +1,109 @@
+"""Integer codes with a scale and a zero point for each group of inputs: GPTQ's weights.
+
+    words    int32 [ceil(K * bits / 32), N]   the codes, packed along the inputs (see `bit_packing`)
+    scales   float [G, N]
+    zeros    uint8 [G, N]                     true zero points, with no "minus one"
+    groups   int32 [K]                        each input's group; None where that is `k // group_size`
+
+    W[n, k] = scales[g, n] * (code[k, n] - zeros[g, n]),   g = groups[k]
+
+All four are contiguous, and `groups` lies in `[0, G)`: the format checks both when a weight is built.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtrain_kernels.bit_packing import unpack
+from qtrain_kernels.decode import TileDecoder, decode_tiles
+from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
+
+
+class GroupedCodes(NamedTuple):
+    words: Tensor
+    scales: Tensor
+    zeros: Tensor
+    groups: Tensor | None
+    bits: int
+    group_size: int
+
+
+def decode_reference(out: Tensor, weight: GroupedCodes) -> None:
+    """Fill `out`, `[K, N]`, with the transposed weight."""
+    K, N = out.shape
+    codes = unpack(weight.words, weight.bits, K).float()
+    scales, zeros = weight.scales.float(), weight.zeros.float()
+    if weight.groups is None and K % weight.group_size == 0:
+        # Broadcasting spares two weight-sized gathers, which is most of the time on a CPU.
+        codes.view(-1, weight.group_size, N).sub_(zeros[:, None]).mul_(scales[:, None])
+    else:
+        groups = torch.arange(K, device=out.device) // weight.group_size if weight.groups is None else weight.groups
+        codes.sub_(zeros[groups]).mul_(scales[groups])
+    out.copy_(codes)
+
+
+@jit
+def _load_codes(
+    words_ptr: Pointer, first_k: Index, n: Block, K: Index, N: Index, BITS: tl.constexpr, BLOCK_K: tl.constexpr
+) -> Block:
+    if 32 % BITS == 0:
+        # Each word is read once and spread over the rows that it holds.
+        PER_WORD: tl.constexpr = 32 // BITS
+        row = first_k // PER_WORD + tl.arange(0, BLOCK_K // PER_WORD)[:, None]
+        words = tl.load(words_ptr + row.to(tl.int64) * N + n, mask=(row * PER_WORD < K) & (n < N), other=0)
+        codes = words[:, None, :] >> (tl.arange(0, PER_WORD) * BITS)[None, :, None]
+        codes = tl.reshape(codes, (BLOCK_K, n.shape[1]))
+    else:
+        k = first_k + tl.arange(0, BLOCK_K)[:, None]
+        shift = k * BITS % 32
+        low_ptr = words_ptr + (k * BITS // 32).to(tl.int64) * N + n
+        inside = (k < K) & (n < N)
+        low = tl.load(low_ptr, mask=inside, other=0).to(tl.uint32, bitcast=True)
+        high = tl.load(low_ptr + N, mask=inside & (shift + BITS > 32), other=0)
+        codes = (low >> shift.to(tl.uint32)).to(tl.int32, bitcast=True) | (high << ((32 - shift) % 32))
+    return codes & ((1 << BITS) - 1)
+
+
+@jit
+def _decode_tile(
+    tensors: Pointer,
+    first_k: Index,
+    first_n: Index,
+    K: Index,
+    N: Index,
+    OPTIONS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> Block:
+    BITS: tl.constexpr = OPTIONS[0]
+    GROUP_SIZE: tl.constexpr = OPTIONS[1]  # 0: read each input's group from tensors[3]
+    k = first_k + tl.arange(0, BLOCK_K)[:, None]
+    n = first_n + tl.arange(0, BLOCK_N)[None, :]
+
+    if GROUP_SIZE == 0:
+        group = tl.load(tensors[3] + k, mask=k < K, other=0)
+    elif GROUP_SIZE % BLOCK_K == 0:
+        group = first_k // GROUP_SIZE  # one row of scales serves the whole tile
+    else:
+        group = tl.minimum(k, K - 1) // GROUP_SIZE
+    offset = group.to(tl.int64) * N + n
+    scale = tl.load(tensors[1] + offset, mask=n < N, other=0.0).to(tl.float32)
+    zero = tl.load(tensors[2] + offset, mask=n < N, other=0).to(tl.int32)
+    return (_load_codes(tensors[0], first_k, n, K, N, BITS, BLOCK_K) - zero).to(tl.float32) * scale
+
+
+def tile_decoder(weight: GroupedCodes) -> TileDecoder:
+    tensors = (weight.words, weight.scales, weight.zeros)
+    if weight.groups is None:
+        return TileDecoder(_decode_tile, tensors, (weight.bits, weight.group_size), 32, 256, num_warps=4)
+    return TileDecoder(_decode_tile, (*tensors, weight.groups), (weight.bits, 0), 64, 128, num_warps=4)
+
+
+def decode_triton(out: Tensor, weight: GroupedCodes) -> None:
+    decode_tiles(out, tile_decoder(weight))
+
+
+decode = dispatch(decode_reference, decode_triton)

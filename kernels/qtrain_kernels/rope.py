@@ -1,0 +1,85 @@
+"""Rotary position embedding, in transformers' layout: channel `i` pairs with channel `i + D/2`.
+
+    x          [B, S, heads, D], any strides
+    cos, sin   [B or 1, S, D], whose two halves are equal
+
+The result is contiguous. A rotation's transpose is its inverse, so `inverse=True` is the backward pass.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
+
+
+def rope_reference(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> Tensor:
+    low, high = x.float().chunk(2, dim=-1)
+    cos, sin = (table[:, :, None, : low.shape[-1]].float() for table in (cos, -sin if inverse else sin))
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype).contiguous()
+
+
+@jit
+def _rope_kernel(
+    x_ptr: Pointer,
+    cos_ptr: Pointer,
+    sin_ptr: Pointer,
+    out_ptr: Pointer,
+    stride_batch: Index,
+    stride_position: Index,
+    stride_head: Index,
+    stride_channel: Index,
+    table_rows: Index,
+    length: Index,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    INVERSE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1).to(tl.int64) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    channel = tl.arange(0, BLOCK_HALF)[None, :]
+    inside = (head < HEADS) & (channel < HALF)
+
+    table_offset = token % table_rows * (2 * HALF) + channel
+    cos = tl.load(cos_ptr + table_offset, mask=channel < HALF, other=0.0).to(tl.float32)
+    sin = tl.load(sin_ptr + table_offset, mask=channel < HALF, other=0.0).to(tl.float32)
+    if INVERSE:
+        sin = -sin
+
+    x_ptr += token // length * stride_batch + token % length * stride_position + head * stride_head
+    low = tl.load(x_ptr + channel * stride_channel, mask=inside, other=0.0).to(tl.float32)
+    high = tl.load(x_ptr + (channel + HALF) * stride_channel, mask=inside, other=0.0).to(tl.float32)
+
+    out_ptr += (token * HEADS + head) * (2 * HALF) + channel
+    tl.store(out_ptr, low * cos - high * sin, mask=inside)
+    tl.store(out_ptr + HALF, high * cos + low * sin, mask=inside)
+
+
+def rope_triton(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> Tensor:
+    batch, length, heads, head_size = x.shape
+    out = x.new_empty(x.shape)
+    block_heads = min(next_power_of_2(heads), 32)
+    launch(
+        _rope_kernel,
+        (batch * length, ceil_div(heads, block_heads)),
+        x,
+        cos.contiguous(),
+        sin.contiguous(),
+        out,
+        *x.stride(),
+        len(cos) * length,
+        length,
+        HEADS=heads,
+        HALF=head_size // 2,
+        INVERSE=inverse,
+        BLOCK_HEADS=block_heads,
+        BLOCK_HALF=next_power_of_2(head_size // 2),
+        num_warps=max(1, block_heads // 8),
+    )
+    return out
+
+
+rope = dispatch(rope_reference, rope_triton)

@@ -1,0 +1,64 @@
+"""Chooses between an operation's reference and its Triton kernel, and launches kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
+
+import torch
+
+try:
+    import triton
+    import triton.language as tl
+except ModuleNotFoundError:  # Triton has no macOS or Windows wheels; the kernels are then never called.
+    triton = tl = None
+
+__all__ = ["tl"]  # re-exported, so that only this file needs Triton to be importable
+
+# Annotations for kernel arguments. Triton gives a meaning to `tl.constexpr` and ignores these.
+Pointer: TypeAlias = Any
+Block: TypeAlias = Any
+Index: TypeAlias = Any
+
+Operation = TypeVar("Operation", bound=Callable[..., Any])
+
+TRITON_DEVICES = ("cuda",)
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    return triton.jit(function) if triton else function
+
+
+def uses_triton(device: torch.device) -> bool:
+    if device.type not in TRITON_DEVICES:
+        return False
+    if triton is None:
+        warnings.warn("Triton is not installed, so qtrain runs its slower PyTorch code on the GPU.", stacklevel=1)
+    return triton is not None
+
+
+def dispatch(reference: Operation, kernel: Operation) -> Operation:
+    """Join two implementations into one operation, which picks by the device of its first argument."""
+
+    def operation(first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return (kernel if uses_triton(first.device) else reference)(first, *args, **kwargs)
+
+    return cast(Operation, operation)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **options: Any) -> None:
+    """Run `kernel` on the GPU that holds its first argument. Triton itself would take the current one."""
+    if 0 in grid:
+        return
+    with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
+        kernel[grid](first, *args, **options)
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()

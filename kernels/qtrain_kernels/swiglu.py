@@ -1,0 +1,82 @@
+"""SwiGLU: `silu(gate) * up`, over one `[M, 2 * K]` tensor that holds each row's gate and then its up values.
+
+The backward pass reads both halves anyway, so it also returns the activation, which then need not be stored.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, tl
+
+_BLOCK_K = 1024
+
+
+def swiglu_reference(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return (F.silu(gate) * up).to(gate_up.dtype)
+
+
+def swiglu_backward_reference(grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the gradient of `gate_up`, and the activation."""
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    sigmoid = gate.sigmoid()
+    silu = gate * sigmoid
+    grad_gate_up = torch.cat([grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu], dim=-1)
+    return grad_gate_up.to(gate_up.dtype), (silu * up).to(gate_up.dtype)
+
+
+@jit
+def _swiglu_kernel(gate_up_ptr: Pointer, out_ptr: Pointer, K: Index, BLOCK_K: tl.constexpr) -> None:
+    tiles_k = tl.cdiv(K, BLOCK_K)
+    m = (tl.program_id(0) // tiles_k).to(tl.int64)
+    k = tl.program_id(0) % tiles_k * BLOCK_K + tl.arange(0, BLOCK_K)
+
+    gate = tl.load(gate_up_ptr + 2 * m * K + k, mask=k < K, other=0.0).to(tl.float32)
+    up = tl.load(gate_up_ptr + (2 * m + 1) * K + k, mask=k < K, other=0.0).to(tl.float32)
+    tl.store(out_ptr + m * K + k, gate * tl.sigmoid(gate) * up, mask=k < K)
+
+
+@jit
+def _swiglu_backward_kernel(
+    grad_ptr: Pointer,
+    gate_up_ptr: Pointer,
+    grad_gate_up_ptr: Pointer,
+    out_ptr: Pointer,
+    K: Index,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    tiles_k = tl.cdiv(K, BLOCK_K)
+    m = (tl.program_id(0) // tiles_k).to(tl.int64)
+    k = tl.program_id(0) % tiles_k * BLOCK_K + tl.arange(0, BLOCK_K)
+    gate_offset, up_offset = 2 * m * K + k, (2 * m + 1) * K + k
+
+    grad = tl.load(grad_ptr + m * K + k, mask=k < K, other=0.0).to(tl.float32)
+    gate = tl.load(gate_up_ptr + gate_offset, mask=k < K, other=0.0).to(tl.float32)
+    up = tl.load(gate_up_ptr + up_offset, mask=k < K, other=0.0).to(tl.float32)
+    sigmoid = tl.sigmoid(gate)
+    silu = gate * sigmoid
+    tl.store(grad_gate_up_ptr + gate_offset, grad * up * (sigmoid + silu * (1 - sigmoid)), mask=k < K)
+    tl.store(grad_gate_up_ptr + up_offset, grad * silu, mask=k < K)
+    tl.store(out_ptr + m * K + k, silu * up, mask=k < K)
+
+
+def swiglu_triton(gate_up: Tensor) -> Tensor:
+    M, K = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(M, K)
+    launch(_swiglu_kernel, (M * ceil_div(K, _BLOCK_K),), gate_up.contiguous(), out, K, BLOCK_K=_BLOCK_K)
+    return out
+
+
+def swiglu_backward_triton(grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+    M, K = grad.shape
+    grad_gate_up, out = gate_up.new_empty(M, 2 * K), gate_up.new_empty(M, K)
+    tensors = (grad.contiguous(), gate_up.contiguous(), grad_gate_up, out)
+    launch(_swiglu_backward_kernel, (M * ceil_div(K, _BLOCK_K),), *tensors, K, BLOCK_K=_BLOCK_K)
+    return grad_gate_up, out
+
+
+swiglu = dispatch(swiglu_reference, swiglu_triton)
+swiglu_backward = dispatch(swiglu_backward_reference, swiglu_backward_triton)
