@@ -1,0 +1,35 @@
+"""LoRA fine-tuning over quantized models.
+
+The names in `__all__` and the `qtrain` command are the public interface. Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from qtrain.errors import QtrainError
+
+if TYPE_CHECKING:
+    from qtrain.checkpoints.load import load
+    from qtrain.export.merge import merge
+    from qtrain.fused.optimize import optimize
+    from qtrain.layers.linear import QuantLinear
+
+__all__ = ["QtrainError", "QuantLinear", "load", "merge", "optimize"]
+
+# Imported on first use, so that `QuantLinear` and `qtrain --help` do not wait for transformers.
+_HOMES = {
+    "QuantLinear": "qtrain.layers.linear",
+    "load": "qtrain.checkpoints.load",
+    "merge": "qtrain.export.merge",
+    "optimize": "qtrain.fused.optimize",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qtrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

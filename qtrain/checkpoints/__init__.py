@@ -1,0 +1,1 @@
+"""Private. Reading the folders and files that other tools write."""

@@ -1,0 +1,143 @@
+"""GPTQ checkpoints: their settings, and what each writer did to the zero points."""
+
+import re
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from torch import Tensor
+
+from qtrain.checkpoints.tensors import Tensors
+from qtrain.errors import QtrainError, located
+from qtrain.formats.base import Weight
+from qtrain.formats.gptq import (
+    BIT_WIDTHS,
+    CHECKPOINT_FORMATS,
+    V1_WORD_OFFSETS,
+    add_to_words,
+    read_gptq,
+    sequential_groups,
+    zero_points,
+)
+from qtrain_kernels.bit_packing import word_count
+
+# What GPTQModel before 7.0 subtracted from each run of three 3-bit words. It is not a 1 in every field.
+_OLD_3_BIT_OFFSETS = (0x24924924, 0x92492492, 0x49249249)
+
+
+@dataclass(frozen=True)
+class GptqSettings:
+    bits: int
+    group_size: int | None
+    act_order: bool
+    symmetric: bool
+    checkpoint_format: str
+    file_stem: str
+    names_its_writer: bool
+    gptqmodel_version: tuple[int, ...] | None
+    dynamic: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, config: dict[str, Any]) -> Self:
+        """Unknown keys are ignored: the tools add some with every release."""
+        declared = {config[key] for key in ("checkpoint_format", "format") if config.get(key)} or {"gptq"}
+        if config.get("is_marlin_format"):
+            declared = {"marlin"}
+        if unsupported := declared.difference(CHECKPOINT_FORMATS):
+            raise QtrainError(f"the GPTQ layout {unsupported.pop()!r} is not supported; use a 'gptq' or 'gptq_v2' file")
+        if len(declared) > 1:
+            raise QtrainError("format and checkpoint_format disagree on 'gptq' or 'gptq_v2'; remove the wrong one")
+        if config.get("pack_dtype") not in (None, "int32"):
+            raise QtrainError(f"pack_dtype is {config['pack_dtype']!r}, but only int32 words are supported")
+        if (bits := config.get("bits")) not in BIT_WIDTHS:
+            raise QtrainError(f"bits is {bits!r}, but the supported GPTQ widths are 2, 3, 4 and 8")
+
+        writers = (config.get("meta") or {}).get("quantizer")
+        version = re.search(r"gptqmodel:(\d+(?:\.\d+)*)", str(writers))
+        return cls(
+            bits=int(config["bits"]),
+            group_size=config.get("group_size"),
+            act_order=bool(config.get("desc_act")),
+            symmetric=bool(config.get("sym")),
+            checkpoint_format=declared.pop(),
+            file_stem=config.get("model_file_base_name") or f"gptq_model-{bits}bit-{config.get('group_size')}g",
+            names_its_writer=bool(writers),
+            gptqmodel_version=tuple(map(int, version[1].split("."))) if version else None,
+            dynamic=config.get("dynamic") or {},
+        )
+
+    def overrides(self, module: str) -> dict[str, Any]:
+        for pattern, overrides in self.dynamic.items():
+            try:
+                if re.match(re.sub(r"^[+-]:", "", pattern), module):
+                    return overrides or {}
+            except re.error as error:
+                raise QtrainError(f"the dynamic pattern {pattern!r} is not a regular expression: {error}") from error
+        return {}
+
+
+def read_weight(tensors: Tensors, module: str, shape: tuple[int, int], settings: GptqSettings) -> Weight:
+    """Read `module`, which the model's config says is `[out, in]`."""
+    qweight, scales, qzeros = (tensors.take(f"{module}.{name}") for name in ("qweight", "scales", "qzeros"))
+    g_idx = tensors.take_optional(f"{module}.g_idx")
+    out_features, in_features = shape
+    with located(module):
+        overrides = settings.overrides(module)
+        bits = _bits_from_shape(qweight, shape, overrides.get("bits", settings.bits))
+        if scales.ndim != 2 or scales.shape[1] != out_features:
+            raise QtrainError(f"scales has shape {list(scales.shape)}, not [groups, {out_features}]")
+        if g_idx is None or g_idx.numel() == 0:
+            if overrides.get("desc_act", settings.act_order) and len(scales) > 1:
+                raise QtrainError("g_idx is missing, and with desc_act it cannot be rebuilt")
+            g_idx = sequential_groups(in_features, len(scales), overrides.get("group_size", settings.group_size))
+        if g_idx.shape != (in_features,):
+            raise QtrainError(f"g_idx has shape {list(g_idx.shape)}, but the layer has {in_features} inputs")
+
+        checkpoint_format = settings.checkpoint_format
+        if qzeros.ndim == 2 and (offsets := _old_writer_offsets(settings, bits)):
+            qzeros, checkpoint_format = add_to_words(qzeros, offsets), "gptq_v2"
+        weight = read_gptq(qweight, scales, qzeros, g_idx, bits, checkpoint_format)
+        zeros = zero_points(qzeros, bits, out_features, checkpoint_format)
+        _check_zero_points(zeros, bits, overrides.get("sym", settings.symmetric), settings)
+    return weight
+
+
+def _bits_from_shape(qweight: Tensor, shape: tuple[int, int], declared: int) -> int:
+    """The tensors are a better guide than the config, whose per-module rules differ from tool to tool."""
+    out_features, in_features = shape
+    for bits in (declared, *BIT_WIDTHS):
+        if qweight.shape == (word_count(in_features, bits), out_features):
+            return bits
+    expected = [word_count(in_features, declared), out_features]
+    raise QtrainError(f"qweight has shape {list(qweight.shape)}, but the config implies {expected} at {declared} bits")
+
+
+def _old_writer_offsets(settings: GptqSettings, bits: int) -> tuple[int, ...] | None:
+    """What an old GPTQModel subtracted from v1 words, where today's rule would not undo it."""
+    version = settings.gptqmodel_version
+    if settings.checkpoint_format != "gptq" or version is None or version >= (7, 3, 2):
+        return None
+    # These releases used the offset of the top-level width for every module, whatever its own.
+    if settings.bits != 3:
+        return V1_WORD_OFFSETS[settings.bits]
+    if version < (7,):
+        return _OLD_3_BIT_OFFSETS
+    if bits != 3:
+        raise QtrainError(f"GPTQModel before 7.3.2 garbled {bits}-bit zero points in 3-bit files; quantize it again")
+    return None
+
+
+def _check_zero_points(zeros: Tensor, bits: int, symmetric: bool, settings: GptqSettings) -> None:
+    middle = 2 ** (bits - 1)
+    if symmetric and (zeros != middle).any():
+        raise QtrainError(
+            f"the config says sym: true, so every zero point must be {middle}, but qzeros read as "
+            f"{settings.checkpoint_format!r} gives {int(zeros[zeros != middle][0])}; "
+            "check sym and checkpoint_format ('gptq' or 'gptq_v2') in the config"
+        )
+    if settings.checkpoint_format == "gptq" and not settings.names_its_writer and (zeros == 0).any():
+        warnings.warn(
+            "This GPTQ checkpoint has zero points of 0 and does not name its writer. If AutoGPTQ wrote it, the zero "
+            "points next to those were lost when it was saved, and a few groups of weights are wrong in any reader.",
+            stacklevel=1,
+        )

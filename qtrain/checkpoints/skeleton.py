@@ -1,0 +1,67 @@
+"""A transformers model with no weights yet, and the names under which a checkpoint holds them."""
+
+import re
+from collections.abc import Callable
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+from transformers.pytorch_utils import Conv1D
+
+from qtrain.errors import QtrainError
+
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+
+# Constants that older releases of transformers saved and newer ones compute.
+_COMPUTED = r"(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$"
+
+
+def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """Parameters are on the meta device, so one that nothing fills cannot pass for a trained one."""
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise QtrainError(f"{config.model_type} is not a causal language model")
+    config.dtype = dtype
+    # Not `from_config`, which under DeepSpeed's ZeRO-3 would partition the empty parameters.
+    with init_empty_weights(include_buffers=False):
+        model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+    refuse_experts(model)
+    model.tie_weights()
+    return model
+
+
+def refuse_experts(model: nn.Module) -> None:
+    config = model.config.get_text_config()  # type: ignore[union-attr, operator]
+    has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
+    if has_experts or any(getattr(config, key, None) not in (None, 0, 1) for key in _EXPERT_COUNTS):
+        raise QtrainError(f"{config.model_type} is a mixture-of-experts model; qtrain supports dense models only")
+
+
+def linear_shape(module: nn.Module) -> tuple[int, int] | None:
+    """`[out, in]` of a layer that a QuantLinear can replace. GPT-2's `Conv1D` is a linear stored transposed."""
+    if isinstance(module, Conv1D):
+        return module.nf, module.nx
+    return (module.out_features, module.in_features) if isinstance(module, nn.Linear) else None
+
+
+def tensor_renamer(model: PreTrainedModel) -> Callable[[str], str]:
+    """Maps a checkpoint's tensor names to the model's, by transformers' own rules."""
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    top_level = {name.split(".")[0] for name in model.state_dict()} | dict(model.named_children()).keys()
+
+    def rename(name: str) -> str:
+        for rule in renamings:
+            name, _ = rule.rename_source_key(name)
+        # Some checkpoints, GPT-2's among them, were saved from the model without its head.
+        backbone = dict(model.base_model.named_children())
+        first = name.split(".")[0]
+        return f"{model.base_model_prefix}.{name}" if first not in top_level and first in backbone else name
+
+    return rename
+
+
+def is_spare(model: PreTrainedModel, name: str) -> bool:
+    """Whether a checkpoint may hold this tensor although the model has no place for it."""
+    return any(re.search(pattern, name) for pattern in (_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())))

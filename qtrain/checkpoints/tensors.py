@@ -1,0 +1,81 @@
+"""A checkpoint's tensors by name, read one at a time from a single file or from shards."""
+
+import functools
+import pickle
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from qtrain.checkpoints.folder import Folder
+from qtrain.errors import QtrainError
+
+_SUFFIXES = (".safetensors", ".bin", ".pt")
+_NOT_WEIGHTS = ("adapter_", "training_args", "optimizer", "scheduler")
+
+
+class Tensors:
+    """Each tensor is taken once, so what remains at the end is what the model had no place for."""
+
+    def __init__(self, files: Iterable[Path], rename: Callable[[str], str]) -> None:
+        self._readers = {rename(name): read for path in files for name, read in _readers(path).items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._readers
+
+    def take(self, name: str) -> Tensor:
+        if name not in self._readers:
+            raise QtrainError(f"the checkpoint has no tensor {name}")
+        return self._readers.pop(name)()
+
+    def take_optional(self, name: str) -> Tensor | None:
+        return self.take(name) if name in self else None
+
+    def remaining(self) -> list[str]:
+        return sorted(self._readers)
+
+
+def weight_files(folder: Folder, stems: Sequence[str]) -> list[Path]:
+    """The files of the first stem that exists, or else the folder's only checkpoint file."""
+    for suffix in _SUFFIXES:
+        for stem in stems:
+            if path := folder.find(stem + suffix):
+                return [path]
+            if (index := folder.read_json(f"{stem}{suffix}.index.json")) is not None:
+                return _shards(folder, f"{stem}{suffix}.index.json", index.get("weight_map"))
+
+    names = [name for name in folder.names() if name.endswith(_SUFFIXES) and not name.startswith(_NOT_WEIGHTS)]
+    if len(names) == 1 and (path := folder.find(names[0])):
+        return [path]
+    if not names:
+        raise QtrainError("there is no weights file (model.safetensors, its index, or pytorch_model.bin)")
+    raise QtrainError(f"cannot tell which of {', '.join(names)} holds the weights; name it model.safetensors")
+
+
+def _shards(folder: Folder, index_name: str, weight_map: object) -> list[Path]:
+    if not isinstance(weight_map, dict):
+        raise QtrainError(f"{index_name} has no weight_map")
+    paths = []
+    for name in sorted(set(map(str, weight_map.values()))):
+        if (path := folder.find(name)) is None:
+            raise QtrainError(f"{index_name} names the shard {name}, which is missing")
+        paths.append(path)
+    return paths
+
+
+def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+    try:
+        if path.suffix == ".safetensors":
+            file = safe_open(path, "pt")
+            return {name: functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise QtrainError(f"{path.name} is damaged or holds more than tensors; qtrain runs no pickled code") from error
+    except (SafetensorError, RuntimeError, EOFError, OSError) as error:
+        raise QtrainError(f"{path.name} is damaged or incomplete: {error}") from error
+    if not isinstance(state, dict):
+        raise QtrainError(f"{path.name} does not hold named tensors")
+    return {name: tensor.detach for name, tensor in state.items() if isinstance(tensor, Tensor)}

@@ -1,0 +1,1 @@
+"""Private. Storage formats: a module for each, with its tensors, checks, decoding and encoding."""

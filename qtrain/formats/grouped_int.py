@@ -1,0 +1,82 @@
+"""Integer codes with a scale and a zero point per group of inputs. `qtrain_kernels.grouped_int` gives the layout.
+
+Scales are held as their raw bytes. Casts such as `model.half()`, and the mixed precision of FSDP and DeepSpeed,
+convert every floating-point parameter and would round them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qtrain.errors import QtrainError
+from qtrain.formats.base import Format, Weight
+from qtrain_kernels import grouped_int
+from qtrain_kernels.bit_packing import pack
+
+
+@dataclass(frozen=True)
+class GroupedInt(Format):
+    bits: int
+    group_size: int
+    act_order: bool
+    scale_dtype: str
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        return ("qweight", "scale_bytes", "zeros", "g_idx") if self.act_order else ("qweight", "scale_bytes", "zeros")
+
+    def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
+        words, scale_bytes, zeros = tensors[:3]
+        scales = scale_bytes.view(getattr(torch, self.scale_dtype))
+        groups = tensors[3] if self.act_order else None
+        grouped_int.decode(out, grouped_int.GroupedCodes(words, scales, zeros, groups, self.bits, self.group_size))
+
+
+def grouped_int_weight(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> Weight:
+    """Build a weight from tensors whose shapes agree. `zeros` are unpacked, true zero points."""
+    if not scales.isfinite().all():
+        raise QtrainError("scales holds NaN or infinity; the checkpoint is damaged")
+    lowest, highest = (int(bound) for bound in groups.aminmax())
+    if lowest < 0 or highest >= len(scales):
+        raise QtrainError(f"g_idx runs from {lowest} to {highest}, but scales has groups 0 to {len(scales) - 1}")
+
+    group_size = max(1, int((groups == 0).sum()))
+    act_order = not torch.equal(groups.long(), torch.arange(len(groups), device=groups.device) // group_size)
+    tensors = [words.contiguous(), scales.contiguous().view(torch.uint8), zeros.to(torch.uint8).contiguous()]
+    if act_order:
+        tensors.append(groups.int().contiguous())
+    scale_dtype = str(scales.dtype).removeprefix("torch.")
+    return Weight(GroupedInt(scales.shape[1], len(groups), bits, group_size, act_order, scale_dtype), tensors)
+
+
+def round_to_nearest(dense: Tensor, bits: int, group_size: int) -> Weight:
+    """Quantize an `[out, in]` weight, spreading the codes over each group's range. The last group may be short.
+
+    Only correctly rounded operations are used, so every device gives the same bytes: an adapter trained on a GPU
+    meets the same base when it is merged on a CPU.
+    """
+    if not dense.isfinite().all():
+        raise QtrainError("the weight holds NaN or infinity; the checkpoint is damaged")
+    out_features, in_features = dense.shape
+    largest_code = 2**bits - 1
+    grouped = F.pad(dense.T.float(), (0, 0, 0, -in_features % group_size)).reshape(-1, group_size, out_features)
+
+    # The range includes zero, or the zero point would not fit in a code.
+    low, high = grouped.amin(1).clamp(max=0), grouped.amax(1).clamp(min=0)
+    exact_scales = (high - low) * (1 / largest_code)
+    scales = _float16_at_least(exact_scales).clamp(min=2**-24)
+    zeros = (-low / scales).round().clamp(0, largest_code)
+    codes = (grouped / scales[:, None]).round_().add_(zeros[:, None]).clamp_(0, largest_code)
+
+    words = pack(codes.flatten(0, 1)[:in_features].to(torch.uint8), bits)
+    groups = torch.arange(in_features, device=dense.device) // group_size
+    return grouped_int_weight(words, scales, zeros, groups, bits)
+
+
+def _float16_at_least(values: Tensor) -> Tensor:
+    """Round up: a scale that rounded down would clip its group, badly so among float16's subnormals."""
+    nearest = values.half()
+    return (nearest.view(torch.int16) + (nearest < values)).view(torch.float16)

@@ -1,0 +1,1 @@
+"""Private. Layers that compute with a stored weight, whatever its format."""

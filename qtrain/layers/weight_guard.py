@@ -1,0 +1,32 @@
+"""What `QuantLinear.weight` returns: a shape, dtype and device with no values behind them.
+
+PEFT reads those three from every layer that it wraps. It also merges adapters, and initialises some, by writing to
+`weight`. Given a decoded copy it would succeed and change nothing, so any use of the values raises.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from qtrain.errors import QtrainError
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise QtrainError(
+        "a quantized layer has no dense weight to read or change. To merge an adapter, call qtrain.merge(model); "
+        "for the values, call layer.dequantize(). LoRA initialisations that use the base weight (PiSSA, OLoRA, "
+        "LoftQ, CorDA) cannot work here: leave init_lora_weights at its default."
+    )
+
+
+class WeightGuard(Tensor):
+    @staticmethod
+    def __new__(cls, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> "WeightGuard":
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    __torch_dispatch__ = classmethod(_refuse)  # type: ignore[assignment]
+    data = property(_refuse, _refuse)  # type: ignore[assignment]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"WeightGuard(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
