@@ -1,0 +1,1 @@
+"""Private. Turning a base and its adapter into something to deploy."""

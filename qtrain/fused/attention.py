@@ -1,0 +1,79 @@
+"""Rotary embedding and causal attention within documents. Tensors are `[B, S, heads, D]`."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+
+from qtrain.fused.documents import Documents
+from qtrain_kernels.rope import rope
+
+# torch 2.11 has no such argument, and passes grouped queries to the same kernel unasked.
+_GROUPED_QUERIES: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+
+_FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, *_FLASH_FIRST]
+
+
+class Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return rope(x, cos, sin)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return rope(grad, cos, sin, inverse=True), None, None
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None) -> Tensor:
+    """With a `window`, each token sees that many tokens, itself included."""
+    longest = max(documents.lengths)
+    if window is not None and window >= longest:
+        window = None
+    if documents.offsets is None and window is None:
+        return _attend_rows(q, k, v, scale, None)
+
+    packed = [tensor.flatten(0, 1) for tensor in (q, k, v)]
+    if _has_flash_kernel(q):
+        offsets = documents.offsets
+        if offsets is None:
+            offsets = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device) * longest
+        reach = (-1 if window is None else window - 1, 0)
+        out = varlen_attn(
+            *packed, offsets, offsets, longest, longest, scale=scale, window_size=reach, **_GROUPED_QUERIES
+        )
+        assert isinstance(out, Tensor)
+        return out.view(q.shape)
+
+    pieces = zip(*(tensor[None].split(documents.lengths, dim=1) for tensor in packed), strict=True)
+    return torch.cat([_attend_rows(*piece, scale, window) for piece in pieces], dim=1).view(q.shape)
+
+
+def _has_flash_kernel(q: Tensor) -> bool:
+    fits = q.dtype != torch.float32 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
+    return fits and q.is_cuda and torch.cuda.get_device_capability(q.device) >= (8, 0)
+
+
+def _attend_rows(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    length, mask = q.shape[1], None
+    if window is not None and window < length:
+        mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+    if q.is_cuda and not _has_flash_kernel(q):
+        # The one fused kernel left takes no grouped queries; without it the whole score matrix is stored.
+        k, v = (tensor.repeat_interleave(q.shape[2] // tensor.shape[2], dim=2) for tensor in (k, v))
+
+    # cuDNN is the fastest but plans anew for every length, so it gets only round ones, which tend to recur.
+    with sdpa_kernel(_CUDNN_FIRST if q.is_cuda and length % 256 == 0 else _FLASH_FIRST, set_priority=True):
+        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2)

@@ -1,0 +1,47 @@
+"""Where each document in a batch begins. Attention stays inside a document, and so do the loss's targets."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Documents:
+    """A row's first token starts a document, and so does any token whose position does not follow the one before.
+
+    Padding on the left is a document of its own, so no row of attention is ever fully masked. Padding on the right
+    needs nothing: under a causal mask no real token sees it.
+    """
+
+    lengths: list[int]  # of every document, row after row
+    starts: Tensor | None = None  # bool [B, S]; None if every row is one document
+    offsets: Tensor | None = None  # int32 [documents + 1], into the flattened batch; likewise
+
+    @classmethod
+    def find(cls, batch: int, length: int, position_ids: Tensor | None, attention_mask: Tensor | None) -> Self | None:
+        """None if the mask is more than padding at the ends of rows, which documents cannot express."""
+        if attention_mask is not None and attention_mask.shape != (batch, length):
+            return None
+        whole_rows = cls([length] * batch)
+        if (given := position_ids if attention_mask is None else attention_mask) is None:
+            return whole_rows
+
+        starts = torch.zeros(batch, length, dtype=torch.bool)
+        if position_ids is not None:
+            starts[:, 1:] = position_ids.cpu().diff() != 1
+        if attention_mask is not None:
+            real = attention_mask.cpu() != 0
+            padding_ends = real[:, 1:] & ~real[:, :-1]
+            if (padding_ends.sum(1) + real[:, 0] > 1).any():
+                return None
+            starts[:, 1:] = (starts[:, 1:] & real[:, 1:]) | padding_ends
+        if not starts.any():
+            return whole_rows
+
+        starts[:, 0] = True
+        offsets = [*starts.flatten().nonzero()[:, 0].tolist(), batch * length]
+        lengths = [end - start for start, end in itertools.pairwise(offsets)]
+        return cls(lengths, starts.to(given.device), torch.tensor(offsets, dtype=torch.int32, device=given.device))

@@ -1,0 +1,94 @@
+"""Swaps fused blocks into a model."""
+
+import warnings
+from typing import Any, TypeVar
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from qtrain.checkpoints.skeleton import refuse_experts
+from qtrain.errors import QtrainError
+from qtrain.fused.causal_lm import causal_lm_forward
+from qtrain.fused.decoder_layer import decoder_layer_forward
+from qtrain.fused.loss import head_forward
+from qtrain.fused.members import obstacle_to_fusing
+from qtrain.fused.norm import is_plain_norm
+from qtrain.fused.swap import gather_whole_under_zero3, stock_class, swap_forward
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+def optimize(model: Model, compute: str = "exact") -> Model:
+    """Run a Llama, Mistral, Qwen2 or Qwen3 model on fused kernels. Changes `model` in place and returns it.
+
+    Call it after PEFT has wrapped the model and before sharding it. Parameters keep their names. Whatever cannot be
+    fused keeps the plain path, and one warning says what that is. Three things differ afterwards:
+
+    - With `labels` and gradients enabled, the output has a loss and no logits.
+    - `position_ids` that restart mark packed documents, which neither see nor predict each other.
+    - A cache is returned only with `use_cache=True`, which `generate` passes.
+
+    Args:
+        model: a PEFT model, or a transformers causal language model.
+        compute: "exact", for products in the model's dtype.
+    """
+    if compute != "exact":
+        raise QtrainError(f"compute is {compute!r}, but the only mode is 'exact'")
+    language_model = language_model_of(model)
+    refuse_experts(language_model)
+    if obstacle := _obstacle(language_model):
+        warnings.warn(f"qtrain.optimize left this model on the plain path: {obstacle}.", stacklevel=2)
+        return model
+
+    swap_forward(language_model, causal_lm_forward)
+    swap_forward(language_model.lm_head, head_forward)
+    gather_whole_under_zero3(language_model.lm_head)
+    for layer in language_model.model.layers:
+        swap_forward(layer, decoder_layer_forward)
+        gather_whole_under_zero3(layer)
+    if unfused := _unfused_parts(language_model):
+        warnings.warn(f"qtrain.optimize left these on the plain path: {'; '.join(unfused)}.", stacklevel=2)
+    return model
+
+
+def is_optimized(model: nn.Module) -> bool:
+    language_model = language_model_of(model)
+    return stock_class(language_model) is not type(language_model)
+
+
+def language_model_of(model: nn.Module) -> PreTrainedModel:
+    """The transformers model inside any wrappers: PEFT's, DDP's or the compiler's."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise QtrainError(f"expected a transformers or PEFT model, got {type(model).__name__}")
+
+
+def _obstacle(model: Any) -> str | None:
+    name = stock_class(model).__name__
+    if name not in _ARCHITECTURES or not stock_class(model).__module__.startswith("transformers.models."):
+        return f"{name} is none of Llama, Mistral, Qwen2 and Qwen3 as transformers defines them"
+    if model.config.hidden_act != "silu":
+        return f"its activation is {model.config.hidden_act}, not silu"
+    if model.config.attention_dropout:
+        return "it uses attention dropout"
+    for layer in model.model.layers:
+        for block in (layer, getattr(layer, "self_attn", None), getattr(layer, "mlp", None)):
+            if not type(block).__module__.startswith("transformers.models."):
+                return f"it has {type(block).__name__} around a whole block"
+    return None
+
+
+def _unfused_parts(model: Any) -> list[str]:
+    parts = set()
+    for layer in model.model.layers:
+        for name, module in layer.named_modules():
+            name = name.rpartition(".")[2]
+            if name in _PROJECTIONS and (obstacle := obstacle_to_fusing(module)):
+                parts.add(obstacle)
+            elif name.endswith("norm") and not is_plain_norm(module):
+                parts.add("trained norms")
+    return sorted(parts)
