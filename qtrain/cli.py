@@ -1,0 +1,95 @@
+"""The `qtrain` command."""
+
+import argparse
+import importlib
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+import jsonargparse
+
+from qtrain.errors import QtrainError
+from qtrain.training import run_folder
+from qtrain.training.settings import EvalSettings, GenerateSettings, MergeSettings, ShowDataSettings, TrainSettings
+
+logger = logging.getLogger("qtrain")
+
+# Each command's settings, and where its function is. That is imported late, so that help and typos come at once.
+_COMMANDS: dict[str, tuple[type, str, str]] = {
+    "train": (TrainSettings, "qtrain.training.loop", "train"),
+    "data": (ShowDataSettings, "qtrain.training.commands", "show_data"),
+    "eval": (EvalSettings, "qtrain.training.commands", "evaluate"),
+    "generate": (GenerateSettings, "qtrain.training.commands", "generate"),
+    "merge": (MergeSettings, "qtrain.training.commands", "merge_adapter"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    command, flags = _choose_command(sys.argv[1:] if arguments is None else list(arguments))
+    kind, module, function = _COMMANDS[command]
+    handler = logging.StreamHandler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning(f"Warning: {message}")
+            settings = _parse_settings(command, kind, flags)
+            getattr(importlib.import_module(module), function)(settings)
+    except BrokenPipeError:  # as after `qtrain data | head`
+        sys.stdout = None
+    except (QtrainError, OSError) as error:
+        sys.exit(f"qtrain {command}: error: {error}")
+    finally:
+        logger.removeHandler(handler)
+
+
+def _choose_command(arguments: list[str]) -> tuple[str, list[str]]:
+    summaries = "\n".join(f"  {name:10}{kind.__doc__}" for name, (kind, _, _) in _COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="qtrain", epilog=f"commands:\n{summaries}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("command", choices=_COMMANDS, help="each has its own --help")
+    return parser.parse_args(arguments[:1]).command, arguments[1:]
+
+
+def _parse_settings(command: str, kind: type, flags: list[str]) -> Any:
+    given = _parse(command, kind, flags, defaults={})
+    if given.get("resume"):  # a resumed run's defaults are its own settings
+        folder = run_folder.choose_folder(given["output_dir"], resume=True)
+        given = _parse(command, kind, flags, defaults=run_folder.read_settings(folder))
+    return kind(**given)
+
+
+def _parse(command: str, kind: type, flags: list[str], defaults: dict[str, Any]) -> dict[str, Any]:
+    jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser = jsonargparse.ArgumentParser(prog=f"qtrain {command}", exit_on_error=False, allow_abbrev=False)
+    parser.add_argument("--config", action="config", help="A YAML file of settings. Later flags override it.")
+    parser.add_argument("--format_version", type=int, default=run_folder.FORMAT_VERSION, help=argparse.SUPPRESS)
+    parser.add_class_arguments(kind)
+    parser.set_defaults(defaults)
+    try:
+        parsed = parser.parse_args(_spell_out(kind, flags))
+    except argparse.ArgumentError as error:
+        raise QtrainError(" ".join(str(error).split())) from error
+    run_folder.check_version(parsed.format_version, "the configuration")
+    return {field.name: parsed[field.name] for field in fields(kind)}
+
+
+def _spell_out(kind: type, flags: list[str]) -> list[str]:
+    """Accept a bare `--resume` for `--resume=true`, and `a,b` for the list `[a,b]`."""
+    types = {f"--{field.name}": field.type for field in fields(kind)}
+    pending, spelt = list(flags), []
+    while pending:
+        flag, equals, value = pending.pop(0).partition("=")
+        if flag in types and not equals:
+            if types[flag] is bool and (not pending or pending[0].startswith("--")):
+                equals, value = "=", "true"
+            elif pending and not pending[0].startswith("--"):
+                equals, value = "=", pending.pop(0)
+        if types.get(flag) == list[str] and equals and not value.startswith("["):
+            value = f"[{value}]"
+        spelt.append(flag + equals + value)
+    return spelt

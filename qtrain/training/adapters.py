@@ -1,0 +1,149 @@
+"""Adds, saves and loads PEFT adapters."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from accelerate.utils import extract_model_from_parallel
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
+
+from qtrain.checkpoints.folder import Folder
+from qtrain.errors import QtrainError, located
+from qtrain.layers.linear import QuantLinear
+from qtrain.training.data.encoding import Example
+from qtrain.training.settings import TrainSettings
+
+logger = logging.getLogger(__name__)
+
+
+def add_adapters(base: PreTrainedModel, settings: TrainSettings, token_ids: Sequence[int] = ()) -> PeftModel:
+    """`token_ids` are tokens whose embeddings are trained too."""
+    targets = "all-linear" if settings.target_modules == ["all-linear"] else settings.target_modules
+    for name in [] if targets == "all-linear" else targets:
+        _modules_named(base, name, "target_modules")
+    for name in settings.modules_to_save:
+        modules = _modules_named(base, name, "modules_to_save")
+        if any(isinstance(part, QuantLinear) for module in modules for part in module.modules()):
+            raise QtrainError(f"modules_to_save names {name}, which is quantized and cannot be trained in full")
+
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        lora_dropout=settings.lora_dropout,
+        target_modules=targets,
+        modules_to_save=settings.modules_to_save or None,
+        use_rslora=settings.rslora,
+        use_dora=settings.dora,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
+        trainable_token_indices=_token_rows(base, token_ids, settings),
+    )
+    try:
+        model = get_peft_model(base, config)
+    except ValueError as error:
+        raise QtrainError(f"PEFT cannot add these adapters: {' '.join(str(error).split())}") from error
+    for parameter in model.parameters():
+        if parameter.requires_grad:  # 16-bit weights would round small updates away, and a loss scaler refuses them
+            parameter.data = parameter.data.float()
+    return model
+
+
+def untrained_tokens(
+    base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example]
+) -> list[int]:
+    """The added tokens in the data that the model never learnt, as a base model never learnt its chat tokens.
+
+    Their embeddings are zero or, having all had the same gradient, point the same way as another's. In SmolLM2-135M
+    the cosine is 0.9998 or more for the chat tokens, and 0.993 or less once it has been tuned on them.
+    """
+    embedding = base.get_input_embeddings().weight
+    used = np.zeros(max(len(tokenizer), len(embedding)), dtype=bool)
+    for example in examples:
+        used[example.ids] = True
+    if used[len(embedding) :].any():
+        raise QtrainError(f"the tokenizer gives ids beyond the model's {len(embedding)} embeddings; they do not match")
+
+    added = [token for token in sorted(tokenizer.added_tokens_decoder) if token < len(embedding)]
+    rows = embedding[added].float()
+    directions = F.normalize(rows, dim=1)
+    has_twin = ((directions @ directions.T).fill_diagonal_(0) > 0.999).any(dim=1)
+    is_zero = rows.norm(dim=1) < 0.01 * embedding.norm(dim=1).median()
+    found = [token for token, untrained in zip(added, has_twin | is_zero, strict=True) if untrained and used[token]]
+    if found:
+        names = ", ".join(tokenizer.convert_ids_to_tokens(found))
+        logger.info(f"The model never learnt the tokens {names}, so their embeddings are trained too.")
+    return found
+
+
+def save_adapter(model: nn.Module, folder: Path) -> None:
+    """Saved from inside any wrapper, whose name would otherwise get into the keys."""
+    adapted = extract_model_from_parallel(model, keep_torch_compile=False)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+
+
+def restore_adapter(model: PeftModel, folder: Path) -> None:
+    set_peft_model_state_dict(model, _matching_weights(model, str(folder)))
+
+
+def read_adapter_config(source: str) -> PeftConfig:
+    with located(source):
+        if Folder(source).read_json("adapter_config.json") is None:
+            raise QtrainError("adapter_config.json is missing; an unfinished run has its adapter in checkpoint-N")
+    return PeftConfig.from_pretrained(source)
+
+
+def load_adapter(base: PreTrainedModel, source: str) -> PeftModel:
+    """Unlike `PeftModel.from_pretrained`, refuses an adapter whose tensors do not match the base one for one."""
+    config = read_adapter_config(source)
+    config.base_model_name_or_path, config.inference_mode = base.name_or_path, True
+    try:
+        model = get_peft_model(base, config)
+    except ValueError as error:
+        raise QtrainError(f"{source} does not fit this model: {' '.join(str(error).split())}") from error
+    set_peft_model_state_dict(model, _matching_weights(model, source))
+    return model.eval()
+
+
+def _matching_weights(model: PeftModel, source: str) -> dict[str, Tensor]:
+    try:
+        stored = load_peft_weights(source, device="cpu")
+    except (OSError, ValueError, SafetensorError) as error:
+        raise QtrainError(f"{source}: cannot read the adapter's weights: {error}") from error
+    needed = get_peft_model_state_dict(model, save_embedding_layers=False)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # PEFT warns where there are no embeddings to add
+        allowed = get_peft_model_state_dict(model, save_embedding_layers=True)
+    for name, tensor in stored.items():
+        if name not in allowed:
+            raise QtrainError(f"{source} does not fit this model, which has no place for {name}")
+        if tensor.shape != allowed[name].shape:
+            shapes = f"{list(tensor.shape)}, not {list(allowed[name].shape)}"
+            raise QtrainError(f"{source} does not fit this model: {name} has shape {shapes}")
+    if missing := [name for name in needed if name not in stored]:
+        raise QtrainError(f"{source} does not fit this model: it lacks {missing[0]}")
+    return stored
+
+
+def _modules_named(base: nn.Module, name: str, setting: str) -> list[nn.Module]:
+    modules = [module for path, module in base.named_modules() if path == name or path.endswith(f".{name}")]
+    if not modules:  # PEFT passes over a misspelt name if any other matches
+        names = {path.rpartition(".")[2] for path, module in base.named_modules() if hasattr(module, "weight")}
+        raise QtrainError(f"{setting} names {name}, but the model's layers are {', '.join(sorted(names))}")
+    return modules
+
+
+def _token_rows(base: PreTrainedModel, ids: Sequence[int], settings: TrainSettings) -> dict[str, list[int]] | None:
+    tables = [base.get_input_embeddings()]
+    if not base.config.tie_word_embeddings and not isinstance(base.get_output_embeddings(), QuantLinear):
+        tables.append(base.get_output_embeddings())
+    names = [path.rpartition(".")[2] for path, module in base.named_modules() if module in tables]
+    adapted = {*settings.modules_to_save, *settings.target_modules}
+    return {name: list(ids) for name in names if ids and name not in adapted} or None

@@ -1,0 +1,62 @@
+"""A whole source as examples that fit `max_length`, with a count of everything that was cut or left out."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+
+from qtrain.errors import QtrainError, located
+from qtrain.training.data.encoding import Encoder, Example
+from qtrain.training.data.rows import Document, understand
+from qtrain.training.data.sources import Row
+
+logger = logging.getLogger(__name__)
+
+
+def read_examples(name: str, rows: Iterable[Row], encoder: Encoder, max_length: int) -> list[Example]:
+    """A long document is cut into several examples. Any other long row loses its end."""
+    examples: list[Example] = []
+    empty: list[str] = []
+    answerless: list[str] = []
+    truncated: list[str] = []
+    for place, fields in rows:
+        with located(place):
+            row = understand(fields)
+            example = None if row is None else encoder.encode(row)
+        if example is None or not example.targets:
+            empty.append(place)
+        elif isinstance(row, Document):
+            examples += [window for window in _windows(example, max_length) if window.targets]
+        elif (start := next(_windows(example, max_length))).targets:
+            examples.append(start)
+            truncated += [place] * (len(example.ids) > max_length)
+        else:
+            answerless.append(place)
+
+    losses = [
+        f"{fate}: {len(places)} (first at {places[0]})"
+        for fate, places in [
+            ("rows dropped for an empty question, answer or text", empty),
+            (f"rows dropped because the prompt alone fills max_length={max_length}", answerless),
+            (f"rows truncated to max_length={max_length}", truncated),
+        ]
+        if places
+    ]
+    if not examples:
+        raise QtrainError(f"{name}: nothing to train on: {'; '.join(losses) or 'it has no rows'}")
+    tokens, targets = sum(len(example.ids) for example in examples), sum(example.targets for example in examples)
+    logger.info(f"{name}: {len(examples):,} examples, {tokens:,} tokens, {targets:,} of them trained")
+    for loss in losses:
+        logger.warning(loss)
+    return examples
+
+
+def fingerprint(examples: Sequence[Example]) -> str:
+    digest = hashlib.sha256()
+    for example in examples:
+        digest.update(example.ids.tobytes() + example.trained.tobytes())
+    return digest.hexdigest()
+
+
+def _windows(example: Example, length: int) -> Iterator[Example]:
+    for first in range(0, len(example.ids), length):
+        yield Example(example.ids[first : first + length], example.trained[first : first + length])

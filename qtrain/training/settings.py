@@ -1,0 +1,185 @@
+"""Every command's settings. Each field is a flag and a YAML key, and its docstring is its help."""
+
+import codecs
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from qtrain.errors import QtrainError
+
+STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(kw_only=True)
+class ModelSettings:
+    model: str | None = None
+    """A Hub id or a folder. By default the adapter's base, or else SmolLM2-135M-Instruct."""
+    quantize: Literal["auto", "int4", "int8", "none"] = "auto"
+    """How to round a dense model as it loads. auto: int4 for training, and what an adapter was trained on after."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """auto: float32 on a CPU, bfloat16 on a GPU that has it, else float16. For merge, the checkpoint's own."""
+
+
+@dataclass(kw_only=True)
+class DataSettings(ModelSettings):
+    data: str | None = None
+    """A .jsonl, .json, .csv, .tsv, .parquet or .txt file, or a Hub data set. By default a small bundled task."""
+    data_subset: str | None = None
+    """The Hub data set's configuration, if it has several."""
+    data_split: str = "train"
+    """The Hub data set's split."""
+    encoding: str = "utf-8-sig"
+    """Of text files. The default reads UTF-8 with or without a byte-order mark."""
+    chat_template: str | None = None
+    """A Jinja file, or a model whose chat template to use in place of this model's."""
+    max_length: int | None = None
+    """Tokens in a row of a batch. By default 1024, or the model's limit if lower; 256 for the bundled task."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(self, 2, "max_length")
+        try:
+            if codecs.lookup(self.encoding).name == "utf-8":
+                self.encoding = "utf-8-sig"
+        except LookupError as error:
+            raise QtrainError(f"encoding is {self.encoding!r}, which Python does not know") from error
+
+
+@dataclass(kw_only=True)
+class TrainSettings(DataSettings):
+    """Fine-tune LoRA adapters over a quantized model."""
+
+    output_dir: str | None = None
+    """Must be new or empty, unless resuming. By default the next free runs/run-N."""
+    resume: bool = False
+    """Continue the run in output_dir from its last checkpoint, with its settings."""
+    eval_data: str | None = None
+    """Held-out data, in any form that data takes."""
+    eval_split: str = "test"
+    """The split of eval_data, if that is a Hub data set."""
+
+    lora_rank: int = 16
+    """The adapters' rank."""
+    lora_alpha: float = 32
+    """An adapter's term is scaled by lora_alpha / lora_rank."""
+    lora_dropout: float = 0.0
+    """Dropout on the adapters' input."""
+    target_modules: list[str] = field(default_factory=lambda: ["all-linear"])
+    """The layers that get adapters, as in [q_proj,v_proj]."""
+    modules_to_save: list[str] = field(default_factory=list)
+    """Dense modules to train in full, as in [lm_head]."""
+    rslora: bool = False
+    """Scale by lora_alpha / sqrt(lora_rank) instead."""
+    dora: bool = False
+    """Use DoRA, whose projections are not fused."""
+
+    epochs: int = 1
+    """Passes over the data, unless max_steps is given."""
+    max_steps: int | None = None
+    """Updates to make, with as many passes as that takes."""
+    batch_size: int = 1
+    """Rows in a batch, on each device."""
+    grad_accum: int = 1
+    """Batches in an update."""
+    packing: bool = True
+    """Fill each row with several examples, which cannot see each other."""
+    shuffle: bool = True
+    """Shuffle the examples before each pass."""
+    learning_rate: float = 2e-4
+    """AdamW's, at its peak."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    warmup_steps: int = 0
+    """Updates over which the learning rate rises."""
+    weight_decay: float = 0.0
+    """AdamW's."""
+    max_grad_norm: float = 1.0
+    """Longer gradients are scaled down to this; 0 turns that off."""
+    seed: int = 0
+    """For the adapters' first values, the order of the data and dropout."""
+
+    compute: Literal["exact"] = "exact"
+    """How products are computed; see qtrain.optimize."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass: far less memory, for about 40% more time."""
+
+    eval_steps: int = 0
+    """Evaluate every so many updates, besides at the start and the end."""
+    save_steps: int = 100
+    """Write a checkpoint every so many updates, besides at the end. The last two are kept."""
+    sample_tokens: int = 48
+    """The length of the sample answer shown before and after training; 0 for none."""
+    trackers: list[str] = field(default_factory=list)
+    """Accelerate's trackers, as in [tensorboard,wandb]."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_at_least(self, 1, "lora_rank", "epochs", "max_steps", "batch_size", "grad_accum")
+        _require_at_least(self, 0, "warmup_steps", "weight_decay", "max_grad_norm", "seed")
+        _require_at_least(self, 0, "eval_steps", "save_steps", "sample_tokens")
+        for name in ("learning_rate", "lora_alpha"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise QtrainError(f"{name} is {getattr(self, name)}, but must be above 0")
+        if not 0 <= self.lora_dropout < 1:
+            raise QtrainError(f"lora_dropout is {self.lora_dropout}, but must be at least 0 and below 1")
+        if not self.target_modules:
+            raise QtrainError("target_modules is empty, so there would be nothing to train")
+
+    def learning_rate_at(self, done: int, total: int) -> float:
+        """For the update that follows `done` others."""
+        if done < self.warmup_steps:
+            return self.learning_rate * (done + 1) / self.warmup_steps
+        progress = (done - self.warmup_steps) / (total - self.warmup_steps)
+        decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return self.learning_rate * decay[self.schedule]
+
+
+@dataclass(kw_only=True)
+class AdapterSettings(ModelSettings):
+    adapter: str | None = None
+    """A run's folder, one of its checkpoints, or any PEFT adapter."""
+
+
+@dataclass(kw_only=True)
+class ShowDataSettings(DataSettings):
+    """Print each example as the model will see it, with the part that is trained."""
+
+
+@dataclass(kw_only=True)
+class EvalSettings(DataSettings, AdapterSettings):
+    """Print the loss and perplexity on the trained tokens of some data."""
+
+
+@dataclass(kw_only=True)
+class GenerateSettings(AdapterSettings):
+    """Print the model's answer to a prompt."""
+
+    prompt: str
+    """Asked as the question of a question and answer row would be."""
+    raw: bool = False
+    """Continue the prompt as it stands, as for text and prompt/completion rows."""
+    max_new_tokens: int = 256
+    """The longest answer."""
+    temperature: float = 0.0
+    """0 always takes the likeliest token."""
+    seed: int = 0
+    """For sampling."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(self, 1, "max_new_tokens")
+        _require_at_least(self, 0, "temperature", "seed")
+        if not self.prompt:
+            raise QtrainError("prompt is empty")
+
+
+@dataclass(kw_only=True)
+class MergeSettings(AdapterSettings):
+    """Write a dense model with the adapter merged in."""
+
+    output_dir: str
+    """Must be new or empty."""
+
+
+def _require_at_least(settings: object, least: int, *names: str) -> None:
+    for name in names:
+        if (value := getattr(settings, name)) is not None and not least <= value < math.inf:
+            raise QtrainError(f"{name} is {value}, but must be at least {least}")

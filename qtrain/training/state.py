@@ -1,0 +1,52 @@
+"""What a checkpoint holds besides the adapter, so that a resumed run makes the very same updates."""
+
+import pickle
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from qtrain.errors import QtrainError
+from qtrain.training.run_folder import FORMAT_VERSION, check_version
+
+STATE_FILE = "state.pt"
+
+
+def capture_state(accelerator: Accelerator, optimizer: torch.optim.Optimizer, step: int, data: str) -> dict:
+    """Every rank must call this. `data` is the examples' fingerprint; their order and the rate follow from `step`."""
+    generators = {"cpu": torch.get_rng_state()}
+    if accelerator.device.type == "cuda":
+        generators["cuda"] = torch.cuda.get_rng_state(accelerator.device)
+    return {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "data": data,
+        "optimizer": optimizer.state_dict(),
+        "scaler": accelerator.scaler.state_dict() if accelerator.scaler else None,
+        "generators": gather_object([generators]),
+    }
+
+
+def restore_state(accelerator: Accelerator, optimizer: torch.optim.Optimizer, checkpoint: Path, data: str) -> int:
+    """Return the number of updates made."""
+    path = checkpoint / STATE_FILE
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise QtrainError(f"{path} is missing or damaged; remove {checkpoint.name} to use the one before") from error
+    check_version(state.get("format_version"), path)
+    if state["data"] != data:
+        raise QtrainError(f"cannot resume {checkpoint}: the training data is not what it was")
+    if (ranks := len(state["generators"])) != accelerator.num_processes:
+        raise QtrainError(f"cannot resume {checkpoint} on {accelerator.num_processes} processes: it ran on {ranks}")
+
+    optimizer.load_state_dict(state["optimizer"])
+    if accelerator.scaler and state["scaler"]:
+        accelerator.scaler.load_state_dict(state["scaler"])
+    generators: dict[str, Tensor] = state["generators"][accelerator.process_index]
+    torch.set_rng_state(generators["cpu"])
+    if accelerator.device.type == "cuda" and "cuda" in generators:
+        torch.cuda.set_rng_state(generators["cuda"], accelerator.device)
+    return state["step"]
