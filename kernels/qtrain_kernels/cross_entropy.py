@@ -51,14 +51,14 @@ def _cross_entropy_kernel(
         total = total * tl.exp(largest - new_largest) + tl.sum(tl.exp(logits - new_largest))
         largest = new_largest
         picked += tl.sum(tl.where(n == target, logits, 0.0))
-    log_total = largest + tl.log(total)
-    loss = tl.where((target >= 0) & (target < N), log_total - picked, float("nan"))
+    log_total = tl.log(total)  # kept apart from `largest`, beside which it would lose digits
+    loss = tl.where((target >= 0) & (target < N), log_total - (picked - largest), float("nan"))
     tl.store(losses_ptr + m, tl.where(target == IGNORED, 0.0, loss))
 
     for first_n in range(0, N, BLOCK_N):
         n = first_n + tl.arange(0, BLOCK_N)
         logits = tl.load(logits_ptr + n, mask=n < N, other=0.0).to(tl.float32)
-        grad = tl.exp(logits - log_total) - tl.where(n == target, 1.0, 0.0)
+        grad = tl.exp(logits - largest - log_total) - tl.where(n == target, 1.0, 0.0)
         tl.store(logits_ptr + n, tl.where(target == IGNORED, 0.0, grad), mask=n < N)
 
 

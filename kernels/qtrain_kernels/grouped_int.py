@@ -33,16 +33,17 @@ class GroupedCodes(NamedTuple):
 
 def decode_reference(out: Tensor, weight: GroupedCodes) -> None:
     """Fill `out`, `[K, N]`, with the transposed weight."""
-    K, N = out.shape
-    codes = unpack(weight.words, weight.bits, K).float()
+    K = len(out)
+    values = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+    values.copy_(unpack(weight.words, weight.bits, K))
     scales, zeros = weight.scales.float(), weight.zeros.float()
     if weight.groups is None and K % weight.group_size == 0:
         # Broadcasting spares two weight-sized gathers, which is most of the time on a CPU.
-        codes.view(-1, weight.group_size, N).sub_(zeros[:, None]).mul_(scales[:, None])
+        values.unflatten(0, (-1, weight.group_size)).sub_(zeros[:, None]).mul_(scales[:, None])
     else:
         groups = torch.arange(K, device=out.device) // weight.group_size if weight.groups is None else weight.groups
-        codes.sub_(zeros[groups]).mul_(scales[groups])
-    out.copy_(codes)
+        values.sub_(zeros[groups]).mul_(scales[groups])
+    out.copy_(values)
 
 
 @jit

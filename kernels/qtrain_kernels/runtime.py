@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import torch
 
@@ -17,10 +17,13 @@ except ModuleNotFoundError:  # Triton has no macOS or Windows wheels; the kernel
 
 __all__ = ["tl"]  # re-exported, so that only this file needs Triton to be importable
 
-# Annotations for kernel arguments. Triton gives a meaning to `tl.constexpr` and ignores these.
-Pointer: TypeAlias = Any
-Block: TypeAlias = Any
-Index: TypeAlias = Any
+# Annotations for kernel arguments. Triton's compiler evaluates them, and accepts only its own types.
+if TYPE_CHECKING or tl is None:
+    Pointer: TypeAlias = Any
+    Block: TypeAlias = Any
+    Index: TypeAlias = Any
+else:
+    Pointer = Block = Index = tl.tensor
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
 

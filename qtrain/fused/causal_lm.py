@@ -9,6 +9,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from qtrain.errors import QtrainError
 from qtrain.fused.documents import Documents
+from qtrain.fused.members import has_hooks
 from qtrain.fused.norm import add_and_norm
 from qtrain.fused.swap import Forward
 from qtrain_kernels.cross_entropy import IGNORED
@@ -30,9 +31,13 @@ def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: 
     documents = Documents.find(*inputs[0].shape[:2], position_ids, attention_mask)
     if documents is None:
         return stock_forward(*args, **kwargs)
-    if given.get("use_cache") or _option(model, given, "output_attentions"):
+    watched = _option(model, given, "output_attentions") or any(has_hooks(x.self_attn) for x in model.model.layers)
+    if given.get("use_cache") or watched:
         if documents.starts is not None and (attention_mask is None or attention_mask.all()):
-            raise QtrainError("packed sequences would see each other with use_cache or output_attentions; turn it off")
+            raise QtrainError(
+                "packed sequences would see each other: use_cache, output_attentions and hooks on self_attn "
+                "need transformers' own attention. Turn those off, or pad the sequences instead"
+            )
         return stock_forward(*args, **kwargs)
 
     output = _whole_sequences(model, documents, given)

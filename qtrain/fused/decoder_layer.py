@@ -6,6 +6,7 @@ from torch import Tensor
 
 from qtrain.fused.attention import Rotate, attend
 from qtrain.fused.documents import Documents
+from qtrain.fused.members import has_hooks
 from qtrain.fused.norm import add_and_norm
 from qtrain.fused.projection import project
 from qtrain.fused.swap import Forward
@@ -22,8 +23,13 @@ def decoder_layer_forward(
     normed, hidden = add_and_norm(layer.input_layernorm, hidden)
     attended = _attention(layer.self_attn, normed, documents, *kwargs["position_embeddings"])
     normed, hidden = add_and_norm(layer.post_attention_layernorm, hidden, attended)
-    gate_up = project(normed, [layer.mlp.gate_proj, layer.mlp.up_proj])
-    return hidden + project(gate_up, [layer.mlp.down_proj], gated=True)
+    return hidden + _mlp(layer.mlp, normed)
+
+
+def _mlp(block: Any, x: Tensor) -> Tensor:
+    if has_hooks(block):
+        return block(x)
+    return project(project(x, [block.gate_proj, block.up_proj]), [block.down_proj], gated=True)
 
 
 def _attention(block: Any, x: Tensor, documents: Documents, cos: Tensor, sin: Tensor) -> Tensor:

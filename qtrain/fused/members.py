@@ -56,7 +56,9 @@ def obstacle_to_fusing(module: nn.Module, check_hooks: bool = True) -> str | Non
 
 def has_hooks(module: nn.Module) -> bool:
     hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    return any(hooks) or "forward" in vars(module)
+    # transformers leaves idle hooks behind once it has been asked for attention maps.
+    owners = {getattr(hook, "__module__", None) for kind in hooks for hook in kind.values()}
+    return bool(owners - {"transformers.utils.output_capturing"}) or "forward" in vars(module)
 
 
 def _active_adapters(module: nn.Module) -> list[str]:

@@ -10,7 +10,7 @@ from qtrain.errors import QtrainError
 from qtrain.formats.base import Dense, Weight, decode_transposed
 from qtrain.formats.gptq import read_gptq
 from qtrain.layers.product import FrozenProduct, compute_dtype_of
-from qtrain.layers.weight_guard import WeightGuard
+from qtrain.layers.guards import FrozenParameter, WeightGuard
 
 
 class QuantLinear(nn.Linear):
@@ -27,7 +27,7 @@ class QuantLinear(nn.Linear):
         self._format, self._spec = weight.format, weight.format.to_spec()
         self._tensor_names = weight.format.tensor_names
         for name, tensor in zip(self._tensor_names, weight.tensors, strict=True):
-            self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+            self.register_parameter(name, FrozenParameter(tensor, requires_grad=False))
         if bias is not None and bias.shape != (self.out_features,):
             raise QtrainError(f"bias has shape {list(bias.shape)}, but the layer has {self.out_features} outputs")
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))

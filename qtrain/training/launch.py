@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator, DistributedType, PartialState
+from accelerate import Accelerator, DistributedType
 from accelerate.tracking import get_available_trackers
+from accelerate.utils import parse_flag_from_env
 
-from qtrain.checkpoints.load import resolve_dtype
+from qtrain.checkpoints.load import default_device, resolve_dtype
 from qtrain.errors import QtrainError
 from qtrain.training.settings import TrainSettings
 
@@ -20,22 +21,28 @@ def choose_dtype(settings: TrainSettings) -> str:
     if settings.dtype != "auto":
         return settings.dtype
     launched = {"bf16": "bfloat16", "fp16": "float16"}.get(os.environ.get("ACCELERATE_MIXED_PRECISION", ""))
-    return launched or str(resolve_dtype(None, PartialState().device)).removeprefix("torch.")
+    return launched or str(resolve_dtype(None, _device())).removeprefix("torch.")
+
+
+def _device() -> torch.device:
+    """Accelerate cannot be asked yet: asking starts it, and it must be started with the precision."""
+    return torch.device("cpu") if parse_flag_from_env("ACCELERATE_USE_CPU") else default_device()
 
 
 def start_accelerator(settings: TrainSettings, folder: Path) -> Accelerator:
-    if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
+    if any(parse_flag_from_env(f"ACCELERATE_USE_{name}") for name in ("FSDP", "DEEPSPEED")):
         raise QtrainError("the trainer cannot save a sharded run; launch it without FSDP or DeepSpeed")
     installed = [str(tracker) for tracker in get_available_trackers()]
     if missing := [name for name in settings.trackers if name not in installed]:
         raise QtrainError(f"trackers names {missing[0]}, but those installed are: {', '.join(installed) or 'none'}")
     dtype = choose_dtype(settings)
-    if dtype == "float16" and not torch.cuda.is_available():
+    if dtype == "float16" and _device().type != "cuda":
         raise QtrainError("dtype is float16, which needs a GPU's loss scaling to train; use float32 or bfloat16")
 
     # Accumulation is weighted by tokens in `train_step`; Accelerate must not divide the loss again.
     os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = "1"
     accelerator = Accelerator(
+        cpu=_device().type == "cpu",
         mixed_precision=_MIXED_PRECISION[dtype], log_with=settings.trackers or None, project_dir=folder
     )
     if accelerator.distributed_type == DistributedType.NO and int(os.environ.get("WORLD_SIZE", 1)) > 1:

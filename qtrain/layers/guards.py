@@ -1,13 +1,9 @@
-"""What `QuantLinear.weight` returns: a shape, dtype and device with no values behind them.
-
-PEFT reads those three from every layer that it wraps. It also merges adapters, and initialises some, by writing to
-`weight`. Given a decoded copy it would succeed and change nothing, so any use of the values raises.
-"""
+"""Tensors that tell a caller who takes a quantized layer for a dense one what to do instead."""
 
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qtrain.errors import QtrainError
 
@@ -21,6 +17,12 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
 
 
 class WeightGuard(Tensor):
+    """What `QuantLinear.weight` returns: a shape, dtype and device with no values behind them.
+
+    PEFT reads those three from every layer that it wraps. It also merges adapters, and initialises some, by writing
+    to `weight`. Given a decoded copy it would succeed and change nothing, so any use of the values raises.
+    """
+
     @staticmethod
     def __new__(cls, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> "WeightGuard":
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
@@ -30,3 +32,10 @@ class WeightGuard(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"WeightGuard(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+class FrozenParameter(nn.Parameter):
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        if mode:
+            raise QtrainError("a quantized layer is frozen; name it in target_modules, not in modules_to_save")
+        return self

@@ -1,0 +1,160 @@
+import json
+import weakref
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import qtrain
+from qtrain import QtrainError, QuantLinear
+from support.compare import relative_error
+from support.gptq import edited_json, edited_tensors, write_gptq_folder
+from support.models import random_ids, tiny_model
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma", "gpt2", "gpt_neox"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_dense_and_rounded_models_follow_transformers(family, tied, tmp_path):
+    dense, ids = tiny_model(family, tie_word_embeddings=tied), random_ids()
+    dense.save_pretrained(tmp_path)
+    expected = dense(ids).logits.detach()
+    for quantize, tolerance in [(None, 1e-6), ("int8", 0.03), ("int4", 0.4)]:
+        model = qtrain.load(tmp_path, quantize, device="cpu")
+        assert relative_error(model(ids).logits, expected) < tolerance
+        assert (model.get_output_embeddings().weight is model.get_input_embeddings().weight) == tied
+        assert not model.training and not any(p.requires_grad or p.is_meta for p in model.parameters())
+        assert any(isinstance(module, QuantLinear) for module in model.modules()) == (quantize is not None)
+
+
+def test_a_checkpoint_saved_without_its_head(tmp_path):
+    dense, ids = tiny_model("gpt2"), random_ids()
+    dense.transformer.save_pretrained(tmp_path)
+    with edited_tensors(tmp_path) as tensors:
+        tensors["h.0.attn.bias"] = torch.ones(1, 1, 8, 8)  # the causal mask, as the original GPT-2 files hold it
+    torch.testing.assert_close(qtrain.load(tmp_path, device="cpu")(ids).logits, dense(ids).logits)
+
+
+def test_a_head_that_differs_from_its_tied_embedding_is_kept(folder):
+    expected = AutoModelForCausalLM.from_pretrained(folder).lm_head.weight
+    with edited_json(folder / "config.json") as config:
+        config["tie_word_embeddings"] = True
+    model = qtrain.load(folder, device="cpu")
+    model.tie_weights()
+    assert torch.equal(model.lm_head.weight, expected) and not model.config.tie_word_embeddings
+
+
+def test_dtype_and_generation_defaults(folder, device):
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 7]}))
+    model = qtrain.load(folder, "int4", "bfloat16", device)
+    assert model(random_ids().to(device)).logits.dtype == model.dtype == torch.bfloat16
+    assert model.model.rotary_emb.inv_freq.dtype == torch.float32
+    assert model.generation_config.eos_token_id == [2, 7]
+    assert qtrain.load(folder, device=device).dtype == (torch.float32 if device.type == "cpu" else torch.bfloat16)
+
+
+@pytest.mark.gpu
+def test_rounding_holds_one_dense_layer_at_a_time(tmp_path, monkeypatch):
+    tiny_model(num_hidden_layers=8).save_pretrained(tmp_path)
+    moved, move = [], torch.Tensor.to
+
+    def recording(tensor, *args, **kwargs):
+        result = move(tensor, *args, **kwargs)
+        if result.is_cuda and not tensor.is_cuda and tensor.shape == (96, 64):
+            assert all(reference() is None for reference in moved)
+            moved.append(weakref.ref(result))
+        return result
+
+    monkeypatch.setattr(torch.Tensor, "to", recording)
+    qtrain.load(tmp_path, "int4", device="cuda")
+    assert len(moved) == 16
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize("name", ["model.norm.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"])
+@pytest.mark.parametrize("fault", ["missing", "misshapen", "integer"])
+def test_no_layer_is_left_random(folder, quantize, name, fault):
+    with edited_tensors(folder) as tensors:
+        tensor = tensors.pop(name)
+        if fault != "missing":
+            tensors[name] = tensor[1:] if fault == "misshapen" else tensor.to(torch.int8)
+    with pytest.raises(QtrainError, match=name):
+        qtrain.load(folder, quantize)
+
+
+def test_a_tensor_with_no_place_is_refused(folder):
+    with edited_json(folder / "config.json") as config:
+        config["num_hidden_layers"] = 1
+    with pytest.raises(QtrainError, match=r"no place for the tensor model\.layers\.1\."):
+        qtrain.load(folder)
+
+
+@pytest.mark.parametrize(("family", "experts"), [("mixtral", "num_local_experts"), ("qwen3_moe", "num_experts")])
+def test_mixtures_of_experts_are_refused(family, experts, tmp_path):
+    model = tiny_model(family, **{experts: 2, "num_experts_per_tok": 1})
+    model.save_pretrained(tmp_path)
+    for attempt in (lambda: qtrain.load(tmp_path, "int4"), lambda: qtrain.optimize(model)):
+        with pytest.raises(QtrainError, match="mixture-of-experts"):
+            attempt()
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("model.safetensors", lambda data: data[:-100], "model.safetensors is damaged"),
+        ("model.safetensors", None, "no weights file"),
+        ("config.json", lambda data: data[:-9], "config.json is not valid JSON"),
+        ("config.json", lambda data: data.replace(b'"llama"', b'"alpaca"'), "model_type 'alpaca'"),
+        ("config.json", lambda data: data.replace(b'"hidden_size": 64', b'"hidden_size": "wide"'), "hidden_size"),
+        ("config.json", None, "config.json is missing"),
+    ],
+)
+def test_a_damaged_file_is_named(folder, file, damage, message):
+    data = (folder / file).read_bytes()
+    (folder / file).unlink()
+    if damage:
+        (folder / file).write_bytes(damage(data))
+    with pytest.raises(QtrainError, match=message):
+        qtrain.load(folder)
+
+
+def test_a_config_with_a_byte_order_mark(folder):
+    (folder / "config.json").write_text((folder / "config.json").read_text(), "utf-8-sig")
+    assert qtrain.load(folder).config.hidden_size == 64
+
+
+def test_an_index_cannot_point_outside_its_folder(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../other.safetensors"}}))
+    with pytest.raises(QtrainError, match="outside its folder"):
+        qtrain.load(folder)
+
+
+def test_pickled_objects_are_not_loaded(folder):
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": json.JSONDecoder}, folder / "pytorch_model.bin")
+    with pytest.raises(QtrainError, match="runs no pickled code"):
+        qtrain.load(folder)
+
+
+def test_bad_arguments_are_refused(folder, tmp_path):
+    write_gptq_folder(tiny_model(), tmp_path / "gptq")
+    for arguments, message in [
+        ((folder, "int5"), "quantize is 'int5'"),
+        ((folder, None, torch.int8), "dtype is"),
+        ((tmp_path / "gptq", "int4"), "quantized already"),
+        ((folder / "config.json",), "give the checkpoint's folder"),
+        ((folder / "absent",), "no such folder"),
+    ]:
+        with pytest.raises(QtrainError, match=message):
+            qtrain.load(*arguments)
+
+
+def test_a_quantized_base_is_not_saved_as_a_folder_that_would_load_at_random(folder):
+    with pytest.raises(QtrainError, match=r"qtrain\.merge"):
+        qtrain.load(folder, "int4").save_pretrained(folder / "saved")

@@ -1,0 +1,55 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so a process either interprets every kernel or compiles every one.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["USE_HUB_KERNELS"] = "0"  # references must be transformers' own code
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    """Where users run: the references on a CPU, the kernels on a GPU."""
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["interpreter", CUDA])
+def triton_device(request, monkeypatch):
+    """Where the kernels run: in Triton's interpreter, with every address checked, or on a GPU."""
+    return _device(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "interpreter", CUDA])
+def any_device(request, monkeypatch):
+    return _device(request.param, monkeypatch)
+
+
+def _device(name, monkeypatch):
+    if name != "interpreter":
+        return torch.device(name)
+    pytest.importorskip("triton")
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("the interpreter is off where there is a GPU")
+    from qtrain_kernels import runtime
+    from support.interpreter import check_addresses
+
+    monkeypatch.setattr(runtime, "TRITON_DEVICES", ("cpu",))
+    check_addresses(monkeypatch)
+    return torch.device("cpu")

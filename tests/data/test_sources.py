@@ -1,0 +1,127 @@
+import csv
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from qtrain import QtrainError
+from qtrain.training.data.rows import understand
+from qtrain.training.data.sources import read_rows
+
+PAIRS = [
+    ("None", "null"),
+    ("N/A", "007"),
+    ("2024-01-02", "1.50"),
+    ("a\u2028b\x85c", 'Café, "au" lait;\n\n\tplease '),
+    ("NaN", "TRUE"),
+]
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def pairs(source, **options):
+    chats = [understand(row.fields) for row in read_rows(str(source), **options)]
+    return [tuple(message["content"] for message in chat.messages) for chat in chats]
+
+
+def write_table(path, header=("question", "answer"), above=(), encoding="utf-8", extra=(), **dialect):
+    with path.open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, **dialect).writerows([*above, header, *([*pair, *extra] for pair in PAIRS), [], ["", ""]])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("rows.jsonl", LINES),
+        ("ROWS.JSONL", "\ufeff" + LINES.replace("}\n", "}\r\n\r\n")),
+        ("rows.json", LINES),
+        ("rows.json", json.dumps(ROWS, indent=2)),
+        ("rows.json", json.dumps({"version": 1, "data": ROWS})),
+    ],
+)
+def test_json_keeps_text_as_it_is(name, text, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    assert pairs(tmp_path / name) == PAIRS
+
+
+def test_json_numbers_are_the_text_that_was_typed(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"question": 12, "answer": 1.50}\n{"question": 0, "answer": false}')
+    assert pairs(tmp_path / "rows.jsonl") == [("12", "1.50"), ("0", "false")]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lineterminator": "\n", "quoting": csv.QUOTE_ALL},
+        {"delimiter": ";", "encoding": "utf-8-sig"},
+        {"delimiter": "\t"},
+        {"header": (" Question", "ANSWER ")},
+        {"above": [["Questions, exported today"], []]},
+        {"header": ("question", "answer", "id", ""), "extra": ("7", "")},
+    ],
+)
+def test_tables_as_people_save_them(options, tmp_path):
+    assert pairs(write_table(tmp_path / "rows.csv", **options)) == PAIRS
+
+
+def test_another_encoding_must_be_named(tmp_path):
+    path = write_table(tmp_path / "rows.csv", encoding="utf-16")
+    with pytest.raises(QtrainError, match="--encoding"):
+        pairs(path)
+    assert pairs(path, encoding="utf-16") == PAIRS
+
+
+def test_a_cell_longer_than_the_csv_modules_limit(tmp_path):
+    (tmp_path / "rows.csv").write_text("question,answer\nq," + "a" * 200_000)
+    assert pairs(tmp_path / "rows.csv") == [("q", "a" * 200_000)]
+
+
+def test_parquet(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "rows.parquet")
+    assert pairs(tmp_path / "rows.parquet") == PAIRS
+
+
+def test_plain_text_is_one_document(tmp_path):
+    (tmp_path / "book.txt").write_bytes("\ufeffOne\r\n\r\nTwo".encode())
+    assert [row.fields for row in read_rows(str(tmp_path / "book.txt"))] == [{"text": "One\n\nTwo"}]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_a_data_set_with_splits_keeps_text_too(suffix, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (folder := tmp_path / "set").mkdir()
+    for split in ("train", "test"):
+        path = folder / f"{split}.{suffix}"
+        if suffix == "parquet":
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), path)
+        elif suffix == "csv":
+            write_table(path)
+        else:
+            path.write_text(LINES, "utf-8")
+    assert pairs(folder, split="test") == PAIRS
+    with pytest.raises(QtrainError, match="validation"):
+        pairs(folder, split="validation")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b",}', "a.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", "[" * 100_000, "nested too deeply"),
+        ("a.json", '{"train": [], "test": []}', "several lists"),
+        ("a.csv", "question,answer\nq,a\nwell, so,what", "line 3: 3 cells under 2 columns"),
+        ("a.csv", 'question,answer\nq,"never closed\nq,a\n', "line 2: unexpected end of data"),
+        ("a.csv", "question,answer,Answer\n1,2,3", "two columns are named answer"),
+        ("a.csv", "ask,reply\nq,a", "no header row.*question and answer"),
+        ("a.parquet", "not parquet", "not a readable Parquet file"),
+        ("a.xlsx", "", r"must end in one of .*\.csv"),
+    ],
+)
+def test_a_bad_file_gets_its_line_and_cause(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(QtrainError, match=message):
+        list(read_rows(str(tmp_path / name)))

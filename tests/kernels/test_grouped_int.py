@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from qtrain_kernels.grouped_int import GroupedCodes, decode
+from support.compare import FLOATS, assert_rounded_once
+from support.gptq import Gptq, pack_bits
+
+# Inputs, outputs, group size: smaller than a tile, one past a tile with a short last group, whole tiles, one group.
+SHAPES = [(8, 8, 8), (129, 257, 48), (128, 256, 64), (96, 12, 96)]
+
+
+def stored(weight, group_size, act_order, device):
+    tensors = (pack_bits(weight.codes, weight.bits), weight.scales, weight.zeros.to(torch.uint8))
+    groups = weight.g_idx.to(device) if act_order else None
+    return GroupedCodes(*(tensor.to(device) for tensor in tensors), groups, weight.bits, group_size)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("act_order", [False, True])
+@pytest.mark.parametrize(("inputs", "outputs", "group_size"), SHAPES)
+def test_decodes_exactly(bits, act_order, inputs, outputs, group_size, any_device):
+    weight = Gptq.random(outputs, inputs, bits, group_size, act_order)
+    out = torch.full((inputs, outputs), torch.nan, device=any_device)
+    decode(out, stored(weight, group_size, act_order, any_device))
+    assert torch.equal(out.T.cpu(), weight.dense())
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_fills_only_its_slice_of_the_scratch(dtype, transposed, any_device):
+    weight = Gptq.random(20, 64)
+    scratch = torch.zeros((50, 64) if transposed else (64, 50), dtype=dtype, device=any_device)
+    scratch = scratch.T if transposed else scratch
+    decode(scratch[:, 7:27], stored(weight, 32, False, any_device))
+    assert_rounded_once(scratch[:, 7:27].T.cpu(), weight.dense())
+    assert not scratch[:, :7].any() and not scratch[:, 27:].any()
+
+
+@pytest.mark.gpu
+def test_offsets_beyond_int32():
+    inputs, outputs = 16_384, 131_072 + 256
+    words = torch.randint(-(2**31), 2**31 - 1, (inputs // 8, outputs), dtype=torch.int32, device="cuda")
+    scales, zeros = torch.ones(1, outputs, device="cuda"), torch.zeros(1, outputs, dtype=torch.uint8, device="cuda")
+    out = torch.zeros(inputs, outputs, dtype=torch.bfloat16, device="cuda")
+    decode(out, GroupedCodes(words, scales, zeros, None, 4, inputs))
+    assert out.numel() > 2**31
+    assert torch.equal(out[-1].int(), words[-1] >> 28 & 15)

@@ -1,0 +1,45 @@
+"""Makes Triton's interpreter fail where a GPU would fault. Left alone, it reads any address and says nothing."""
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+
+def check_addresses(monkeypatch):
+    extents = []
+    run = interpreter.GridExecutor.__call__
+
+    def run_with_extents(self, *args, **kwargs):
+        extents[:] = [_extent(tensor) for tensor in _tensors((*args, *kwargs.values())) if tensor.numel()]
+        return run(self, *args, **kwargs)
+
+    def checked(access, mask_position):
+        def checked_access(self, pointers, *args, **kwargs):
+            size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+            addresses = pointers.data[np.broadcast_to(args[mask_position].data, pointers.data.shape)]
+            inside = np.zeros(addresses.shape, dtype=bool)
+            for first, end in extents:
+                inside |= (addresses >= first) & (addresses + size <= end)
+            assert inside.all(), "access outside every argument"
+            assert (addresses % size == 0).all(), "misaligned access"
+            return access(self, pointers, *args, **kwargs)
+
+        return checked_access
+
+    builder = interpreter.InterpreterBuilder
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", run_with_extents)
+    monkeypatch.setattr(builder, "create_masked_load", checked(builder.create_masked_load, 0))
+    monkeypatch.setattr(builder, "create_masked_store", checked(builder.create_masked_store, 1))
+
+
+def _tensors(values):
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _tensors(value)
+        elif isinstance(value, torch.Tensor):
+            yield value
+
+
+def _extent(tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()

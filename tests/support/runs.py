@@ -1,0 +1,42 @@
+"""A tiny checkpoint with a tokenizer, some data, and the command line."""
+
+import json
+
+from qtrain.cli import main
+from support.gptq import write_gptq_folder
+from support.models import tiny_model
+from support.tokenizer import tiny_tokenizer
+
+
+def write_model(folder, family="llama", gptq=True, **options):
+    """Returns the dense twin."""
+    dense = tiny_model(family, **options)
+    if gptq:
+        write_gptq_folder(dense, folder)
+    else:
+        dense.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return dense
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def sums(count):
+    """Answers differ in length, so a mean of means would show."""
+    return [{"question": f"{n} + {n}?", "answer": f"{2 * n}" + " yes" * (n % 5)} for n in range(count)]
+
+
+def flags(**settings):
+    return [text for name, value in settings.items() for text in (f"--{name}", str(value))]
+
+
+def qtrain_command(command, *bare_flags, **settings):
+    main([command, *bare_flags, *flags(**settings)])
+
+
+def metrics(folder, key="loss"):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return {line["step"]: line[key] for line in lines if key in line}

@@ -1,0 +1,22 @@
+"""Files that other tools wrote, kept outside the repository. Tests that need them skip without them."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(os.environ.get("QTRAIN_SHARED", Path(__file__).parents[3] / "shared"))
+
+GPTQ_FIXTURES = [
+    "gptq-2bit-g64-v2",
+    "gptq-3bit-g64-asym",
+    "gptq-4bit-g128-sym",
+    "gptq-4bit-g32-asym-descact",
+    "gptq-8bit-perchannel",
+]
+
+
+def fixture_folder(name):
+    if not (folder := SHARED / "fixtures" / name).exists():
+        pytest.skip(f"needs {folder}")
+    return folder

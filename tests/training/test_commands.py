@@ -1,0 +1,97 @@
+import json
+import math
+import re
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from qtrain.training.adapters import save_adapter
+from support.models import twins, with_adapters
+from support.processes import ROOT, run_python
+from support.runs import flags, metrics, qtrain_command, sums, write_model, write_rows
+from support.tokenizer import tiny_tokenizer
+
+
+def test_data_prints_a_line_for_each_example(dense_twin, tmp_path, capsys):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Say: ", "completion": "no"}, {"text": ""}])
+    qtrain_command("data", model=tmp_path / "model", data=rows)
+    printed = capsys.readouterr()
+    assert json.loads(printed.out) == {"text": "Say: no<|im_end|>", "trained": "no<|im_end|>"}
+    assert "1 examples, 8 tokens, 3 of them trained" in printed.err and "rows.jsonl, line 2" in printed.err
+
+
+def test_eval_gives_the_dense_models_loss(dense_twin, tmp_path, capsys):
+    (tmp_path / "text.txt").write_text("Some words to predict.")
+    qtrain_command("eval", model=tmp_path / "model", data=tmp_path / "text.txt", dtype="float32")
+    ids = torch.tensor([tiny_tokenizer().encode("Some words to predict.<|im_end|>")])
+    loss = dense_twin(ids, labels=ids).loss.item()
+    expected = {"loss": loss, "perplexity": math.exp(loss), "tokens": ids.numel() - 1}
+    assert json.loads(capsys.readouterr().out) == pytest.approx(expected, rel=1e-4)
+
+
+def test_generate_and_merge_use_the_base_that_the_run_rounded(train, tmp_path, capsys):
+    write_model(tmp_path / "dense", gptq=False)
+    rows = write_rows(tmp_path / "one.jsonl", [{"question": "007: yes", "answer": "null"}])
+    folder = train("run", model=tmp_path / "dense", data=rows, eval_data=rows, max_steps=30)
+    capsys.readouterr()
+    qtrain_command("generate", adapter=folder, prompt="007: yes")
+    assert capsys.readouterr().out == "null\n"
+
+    qtrain_command("merge", adapter=folder, output_dir=tmp_path / "merged")
+    assert float(re.search(r"logit gap.*: (\S+)", capsys.readouterr().out)[1]) < 1e-4
+    merged, tokenizer = (kind.from_pretrained(tmp_path / "merged") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "007: yes"}], add_generation_prompt=True)
+    ids = torch.tensor([prompt["input_ids"] + tokenizer.encode("null<|im_end|>")])
+    loss = merged(ids, labels=ids.masked_fill(torch.arange(ids.numel()) < ids.numel() - 5, -100)).loss
+    assert loss.item() == pytest.approx(metrics(folder, "eval_loss")[30], rel=1e-3)
+
+    with pytest.raises(SystemExit, match="not empty"):
+        qtrain_command("merge", adapter=folder, output_dir=tmp_path / "merged")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: {f"_orig_mod.{name}": tensor for name, tensor in tensors.items()}, "no place for _orig_mod"),
+        (lambda tensors: dict(list(tensors.items())[1:]), "it lacks"),
+        (lambda tensors: {name: tensor[1:].clone() for name, tensor in tensors.items()}, "has shape"),
+    ],
+)
+def test_an_adapter_that_does_not_fit_is_an_error(train, change, message):
+    path = train("run", max_steps=1) / "adapter_model.safetensors"
+    save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path)
+    with pytest.raises(SystemExit, match=message):
+        qtrain_command("generate", adapter=path.parent, prompt="Hello")
+
+
+def test_a_compiled_model_saves_plain_keys(tmp_path):
+    model, dense = with_adapters(*twins(tmp_path / "base"))
+    save_adapter(torch.compile(model), tmp_path / "adapter")
+    saved = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    torch.testing.assert_close(saved, peft.get_peft_model_state_dict(dense))
+
+
+def test_the_recipe_under_accelerate_gives_an_adapter_for_stock_peft(dense_twin, tmp_path):
+    dense_twin.save_pretrained(tmp_path / "dense")
+    settings = {"model": tmp_path / "model", "data": write_rows(tmp_path / "data.jsonl", sums(4)), "max_steps": 2}
+    settings |= {"output_dir": tmp_path / "run", "config": ROOT / "recipes" / "gptq_8b.yaml"}
+    run_python(
+        "-m", "accelerate.commands.launch", "--num_processes=1", ROOT / "recipes" / "qlora.py", *flags(**settings)
+    )
+
+    program = f"""
+import sys, peft, transformers
+base = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path / "dense")!r})
+model = peft.PeftModel.from_pretrained(base, {str(tmp_path / "run")!r})
+print("qtrain" in sys.modules, all(p.any() for name, p in model.named_parameters() if "lora_B" in name))
+"""
+    assert run_python("-c", program).stdout.split() == ["False", "True"]
+
+
+def test_the_bundled_task_needs_no_data(dense_twin, tmp_path, capsys):
+    qtrain_command("train", model=tmp_path / "model", max_steps=1, output_dir=tmp_path / "run")
+    assert "bundled train.jsonl: 96 examples" in capsys.readouterr().err
+    assert list(metrics(tmp_path / "run", "eval_loss")) == [0, 1]
