@@ -12,7 +12,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qtrain_kernels.runtime import Index, Pointer, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.runtime import Pointer, dispatch, jit, launch, next_power_of_2, tl
 
 IGNORED = -100
 
@@ -35,7 +35,7 @@ def _cross_entropy_kernel(
     logits_ptr: Pointer,
     targets_ptr: Pointer,
     losses_ptr: Pointer,
-    N: Index,
+    N: tl.constexpr,
     IGNORED: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:

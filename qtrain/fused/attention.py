@@ -43,20 +43,18 @@ def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, 
     if documents.offsets is None and window is None:
         return _attend_rows(q, k, v, scale, None)
 
-    packed = [tensor.flatten(0, 1) for tensor in (q, k, v)]
-    if _has_flash_kernel(q):
-        offsets = documents.offsets
-        if offsets is None:
-            offsets = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device) * longest
-        reach = (-1 if window is None else window - 1, 0)
-        out = varlen_attn(
-            *packed, offsets, offsets, longest, longest, scale=scale, window_size=reach, **_GROUPED_QUERIES
-        )
-        assert isinstance(out, Tensor)
-        return out.view(q.shape)
+    shape, (q, k, v) = q.shape, (tensor.flatten(0, 1) for tensor in (q, k, v))
+    if not _has_flash_kernel(q):
+        pieces = zip(*(tensor[None].split(documents.lengths, dim=1) for tensor in (q, k, v)), strict=True)
+        return torch.cat([_attend_rows(q, k, v, scale, window) for q, k, v in pieces], dim=1).view(shape)
 
-    pieces = zip(*(tensor[None].split(documents.lengths, dim=1) for tensor in packed), strict=True)
-    return torch.cat([_attend_rows(*piece, scale, window) for piece in pieces], dim=1).view(q.shape)
+    offsets = documents.offsets
+    if offsets is None:
+        offsets = torch.arange(0, len(q) + 1, longest, dtype=torch.int32, device=q.device)
+    reach = (-1 if window is None else window - 1, 0)
+    out = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=reach, **_GROUPED_QUERIES)
+    assert isinstance(out, Tensor)
+    return out.view(shape)
 
 
 def _has_flash_kernel(q: Tensor) -> bool:

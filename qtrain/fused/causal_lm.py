@@ -28,7 +28,8 @@ def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: 
         return stock_forward(*args, **kwargs)
 
     position_ids, attention_mask = given.get("position_ids"), given.get("attention_mask")
-    documents = Documents.find(*inputs[0].shape[:2], position_ids, attention_mask)
+    batch, length = inputs[0].shape[:2]
+    documents = Documents.find(batch, length, position_ids, attention_mask)
     if documents is None:
         return stock_forward(*args, **kwargs)
     watched = _option(model, given, "output_attentions") or any(has_hooks(x.self_attn) for x in model.model.layers)

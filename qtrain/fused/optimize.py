@@ -13,7 +13,8 @@ from qtrain.fused.decoder_layer import decoder_layer_forward
 from qtrain.fused.loss import head_forward
 from qtrain.fused.members import obstacle_to_fusing
 from qtrain.fused.norm import is_plain_norm
-from qtrain.fused.swap import gather_whole_under_zero3, stock_class, swap_forward
+from qtrain.fused.swap import stock_class, swap_forward
+from qtrain.fused.zero3 import gather_as_one_unit
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,10 +46,10 @@ def optimize(model: Model, compute: str = "exact") -> Model:
 
     swap_forward(language_model, causal_lm_forward)
     swap_forward(language_model.lm_head, head_forward)
-    gather_whole_under_zero3(language_model.lm_head)
+    gather_as_one_unit(language_model.lm_head)
     for layer in language_model.model.layers:
         swap_forward(layer, decoder_layer_forward)
-        gather_whole_under_zero3(layer)
+        gather_as_one_unit(layer)
     if unfused := _unfused_parts(language_model):
         warnings.warn(f"qtrain.optimize left these on the plain path: {'; '.join(unfused)}.", stacklevel=2)
     return model

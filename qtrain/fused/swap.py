@@ -23,11 +23,6 @@ def stock_class(module: nn.Module) -> type:
     return getattr(type(module), "_qtrain_stock_class", type(module))
 
 
-def gather_whole_under_zero3(module: nn.Module) -> None:
-    """Make it a DeepSpeed leaf: fused code reads its children's weights without running the hooks that fetch them."""
-    module._z3_leaf = True  # type: ignore[assignment]
-
-
 @functools.cache
 def _subclass(stock: type[nn.Module], forward: Forward) -> type[nn.Module]:
     @functools.wraps(stock.forward)

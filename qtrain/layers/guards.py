@@ -27,8 +27,8 @@ class WeightGuard(Tensor):
     def __new__(cls, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> "WeightGuard":
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
-    __torch_dispatch__ = classmethod(_refuse)  # type: ignore[assignment]
-    data = property(_refuse, _refuse)  # type: ignore[assignment]
+    __torch_dispatch__ = classmethod(_refuse)
+    data = property(_refuse, _refuse)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"WeightGuard(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"

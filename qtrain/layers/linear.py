@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from qtrain.errors import QtrainError
 from qtrain.formats.base import Dense, Weight, decode_transposed
 from qtrain.formats.gptq import read_gptq
-from qtrain.layers.product import FrozenProduct, compute_dtype_of
 from qtrain.layers.guards import FrozenParameter, WeightGuard
+from qtrain.layers.product import FrozenProduct, compute_dtype_of
 
 
 class QuantLinear(nn.Linear):

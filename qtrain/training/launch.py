@@ -43,7 +43,9 @@ def start_accelerator(settings: TrainSettings, folder: Path) -> Accelerator:
     os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = "1"
     accelerator = Accelerator(
         cpu=_device().type == "cpu",
-        mixed_precision=_MIXED_PRECISION[dtype], log_with=settings.trackers or None, project_dir=folder
+        mixed_precision=_MIXED_PRECISION[dtype],
+        log_with=settings.trackers or None,
+        project_dir=folder,
     )
     if accelerator.distributed_type == DistributedType.NO and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise QtrainError("the processes are not joined and would train apart; on CPUs, set ACCELERATE_USE_CPU=true")

@@ -160,4 +160,7 @@ class Run:
             run_folder.publish(checkpoint, self.folder, but=STATE_FILE)
         self.report("After training", done)
         self.accelerator.print(f"The adapter is in {self.folder}")
+        # If DDP outlives the process group, its destructor waits for gloo's threads while holding the GIL they need.
+        self.model = self.adapted
+        self.accelerator.free_memory()
         self.accelerator.end_training()

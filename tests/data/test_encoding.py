@@ -55,7 +55,8 @@ def test_turns_of_weight_zero_and_turns_in_a_prompt_are_not_trained():
 def test_a_template_that_trims_and_drops_old_reasoning():
     template = CHATML.replace(
         "{{ m.content }}",
-        "{% if loop.last and m.role == 'assistant' %}<think>{{ m.content.rpartition('</think>')[0][7:] }}</think>{% endif %}"
+        "{% if loop.last and m.role == 'assistant' %}"
+        "<think>{{ m.content.rpartition('</think>')[0][7:] }}</think>{% endif %}"
         "{{ m.content.rpartition('</think>')[2] | trim }}",
     )
     messages = turns("a", "<think>old</think> one ", "b", "<think>new</think> two ")

@@ -11,7 +11,7 @@ from support.processes import run_python
 def test_every_kernel_compiles(capability, tmp_path):
     pytest.importorskip("triton")
     result = run_python(Path(__file__).with_name("compile_all.py"), capability, TRITON_CACHE_DIR=str(tmp_path))
-    assert "_decode_kernel" in result.stdout
+    assert "_decode_kernel" in result
 
 
 def test_the_address_check_catches_a_read_past_the_end(triton_device):
@@ -54,4 +54,4 @@ weight = Gptq.random(8, 32)
 assert torch.equal(qtrain.QuantLinear.from_gptq(**weight.tensors(), bits=4).dequantize(torch.float32), weight.dense())
 print(sorted(name for name in ("transformers", "peft") if name in sys.modules))
 """
-    assert run_python("-c", program).stdout.strip() == "[]"
+    assert run_python("-c", program).strip() == "[]"

@@ -13,8 +13,14 @@ def environment(**variables):
     return inherited | {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | variables
 
 
-def run_python(*arguments, timeout=900, **variables):
+def run_python(*arguments, timeout=240, **variables):
+    """Return what it printed."""
     command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=timeout)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
-    return result
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment(**variables), text=True, **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        finally:
+            process.terminate()  # not kill: a launcher passes this on to its ranks
+    assert process.returncode == 0, out[-3000:] + err[-6000:]
+    return out

@@ -46,43 +46,50 @@ def packed_bytes(model):
     return sum((p.to_local() if isinstance(p, DTensor) else getattr(p, "ds_tensor", p)).nbytes for p in parts)
 
 
-def wrap(wrapper, model):
-    plugin = None
-    if wrapper == "zero3":
-        zero = {"stage": 3} | {f"stage3_{key}": value for key, value in ZERO_3.items()}
-        config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
-        plugin = DeepSpeedPlugin(hf_ds_config=config | {"gradient_clipping": 0.0}, zero3_init_flag=False)
-    accelerator = Accelerator(cpu=plugin is None, deepspeed_plugin=plugin)
-    if wrapper == "fsdp2":
-        mesh, base = init_device_mesh("cpu", (2,)), model.get_base_model()
-        for unit in (*base.model.layers, base.lm_head, model):
-            fully_shard(unit, mesh=mesh)
-    optimizer = torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], lr=0.1)
-    if wrapper == "fsdp2":
-        return accelerator, model, optimizer
-    return accelerator, *accelerator.prepare(model, optimizer)
+def start_accelerator(wrapper):
+    PartialState(cpu=True)
+    if wrapper != "zero3":
+        return Accelerator(cpu=True)
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # spares a C++ build of minutes
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    zero = {"stage": 3} | {f"stage3_{key}": value for key, value in ZERO_3.items()}
+    config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
+    plugin = DeepSpeedPlugin(hf_ds_config=config | {"gradient_clipping": 0.0}, zero3_init_flag=False)
+    return Accelerator(deepspeed_plugin=plugin)
+
+
+def sgd(model):
+    return torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], lr=0.1)
+
+
+def wrap(wrapper, accelerator, model):
+    if wrapper != "fsdp2":
+        return accelerator.prepare(model, sgd(model))
+    mesh, base = init_device_mesh("cpu", (2,)), model.get_base_model()
+    for unit in (*base.model.layers, base.lm_head, model):
+        fully_shard(unit, mesh=mesh)
+    return model, sgd(model)
+
+
+def observe(wrapper, accelerator, folder, checkpointing):
+    model = build_model(folder, checkpointing)
+    whole = packed_bytes(model)
+    model, optimizer = wrap(wrapper, accelerator, model)
+    updates = run_steps(accelerator, model, optimizer, Batching(12, False, 1, 2, accelerator.process_index, 2))
+    kind = "FSDPModule" if isinstance(model, FSDPModule) else type(model).__name__
+    share = packed_bytes(model) / whole
+    accelerator.free_memory()
+    return {"world_size": accelerator.num_processes, "wrapper": kind, "share": share, "updates": updates}
 
 
 def main(wrapper, folder):
-    state = PartialState(cpu=True)
-    if wrapper == "zero3":
-        import deepspeed
-
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # spares a C++ build of minutes
-        deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-
-    results = []
-    for checkpointing in (False, True):
-        model = build_model(folder, checkpointing)
-        whole = packed_bytes(model)
-        accelerator, model, optimizer = wrap(wrapper, model)
-        updates = run_steps(accelerator, model, optimizer, Batching(12, False, 1, 2, state.process_index, 2))
-        kind = "FSDPModule" if isinstance(model, FSDPModule) else type(model).__name__
-        share = packed_bytes(model) / whole
-        results.append({"world_size": state.num_processes, "wrapper": kind, "share": share, "updates": updates})
-    if state.is_main_process:
+    accelerator = start_accelerator(wrapper)
+    results = [observe(wrapper, accelerator, folder, checkpointing) for checkpointing in (False, True)]
+    if accelerator.is_main_process:
         Path(folder, "results.json").write_text(json.dumps(results))
-    state.destroy_process_group()
+    accelerator.end_training()
 
 
 if __name__ == "__main__":

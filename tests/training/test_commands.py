@@ -88,7 +88,7 @@ base = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path / "dense"
 model = peft.PeftModel.from_pretrained(base, {str(tmp_path / "run")!r})
 print("qtrain" in sys.modules, all(p.any() for name, p in model.named_parameters() if "lora_B" in name))
 """
-    assert run_python("-c", program).stdout.split() == ["False", "True"]
+    assert run_python("-c", program).split() == ["False", "True"]
 
 
 def test_the_bundled_task_needs_no_data(dense_twin, tmp_path, capsys):

@@ -37,7 +37,7 @@ def test_an_optimized_model_makes_one_processs_updates(wrapper, kind, share, tmp
     launch(two_ranks.__file__, wrapper, tmp_path)
 
     model = two_ranks.build_model(tmp_path, checkpointing=False)
-    optimizer = torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], lr=0.1)
+    optimizer = two_ranks.sgd(model)
     expected = two_ranks.run_steps(Accelerator(cpu=True), model, optimizer, Batching(12, packing=False, batch_size=4))
     results = json.loads((tmp_path / "results.json").read_text())
     assert len(results) == 2 and len(expected) == 3
