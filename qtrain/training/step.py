@@ -50,13 +50,15 @@ def train_step(
         loss += share.detach()
 
     trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    grad_norm = float(accelerator.clip_grad_norm_(trained, max_grad_norm or math.inf))
-    mean_loss = accelerator.reduce(loss, "sum").item()
-    if not math.isfinite(mean_loss) or (not math.isfinite(grad_norm) and accelerator.mixed_precision != "fp16"):
-        raise QtrainError(
-            f"the loss is {mean_loss} and the gradient's norm {grad_norm}, so training stopped before this update. "
-            "Lower learning_rate, or use dtype bfloat16 or float32"
-        )
+    norm = accelerator.clip_grad_norm_(trained, max_grad_norm or math.inf)
     optimizer.step()
     optimizer.zero_grad()
+
+    # Read only now, so that the GPU never waits for Python. A bad update ends the run, so it is never saved.
+    mean_loss, grad_norm = accelerator.reduce(loss, "sum").item(), float(norm)
+    if not math.isfinite(mean_loss) or (not math.isfinite(grad_norm) and accelerator.mixed_precision != "fp16"):
+        raise QtrainError(
+            f"the loss is {mean_loss} and the gradient's norm {grad_norm}, so training stopped without saving this "
+            "update. Lower learning_rate, or use dtype bfloat16 or float32"
+        )
     return Update(mean_loss, grad_norm if math.isfinite(grad_norm) else None)

@@ -127,10 +127,11 @@ def test_16_bits_are_no_worse_than_the_plain_path(family, dtype, autocast, devic
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma"])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_other_architectures_train_on_the_plain_path(family, device, tmp_path):
     tiny_model(family).save_pretrained(tmp_path)
     base = qtrain.load(tmp_path, "int4", torch.float32, device)
-    model, dense = with_adapters(base, qtrain.merge(base).cpu(), fan_in_fan_out=family == "gpt2")
+    model, dense = with_adapters(base, qtrain.merge(base).cpu())
     with pytest.warns(UserWarning, match="left this model on the plain path") as caught:
         qtrain.optimize(model)
     assert len(caught) == 1

@@ -127,13 +127,14 @@ def test_chat_tokens_that_a_base_model_never_learnt_are_trained(train, tied, unt
     assert merged_loss == pytest.approx(list(metrics(folder, "eval_loss").values())[-1], rel=1e-4)
 
 
-def test_a_loss_that_is_not_finite_stops_the_run_before_the_update(train, tmp_path):
+def test_a_loss_that_is_not_finite_stops_the_run_and_reaches_no_checkpoint(train, tmp_path):
     with edited_tensors(tmp_path / "model") as tensors:
         tensors["model.embed_tokens.weight"][tiny_tokenizer().convert_tokens_to_ids("9")] = torch.nan
     with pytest.raises(SystemExit, match="step 10: the loss is nan"):
         train("run", shuffle=False, packing=False, save_steps=1)
     adapter = load_file(tmp_path / "run" / "checkpoint-9" / "adapter_model.safetensors")
     assert all(tensor.isfinite().all() for tensor in adapter.values())
+    assert not (tmp_path / "run" / "checkpoint-10").exists()
 
 
 @pytest.mark.parametrize(
