@@ -95,3 +95,8 @@ def test_the_bundled_task_needs_no_data(dense_twin, tmp_path, capsys):
     qtrain_command("train", model=tmp_path / "model", max_steps=1, output_dir=tmp_path / "run")
     assert "bundled train.jsonl: 96 examples" in capsys.readouterr().err
     assert list(metrics(tmp_path / "run", "eval_loss")) == [0, 1]
+
+
+def test_the_comparison_with_plain_peft_follows_a_packed_run(train):
+    printed = run_python(ROOT / "recipes" / "compare_with_peft.py", train("run", max_steps=4, max_length=200))
+    assert json.loads(printed)["steps"] == 4 and json.loads(printed)["largest_loss_gap"] < 1e-3

@@ -1,0 +1,26 @@
+import re
+
+import pytest
+
+from support.models import tiny_model
+from support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    pytest.param(code, id=page.name)
+    for page in PAGES
+    for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_python_examples_run(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny_model().save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")  # a folder of that name spares the download
+    exec(code, names := {})
+    assert "model" in names or "layer" in names
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = re.findall(r"^.*&& pytest.*$", PAGES[0].read_text("utf-8"), re.MULTILINE)
+    assert command in (ROOT / ".ci" / "run").read_text("utf-8").splitlines()
