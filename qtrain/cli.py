@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import jsonargparse
@@ -56,31 +57,33 @@ def _choose_command(arguments: list[str]) -> tuple[str, list[str]]:
 
 
 def _parse_settings(command: str, kind: type, flags: list[str]) -> Any:
-    given = _parse(command, kind, flags, defaults={})
-    if given.get("resume"):  # a resumed run's defaults are its own settings
-        folder = run_folder.choose_folder(given["output_dir"], resume=True)
-        given = _parse(command, kind, flags, defaults=run_folder.read_settings(folder))
-    return kind(**given)
-
-
-def _parse(command: str, kind: type, flags: list[str], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Flags override the file that --config names, which overrides a resumed run's own settings."""
     jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
     parser = jsonargparse.ArgumentParser(prog=f"qtrain {command}", exit_on_error=False, allow_abbrev=False)
-    parser.add_argument("--config", action="config", help="A YAML file of settings. Later flags override it.")
-    parser.add_argument("--format_version", type=int, default=run_folder.FORMAT_VERSION, help=argparse.SUPPRESS)
+    parser.add_argument("--config", help="A YAML file of settings. Flags override it.")
     parser.add_class_arguments(kind)
-    parser.set_defaults(defaults)
-    try:
-        parsed = parser.parse_args(_spell_out(kind, flags))
-    except argparse.ArgumentError as error:
-        raise QtrainError(" ".join(str(error).split())) from error
-    run_folder.check_version(parsed.format_version, "the configuration")
-    return {field.name: parsed[field.name] for field in fields(kind)}
+    flags = _spell_out(kind, flags)
+
+    def parse(stored: dict[str, Any]) -> dict[str, Any]:
+        try:
+            parsed = parser.parse_args(flags, namespace=jsonargparse.Namespace(**stored))
+        except argparse.ArgumentError as error:
+            raise QtrainError(" ".join(str(error).split())) from error
+        return {field.name: parsed[field.name] for field in fields(kind)}
+
+    configs = [flag.removeprefix("--config=") for flag in flags if flag.startswith("--config=")]
+    stored = {name: value for path in configs for name, value in run_folder.read_settings_file(Path(path)).items()}
+    given = parse(stored)
+    if given.get("resume"):
+        given = parse(run_folder.read_settings(run_folder.choose_folder(given["output_dir"], resume=True)) | stored)
+    if empty := [field.name for field in fields(kind) if given[field.name] is None and field.default is not None]:
+        raise QtrainError(f"{empty[0]} has no value")
+    return kind(**given)
 
 
 def _spell_out(kind: type, flags: list[str]) -> list[str]:
     """Accept a bare `--resume` for `--resume=true`, and `a,b` for the list `[a,b]`."""
-    types = {f"--{field.name}": field.type for field in fields(kind)}
+    types = {f"--{field.name}": field.type for field in fields(kind)} | {"--config": str}
     pending, spelt = list(flags), []
     while pending:
         flag, equals, value = pending.pop(0).partition("=")

@@ -47,14 +47,19 @@ def require_unused(folder: Path, advice: str = "") -> None:
 
 def read_settings(folder: Path) -> dict[str, Any]:
     """What a run or checkpoint folder recorded; nothing, for any other folder."""
-    if not (path := folder / SETTINGS_FILE).is_file():
-        return {}
+    return read_settings_file(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).is_file() else {}
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    """A run's settings, or a user's own file, which needs no format version."""
     try:
-        recorded = yaml.safe_load(path.read_bytes())
+        settings = yaml.safe_load(path.expanduser().read_bytes()) or {}
     except yaml.YAMLError as error:
         raise QtrainError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    check_version(recorded.pop("format_version", None) if isinstance(recorded, dict) else None, path)
-    return recorded
+    if not isinstance(settings, dict):
+        raise QtrainError(f"{path} must hold lines of the form `name: value`")
+    check_version(settings.pop("format_version", FORMAT_VERSION), path)
+    return {str(name): value for name, value in settings.items()}
 
 
 def write_settings(folder: Path, settings: TrainSettings) -> None:
@@ -63,7 +68,7 @@ def write_settings(folder: Path, settings: TrainSettings) -> None:
     _replace_text(folder / SETTINGS_FILE, yaml.safe_dump(fields, sort_keys=False))
 
 
-def check_version(version: object, path: Path | str) -> None:
+def check_version(version: object, path: Path) -> None:
     if version != FORMAT_VERSION:
         raise QtrainError(f"{path} has format version {version}, but this release of qtrain reads {FORMAT_VERSION}")
 

@@ -67,6 +67,12 @@ def test_tables_as_people_save_them(options, tmp_path):
     assert pairs(write_table(tmp_path / "rows.csv", **options)) == PAIRS
 
 
+@pytest.mark.parametrize(("header", "answer"), [("question, answer", "b"), ("question,answer", " b")])
+def test_a_space_after_the_delimiter_follows_the_header(header, answer, tmp_path):
+    (tmp_path / "rows.csv").write_text(f"{header}\na, b")
+    assert pairs(tmp_path / "rows.csv") == [("a", answer)]
+
+
 def test_another_encoding_must_be_named(tmp_path):
     path = write_table(tmp_path / "rows.csv", encoding="utf-16")
     with pytest.raises(QtrainError, match="--encoding"):
@@ -85,7 +91,7 @@ def test_parquet(tmp_path):
 
 
 def test_plain_text_is_one_document(tmp_path):
-    (tmp_path / "book.txt").write_bytes("\ufeffOne\r\n\r\nTwo".encode())
+    (tmp_path / "book.txt").write_bytes("\ufeffOne\r\n\r\nTwo\r\n \r\n".encode())
     assert [row.fields for row in read_rows(str(tmp_path / "book.txt"))] == [{"text": "One\n\nTwo"}]
 
 

@@ -63,7 +63,7 @@ def _read_text(path: Path, encoding: str) -> Iterator[Row]:
     text = path.read_text(encoding)
     if "\0" in text:
         raise QtrainError(f"{path}: holds NUL characters, as UTF-16 text does; if so, pass --encoding utf-16-le")
-    yield Row(str(path), {"text": text})
+    yield Row(str(path), {"text": text.rstrip()})  # editors differ on how a file ends
 
 
 def _read_json_lines(path: Path, encoding: str) -> Iterator[Row]:
@@ -95,7 +95,7 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
     try:
         return json.loads(text, parse_float=_Number, strict=False)
     except json.JSONDecodeError as error:
-        hint = "; a .jsonl file has one row on each line, so rename others to .json" if path.suffix != ".json" else ""
+        hint = "; if rows span several lines, name the file .json" if text.strip() in ("[", "{") else ""
         place = f"{path}, line {first_line + error.lineno - 1}"
         raise QtrainError(f"{place}: not valid JSON at column {error.colno} ({error.msg}){hint}") from error
     except RecursionError as error:
@@ -108,7 +108,9 @@ def _read_table(path: Path, encoding: str) -> Iterator[Row]:
         top = list(itertools.islice(lines, _ROWS_ABOVE_HEADER))
         header_line, delimiter, header = _find_header(top, path)
         body = itertools.chain(top[header_line:], lines)
-        reader = csv.reader(body, delimiter=delimiter, strict=True)
+        # A space after each delimiter is the file's style only if the header has it too; otherwise it is text.
+        spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+        reader = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         line = header_line + 1
         try:
             for cells in reader:
