@@ -75,7 +75,10 @@ def _parse_settings(command: str, kind: type, flags: list[str]) -> Any:
     stored = {name: value for path in configs for name, value in run_folder.read_settings_file(Path(path)).items()}
     given = parse(stored)
     if given.get("resume"):
-        given = parse(run_folder.read_settings(run_folder.choose_folder(given["output_dir"], resume=True)) | stored)
+        recorded = run_folder.read_settings(run_folder.choose_folder(given["output_dir"], resume=True))
+        if any(flag.startswith("--epochs=") for flag in flags):
+            recorded.pop("max_steps", None)  # or the old length would overrule the new one
+        given = parse(recorded | stored)
     if empty := [field.name for field in fields(kind) if given[field.name] is None and field.default is not None]:
         raise QtrainError(f"{empty[0]} has no value")
     return kind(**given)

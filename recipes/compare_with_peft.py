@@ -6,7 +6,6 @@ The dense model is transformers' own, and takes one example at a time: no packin
 since the two draw different masks.
 """
 
-import dataclasses
 import itertools
 import json
 import sys
@@ -28,10 +27,10 @@ def main(folder: Path) -> None:
     recorded = [line for line in lines if "loss" in line]
     assert settings.max_length is not None
     batching = Batching(settings.max_length, settings.packing, settings.batch_size, settings.grad_accum)
-    examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings)))
+    examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings), settings.template_date))
     steps = itertools.chain.from_iterable(batching.epochs(examples, settings.seed if settings.shuffle else None))
 
-    dense = qtrain.merge(inputs.load_base(dataclasses.replace(settings, dtype="float32")))
+    dense = qtrain.merge(inputs.load_base(settings, "float32"))
     torch.manual_seed(settings.seed)
     model = add_adapters(dense, settings).train()
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=settings.weight_decay)

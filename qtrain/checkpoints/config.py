@@ -33,4 +33,7 @@ def read_config(folder: Folder) -> tuple[PreTrainedConfig, GptqSettings | None]:
 
 def read_generation_config(folder: Folder) -> GenerationConfig | None:
     fields = folder.read_json("generation_config.json")
-    return None if fields is None else GenerationConfig.from_dict(fields)
+    try:
+        return None if fields is None else GenerationConfig.from_dict(fields)
+    except (ValueError, TypeError) as error:
+        raise QtrainError(f"generation_config.json: {error}") from error

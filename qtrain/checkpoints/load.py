@@ -44,7 +44,7 @@ def load(
     """
     if quantize is not None and quantize not in ROUNDINGS:
         raise QtrainError(f"quantize is {quantize!r}; choose 'int4', 'int8' or None")
-    device = default_device() if device is None else torch.device(device)
+    device = _resolve_device(device)
     dtype = resolve_dtype(dtype, device)
 
     with located(source):
@@ -76,6 +76,13 @@ def default_device() -> torch.device:
     return torch.device(
         "cuda", local_rank % torch.cuda.device_count() if local_rank >= 0 else torch.cuda.current_device()
     )
+
+
+def _resolve_device(device: torch.device | str | int | None) -> torch.device:
+    try:
+        return default_device() if device is None else torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:  # torch asserts where it was built without CUDA
+        raise QtrainError(f"device is {device!r}, which cannot be used here: {str(error).splitlines()[0]}") from error
 
 
 def resolve_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torch.dtype:

@@ -1,18 +1,19 @@
 """Merges adapters into a dense copy of the base."""
 
 import copy
+from typing import Any
 
 import torch
-from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.load import resolve_dtype
 from qtrain.checkpoints.skeleton import build_skeleton
-from qtrain.errors import QtrainError
-from qtrain.fused.optimize import language_model_of
+from qtrain.errors import QtrainError, located
+from qtrain.fused.optimize import language_model_of, learns_a_prompt
 from qtrain.layers.linear import QuantLinear
 
 
@@ -26,7 +27,7 @@ def merge(model: nn.Module, dtype: torch.dtype | str | None = None) -> PreTraine
         model: a PEFT model over a quantized or dense base, or a base alone.
         dtype: bfloat16, float16 or float32; by default the model's.
     """
-    if any(isinstance(part, PeftModel) and part.active_peft_config.is_prompt_learning for part in model.modules()):
+    if learns_a_prompt(model):
         raise QtrainError("a learned prompt is not a change of weights, so it cannot be merged; keep the adapter")
     source = language_model_of(model)
     embedding = source.get_input_embeddings().weight
@@ -37,7 +38,8 @@ def merge(model: nn.Module, dtype: torch.dtype | str | None = None) -> PreTraine
     dense = build_skeleton(config, dtype)
     for name, target in dense.named_modules():
         if names := [key for key in target.state_dict() if "." not in key]:
-            _fill(target, names, _effective(source.get_submodule(name)) if name else source, dtype)
+            with located(name):
+                _fill(target, names, _effective(source.get_submodule(name)), dtype)
 
     # Training the head or the embedding parts them; a tie in the saved config would then drop the head.
     if tied and torch.equal(dense.get_output_embeddings().weight, dense.get_input_embeddings().weight):
@@ -45,6 +47,11 @@ def merge(model: nn.Module, dtype: torch.dtype | str | None = None) -> PreTraine
         dense.all_tied_weights_keys = dense.get_expanded_tied_weights_keys(all_submodels=True)
         dense.tie_weights()
     dense.generation_config = copy.deepcopy(source.generation_config)
+    if (
+        not dense.generation_config.do_sample
+    ):  # older checkpoints set these regardless, and transformers won't save that
+        for option in ("temperature", "top_k", "top_p", "min_p", "typical_p"):
+            setattr(dense.generation_config, option, None)
     return dense.to(embedding.device).eval()
 
 
@@ -52,18 +59,27 @@ def _effective(module: nn.Module) -> nn.Module:
     """A plain layer that computes what `module` does. PEFT does its own merging, on a float32 copy."""
     if isinstance(module, QuantLinear):
         return _decoded(module)
-    if not isinstance(module, BaseTunerLayer) and not hasattr(module, "original_module"):
+    if not isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
         return module
 
-    decoded = {id(part): _decoded(part) for part in module.modules() if isinstance(part, QuantLinear)}
-    wrapper = copy.deepcopy(module, decoded).float()
-    if hasattr(wrapper, "unload_and_optionally_merge_module") and not isinstance(wrapper, BaseTunerLayer):
-        if wrapper.disable_adapters:
-            return _effective(wrapper.original_module)
-        return _effective(wrapper.unload_and_optionally_merge_module(merge=True, safe_merge=True, adapter_names=None))
+    wrapper = _float32_copy(module)
+    if isinstance(wrapper, AuxiliaryTrainingWrapper):
+        inner = wrapper.unload_and_optionally_merge_module(not wrapper.disable_adapters, True, adapter_names=None)
+        return _effective(inner)
+    wrapper.base_layer = _effective(wrapper.base_layer)  # adapters can be nested
     if not wrapper.disable_adapters and not wrapper.merged:
-        wrapper.merge(safe_merge=True)
-    return wrapper.get_base_layer()
+        try:
+            wrapper.merge(safe_merge=True)
+        except (RuntimeError, ValueError) as error:
+            raise QtrainError(f"PEFT cannot merge this adapter, so keep it apart from its base: {error}") from error
+    return wrapper.base_layer
+
+
+def _float32_copy(module: nn.Module) -> Any:
+    stand_ins: dict[int, object] = {id(p): _decoded(p) for p in module.modules() if isinstance(p, QuantLinear)}
+    # A layer's record of its arguments is only read, and can hold views of tied factors, which deepcopy refuses.
+    stand_ins |= {id(p.kwargs): p.kwargs for p in module.modules() if "kwargs" in vars(p)}
+    return copy.deepcopy(module, stand_ins).float()
 
 
 def _decoded(layer: QuantLinear) -> nn.Linear:

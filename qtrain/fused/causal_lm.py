@@ -9,9 +9,11 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from qtrain.errors import QtrainError
 from qtrain.fused.documents import Documents
+from qtrain.fused.loss import head_forward
 from qtrain.fused.members import has_hooks
 from qtrain.fused.norm import add_and_norm
-from qtrain.fused.swap import Forward
+from qtrain.fused.swap import Forward, swap_forward
+from qtrain.fused.zero3 import is_zero3_sharded
 from qtrain_kernels.cross_entropy import IGNORED
 
 # The leading arguments of transformers' causal models. Later releases call the fourth `cache`.
@@ -32,17 +34,23 @@ def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: 
     documents = Documents.find(batch, length, position_ids, attention_mask)
     if documents is None:
         return stock_forward(*args, **kwargs)
-    watched = _option(model, given, "output_attentions") or any(has_hooks(x.self_attn) for x in model.model.layers)
-    if given.get("use_cache") or watched:
+    if given.get("use_cache") or _option(model, given, "output_attentions") or _is_customised(model):
         if documents.starts is not None and (attention_mask is None or attention_mask.all()):
             raise QtrainError(
-                "packed sequences would see each other: use_cache, output_attentions and hooks on self_attn "
-                "need transformers' own attention. Turn those off, or pad the sequences instead"
+                "packed sequences would see each other: use_cache, output_attentions, hooks on self_attn or the "
+                "backbone and a custom loss_function need transformers' own code. Drop those, or pad instead"
             )
         return stock_forward(*args, **kwargs)
 
     output = _whole_sequences(model, documents, given)
     return output if _option(model, given, "return_dict") else output.to_tuple()
+
+
+def _is_customised(model: Any) -> bool:
+    """Whether the user has attached code to a part that the fused pass does not call."""
+    backbone_is_hooked = has_hooks(model.model) and not is_zero3_sharded(model.model)
+    attention_is_hooked = any(has_hooks(layer.self_attn) for layer in model.model.layers)
+    return backbone_is_hooked or attention_is_hooked or hasattr(model, "_loss_function")
 
 
 def _option(model: Any, given: dict[str, Any], name: str) -> bool:
@@ -69,6 +77,7 @@ def _whole_sequences(model: Any, documents: Documents, given: dict[str, Any]) ->
     if (targets := _targets(given, documents)) is not None:
         count = given.get("num_items_in_batch")
         count = (targets != IGNORED).sum() if count is None else torch.as_tensor(count, device=hidden.device)
+        swap_forward(model.lm_head, head_forward)  # resizing the vocabulary builds a new head
         loss = model.lm_head(hidden, targets=targets.to(hidden.device)) / count.clamp(min=1)
     if loss is None or not torch.is_grad_enabled():
         keep = given.get("logits_to_keep", 0)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Documents:
-    """A row's first token starts a document, and so does any token whose position does not follow the one before.
+    """A row's first token starts a document, and so does any token whose position is not past the one before.
 
     Padding on the left is a document of its own, so no row of attention is ever fully masked. Padding on the right
     needs nothing: under a causal mask no real token sees it.
@@ -31,7 +31,7 @@ class Documents:
 
         starts = torch.zeros(batch, length, dtype=torch.bool)
         if position_ids is not None:
-            starts[:, 1:] = position_ids.cpu().diff() != 1
+            starts[:, 1:] = position_ids.cpu().diff() <= 0
         if attention_mask is not None:
             real = attention_mask.cpu() != 0
             padding_ends = real[:, 1:] & ~real[:, :-1]

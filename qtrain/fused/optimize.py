@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, TypeVar
 
+from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -40,7 +41,7 @@ def optimize(model: Model, compute: str = "exact") -> Model:
         raise QtrainError(f"compute is {compute!r}, but the only mode is 'exact'")
     language_model = language_model_of(model)
     refuse_experts(language_model)
-    if obstacle := _obstacle(language_model):
+    if obstacle := "it learns a prompt" if learns_a_prompt(model) else _obstacle(language_model):
         warnings.warn(f"qtrain.optimize left this model on the plain path: {obstacle}.", stacklevel=2)
         return model
 
@@ -66,6 +67,11 @@ def language_model_of(model: nn.Module) -> PreTrainedModel:
         if isinstance(module, PreTrainedModel):
             return module
     raise QtrainError(f"expected a transformers or PEFT model, got {type(model).__name__}")
+
+
+def learns_a_prompt(model: nn.Module) -> bool:
+    configs = [part.active_peft_config for part in model.modules() if isinstance(part, PeftModel)]
+    return any(config.is_prompt_learning or config.is_adaption_prompt for config in configs)
 
 
 def _obstacle(model: Any) -> str | None:

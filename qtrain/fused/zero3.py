@@ -13,10 +13,13 @@ def gather_as_one_unit(module: nn.Module) -> None:
         module.register_forward_pre_hook(_ask_for_input_gradient)
 
 
+def is_zero3_sharded(module: nn.Module) -> bool:
+    return hasattr(module, "ds_id")
+
+
 def _ask_for_input_gradient(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """A leaf's gradients are reduced once its input has one. If the input needs none, as above a frozen embedding,
     DeepSpeed reduces them before they have been computed."""
-    is_sharded = hasattr(module, "ds_id")
-    if is_sharded and args and torch.is_grad_enabled() and not args[0].requires_grad:
+    if is_zero3_sharded(module) and args and torch.is_grad_enabled() and not args[0].requires_grad:
         return args[0].detach().requires_grad_(), *args[1:]
     return None

@@ -98,7 +98,10 @@ def read_adapter_config(source: str) -> PeftConfig:
     with located(source):
         if Folder(source).read_json("adapter_config.json") is None:
             raise QtrainError("adapter_config.json is missing; an unfinished run has its adapter in checkpoint-N")
-    return PeftConfig.from_pretrained(source)
+    try:
+        return PeftConfig.from_pretrained(source)
+    except (KeyError, TypeError, ValueError) as error:
+        raise QtrainError(f"{source}: PEFT cannot read adapter_config.json: {error}") from error
 
 
 def load_adapter(base: PreTrainedModel, source: str) -> PeftModel:
@@ -141,9 +144,17 @@ def _modules_named(base: nn.Module, name: str, setting: str) -> list[nn.Module]:
 
 
 def _token_rows(base: PreTrainedModel, ids: Sequence[int], settings: TrainSettings) -> dict[str, list[int]] | None:
-    tables = [base.get_input_embeddings()]
-    if not base.config.tie_word_embeddings and not isinstance(base.get_output_embeddings(), QuantLinear):
-        tables.append(base.get_output_embeddings())
-    names = [path.rpartition(".")[2] for path, module in base.named_modules() if module in tables]
-    adapted = {*settings.modules_to_save, *settings.target_modules}
-    return {name: list(ids) for name in names if ids and name not in adapted} or None
+    """The rows to train in the embedding and the head, unless the settings train those tables already."""
+    names = {module: path.rpartition(".")[2] for path, module in base.named_modules()}
+    embedding, head = names[base.get_input_embeddings()], names[base.get_output_embeddings()]
+    untouched = [
+        name for name in (embedding, head) if name not in (*settings.modules_to_save, *settings.target_modules)
+    ]
+    if ids and base.config.tie_word_embeddings and untouched == [embedding]:
+        raise QtrainError(
+            f"rows of {embedding} cannot be trained on their own while the tied {head} is; "
+            f"add {embedding} to modules_to_save"
+        )
+    if base.config.tie_word_embeddings or isinstance(base.get_output_embeddings(), QuantLinear):
+        untouched = [name for name in untouched if name != head]
+    return {name: list(ids) for name in untouched if ids} or None

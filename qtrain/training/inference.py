@@ -1,5 +1,6 @@
 """Held-out loss and sample answers."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from qtrain.errors import QtrainError
 from qtrain.fused.optimize import is_optimized, language_model_of
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Example
@@ -29,13 +31,16 @@ def answer(
     model: Any, tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int], max_new_tokens: int, temperature: float = 0
 ) -> str:
     ids = torch.tensor([prompt], device=language_model_of(model).device)
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    if (room := position_limit(model.config) - len(prompt)) < 1:
+        raise QtrainError(f"the prompt has {len(prompt)} tokens, which fill all this model's positions")
+    greedy = {"do_sample": False, "repetition_penalty": 1.0}
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else greedy
     with _evaluating(model):
         output = model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
-            max_new_tokens=max_new_tokens,
-            eos_token_id=_stop_tokens(model, tokenizer),
+            max_new_tokens=min(max_new_tokens, room),
+            eos_token_id=stop_tokens(model, tokenizer),
             pad_token_id=tokenizer.eos_token_id,
             use_cache=True,
             **sampling,
@@ -43,7 +48,13 @@ def answer(
     return tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True)
 
 
-def _stop_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def position_limit(config: Any) -> float:
+    """Rotary positions go on past their trained length; a learned table ends."""
+    limit = getattr(config, "max_position_embeddings", None)
+    return math.inf if not limit or getattr(config, "rope_parameters", None) else limit
+
+
+def stop_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The model's own, and the one that closes a turn in the template, which may be another model's."""
     own = model.generation_config.eos_token_id
     stops = {tokenizer.eos_token_id, *(own if isinstance(own, list) else [] if own is None else [own])}

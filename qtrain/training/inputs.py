@@ -1,6 +1,7 @@
 """Resolves settings into the model, tokenizer and examples that they name."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,9 +17,13 @@ from qtrain.training.adapters import load_adapter, read_adapter_config
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import read_examples
 from qtrain.training.data.sources import read_rows
-from qtrain.training.run_folder import read_settings
-from qtrain.training.settings import STARTER_MODEL, DataSettings, ModelSettings, TrainSettings
+from qtrain.training.inference import position_limit
+from qtrain.training.run_folder import SETTINGS_FILE, read_settings_file
+from qtrain.training.settings import STARTER_MODEL, AdapterSettings, DataSettings, ModelSettings, TrainSettings
 
+logger = logging.getLogger(__name__)
+
+Device = torch.device | str | None
 Settings = TypeVar("Settings", bound=ModelSettings)
 
 _STARTER_TASK = Path(__file__).parent / "starter_task"
@@ -36,30 +41,29 @@ def resolve(settings: Settings) -> Settings:
     paths = {name: getattr(settings, name, None) for name in ("adapter", "data", "eval_data", "chat_template")}
     changes: dict[str, Any] = {name: _absolute(path) for name, path in (paths | {"model": model}).items() if path}
     if settings.quantize == "auto":
-        trained_on = read_settings(Path(changes["adapter"])).get("quantize", "none") if adapter else "none"
-        changes["quantize"] = "none" if quantization else "int4" if isinstance(settings, TrainSettings) else trained_on
+        changes["quantize"] = "none" if quantization else _default_rounding(settings, adapter)
     if isinstance(settings, DataSettings):
         changes["max_length"] = _max_length(settings, config)
     return dataclasses.replace(settings, **changes)
 
 
-def load_base(settings: ModelSettings, device: torch.device | str | None = None) -> PreTrainedModel:
+def load_base(settings: ModelSettings, dtype: str | None = None, device: Device = None) -> PreTrainedModel:
     assert settings.model is not None, "resolve the settings first"
-    quantize = None if settings.quantize == "none" else settings.quantize
-    return load(settings.model, quantize, None if settings.dtype == "auto" else settings.dtype, device)
+    quantize, dtype = None if settings.quantize == "none" else settings.quantize, dtype or settings.dtype
+    return load(settings.model, quantize, None if dtype == "auto" else dtype, device)
 
 
-def load_adapted(settings: ModelSettings, device: torch.device | str | None = None) -> nn.Module:
-    base, adapter = load_base(settings, device), getattr(settings, "adapter", None)
-    return load_adapter(base, adapter) if adapter else base
+def load_adapted(settings: AdapterSettings, dtype: str | None = None, device: Device = None) -> nn.Module:
+    base = load_base(settings, dtype, device)
+    return load_adapter(base, settings.adapter) if settings.adapter else base
 
 
 def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     """A run saves its tokenizer, with the chat template that it was trained on."""
     adapter, template = getattr(settings, "adapter", None), getattr(settings, "chat_template", None)
-    tokenizer = _tokenizer(adapter if adapter and Path(adapter, "tokenizer_config.json").exists() else settings.model)
+    tokenizer = _tokenizer(adapter if adapter and Folder(adapter).find("tokenizer_config.json") else settings.model)
     if template:
-        is_file = Path(template).is_file()
+        is_file = Path(template).is_file() or Path(template).suffix in (".jinja", ".j2", ".txt")
         tokenizer.chat_template = (
             Path(template).read_text("utf-8-sig") if is_file else _tokenizer(template).chat_template
         )
@@ -87,11 +91,20 @@ def _examples(source: str | None, bundled: str, split: str, settings: DataSettin
     return read_examples(source or f"bundled {bundled}", rows, encoder, settings.max_length)
 
 
+def _default_rounding(settings: ModelSettings, adapter: str | None) -> str:
+    if not adapter:
+        return "int4" if isinstance(settings, TrainSettings) else "none"
+    if recorded := Folder(adapter).find(SETTINGS_FILE):
+        return read_settings_file(recorded).get("quantize", "none")
+    logger.warning(f"{adapter} does not say how its base was rounded, so the base stays dense; --quantize sets that.")
+    return "none"
+
+
 def _max_length(settings: DataSettings, config: Any) -> int:
     limit = getattr(config, "max_position_embeddings", None)
     if settings.max_length is None:
         return min(1024 if settings.data else 256, limit or 1024)
-    if limit and settings.max_length > limit and not getattr(config, "rope_parameters", None):
+    if settings.max_length > position_limit(config):
         raise QtrainError(f"max_length is {settings.max_length}, but this model has only {limit} positions")
     return settings.max_length
 

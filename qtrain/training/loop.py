@@ -1,6 +1,5 @@
 """The training loop."""
 
-import dataclasses
 import itertools
 import logging
 import time
@@ -21,7 +20,7 @@ from qtrain.training.data.examples import fingerprint
 from qtrain.training.inference import answer, summed_loss
 from qtrain.training.launch import choose_dtype, start_accelerator
 from qtrain.training.settings import TrainSettings
-from qtrain.training.state import STATE_FILE, capture_state, restore_state
+from qtrain.training.state import capture_state, restore_state
 from qtrain.training.step import make_optimizer, set_checkpointing, train_step
 from qtrain_kernels.runtime import uses_triton
 
@@ -67,11 +66,11 @@ class Run:
         run_folder.check_same_run(self.folder, settings)
 
         self.tokenizer = inputs.load_tokenizer(settings)
-        encoder = Encoder(self.tokenizer)
+        encoder = Encoder(self.tokenizer, settings.template_date)
         self.examples, self.held_out = inputs.load_examples(settings, encoder), inputs.load_held_out(settings, encoder)
         self.fingerprint = fingerprint(self.examples)
 
-        base = inputs.load_base(dataclasses.replace(settings, dtype=choose_dtype(settings)), accelerator.device)  # type: ignore[arg-type]
+        base = inputs.load_base(settings, choose_dtype(settings), accelerator.device)
         set_seed(settings.seed)
         self.adapted = add_adapters(base, settings, untrained_tokens(base, self.tokenizer, self.examples))
         optimize(self.adapted, settings.compute)
@@ -153,11 +152,11 @@ class Run:
                 save_adapter(self.model, checkpoint)
                 self.tokenizer.save_pretrained(checkpoint)
                 run_folder.write_settings(checkpoint, self.settings)
-                torch.save(state, checkpoint / STATE_FILE)
+                torch.save(state, checkpoint / run_folder.STATE_FILE)
 
     def finish(self, done: int) -> None:
         if self.accelerator.is_main_process and (checkpoint := run_folder.last_checkpoint(self.folder)):
-            run_folder.publish(checkpoint, self.folder, but=STATE_FILE)
+            run_folder.publish(checkpoint, self.folder)
         self.report("After training", done)
         self.accelerator.print(f"The adapter is in {self.folder}")
         # If DDP outlives the process group, its destructor waits for gloo's threads while holding the GIL they need.

@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from qtrain.training.settings import TrainSettings
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "settings.yaml"
+STATE_FILE = "state.pt"
 _METRICS_FILE = "metrics.jsonl"
 _RUNS = Path("runs")
 _CHECKPOINTS_KEPT = 2
@@ -32,11 +34,15 @@ def choose_folder(output_dir: str | None, resume: bool) -> Path:
         last = max(_numbered(_RUNS, "run-"), default=0)
         if resume and not last:
             raise QtrainError("there is no run under runs/ to resume; pass its --output_dir")
-        return _RUNS / f"run-{last if resume else last + 1}"
+        output_dir = str(_RUNS / f"run-{last if resume else last + 1}")
     folder = Path(output_dir).expanduser()
     is_run = (folder / SETTINGS_FILE).is_file()
     if not (resume and is_run):
         require_unused(folder, ", or pass --resume to continue that run" if is_run else "")
+    elif (folder / STATE_FILE).exists():
+        raise QtrainError(f"{folder} is a checkpoint; to resume, pass its run's folder, {folder.resolve().parent}")
+    elif last_checkpoint(folder) is None and (folder / "adapter_config.json").exists():
+        raise QtrainError(f"{folder} has no checkpoint to resume from, and starting again would replace its adapter")
     return folder
 
 
@@ -59,7 +65,7 @@ def read_settings_file(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise QtrainError(f"{path} must hold lines of the form `name: value`")
     check_version(settings.pop("format_version", FORMAT_VERSION), path)
-    return {str(name): value for name, value in settings.items()}
+    return {str(name): str(value) if isinstance(value, date) else value for name, value in settings.items()}
 
 
 def write_settings(folder: Path, settings: TrainSettings) -> None:
@@ -121,12 +127,12 @@ def staged(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def publish(checkpoint: Path, folder: Path, but: str) -> None:
+def publish(checkpoint: Path, folder: Path) -> None:
     """Copy a checkpoint's adapter and tokenizer to the top of the run's folder."""
     for path in checkpoint.iterdir():
         if path.is_dir():
             shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
-        elif path.name not in (but, SETTINGS_FILE):
+        elif path.name not in (STATE_FILE, SETTINGS_FILE):
             Path(shutil.copyfile(path, folder / f"{path.name}.partial")).replace(folder / path.name)
 
 

@@ -3,6 +3,7 @@
 import codecs
 import math
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Literal
 
 from qtrain.errors import QtrainError
@@ -19,6 +20,13 @@ class ModelSettings:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """auto: float32 on a CPU, bfloat16 on a GPU that has it, else float16. For merge, the checkpoint's own."""
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value == "":  # as an unset shell variable gives; taking the default would hide that
+                raise QtrainError(f"{name} is empty")
+        if not 0 <= getattr(self, "seed", 0) < 2**31:
+            raise QtrainError(f"seed must be at least 0 and below {2**31}")
+
 
 @dataclass(kw_only=True)
 class DataSettings(ModelSettings):
@@ -32,16 +40,24 @@ class DataSettings(ModelSettings):
     """Of text files. The default reads UTF-8 with or without a byte-order mark."""
     chat_template: str | None = None
     """A Jinja file, or a model whose chat template to use in place of this model's."""
+    template_date: str | None = None
+    """The date that a chat template prints, as YYYY-MM-DD. By default today; a resumed run keeps its own."""
     max_length: int | None = None
     """Tokens in a row of a batch. By default 1024, or the model's limit if lower; 256 for the bundled task."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _require_at_least(self, 2, "max_length")
         try:
-            if codecs.lookup(self.encoding).name == "utf-8":
-                self.encoding = "utf-8-sig"
+            "".encode(self.encoding)
         except LookupError as error:
-            raise QtrainError(f"encoding is {self.encoding!r}, which Python does not know") from error
+            raise QtrainError(f"encoding is {self.encoding!r}, which is no text encoding that Python knows") from error
+        if codecs.lookup(self.encoding).name == "utf-8":
+            self.encoding = "utf-8-sig"
+        try:
+            self.template_date = str(date.fromisoformat(self.template_date or str(date.today())))
+        except ValueError as error:
+            raise QtrainError(f"template_date is {self.template_date!r}, not a date as YYYY-MM-DD") from error
 
 
 @dataclass(kw_only=True)
@@ -114,7 +130,7 @@ class TrainSettings(DataSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_at_least(self, 1, "lora_rank", "epochs", "max_steps", "batch_size", "grad_accum")
-        _require_at_least(self, 0, "warmup_steps", "weight_decay", "max_grad_norm", "seed")
+        _require_at_least(self, 0, "warmup_steps", "weight_decay", "max_grad_norm")
         _require_at_least(self, 0, "eval_steps", "save_steps", "sample_tokens")
         for name in ("learning_rate", "lora_alpha"):
             if not 0 < getattr(self, name) < math.inf:
@@ -123,6 +139,8 @@ class TrainSettings(DataSettings):
             raise QtrainError(f"lora_dropout is {self.lora_dropout}, but must be at least 0 and below 1")
         if not self.target_modules:
             raise QtrainError("target_modules is empty, so there would be nothing to train")
+        if "all-linear" in self.target_modules and len(self.target_modules) > 1:
+            raise QtrainError("target_modules takes all-linear only on its own; to add a layer, name them all")
 
     def learning_rate_at(self, done: int, total: int) -> float:
         """For the update that follows `done` others."""
@@ -165,10 +183,9 @@ class GenerateSettings(AdapterSettings):
     """For sampling."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _require_at_least(self, 1, "max_new_tokens")
-        _require_at_least(self, 0, "temperature", "seed")
-        if not self.prompt:
-            raise QtrainError("prompt is empty")
+        _require_at_least(self, 0, "temperature")
 
 
 @dataclass(kw_only=True)

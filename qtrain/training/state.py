@@ -9,9 +9,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from qtrain.errors import QtrainError
-from qtrain.training.run_folder import FORMAT_VERSION, check_version
-
-STATE_FILE = "state.pt"
+from qtrain.training.run_folder import FORMAT_VERSION, STATE_FILE, check_version
 
 
 def capture_state(accelerator: Accelerator, optimizer: torch.optim.Optimizer, step: int, data: str) -> dict:

@@ -146,6 +146,7 @@ def test_bad_arguments_are_refused(folder, tmp_path):
     write_gptq_folder(tiny_model(), tmp_path / "gptq")
     for arguments, message in [
         ((folder, "int5"), "quantize is 'int5'"),
+        ((folder, None, None, "auto"), "device is 'auto'"),
         ((folder, None, torch.int8), "dtype is"),
         ((tmp_path / "gptq", "int4"), "quantized already"),
         ((folder / "config.json",), "give the checkpoint's folder"),

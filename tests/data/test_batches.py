@@ -73,3 +73,9 @@ def test_a_pass_trains_every_target_once_and_ranks_keep_in_step(packing, world_s
     first, second = (ranks[0].arrange(examples, seed=1, epoch=epoch) for epoch in (0, 1))
     assert first[0][0][0] is not second[0][0][0]
     assert sum(map(len, first)) <= (1.05 * lengths.sum() / 64 if packing else 200)
+
+
+def test_columns_that_are_not_used_are_named(caplog):
+    with caplog.at_level(logging.INFO, "qtrain"):
+        examples_of([{"Question": "a", "answer": "b", "history": [["c", "d"]], "context": "e", "note": None}], 99)
+    assert caplog.messages[-1] == "columns not used: history"

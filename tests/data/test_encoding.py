@@ -27,6 +27,8 @@ def encoded(row, **options):
         {"question": "Hi\n\nthere", "answer": "Bye"},
         {"instruction": "Hi", "input": "there", "output": "Bye", "text": "ignored"},
         {"Instruction": "Hi\n\nthere", "input": None, "response": "Bye"},
+        {"question": "Hi", "context": "there", "answer": "Bye", "messages": None},
+        {"prompt": "Hi", "input": "there", "output": "Bye", "system_prompt": "Be brief."},
         {"messages": turns("Hi\n\nthere", "Bye")},
         {"messages": json.dumps(turns("Hi\n\nthere", "Bye"))},
         {"messages": turns([{"type": "text", "text": "Hi\n\n"}, {"type": "text", "text": "there"}], "Bye")},
@@ -142,3 +144,19 @@ def test_special_tokens_and_template_syntax_in_a_message_stay_text():
 def test_a_bad_row_gets_its_cause(row, template, message):
     with pytest.raises(QtrainError, match=message):
         encoded(row, chat_template=template)
+
+
+def test_a_turn_that_ends_in_ordinary_text_learns_that_text():
+    template = "{% for m in messages %}{{ m.content }}<|end|>\n{% endfor %}"
+    assert encoded({"messages": turns("a", "b", "c", "d")}, chat_template=template)[1] == f"b<|end|>d<|end|>{END}"
+
+
+def test_the_date_in_a_template_is_the_one_given():
+    tokenizer = tiny_tokenizer("{{ strftime_now('%Y') }}" + CHATML)
+    example = Encoder(tokenizer, "2001-02-03").encode(understand({"question": "a", "answer": "b"}))
+    assert tokenizer.decode(example.ids).startswith("2001")
+
+
+@pytest.mark.parametrize("answer", [None, "", " ", float("nan")])
+def test_a_row_without_its_answer_is_dropped_whatever_else_it_holds(answer):
+    assert understand({"instruction": "a", "output": answer, "text": "### Instruction: a"}) is None

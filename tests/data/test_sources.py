@@ -123,6 +123,7 @@ def test_a_data_set_with_splits_keeps_text_too(suffix, tmp_path, monkeypatch):
         ("a.csv", 'question,answer\nq,"never closed\nq,a\n', "line 2: unexpected end of data"),
         ("a.csv", "question,answer,Answer\n1,2,3", "two columns are named answer"),
         ("a.csv", "ask,reply\nq,a", "no header row.*question and answer"),
+        ("a.csv", "id,type,content\n1,text,Hello\n2,code,x", "no header row"),
         ("a.parquet", "not parquet", "not a readable Parquet file"),
         ("a.xlsx", "", r"must end in one of .*\.csv"),
     ],

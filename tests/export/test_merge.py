@@ -48,6 +48,7 @@ def test_a_small_update_is_added_in_float32_and_rounded_once(dtype, tmp_path):
         ({"modules_to_save": ["embed_tokens"]}, False),
         ({"target_modules": ["lm_head"]}, False),
         ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
+        ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
         ({"trainable_token_indices": [5, 6]}, True),
     ],
 )
@@ -82,4 +83,21 @@ def test_a_learned_prompt_is_refused(tmp_path):
         twins(tmp_path)[0], peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     )
     with pytest.raises(QtrainError, match="cannot be merged"):
+        qtrain.merge(model)
+
+
+def test_nested_adapters_are_all_merged(tmp_path):
+    model = peft.get_peft_model(tiny_model(), peft.LoraConfig(target_modules=["q_proj"]), mixed=True)
+    model.add_adapter("other", peft.LoHaConfig(target_modules=["q_proj"]))
+    model.set_adapter(["default", "other"])
+    for parameter in trained(model).values():
+        parameter.data.normal_(0, 0.2)
+    ids = random_ids()
+    assert relative_error(logits(qtrain.merge(model), ids), logits(model, ids)) < 1e-5
+
+
+def test_an_adapter_bias_with_no_place_is_refused(tmp_path):
+    with pytest.warns(peft.utils.warning.PeftWarning):
+        model, _ = with_adapters(*twins(tmp_path), lora_bias=True)
+    with pytest.raises(QtrainError, match="q_proj: PEFT cannot merge"):
         qtrain.merge(model)

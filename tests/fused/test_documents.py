@@ -63,3 +63,10 @@ def test_a_cache_cannot_join_packed_documents_in_silence(tmp_path):
     model = qtrain.optimize(twins(tmp_path)[0])
     with pytest.raises(QtrainError, match="packed sequences would see each other"):
         model(random_ids(1, 6), position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]), use_cache=True)
+
+
+def test_positions_that_skip_ahead_are_one_document(tmp_path):
+    model, dense = twins(tmp_path)
+    inputs = {"position_ids": torch.tensor([[0, 1, 2, 10, 11]]), "attention_mask": torch.ones(1, 5, dtype=torch.long)}
+    ids = random_ids(1, 5)
+    torch.testing.assert_close(*(m(ids, **inputs).logits for m in (qtrain.optimize(model), dense)), atol=1e-4, rtol=0)

@@ -119,9 +119,10 @@ def test_16_bits_are_no_worse_than_the_plain_path(family, dtype, autocast, devic
     model, dense = with_adapters(*twins(tmp_path, family, device=device, dtype=dtype))
     ids = random_ids(2, 256 if device.type == "cuda" else 24)  # a round length takes cuDNN's attention
     exact, errors = joined(loss_and_gradients(dense, input_ids=ids)[1]), []
+    scale = 1024 if dtype == torch.float16 else 1  # as in any float16 training; otherwise underflow is what is compared
     for prepare in (lambda model: model, qtrain.optimize):
         with torch.autocast(device.type, autocast) if autocast else contextlib.nullcontext():
-            errors.append(relative_error(joined(loss_and_gradients(prepare(model), input_ids=ids)[1]), exact))
+            errors.append(relative_error(joined(loss_and_gradients(prepare(model), scale, input_ids=ids)[1]), exact))
     plain, fused = errors
     assert fused < 1.25 * plain < 0.1
 

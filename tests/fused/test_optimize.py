@@ -119,3 +119,21 @@ def test_bad_arguments_are_refused(models):
         qtrain.optimize(models[0], compute="fast")
     with pytest.raises(QtrainError, match="expected a transformers or PEFT model"):
         qtrain.optimize(torch.nn.Linear(1, 1))
+
+
+def test_a_custom_loss_and_a_hook_on_the_backbone_are_honoured(models):
+    ids, calls = random_ids(), []
+    hook = models[0].get_base_model().model.register_forward_hook(lambda *_: calls.append(1))
+    models[0](ids)
+    hook.remove()
+    assert calls == [1]
+    for model in models:
+        model.get_base_model().loss_function = lambda logits, **_: logits.square().mean()
+    assert_same_gradients(*(loss_and_gradients(model, input_ids=ids) for model in models))
+
+
+def test_the_vocabulary_can_be_resized_afterwards(models):
+    for model in models:
+        model.resize_token_embeddings(280)
+    ids = random_ids()
+    assert_same_gradients(*(loss_and_gradients(model, input_ids=ids) for model in models))

@@ -64,13 +64,13 @@ def random_ids(batch=2, length=11):
     return torch.randint(3, 256, (batch, length))
 
 
-def loss_and_gradients(model, **inputs):
+def loss_and_gradients(model, loss_scale=1, **inputs):
     model.zero_grad()
     device = next(model.parameters()).device
     inputs = {name: value.to(device) if torch.is_tensor(value) else value for name, value in inputs.items()}
     loss = model(**{"labels": inputs.get("input_ids")} | inputs).loss
-    loss.backward()
-    return loss.detach().cpu(), {name: parameter.grad.cpu() for name, parameter in trained(model).items()}
+    (loss * loss_scale).backward()
+    return loss.detach().cpu(), {name: parameter.grad.cpu() / loss_scale for name, parameter in trained(model).items()}
 
 
 def assert_same_gradients(actual, expected, tolerance=2e-5):

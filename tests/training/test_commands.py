@@ -100,3 +100,28 @@ def test_the_bundled_task_needs_no_data(dense_twin, tmp_path, capsys):
 def test_the_comparison_with_plain_peft_follows_a_packed_run(train):
     printed = run_python(ROOT / "recipes" / "compare_with_peft.py", train("run", max_steps=4, max_length=200))
     assert json.loads(printed)["steps"] == 4 and json.loads(printed)["largest_loss_gap"] < 1e-3
+
+
+def test_a_merged_model_stops_where_it_was_trained_to(train, tmp_path):
+    (tmp_path / "model" / "generation_config.json").write_text('{"eos_token_id": 0, "temperature": 0.9, "top_p": 0.6}')
+    qtrain_command("merge", adapter=train("run", max_steps=1), output_dir=tmp_path / "merged")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "merged").generation_config.eos_token_id == [0, 2]
+
+
+def test_generate_stops_at_the_end_of_a_position_table(tmp_path, capsys):
+    write_model(tmp_path, "gpt2", gptq=False, n_positions=16)
+    qtrain_command("generate", "--raw", model=tmp_path, prompt="a" * 15)
+    assert len(capsys.readouterr().out) <= len(" yes\n")
+    with pytest.raises(SystemExit, match="fill all this model's positions"):
+        qtrain_command("generate", "--raw", model=tmp_path, prompt="a" * 16)
+
+
+def test_a_learned_prompt_from_elsewhere_is_evaluated_unpacked(tmp_path, capsys):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    peft.get_peft_model(write_model(tmp_path / "dense", gptq=False), config).save_pretrained(tmp_path / "adapter")
+    settings = {"model": tmp_path / "dense", "adapter": tmp_path / "adapter", "dtype": "float32"}
+    for max_length in (100, 500):
+        qtrain_command("eval", **settings, data=write_rows(tmp_path / "data.jsonl", sums(4)), max_length=max_length)
+    printed = capsys.readouterr()
+    assert len(set(printed.out.splitlines())) == 1
+    assert "does not say how its base was rounded" in printed.err

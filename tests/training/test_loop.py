@@ -119,6 +119,9 @@ def test_chat_tokens_that_a_base_model_never_learnt_are_trained(train, tied, unt
         "run", model=tmp_path / "base", chat_template=tmp_path / "chat.jinja", eval_data=tmp_path / "data.jsonl"
     )
     assert "never learnt the tokens <|im_start|>, <|im_end|>" in capsys.readouterr().err
+    if tied:
+        with pytest.raises(SystemExit, match="add embed_tokens to modules_to_save"):
+            train("head", model=tmp_path / "base", chat_template=tmp_path / "chat.jinja", modules_to_save="lm_head")
     qtrain_command("merge", adapter=folder, output_dir=tmp_path / "merged")
     start, end = load_file(tmp_path / "merged" / "model.safetensors")["model.embed_tokens.weight"][1:3]
     assert not torch.allclose(start, end, atol=1e-3)
@@ -150,6 +153,11 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_reaches_no_checkpoint(train
         ({"target_modules": "q_proj,vproj"}, "target_modules names vproj"),
         ({"target_modules": "input_layernorm"}, "PEFT cannot add"),
         ({"modules_to_save": "mlp"}, "quantized and cannot be trained"),
+        ({"target_modules": "all-linear,lm_head"}, "all-linear only on its own"),
+        ({"seed": 2**40}, "seed must be"),
+        ({"eval_data": ""}, "eval_data is empty"),
+        ({"chat_template": "absent.jinja"}, "No such file.*absent.jinja"),
+        ({"encoding": "hex"}, "encoding is 'hex'"),
         ({"trackers": "abacus"}, "trackers names abacus"),
         ({"encoding": "morse"}, "encoding is 'morse'"),
         ({"eval_data": "absent.jsonl"}, "absent.jsonl: there is no such file"),

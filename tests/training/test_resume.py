@@ -1,9 +1,12 @@
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from qtrain.training import loop
 from support.runs import metrics, qtrain_command, sums, write_rows
+from support.tokenizer import CHATML
 
 # Ten examples make five steps a pass.
 SETTINGS = {"packing": False, "batch_size": 2, "lora_dropout": 0.2, "modules_to_save": "lm_head", "save_steps": 1}
@@ -78,3 +81,25 @@ def test_a_file_that_cannot_be_read_is_named(train, file, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(SystemExit, match=message):
         train("run", "--resume", max_steps=2)
+
+
+def test_resuming_never_starts_again_over_a_trained_adapter(train, tmp_path):
+    folder = train("run", max_steps=1)
+    with pytest.raises(SystemExit, match="is a checkpoint"):
+        train("run/checkpoint-1", "--resume")
+    shutil.rmtree(folder / "checkpoint-1")
+    with pytest.raises(SystemExit, match="would replace its adapter"):
+        train("run", "--resume")
+
+
+def test_epochs_replace_a_resumed_runs_max_steps(train):
+    train("run", **SETTINGS, max_steps=2)
+    assert len(metrics(train("run", "--resume", epochs=1))) == 5
+
+
+def test_a_template_that_prints_the_date_resumes_on_a_later_day(train, tmp_path):
+    (tmp_path / "dated.jinja").write_text("{{ strftime_now('%Y') }}" + CHATML)
+    train("run", chat_template=tmp_path / "dated.jinja", template_date="2001-02-03", max_steps=1)
+    with pytest.raises(SystemExit, match="template_date was 2001-02-03"):
+        train("run", "--resume", template_date="2002-02-03")
+    assert len(metrics(train("run", "--resume", max_steps=2))) == 2

@@ -5,6 +5,7 @@ Text is tokenised whole, as it is at inference, and the marks come from characte
 
 import dataclasses
 import re
+from datetime import date
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from qtrain.errors import QtrainError
-from qtrain.training.data.chat import Span, render, render_chat
+from qtrain.training.data.chat import ChatTemplate, Span
 from qtrain.training.data.rows import Chat, Completion, Document
 
 # A Unicode noncharacter. While a template renders, it sits inside each special token that a user's text spells out.
@@ -30,7 +31,7 @@ class Example(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template_date: str | None = None) -> None:
         if tokenizer.eos_token is None:
             raise QtrainError("the model's tokenizer has no end token (eos_token), so a model could not learn to stop")
         if not tokenizer.is_fast:
@@ -39,6 +40,8 @@ class Encoder:
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         spellings = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, spellings)))
+        today = date.fromisoformat(template_date) if template_date else date.today()
+        self._template = ChatTemplate(tokenizer, self._special, today)
         # The start token, for tokenizers that add one. Some also add an end token, which is left out here.
         probe = tokenizer("a", return_special_tokens_mask=True)
         self._start_ids = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
@@ -53,7 +56,7 @@ class Encoder:
             row, messages=self._mark_literals(row.messages), tools=self._mark_literals(row.tools)
         )
         if self.tokenizer.chat_template:
-            return self._tokenize(*render_chat(self.tokenizer, chat, self._special), add_start=False)
+            return self._tokenize(*self._template.render_with_spans(chat), add_start=False)
         if chat.needs_template:
             raise QtrainError("this row is a chat, but the model has no chat template; pass --chat_template")
         *asked, answer = (message["content"] for message in chat.messages)
@@ -64,7 +67,7 @@ class Encoder:
         question = self._mark_literals(question)
         if not self.tokenizer.chat_template:
             return self._tokenize(question + "\n", [], add_start=True).ids.tolist()
-        text = render(self.tokenizer, [{"role": "user", "content": question}], ask=True)
+        text = self._template.render([{"role": "user", "content": question}], ask=True)
         return self._tokenize(text, [], add_start=False).ids.tolist()
 
     def encode_prompt(self, prompt: str) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from qtrain.errors import QtrainError, located
 from qtrain.training.data.encoding import Encoder, Example
-from qtrain.training.data.rows import Document, understand
+from qtrain.training.data.rows import Document, understand, unused_columns
 from qtrain.training.data.sources import Row
 
 logger = logging.getLogger(__name__)
@@ -18,10 +18,13 @@ def read_examples(name: str, rows: Iterable[Row], encoder: Encoder, max_length: 
     empty: list[str] = []
     answerless: list[str] = []
     truncated: list[str] = []
+    unused: dict[str, None] = {}
     for place, fields in rows:
         with located(place):
             row = understand(fields)
             example = None if row is None else encoder.encode(row)
+        if row is not None:
+            unused |= dict.fromkeys(name for name in unused_columns(fields) if fields[name] not in (None, ""))
         if example is None or not example.targets:
             empty.append(place)
         elif isinstance(row, Document):
@@ -45,6 +48,8 @@ def read_examples(name: str, rows: Iterable[Row], encoder: Encoder, max_length: 
         raise QtrainError(f"{name}: nothing to train on: {'; '.join(losses) or 'it has no rows'}")
     tokens, targets = sum(len(example.ids) for example in examples), sum(example.targets for example in examples)
     logger.info(f"{name}: {len(examples):,} examples, {tokens:,} tokens, {targets:,} of them trained")
+    if unused:
+        logger.info(f"columns not used: {', '.join(unused)}")
     for loss in losses:
         logger.warning(loss)
     return examples

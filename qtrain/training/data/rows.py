@@ -1,6 +1,7 @@
 """Understands a row by its columns: a document, a raw completion, a question with its answer, or a chat."""
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +19,12 @@ _LAYOUTS = [
     ("instruction", "output"),
     ("instruction", "response"),
     ("prompt", "response"),
+    ("prompt", "output"),
     ("input", "output"),
     ("text",),
 ]
+_DETAILS = ("input", "context")  # these follow a question
+_SYSTEM = ("system", "system_prompt")
 EXPECTED_COLUMNS = (
     "Name the columns text; or prompt and completion; or question and answer; or instruction, input and output; "
     "or messages"
@@ -62,11 +66,29 @@ def layout_of(columns: Iterable[object]) -> tuple[str, ...] | None:
     return next((layout for layout in _LAYOUTS if names.issuperset(layout)), None)
 
 
+def unused_columns(row: dict[Any, Any]) -> list[str]:
+    layout = _row_layout(row) or ()
+    used = {*layout, *_SYSTEM, *(("tools",) if len(layout) == 1 else _DETAILS)}
+    if layout == ("text",) or (
+        layout == ("prompt", "completion") and not any(isinstance(v, list) for v in row.values())
+    ):
+        used = set(layout)
+    return [name for name in row if column_name(name) and column_name(name) not in used]
+
+
+def _row_layout(row: dict[Any, Any]) -> tuple[str, ...] | None:
+    """A table of mixed rows gives each one every column, so filled ones decide. But a row that has lost its answer is
+    not thereby a document."""
+    filled = layout_of(name for name, value in row.items() if value not in (None, ""))
+    has_question = any(column_name(name) in ("question", "instruction", "prompt") and row[name] for name in row)
+    return layout_of(row) if filled is None or (filled == ("text",) and has_question) else filled
+
+
 def understand(row: object) -> Document | Completion | Chat | None:
     """None for a row with nothing to learn, such as an empty answer."""
     if not isinstance(row, dict):
         raise QtrainError(f"a row must be an object with named fields, not {_kind(row)}")
-    if (layout := layout_of(row)) is None:
+    if (layout := _row_layout(row)) is None:
         raise QtrainError(f"the row has the columns {', '.join(map(str, row)) or '(none)'}. {EXPECTED_COLUMNS}")
     fields = {column_name(name): value for name, value in row.items()}
 
@@ -83,8 +105,7 @@ def understand(row: object) -> Document | Completion | Chat | None:
         return Document(answer)
     if layout == ("prompt", "completion"):
         return Completion(asked[0], answer)
-    if layout[0] == "instruction":
-        asked += [_text(fields.get(name), name) for name in ("input", "context")]
+    asked += [_text(fields.get(name), name) for name in _DETAILS if name not in layout]
     question = "\n\n".join(part for part in asked if part.strip())
     if not question:
         return None
@@ -105,7 +126,7 @@ def _is_trained(message: Message) -> bool:
 
 
 def _with_system(messages: list[Message], fields: dict[str, Any]) -> list[Message]:
-    system = _text(fields.get("system"), "system")
+    system = next(filter(None, (_text(fields.get(name), name) for name in _SYSTEM)), "")
     if not system.strip() or any(message["role"] == "system" for message in messages):
         return messages
     return [{"role": "system", "content": system}, *messages]
@@ -152,7 +173,8 @@ def _json_list(value: object, column: str) -> list[Any]:
 def _text(value: object, column: str) -> str:
     if isinstance(value, list | dict | bytes):
         raise QtrainError(f"{column} must be text, not {_kind(value)}")
-    text = "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+    is_missing = value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN for missing
+    text = "" if is_missing else json.dumps(value) if isinstance(value, bool) else str(value)
     try:
         text.encode()
     except UnicodeEncodeError as error:

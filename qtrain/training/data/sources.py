@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +14,8 @@ import pyarrow.parquet
 
 from qtrain.errors import QtrainError
 from qtrain.training.data.rows import EXPECTED_COLUMNS, column_name, layout_of
+
+logger = logging.getLogger(__name__)
 
 _ROWS_ABOVE_HEADER = 20
 _LARGEST_CELL = 2**31 - 1  # the csv module's own limit is 128 KiB, less than a long document
@@ -44,14 +47,15 @@ def read_rows(
     path = Path(source).expanduser()
     reader = _READERS.get(path.suffix.lower())
     if path.is_dir() or (not path.exists() and reader is None and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)):
-        yield from _read_dataset(str(path), subset, split)
-        return
-    if not path.exists():
+        rows = _read_dataset(str(path), encoding, subset, split)
+    elif not path.exists():
         raise QtrainError(f"{source}: there is no such file")
-    if reader is None:
+    elif reader is None:
         raise QtrainError(f"{source}: the name must end in one of {', '.join(_READERS)}")
+    else:
+        rows = reader(path, encoding)
     try:
-        yield from reader(path, encoding)
+        yield from rows
     except UnicodeError as error:
         raise QtrainError(
             f"{source}: not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or name its encoding, "
@@ -132,13 +136,22 @@ def _find_header(top: list[str], path: Path) -> tuple[int, str, list[str]]:
     for number, line in enumerate(top, start=1):
         splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in ",;\t|"}
         for delimiter, header in sorted(splits.items(), key=lambda split: -len(split[1])):
-            if layout := layout_of(header):
+            layout = layout_of(header)
+            if layout and not (len(layout) == 1 and _continues_a_table(top[:number], delimiter)):
                 names = [column_name(name) for name in header]
                 if repeated := [name for name in layout if names.count(name) > 1]:
                     raise QtrainError(f"{path}, line {number}: two columns are named {repeated[0]}")
+                if number > 1:
+                    logger.info(f"{path}: the header is on line {number}; what is above it is not used")
                 return number, delimiter, header
     first = top[0].strip()[:80] if top else ""
     raise QtrainError(f"{path}: found no header row; the file begins {first!r}. {EXPECTED_COLUMNS}")
+
+
+def _continues_a_table(lines: list[str], delimiter: str) -> bool:
+    """Whether the last line is one more row under an earlier header: a cell may well say just "text"."""
+    *above, last = (sum(map(bool, next(csv.reader([line], delimiter=delimiter), []))) for line in lines)
+    return last > 1 and any(width >= last for width in above)
 
 
 def _read_parquet(path: Path, encoding: str) -> Iterator[Row]:
@@ -150,7 +163,7 @@ def _read_parquet(path: Path, encoding: str) -> Iterator[Row]:
         raise QtrainError(f"{path}: not a readable Parquet file: {error}") from error
 
 
-def _read_dataset(name: str, subset: str | None, split: str) -> Iterator[Row]:
+def _read_dataset(name: str, encoding: str, subset: str | None, split: str) -> Iterator[Row]:
     import datasets  # slow to import, and local files do not need it
 
     try:
@@ -162,9 +175,7 @@ def _read_dataset(name: str, subset: str | None, split: str) -> Iterator[Row]:
             paths = datasets.DownloadManager().download(list(map(str, files[split])))
             suffixes = [Path(str(file)).suffix.lower() for file in files[split]]
             if all(suffix in _READERS for suffix in suffixes):
-                parts = [
-                    _READERS[suffix](Path(path), "utf-8-sig") for suffix, path in zip(suffixes, paths, strict=True)
-                ]
+                parts = [_READERS[suffix](Path(path), encoding) for suffix, path in zip(suffixes, paths, strict=True)]
                 return itertools.chain.from_iterable(parts)
         dataset = datasets.load_dataset(name, subset, split=split)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
