@@ -64,6 +64,8 @@ def _effective(module: nn.Module) -> nn.Module:
 
     wrapper = _float32_copy(module)
     if isinstance(wrapper, AuxiliaryTrainingWrapper):
+        if wrapper.disable_adapters and wrapper.original_module is not None:
+            return _effective(wrapper.original_module)
         inner = wrapper.unload_and_optionally_merge_module(not wrapper.disable_adapters, True, adapter_names=None)
         return _effective(inner)
     wrapper.base_layer = _effective(wrapper.base_layer)  # adapters can be nested

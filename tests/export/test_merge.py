@@ -72,7 +72,7 @@ def test_gpt2s_transposed_layers(quantize, tmp_path):
 
 
 def test_a_disabled_adapter_is_left_out(tmp_path):
-    model, _ = with_adapters(*twins(tmp_path), modules_to_save=["lm_head"])
+    model, _ = with_adapters(*twins(tmp_path), modules_to_save=["lm_head"], trainable_token_indices=list(range(256)))
     ids = random_ids()
     with model.disable_adapter():
         assert relative_error(logits(qtrain.merge(model), ids), logits(model, ids)) < 1e-5
