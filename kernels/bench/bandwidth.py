@@ -46,17 +46,10 @@ def decode_arguments(bits: int, group_size: int, act_order: bool) -> tuple[Any, 
 
 
 def cases() -> Iterator[Case]:
-    for bits, size, act_order in [
-        (4, 128, 0),
-        (4, 128, 1),
-        (4, 32, 0),
-        (4, 32, 1),
-        (2, 64, 0),
-        (3, 128, 0),
-        (8, 128, 0),
-    ]:
+    four_bit = itertools.product([4], [128, 32], [False, True])
+    for bits, size, act_order in [*four_bit, (2, 64, False), (3, 128, False), (8, 128, False)]:
         name = f"decode {bits}-bit, groups of {size}{', act-order' * act_order}"
-        arguments = partial(decode_arguments, bits, size, bool(act_order))
+        arguments = partial(decode_arguments, bits, size, act_order)
         yield Case(name, grouped_int.decode_triton, grouped_int.decode_reference, arguments)
 
     stream, activation = partial(normal, TOKENS, HIDDEN), partial(normal, TOKENS, INTERMEDIATE)

@@ -47,9 +47,8 @@ def merge(model: nn.Module, dtype: torch.dtype | str | None = None) -> PreTraine
         dense.all_tied_weights_keys = dense.get_expanded_tied_weights_keys(all_submodels=True)
         dense.tie_weights()
     dense.generation_config = copy.deepcopy(source.generation_config)
-    if (
-        not dense.generation_config.do_sample
-    ):  # older checkpoints set these regardless, and transformers won't save that
+    if not dense.generation_config.do_sample:
+        # Older checkpoints set these regardless, which transformers refuses to save.
         for option in ("temperature", "top_k", "top_p", "min_p", "typical_p"):
             setattr(dense.generation_config, option, None)
     return dense.to(embedding.device).eval()

@@ -68,11 +68,11 @@ def layout_of(columns: Iterable[object]) -> tuple[str, ...] | None:
 
 def unused_columns(row: dict[Any, Any]) -> list[str]:
     layout = _row_layout(row) or ()
-    used = {*layout, *_SYSTEM, *(("tools",) if len(layout) == 1 else _DETAILS)}
-    if layout == ("text",) or (
-        layout == ("prompt", "completion") and not any(isinstance(v, list) for v in row.values())
-    ):
-        used = set(layout)
+    has_messages = any(isinstance(value, list) for value in row.values())
+    is_raw_text = layout == ("text",) or (layout == ("prompt", "completion") and not has_messages)
+    used = set(layout)
+    if not is_raw_text:
+        used |= {*_SYSTEM, *(("tools",) if len(layout) == 1 else _DETAILS)}
     return [name for name in row if column_name(name) and column_name(name) not in used]
 
 
