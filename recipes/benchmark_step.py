@@ -4,16 +4,20 @@
 
 A workload is BATCHxLENGTH:keep (store activations) or :ckpt (recompute them). The step is the recipe's own: forward,
 backward, clipping and fused AdamW, on rank-16 adapters over all seven projections, with every token trained. Each
-workload prints one JSON line, with the median of 6 steps after 3 to warm up.
+workload and mode prints one JSON line, with the median of 6 steps after 3 to warm up.
 """
 
 import argparse
+import dataclasses
 import json
+import logging
 import re
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +35,9 @@ from qtrain.training.adapters import add_adapters
 from qtrain.training.data.batches import Batching, Step
 from qtrain.training.data.encoding import Example
 from qtrain.training.launch import start_accelerator
+from qtrain.training.planning import prepare
 from qtrain.training.settings import TrainSettings
-from qtrain.training.step import make_optimizer, set_checkpointing, train_step
+from qtrain.training.step import Update, train_step
 from qtrain_kernels.bit_packing import pack
 
 LLAMA_8B = LlamaConfig(
@@ -48,6 +53,8 @@ LLAMA_8B = LlamaConfig(
 BITS, GROUP_SIZE = 4, 128
 SETTINGS = TrainSettings(dtype="bfloat16", learning_rate=1e-5)
 WARMUP, TIMED = 3, 6
+# These catch a wrong kernel. They do not measure accuracy: 32 random layers amplify any rounding.
+LEAST_COSINE = {"exact": 0.99, "int8": 0.9, "fp8": 0.5}
 
 
 def write_random_checkpoint(folder: Path) -> None:
@@ -74,21 +81,21 @@ def random_step(batch: int, length: int) -> Step:
     return Batching(length, packing=True, batch_size=batch).step([[Example(row, row >= 0)] for row in ids])
 
 
-def optimize_and_check(model: nn.Module) -> None:
-    """Nothing is timed unless the fused gradient is the plain path's."""
+def check_gradient(model: nn.Module, compute: str) -> None:
+    """Nothing is timed unless the fused gradient is the plain path's. Asking for a cache selects that path."""
     inputs, gradients = random_step(1, 256).batches[0].on(torch.device("cuda")), []
-    for prepare in (lambda same: same, qtrain.optimize):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for use_cache in (True, False):
         with torch.autocast("cuda", torch.bfloat16):
-            loss = prepare(model)(**inputs, use_cache=False).loss
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+            loss = model(**inputs, use_cache=use_cache).loss
         gradients.append(torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)]))
     cosine = torch.cosine_similarity(gradients[0], gradients[1], dim=0).item()
-    print(f"gradient cosine with the plain path: {cosine:.5f}", file=sys.stderr)
-    if not cosine > 0.99:
+    print(f"{compute} gradient's cosine with the plain path's: {cosine:.5f}", file=sys.stderr)
+    if not cosine > LEAST_COSINE[compute]:
         sys.exit("the fused gradient is wrong")
 
 
-def measure(accelerator: Accelerator, model: nn.Module, optimizer: Any, batch: int, length: int) -> dict[str, Any]:
+def measure(update: Callable[[Step], Update], batch: int, length: int) -> dict[str, Any]:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     seconds = []
@@ -96,7 +103,7 @@ def measure(accelerator: Accelerator, model: nn.Module, optimizer: Any, batch: i
         step = random_step(batch, length)
         torch.cuda.synchronize()
         start = time.perf_counter()
-        update = train_step(accelerator, model, optimizer, step, SETTINGS.max_grad_norm)
+        loss = update(step).loss
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
     median = statistics.median(seconds[WARMUP:])
@@ -105,13 +112,13 @@ def measure(accelerator: Accelerator, model: nn.Module, optimizer: Any, batch: i
         "step_ms": round(median * 1e3, 1),
         "first_step_s": round(seconds[0], 1),
         "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2),
-        "loss": round(update.loss, 3),
+        "loss": round(loss, 3),
     }
 
 
-def print_profile(accelerator: Accelerator, model: nn.Module, optimizer: Any, step: Step) -> None:
+def print_profile(update: Callable[[Step], Update], step: Step) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        train_step(accelerator, model, optimizer, step, SETTINGS.max_grad_norm)
+        update(step)
         torch.cuda.synchronize()
     kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
     print(f"{sum(kernel.device_time_total for kernel in kernels) / 1e3:8.1f} ms in all kernels", file=sys.stderr)
@@ -119,9 +126,26 @@ def print_profile(accelerator: Accelerator, model: nn.Module, optimizer: Any, st
         print(f"{kernel.device_time_total / 1e3:8.1f} ms {kernel.count:5} x {kernel.key[:100]}", file=sys.stderr)
 
 
+def run_workload(accelerator: Accelerator, adapted: nn.Module, workload: str, compute: str, profile: bool) -> None:
+    batch, length = map(int, re.findall(r"\d+", workload))
+    settings = dataclasses.replace(SETTINGS, gradient_checkpointing=workload.endswith("ckpt"))
+    model, optimizer, replay = prepare(accelerator, adapted, settings, batch, length)
+    update = partial(train_step, accelerator, model, optimizer, max_grad_norm=settings.max_grad_norm, replay=replay)
+    try:
+        result = measure(update, batch, length)
+    except torch.OutOfMemoryError:
+        result = {"error": "out of memory"}
+    print(json.dumps({"peer": f"qtrain-gptq4-{compute}", "workload": workload, **result}), flush=True)
+    if profile and "error" not in result:
+        print_profile(update, random_step(batch, length))
+    accelerator.unwrap_model(model, keep_fp32_wrapper=False).zero_grad()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="+", metavar="BATCHxLENGTH:MODE")
+    parser.add_argument("--compute", nargs="+", choices=list(LEAST_COSINE), default=["exact", "int8"])
+    parser.add_argument("--checkpoint", type=Path, help="keep the random model in this folder, or reuse it from there")
     parser.add_argument("--profile", action="store_true", help="also list one step's kernels by time")
     arguments = parser.parse_args()
     if bad := [text for text in arguments.workloads if not re.fullmatch(r"\d+x\d+:(keep|ckpt)", text)]:
@@ -129,24 +153,20 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
 
-    with tempfile.TemporaryDirectory() as folder:
-        write_random_checkpoint(Path(folder))
-        accelerator = start_accelerator(SETTINGS, Path(folder))
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("qtrain").setLevel(logging.INFO)  # for the plan
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.checkpoint or Path(scratch)
+        if not (folder / "config.json").exists():
+            write_random_checkpoint(folder)
+        accelerator = start_accelerator(SETTINGS, Path(scratch))
         adapted = add_adapters(qtrain.load(folder, dtype=SETTINGS.dtype), SETTINGS).train()
-    optimize_and_check(adapted)
-    model, optimizer = accelerator.prepare(adapted, make_optimizer(adapted, SETTINGS))
 
-    for workload in arguments.workloads:
-        batch, length = map(int, re.findall(r"\d+", workload))
-        set_checkpointing(model, workload.endswith("ckpt"))
-        try:
-            result = measure(accelerator, model, optimizer, batch, length)
-        except torch.OutOfMemoryError:
-            optimizer.zero_grad()
-            result = {"error": "out of memory"}
-        print(json.dumps({"peer": "qtrain-gptq4", "workload": workload, **result}), flush=True)
-        if arguments.profile and "error" not in result:
-            print_profile(accelerator, model, optimizer, random_step(batch, length))
+    for compute in arguments.compute:
+        check_gradient(qtrain.optimize(adapted, compute), compute)
+        for workload in arguments.workloads:
+            run_workload(accelerator, adapted, workload, compute, arguments.profile)
+            accelerator.free_memory()
 
 
 if __name__ == "__main__":

@@ -48,8 +48,10 @@ def _device(name, monkeypatch):
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("the interpreter is off where there is a GPU")
     from qtrain_kernels import runtime
-    from support.interpreter import check_addresses
+    from support.interpreter import allow_loops_over_arguments, check_addresses, pretend_card
 
     monkeypatch.setattr(runtime, "TRITON_DEVICES", ("cpu",))
     check_addresses(monkeypatch)
+    allow_loops_over_arguments(monkeypatch)
+    pretend_card(monkeypatch, major=9)
     return torch.device("cpu")

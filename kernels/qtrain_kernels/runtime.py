@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
 
 try:
     import triton
     import triton.language as tl
+    from triton.tools.tensor_descriptor import TensorDescriptor
 except ModuleNotFoundError:  # Triton has no macOS or Windows wheels; the kernels are then never called.
     triton = tl = None
 
@@ -57,6 +59,27 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, 
         return
     with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
         kernel[grid](first, *args, **options)
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    processors: int
+
+    @property
+    def has_descriptors(self) -> bool:
+        """Later cards copy tiles by descriptor too, but the workstation ones lack the shared memory for our tiles."""
+        return self.capability[0] == 9
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    return Card((properties.major, properties.minor), properties.multi_processor_count)
+
+
+def describe(matrix: torch.Tensor, rows: int, columns: int) -> Any:
+    """A descriptor, through which a kernel moves tiles of this size. It reads zeros past the edges."""
+    return TensorDescriptor.from_tensor(matrix, [rows, columns])
 
 
 def ceil_div(size: int, step: int) -> int:

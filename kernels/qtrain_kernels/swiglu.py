@@ -1,6 +1,7 @@
 """SwiGLU: `silu(gate) * up`, over one `[M, 2 * K]` tensor that holds each row's gate and then its up values.
 
-The backward pass reads both halves anyway, so it also returns the activation, which then need not be stored.
+The backward pass reads both halves anyway, so it also returns the activation, which then need not be stored. That takes
+the place of the incoming gradient in memory.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ def swiglu_backward_reference(grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Te
     sigmoid = gate.sigmoid()
     silu = gate * sigmoid
     grad_gate_up = torch.cat([grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu], dim=-1)
-    return grad_gate_up.to(gate_up.dtype), (silu * up).to(gate_up.dtype)
+    return grad_gate_up.to(gate_up.dtype), grad.copy_(silu * up)
 
 
 @jit
@@ -44,7 +45,6 @@ def _swiglu_backward_kernel(
     grad_ptr: Pointer,
     gate_up_ptr: Pointer,
     grad_gate_up_ptr: Pointer,
-    out_ptr: Pointer,
     K: Index,
     BLOCK_K: tl.constexpr,
 ) -> None:
@@ -60,7 +60,7 @@ def _swiglu_backward_kernel(
     silu = gate * sigmoid
     tl.store(grad_gate_up_ptr + gate_offset, grad * up * (sigmoid + silu * (1 - sigmoid)), mask=k < K)
     tl.store(grad_gate_up_ptr + up_offset, grad * silu, mask=k < K)
-    tl.store(out_ptr + m * K + k, silu * up, mask=k < K)
+    tl.store(grad_ptr + m * K + k, silu * up, mask=k < K)
 
 
 def swiglu_triton(gate_up: Tensor) -> Tensor:
@@ -72,10 +72,10 @@ def swiglu_triton(gate_up: Tensor) -> Tensor:
 
 def swiglu_backward_triton(grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
     M, K = grad.shape
-    grad_gate_up, out = gate_up.new_empty(M, 2 * K), gate_up.new_empty(M, K)
-    tensors = (grad.contiguous(), gate_up.contiguous(), grad_gate_up, out)
+    grad, grad_gate_up = grad.contiguous(), gate_up.new_empty(M, 2 * K)
+    tensors = (grad, gate_up.contiguous(), grad_gate_up)
     launch(_swiglu_backward_kernel, (M * ceil_div(K, _BLOCK_K),), *tensors, K, BLOCK_K=_BLOCK_K)
-    return grad_gate_up, out
+    return grad_gate_up, grad
 
 
 swiglu = dispatch(swiglu_reference, swiglu_triton)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qtrain_kernels.decode import TileDecoder
+
 
 @dataclass(frozen=True)
 class Format(ABC):
@@ -25,6 +27,10 @@ class Format(ABC):
     @abstractmethod
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         """Fill `out`, `[in_features, out_features]` with any strides, rounding once to its dtype."""
+
+    def tile_decoder(self, tensors: Sequence[Tensor]) -> TileDecoder | None:
+        """For kernels that decode to other forms. Without one, they start from `decode_into`'s result."""
+        return None
 
     def to_spec(self) -> str:
         """The format as a string, since custom operators take no objects."""

@@ -15,6 +15,7 @@ from qtrain.errors import QtrainError
 from qtrain.formats.base import Format, Weight
 from qtrain_kernels import grouped_int
 from qtrain_kernels.bit_packing import pack
+from qtrain_kernels.decode import TileDecoder
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,16 @@ class GroupedInt(Format):
         return ("qweight", "scale_bytes", "zeros", "g_idx") if self.act_order else ("qweight", "scale_bytes", "zeros")
 
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
+        grouped_int.decode(out, self._codes(tensors))
+
+    def tile_decoder(self, tensors: Sequence[Tensor]) -> TileDecoder:
+        return grouped_int.tile_decoder(self._codes(tensors))
+
+    def _codes(self, tensors: Sequence[Tensor]) -> grouped_int.GroupedCodes:
         words, scale_bytes, zeros = tensors[:3]
         scales = scale_bytes.view(getattr(torch, self.scale_dtype))
         groups = tensors[3] if self.act_order else None
-        grouped_int.decode(out, grouped_int.GroupedCodes(words, scales, zeros, groups, self.bits, self.group_size))
+        return grouped_int.GroupedCodes(words, scales, zeros, groups, self.bits, self.group_size)
 
 
 def grouped_int_weight(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> Weight:

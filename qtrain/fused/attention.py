@@ -12,6 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from qtrain.fused.documents import Documents
 from qtrain_kernels.rope import rope
+from qtrain_kernels.runtime import card_of
 
 # torch 2.11 has no such argument, and passes grouped queries to the same kernel unasked.
 _GROUPED_QUERIES: dict[str, Any] = (
@@ -37,15 +38,15 @@ class Rotate(torch.autograd.Function):
 
 def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None) -> Tensor:
     """With a `window`, each token sees that many tokens, itself included."""
-    longest = max(documents.lengths)
+    longest = documents.longest
     if window is not None and window >= longest:
         window = None
     if documents.offsets is None and window is None:
         return _attend_rows(q, k, v, scale, None)
 
     shape, (q, k, v) = q.shape, (tensor.flatten(0, 1) for tensor in (q, k, v))
-    if not _has_flash_kernel(q):
-        pieces = zip(*(tensor[None].split(documents.lengths, dim=1) for tensor in (q, k, v)), strict=True)
+    if not has_flash_kernel(q.dtype, q.shape[-1], q.device):
+        pieces = zip(*(tensor[None].split(documents.sizes(), dim=1) for tensor in (q, k, v)), strict=True)
         return torch.cat([_attend_rows(q, k, v, scale, window) for q, k, v in pieces], dim=1).view(shape)
 
     offsets = documents.offsets
@@ -57,16 +58,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, 
     return out.view(shape)
 
 
-def _has_flash_kernel(q: Tensor) -> bool:
-    fits = q.dtype != torch.float32 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
-    return fits and q.is_cuda and torch.cuda.get_device_capability(q.device) >= (8, 0)
+def has_flash_kernel(dtype: torch.dtype, head_size: int, device: torch.device) -> bool:
+    fits = dtype != torch.float32 and head_size % 8 == 0 and head_size <= 256
+    return fits and device.type == "cuda" and card_of(device).capability >= (8, 0)
 
 
 def _attend_rows(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
     length, mask = q.shape[1], None
     if window is not None and window < length:
         mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
-    if q.is_cuda and not _has_flash_kernel(q):
+    if q.is_cuda and not has_flash_kernel(q.dtype, q.shape[-1], q.device):
         # The one fused kernel left takes no grouped queries; without it the whole score matrix is stored.
         k, v = (tensor.repeat_interleave(q.shape[2] // tensor.shape[2], dim=2) for tensor in (k, v))
 

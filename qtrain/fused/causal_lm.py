@@ -12,7 +12,9 @@ from qtrain.fused.documents import Documents
 from qtrain.fused.loss import head_forward
 from qtrain.fused.members import has_hooks
 from qtrain.fused.norm import add_and_norm
+from qtrain.fused.policy import policy_of
 from qtrain.fused.swap import Forward, swap_forward
+from qtrain.fused.trial import settle_compute
 from qtrain.fused.zero3 import is_zero3_sharded
 from qtrain_kernels.cross_entropy import IGNORED
 
@@ -31,7 +33,7 @@ def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: 
 
     position_ids, attention_mask = given.get("position_ids"), given.get("attention_mask")
     batch, length = inputs[0].shape[:2]
-    documents = Documents.find(batch, length, position_ids, attention_mask)
+    documents = given.get("documents") or Documents.find(batch, length, position_ids, attention_mask)
     if documents is None:
         return stock_forward(*args, **kwargs)
     if given.get("use_cache") or _option(model, given, "output_attentions") or _is_customised(model):
@@ -42,6 +44,10 @@ def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: 
             )
         return stock_forward(*args, **kwargs)
 
+    is_training = model.training and torch.is_grad_enabled()
+    if is_training and policy_of(model).compute == "auto" and (targets := _targets(given, documents)) is not None:
+        count = (targets != IGNORED).sum().to(model.device)
+        settle_compute(model, lambda: _whole_sequences(model, documents, given).loss, batch * length, count)
     output = _whole_sequences(model, documents, given)
     return output if _option(model, given, "return_dict") else output.to_tuple()
 
@@ -66,6 +72,8 @@ def _whole_sequences(model: Any, documents: Documents, given: dict[str, Any]) ->
         position_ids = torch.arange(hidden.shape[1], device=hidden.device)[None]
     rotation = backbone.rotary_emb(hidden, position_ids=position_ids)
 
+    if parking := policy_of(model).parking:
+        parking.clear()
     layer_inputs = []
     for layer in backbone.layers:
         if _option(model, given, "output_hidden_states"):

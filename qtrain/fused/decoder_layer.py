@@ -1,14 +1,19 @@
 """The decoder layer that Llama, Mistral, Qwen2 and Qwen3 share, on fused operations."""
 
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from qtrain.fused.attention import Rotate, attend
 from qtrain.fused.documents import Documents
-from qtrain.fused.members import has_hooks
+from qtrain.fused.eight_bit import project_in_8_bits
+from qtrain.fused.members import has_hooks, obstacle_to_fusing
 from qtrain.fused.norm import add_and_norm
+from qtrain.fused.policy import CODES, policy_of
 from qtrain.fused.projection import project
+from qtrain.fused.recompute import Recomputed
 from qtrain.fused.swap import Forward
 
 
@@ -19,23 +24,33 @@ def decoder_layer_forward(
     if documents is None:
         return stock_forward(*args, **kwargs)
 
-    (hidden,) = args
-    normed, hidden = add_and_norm(layer.input_layernorm, hidden)
-    attended = _attention(layer.self_attn, normed, documents, *kwargs["position_embeddings"])
-    normed, hidden = add_and_norm(layer.post_attention_layernorm, hidden, attended)
-    return hidden + _mlp(layer.mlp, normed)
+    (hidden,), policy = args, policy_of(layer)
+    cos, sin = kwargs["position_embeddings"]
+    attention = partial(_attention, layer, documents, cos, sin)
+    if policy.recompute_tile and layer.training and torch.is_grad_enabled():
+        trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+        if trained or hidden.requires_grad:
+            halves = (lambda x: torch.add(*attention(x)), partial(mlp, layer))
+            return Recomputed.apply(*halves, policy.recompute_tile, policy.parking, hidden, *trained)
+    return mlp(layer, *attention(hidden))
 
 
-def _mlp(block: Any, x: Tensor) -> Tensor:
+def mlp(layer: Any, hidden: Tensor, branch: Tensor | None = None, backward_only: bool = False) -> Tensor:
+    """The layer's second half, from `hidden + branch` to its output."""
+    block, norm = layer.mlp, layer.post_attention_layernorm
     if has_hooks(block):
-        return block(x)
-    return project(project(x, [block.gate_proj, block.up_proj]), [block.down_proj], gated=True)
+        normed, hidden = add_and_norm(norm, hidden, branch)
+        return hidden + block(normed)
+    groups = {"gate_up": [block.gate_proj, block.up_proj], "down": [block.down_proj]}
+    out, hidden = _project(layer, groups, hidden, norm, branch, backward_only)
+    return hidden + out
 
 
-def _attention(block: Any, x: Tensor, documents: Documents, cos: Tensor, sin: Tensor) -> Tensor:
-    config = block.config
+def _attention(layer: Any, documents: Documents, cos: Tensor, sin: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `hidden` and what the layer's first half adds to it."""
+    block, config = layer.self_attn, layer.self_attn.config
     heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
-    qkv = project(x, [block.q_proj, block.k_proj, block.v_proj])
+    qkv, hidden = _project(layer, {"qkv": [block.q_proj, block.k_proj, block.v_proj]}, hidden, layer.input_layernorm)
     q, k, v = qkv.unflatten(-1, (-1, block.head_dim)).split(heads, dim=2)
     if hasattr(block, "q_norm"):  # Qwen3
         q, k = add_and_norm(block.q_norm, q)[0].to(v.dtype), add_and_norm(block.k_norm, k)[0].to(v.dtype)
@@ -43,5 +58,29 @@ def _attention(block: Any, x: Tensor, documents: Documents, cos: Tensor, sin: Te
     # Qwen sets a window layer by layer, Mistral for the whole model.
     window = config.sliding_window if config.model_type == "mistral" else getattr(block, "sliding_window", None)
     # A view of v would keep the unrotated q and k alive until the backward pass.
-    out = attend(Rotate.apply(q, cos, sin), Rotate.apply(k, cos, sin), v.contiguous(), documents, block.scaling, window)
-    return project(out.flatten(2), [block.o_proj])
+    q, k, v = Rotate.apply(q, cos, sin), Rotate.apply(k, cos, sin), v.contiguous()
+    del qkv
+    out = attend(q, k, v, documents, block.scaling, window)
+    return hidden, _project(layer, {"o": [block.o_proj]}, out.flatten(2))[0]
+
+
+def _project(
+    layer: nn.Module,
+    groups: dict[str, list[nn.Module]],
+    x: Tensor,
+    norm: nn.Module | None = None,
+    branch: Tensor | None = None,
+    backward_only: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """One group, or two with SwiGLU between, after an optional `add_and_norm`. Return the output and the stream."""
+    policy = policy_of(layer)
+    # Evaluation stays exact: it should measure the model that will be served.
+    codes = CODES[policy.compute] if layer.training or torch.is_grad_enabled() else None
+    if codes and not any(obstacle_to_fusing(member) for members in groups.values() for member in members):
+        calibrated = [(members, policy.calibrations[name]) for name, members in groups.items()]
+        return project_in_8_bits(x, calibrated, codes, norm, branch, backward_only)
+
+    out, stream = (x, x) if norm is None else add_and_norm(norm, x, branch)
+    first, *rest = groups.values()
+    out = project(out, first)
+    return project(out, rest[0], gated=True, backward_only=backward_only) if rest else out, stream

@@ -16,16 +16,28 @@ class Documents:
     needs nothing: under a causal mask no real token sees it.
     """
 
-    lengths: list[int]  # of every document, row after row
+    lengths: list[int] | None  # of every document, row after row; None if only the device knows them
+    longest: int  # or any bound on it
     starts: Tensor | None = None  # bool [B, S]; None if every row is one document
     offsets: Tensor | None = None  # int32 [documents + 1], into the flattened batch; likewise
+
+    @classmethod
+    def bounded(cls, batch: int, length: int, offsets: Tensor | None) -> Self:
+        """For a graph, whose offsets change between replays. Its labels must leave out documents' first tokens."""
+        return cls([length] * batch if offsets is None else None, length, None, offsets)
+
+    def sizes(self) -> list[int]:
+        if self.lengths is not None:
+            return self.lengths
+        assert self.offsets is not None
+        return [size for size in self.offsets.diff().tolist() if size]
 
     @classmethod
     def find(cls, batch: int, length: int, position_ids: Tensor | None, attention_mask: Tensor | None) -> Self | None:
         """None if the mask is more than padding at the ends of rows, which documents cannot express."""
         if attention_mask is not None and attention_mask.shape != (batch, length):
             return None
-        whole_rows = cls([length] * batch)
+        whole_rows = cls([length] * batch, length)
         if (given := position_ids if attention_mask is None else attention_mask) is None:
             return whole_rows
 
@@ -44,4 +56,5 @@ class Documents:
         starts[:, 0] = True
         offsets = [*starts.flatten().nonzero()[:, 0].tolist(), batch * length]
         lengths = [end - start for start, end in itertools.pairwise(offsets)]
-        return cls(lengths, starts.to(given.device), torch.tensor(offsets, dtype=torch.int32, device=given.device))
+        on_device = starts.to(given.device), torch.tensor(offsets, dtype=torch.int32, device=given.device)
+        return cls(lengths, max(lengths), *on_device)

@@ -4,6 +4,8 @@ With A `[R, K]` the A factors one above another, and B `[N, R]` the scaled B fac
 
     down = x @ A.T          out = down @ B.T
     grad_down = grad @ B    grad_x = grad_down @ A      grad_A = grad_down.T @ x      grad_B = grad.T @ down
+
+`x` and `grad` may exist only as 8-bit codes, but not `x` under dropout.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,6 +15,11 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels import lora_dropout
+from qtrain_kernels.eight_bit.cast import Rotated, cast
+from qtrain_kernels.eight_bit.gemm import multiply
+from qtrain_kernels.eight_bit.outer import outer
+
+Operand = Tensor | Rotated
 
 
 class Term(NamedTuple):
@@ -31,41 +38,48 @@ class StackedLora(NamedTuple):
     seeds: Tensor | None  # one dropout mask per term, as in PEFT; None without dropout
 
     @classmethod
-    def stack(cls, terms: Sequence[Term], factors: Sequence[Tensor], out_features: int, like: Tensor) -> Self:
+    def stack(cls, terms: Sequence[Term], factors: Sequence[Tensor], out_features: int, dtype: torch.dtype) -> Self:
         """`factors` is each term's A and then its B."""
         rank = terms[-1].ranks.stop
-        A = torch.cat(list(factors[0::2])).to(like.dtype)
-        B = like.new_zeros(out_features, rank)
+        A = (torch.cat(list(factors[0::2])) if len(terms) > 1 else factors[0]).to(dtype)
+        B = A.new_zeros(out_features, rank)
         for term, factor in zip(terms, factors[1::2], strict=True):
             torch.mul(factor, term.scale, out=B[term.outputs, term.ranks])
         seeds = None
         if any(term.dropout for term in terms):
             # From the device's generator, which checkpointing rewinds: recomputation then draws the same masks.
-            seeds = torch.randint(2**31 - 1, (len(terms), 1), dtype=torch.int32, device=like.device)
+            seeds = torch.randint(2**31 - 1, (len(terms), 1), dtype=torch.int32, device=A.device)
         return cls(terms, A, B, seeds)
 
-    def down(self, x: Tensor) -> Tensor:
+    def down(self, x: Operand) -> Tensor:
         if self.seeds is None:
-            return x @ self.A.T
+            return _times_transposed(x, self.A)
+        assert isinstance(x, Tensor)
         return torch.cat([lora_dropout.down(x, self.A[ranks], *mask) for ranks, mask in self._masks()], dim=1)
+
+    def grad_down(self, grad: Operand) -> Tensor:
+        return _times_transposed(grad, self.B.T)
 
     def grad_x(self, grad_down: Tensor, grad: Tensor, base: Tensor) -> Tensor:
         """The whole gradient of the input: LoRA's part plus `grad @ base`."""
         if self.seeds is None:
             return (grad_down @ self.A).addmm_(grad, base)
-        grad_x = grad @ base
+        return self.add_masked_grad_x(grad @ base, grad_down)
+
+    def add_masked_grad_x(self, grad_x: Tensor, grad_down: Tensor) -> Tensor:
         for ranks, mask in self._masks():
             lora_dropout.add_grad_x(grad_x, grad_down[:, ranks], self.A[ranks], *mask)
         return grad_x
 
-    def grad_factors(self, x: Tensor, down: Tensor, grad: Tensor, grad_down: Tensor) -> list[Tensor]:
+    def grad_factors(self, x: Operand, down: Tensor, grad: Operand, grad_down: Tensor) -> list[Tensor]:
         """In float32, in the order of `factors`."""
         if self.seeds is None:
-            stacked = (grad_down.T @ x).float()
+            stacked = outer(grad_down, x, self.A.shape[1]) if isinstance(x, Rotated) else (grad_down.T @ x).float()
             grad_As = [stacked[term.ranks] for term in self.terms]
         else:
+            assert isinstance(x, Tensor)
             grad_As = [lora_dropout.grad_A(x, grad_down[:, ranks], *mask) for ranks, mask in self._masks()]
-        grad_B = (grad.T @ down).float()
+        grad_B = outer(down, grad, len(self.B)).T if isinstance(grad, Rotated) else (grad.T @ down).float()
         grad_Bs = [grad_B[term.outputs, term.ranks] * term.scale for term in self.terms]
         return [grad_factor for pair in zip(grad_As, grad_Bs, strict=True) for grad_factor in pair]
 
@@ -73,3 +87,7 @@ class StackedLora(NamedTuple):
         assert self.seeds is not None
         for term, seed in zip(self.terms, self.seeds, strict=True):
             yield term.ranks, (seed, term.dropout)
+
+
+def _times_transposed(x: Operand, factor: Tensor) -> Tensor:
+    return multiply(x, cast(factor, x.scheme), factor.dtype) if isinstance(x, Rotated) else x @ factor.T

@@ -33,7 +33,7 @@ def head_forward(
         hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
     chunk = GPU_CHUNK_TOKENS if hidden.is_cuda else CPU_CHUNK_TOKENS
 
-    if not kwargs and _is_frozen_linear(head):
+    if not kwargs and is_frozen_linear(head):
         needs_grad = torch.is_grad_enabled() and hidden.requires_grad
         weight = stored_weight(base_of(head))
         return _FrozenHeadLoss.apply(hidden.to(compute_dtype_of(hidden)), targets, weight, chunk, needs_grad)
@@ -45,7 +45,7 @@ def head_forward(
     return torch.stack([checkpoint(chunk_loss, *pair, use_reentrant=False) for pair in chunks]).sum()
 
 
-def _is_frozen_linear(head: nn.Module) -> bool:
+def is_frozen_linear(head: nn.Module) -> bool:
     return obstacle_to_fusing(head, check_hooks=False) is None and not adapters_of(head) and base_of(head).bias is None
 
 

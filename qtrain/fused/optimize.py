@@ -14,6 +14,7 @@ from qtrain.fused.decoder_layer import decoder_layer_forward
 from qtrain.fused.loss import head_forward
 from qtrain.fused.members import obstacle_to_fusing
 from qtrain.fused.norm import is_plain_norm
+from qtrain.fused.policy import CODES, set_compute
 from qtrain.fused.swap import stock_class, swap_forward
 from qtrain.fused.zero3 import gather_as_one_unit
 
@@ -35,23 +36,27 @@ def optimize(model: Model, compute: str = "exact") -> Model:
 
     Args:
         model: a PEFT model, or a transformers causal language model.
-        compute: "exact", for products in the model's dtype.
+        compute: "exact" multiplies in the model's dtype, "int8" and "fp8" in 8 bits while training. "auto" tries the
+            first batch that has labels, prints what it finds, and takes "int8" if that is faster and accurate.
     """
-    if compute != "exact":
-        raise QtrainError(f"compute is {compute!r}, but the only mode is 'exact'")
+    if compute not in (*CODES, "auto"):
+        raise QtrainError(f"compute is {compute!r}, but must be 'exact', 'int8', 'fp8' or 'auto'")
     language_model = language_model_of(model)
     refuse_experts(language_model)
     if obstacle := "it learns a prompt" if learns_a_prompt(model) else _obstacle(language_model):
+        if CODES.get(compute):
+            raise QtrainError(f"compute is {compute!r}, which needs a fused model, but {obstacle}")
         warnings.warn(f"qtrain.optimize left this model on the plain path: {obstacle}.", stacklevel=2)
         return model
 
+    set_compute(language_model, compute)
     swap_forward(language_model, causal_lm_forward)
     swap_forward(language_model.lm_head, head_forward)
     gather_as_one_unit(language_model.lm_head)
     for layer in language_model.model.layers:
         swap_forward(layer, decoder_layer_forward)
         gather_as_one_unit(layer)
-    if unfused := _unfused_parts(language_model):
+    if unfused := unfused_parts(language_model):
         warnings.warn(f"qtrain.optimize left these on the plain path: {'; '.join(unfused)}.", stacklevel=2)
     return model
 
@@ -89,7 +94,7 @@ def _obstacle(model: Any) -> str | None:
     return None
 
 
-def _unfused_parts(model: Any) -> list[str]:
+def unfused_parts(model: Any) -> list[str]:
     parts = set()
     for layer in model.model.layers:
         for name, module in layer.named_modules():

@@ -19,9 +19,10 @@ from qtrain.training.data.encoding import Encoder
 from qtrain.training.data.examples import fingerprint
 from qtrain.training.inference import answer, summed_loss
 from qtrain.training.launch import choose_dtype, start_accelerator
+from qtrain.training.planning import prepare
 from qtrain.training.settings import TrainSettings
 from qtrain.training.state import capture_state, restore_state
-from qtrain.training.step import make_optimizer, set_checkpointing, train_step
+from qtrain.training.step import Update, train_step
 from qtrain_kernels.runtime import uses_triton
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def train(settings: TrainSettings) -> None:
                 group["lr"] = learning_rate
             done += 1
             with located(f"step {done}"):
-                update = train_step(run.accelerator, run.model, run.optimizer, step, settings.max_grad_norm)
+                update = run.update(step)
             speed = round(step.tokens / (time.perf_counter() - started), 1)
             run.log(done, **update._asdict(), tokens_per_s=speed, learning_rate=learning_rate)
             progress.set_postfix(loss=f"{update.loss:.3f}", tokens_per_s=round(speed), refresh=False)
@@ -74,9 +75,6 @@ class Run:
         set_seed(settings.seed)
         self.adapted = add_adapters(base, settings, untrained_tokens(base, self.tokenizer, self.examples))
         optimize(self.adapted, settings.compute)
-        set_checkpointing(self.adapted, settings.gradient_checkpointing)
-        self.model, self.optimizer = accelerator.prepare(self.adapted, make_optimizer(self.adapted, settings))
-        set_seed(settings.seed, device_specific=True)
 
         if settings.packing and not is_optimized(self.adapted):
             logger.warning("Only fused models keep packed examples apart, so each row holds one example.")
@@ -90,6 +88,9 @@ class Run:
             accelerator.num_processes,
         )
         self.order_seed = settings.seed if settings.shuffle else None
+        shape = self.batching.largest_shape(self.examples)
+        self.model, self.optimizer, self.replay = prepare(accelerator, self.adapted, settings, *shape)
+        set_seed(settings.seed, device_specific=True)
 
     def total_steps(self) -> int:
         epochs = itertools.islice(self.batching.epochs(self.examples, self.order_seed), self.settings.epochs)
@@ -103,7 +104,7 @@ class Run:
         """Restore the last checkpoint, if there is one, and return the number of updates made."""
         done = 0
         if checkpoint := run_folder.last_checkpoint(self.folder):
-            done = restore_state(self.accelerator, self.optimizer, checkpoint, self.fingerprint)
+            done = restore_state(self.accelerator, self.adapted, self.optimizer, checkpoint, self.fingerprint)
             if done > total:
                 raise QtrainError(f"{self.folder} has made {done} updates already, more than the {total} asked for")
             restore_adapter(self.adapted, checkpoint)
@@ -121,12 +122,25 @@ class Run:
         logger.info(f"Training {trained:,} parameters for {total} steps on {self.accelerator.device}, with {kernels}.")
         return done
 
+    def update(self, step: Step) -> Update:
+        try:
+            return train_step(
+                self.accelerator, self.model, self.optimizer, step, self.settings.max_grad_norm, self.replay
+            )
+        except torch.OutOfMemoryError as error:
+            budget = "a lower memory_gib than the plan's peak, or " if is_optimized(self.adapted) else ""
+            raise QtrainError(
+                f"the GPU ran out of memory. Pass {budget}gradient_checkpointing, or lower batch_size or max_length"
+            ) from error
+
     def log(self, done: int, **metrics: Any) -> None:
         if self.accelerator.is_main_process:
             run_folder.append_metrics(self.folder, {"step": done, **metrics})
         self.accelerator.log({name: value for name, value in metrics.items() if value is not None}, step=done)
 
     def evaluate(self, done: int) -> float:
+        if self.replay:
+            self.replay.release()
         total = self.accelerator.reduce(summed_loss(self.adapted, self.held_out, self.batching), "sum")
         loss = total.item() / sum(example.targets for example in self.held_out)
         self.log(done, eval_loss=loss)
@@ -146,7 +160,7 @@ class Run:
                 print(f"  Answer: {answer(self.adapted, self.tokenizer, prompt, length)!r}", flush=True)
 
     def save(self, done: int) -> None:
-        state = capture_state(self.accelerator, self.optimizer, done, self.fingerprint)
+        state = capture_state(self.accelerator, self.adapted, self.optimizer, done, self.fingerprint)
         if self.accelerator.is_main_process:
             with run_folder.new_checkpoint(self.folder, done) as checkpoint:
                 save_adapter(self.model, checkpoint)

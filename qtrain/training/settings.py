@@ -113,10 +113,14 @@ class TrainSettings(DataSettings):
     seed: int = 0
     """For the adapters' first values, the order of the data and dropout."""
 
-    compute: Literal["exact"] = "exact"
-    """How products are computed; see qtrain.optimize."""
+    compute: Literal["auto", "exact", "int8", "fp8"] = "auto"
+    """The products' precision. auto: int8 where the first batch shows it to be faster and accurate, else exact."""
+    memory_gib: float | None = None
+    """Plan to allocate no more than this on each device. By default, what is free."""
     gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass: far less memory, for about 40% more time."""
+    """Use the least memory, for about a third more time, even where the plan would find room for more."""
+    cuda_graphs: bool = True
+    """Replay short passes as CUDA graphs where that is possible."""
 
     eval_steps: int = 0
     """Evaluate every so many updates, besides at the start and the end."""
@@ -132,8 +136,8 @@ class TrainSettings(DataSettings):
         _require_at_least(self, 1, "lora_rank", "epochs", "max_steps", "batch_size", "grad_accum")
         _require_at_least(self, 0, "warmup_steps", "weight_decay", "max_grad_norm")
         _require_at_least(self, 0, "eval_steps", "save_steps", "sample_tokens")
-        for name in ("learning_rate", "lora_alpha"):
-            if not 0 < getattr(self, name) < math.inf:
+        for name in ("learning_rate", "lora_alpha", "memory_gib"):
+            if getattr(self, name) is not None and not 0 < getattr(self, name) < math.inf:
                 raise QtrainError(f"{name} is {getattr(self, name)}, but must be above 0")
         if not 0 <= self.lora_dropout < 1:
             raise QtrainError(f"lora_dropout is {self.lora_dropout}, but must be at least 0 and below 1")

@@ -6,13 +6,17 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
-from torch import Tensor
+from torch import Tensor, nn
 
 from qtrain.errors import QtrainError
+from qtrain.fused.optimize import is_optimized, language_model_of
+from qtrain.fused.policy import compute_state, restore_compute_state
 from qtrain.training.run_folder import FORMAT_VERSION, STATE_FILE, check_version
 
 
-def capture_state(accelerator: Accelerator, optimizer: torch.optim.Optimizer, step: int, data: str) -> dict:
+def capture_state(
+    accelerator: Accelerator, model: nn.Module, optimizer: torch.optim.Optimizer, step: int, data: str
+) -> dict:
     """Every rank must call this. `data` is the examples' fingerprint; their order and the rate follow from `step`."""
     generators = {"cpu": torch.get_rng_state()}
     if accelerator.device.type == "cuda":
@@ -24,10 +28,13 @@ def capture_state(accelerator: Accelerator, optimizer: torch.optim.Optimizer, st
         "optimizer": optimizer.state_dict(),
         "scaler": accelerator.scaler.state_dict() if accelerator.scaler else None,
         "generators": gather_object([generators]),
+        "compute": gather_object([compute_state(language_model_of(model))]) if is_optimized(model) else None,
     }
 
 
-def restore_state(accelerator: Accelerator, optimizer: torch.optim.Optimizer, checkpoint: Path, data: str) -> int:
+def restore_state(
+    accelerator: Accelerator, model: nn.Module, optimizer: torch.optim.Optimizer, checkpoint: Path, data: str
+) -> int:
     """Return the number of updates made."""
     path = checkpoint / STATE_FILE
     try:
@@ -43,6 +50,8 @@ def restore_state(accelerator: Accelerator, optimizer: torch.optim.Optimizer, ch
     optimizer.load_state_dict(state["optimizer"])
     if accelerator.scaler and state["scaler"]:
         accelerator.scaler.load_state_dict(state["scaler"])
+    if state["compute"]:
+        restore_compute_state(language_model_of(model), state["compute"][accelerator.process_index])
     generators: dict[str, Tensor] = state["generators"][accelerator.process_index]
     torch.set_rng_state(generators["cpu"])
     if accelerator.device.type == "cuda" and "cuda" in generators:

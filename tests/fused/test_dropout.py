@@ -3,7 +3,7 @@ import torch
 
 import qtrain
 from qtrain.fused.projection import project
-from qtrain.training.step import set_checkpointing
+from qtrain.training.planning import set_checkpointing
 from qtrain_kernels.lora_dropout import keep_mask
 from support.compare import relative_error
 from support.models import assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters

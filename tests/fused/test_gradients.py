@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import qtrain
-from qtrain.training.step import set_checkpointing
+from qtrain.training.planning import set_checkpointing
 from support.compare import relative_error
 from support.models import (
     FUSED_FAMILIES,

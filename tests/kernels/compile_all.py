@@ -7,6 +7,7 @@ import importlib
 import itertools
 import pkgutil
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -14,13 +15,17 @@ from triton.backends.compiler import GPUTarget
 
 import qtrain_kernels
 from qtrain_kernels import cross_entropy, grouped_int, lora_dropout, rms_norm, rope, swiglu
+from qtrain_kernels.eight_bit import cast, decode, gemm, norm, outer
+from qtrain_kernels.eight_bit import swiglu as swiglu_8
 
-SHARED_MEMORY = 99 * 1024  # per block on sm_86 and sm_89, the least of the cards that run sm_80 code
+CAPABILITY = int(sys.argv[1])
+# Per block. sm_86 runs sm_80's code, and has as little as sm_89.
+SHARED_MEMORY = (227 if CAPABILITY == 90 else 99) * 1024
 
 
 class AbsentGpu:
     def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
+        return GPUTarget("cuda", CAPABILITY, 32)
 
     def get_current_device(self):
         return 0
@@ -50,6 +55,30 @@ def call_every_launcher(dtype):
         grouped_int.decode_triton(x, grouped_int.GroupedCodes(words, scales, zeros, groups, bits, size))
 
 
+def call_every_8_bit_launcher(dtype, codes):
+    x, wide = torch.zeros(2, 4096, dtype=dtype), torch.zeros(2, 2 * 14336, dtype=dtype)
+    plain = cast.Scheme(codes)
+    keeping = plain.keeping(torch.arange(16), 14336)
+    norm.norm_and_cast_triton(x, x, x[0], 1e-5, dtype, keeping)
+    swiglu_8.swiglu_and_cast_triton(wide, keeping)
+    swiglu_8.swiglu_backward_and_cast_triton(wide[:, :14336], wide, plain)
+    cast.cast_triton(wide, plain)
+
+    tall, short, thin = (cast.Rotated.empty(torch.empty(rows), 128, keeping, dtype) for rows in (8192, 512, 32))
+    factor = torch.zeros(8192, 48, dtype=dtype)
+    gemm.multiply_triton(tall, tall, dtype, (factor, factor), factor[:, 0])
+    gemm.multiply_triton(short, short, dtype, (factor[:512], factor[:512]))
+    for rows in (tall, short):
+        gemm.multiply_triton(rows, thin, dtype)
+    outer.outer_of_codes_triton(factor, tall)
+
+    weight = grouped_int.GroupedCodes(x.int(), x.half(), x.to(torch.uint8), None, 4, 128)
+    for scheme, backward in [(keeping, False), (plain, True)]:
+        decode.decode_and_cast_tiles(
+            tall.codes, 128, tall.scales, grouped_int.tile_decoder(weight), scheme, dtype, backward
+        )
+
+
 def main():
     compiled, run = set(), triton.JITFunction.run
 
@@ -60,10 +89,15 @@ def main():
 
     triton.runtime.driver.set_active(AbsentGpu())
     triton.JITFunction.run = compile_only
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+    properties = SimpleNamespace(major=CAPABILITY // 10, minor=CAPABILITY % 10, multi_processor_count=132)
+    torch.cuda.get_device_properties = lambda device: properties
+    for dtype in (torch.bfloat16, torch.float16, torch.float32) if CAPABILITY != 89 else [torch.bfloat16]:
         call_every_launcher(dtype)
+        call_every_8_bit_launcher(dtype, torch.int8)
+    if CAPABILITY >= 89:
+        call_every_8_bit_launcher(torch.bfloat16, torch.float8_e4m3fn)
 
-    names = [module.name for module in pkgutil.iter_modules(qtrain_kernels.__path__, "qtrain_kernels.")]
+    names = [module.name for module in pkgutil.walk_packages(qtrain_kernels.__path__, "qtrain_kernels.")]
     defined = {name for module in names for name in vars(importlib.import_module(module)) if name.endswith("_kernel")}
     assert compiled == defined, f"never compiled: {defined - compiled}"
     print(*sorted(compiled))

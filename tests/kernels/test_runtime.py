@@ -7,7 +7,7 @@ from qtrain_kernels import runtime, swiglu
 from support.processes import run_python
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [80, 89, 90])
 def test_every_kernel_compiles(capability, tmp_path):
     pytest.importorskip("triton")
     result = run_python(Path(__file__).with_name("compile_all.py"), capability, TRITON_CACHE_DIR=str(tmp_path))

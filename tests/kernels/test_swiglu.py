@@ -14,7 +14,7 @@ def test_matches_autograd(dtype, rows, width, any_device):
     exact = torch.nn.functional.silu(exact_gate_up[:, :width]) * exact_gate_up[:, width:]
     exact.backward(grad.double())
 
-    grad_gate_up, recomputed = swiglu_backward(grad, gate_up)
+    grad_gate_up, recomputed = swiglu_backward(strided(grad), gate_up)
     assert_rounded_once(swiglu(gate_up), exact.detach())
     assert_rounded_once(recomputed, exact.detach())
     assert_rounded_once(grad_gate_up, exact_gate_up.grad)

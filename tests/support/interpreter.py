@@ -1,8 +1,13 @@
 """Makes Triton's interpreter fail where a GPU would fault. Left alone, it reads any address and says nothing."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from qtrain_kernels import runtime
 
 
 def check_addresses(monkeypatch):
@@ -32,12 +37,32 @@ def check_addresses(monkeypatch):
     monkeypatch.setattr(builder, "create_masked_store", checked(builder.create_masked_store, 1))
 
 
+def pretend_card(monkeypatch, major):
+    """Launchers choose their tiles by the card. With so few processors, each program takes several tiles."""
+    properties = SimpleNamespace(major=major, minor=0, multi_processor_count=3)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    runtime.card_of.cache_clear()
+
+
+def allow_loops_over_arguments(monkeypatch):
+    """Triton 3.6 calls `int` on one-element arrays, which NumPy 2.4 refuses."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_with_item(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_item)
+
+
 def _tensors(values):
     for value in values:
         if isinstance(value, tuple):
             yield from _tensors(value)
         elif isinstance(value, torch.Tensor):
             yield value
+        elif isinstance(value, TensorDescriptor):
+            yield value.base
 
 
 def _extent(tensor):

@@ -14,8 +14,9 @@ import qtrain
 from qtrain.training.adapters import add_adapters
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Example
+from qtrain.training.planning import set_checkpointing
 from qtrain.training.settings import TrainSettings
-from qtrain.training.step import set_checkpointing, train_step
+from qtrain.training.step import train_step
 
 # Without these, ZeRO-3 leaves a tiny model gathered, and a missing fetch would go unseen.
 ZERO_3 = dict.fromkeys(

@@ -1,0 +1,92 @@
+"""The product that sums over the rows of a cast matrix, as the gradients of LoRA's factors do.
+
+    out = thin.T @ X          thin [M, R];   X [M, K], the matrix that the cast stands for;   out float32 [R, K]
+
+The rows' scales differ, so they go into `thin` and the codes are multiplied in 16 bits. The rotation is undone on the
+small result.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from qtrain_kernels.eight_bit.cast import Rotated, rotate_reference
+from qtrain_kernels.runtime import Index, Pointer, card_of, ceil_div, dispatch, jit, launch, tl
+
+_BLOCK_M, _BLOCK_K, _WARPS, _STAGES, _PROGRAMS, _BLOCK_R = 64, 256, 4, 3, 2, 32
+
+
+def outer(thin: Tensor, x: Rotated, width: int) -> Tensor:
+    out = rotate_reference(_outer_of_codes(thin, x))[:, :width]
+    if x.kept is not None and x.scheme.channels is not None:
+        out.index_add_(1, x.scheme.channels, (thin.T @ x.kept).float())
+    return out
+
+
+def outer_of_codes_reference(thin: Tensor, x: Rotated) -> Tensor:
+    with torch.autocast(thin.device.type, enabled=False):
+        return (thin * x.scales[:, None]).T @ x.codes.float()
+
+
+@jit
+def _outer_kernel(
+    thin_ptr: Pointer,
+    codes_ptr: Pointer,
+    scales_ptr: Pointer,
+    parts_ptr: Pointer,
+    M: Index,
+    K: Index,
+    R: Index,
+    steps: Index,
+    IS_FLOAT32: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+) -> None:
+    k = tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    r = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)
+    part = tl.program_id(2)
+
+    sums = tl.zeros((BLOCK_R, BLOCK_K), tl.float32)
+    for step in range(steps):
+        m = (part * steps + step).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        thin = tl.load(thin_ptr + m * R + r[None, :], mask=(m < M) & (r[None, :] < R), other=0.0).to(tl.float32)
+        thin *= tl.load(scales_ptr + m, mask=m < M, other=0.0)
+        codes = tl.load(codes_ptr + m * K + k, mask=(m < M) & (k < K), other=0.0)
+        # Never float16, in which a gradient times a scale would underflow.
+        DTYPE: tl.constexpr = tl.float32 if IS_FLOAT32 else tl.bfloat16
+        sums = tl.dot(tl.trans(thin.to(DTYPE)), codes.to(DTYPE), sums, input_precision="ieee")
+    tl.store(parts_ptr + (part * R + r[:, None]) * K + k, sums, mask=(r[:, None] < R) & (k < K))
+
+
+def outer_of_codes_triton(thin: Tensor, x: Rotated) -> Tensor:
+    (M, K), R = x.codes.shape, thin.shape[1]
+    is_float32 = thin.dtype == torch.float32
+    block_r, block_k = _BLOCK_R, 64 if is_float32 else _BLOCK_K
+    tiles = (ceil_div(K, block_k), ceil_div(R, block_r))
+    # The rows are shared out until every processor is busy. Summing the parts afterwards keeps the order fixed.
+    wanted = _PROGRAMS * card_of(thin.device).processors // (tiles[0] * tiles[1])
+    parts = thin.new_empty(max(1, min(wanted, M // 256)), R, K, dtype=torch.float32)
+    launch(
+        _outer_kernel,
+        (*tiles, len(parts)),
+        thin.contiguous(),
+        x.codes,
+        x.scales,
+        parts,
+        M,
+        K,
+        R,
+        ceil_div(M, len(parts) * _BLOCK_M),
+        IS_FLOAT32=is_float32,
+        BLOCK_M=_BLOCK_M,
+        BLOCK_K=block_k,
+        BLOCK_R=block_r,
+        num_warps=_WARPS,
+        num_stages=_STAGES,
+    )
+    return parts.sum(0)
+
+
+_outer_of_codes = dispatch(outer_of_codes_reference, outer_of_codes_triton)

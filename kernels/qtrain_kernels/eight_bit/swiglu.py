@@ -1,0 +1,88 @@
+"""SwiGLU and its backward pass, with their results cast to 8 bits and never stored in 16."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from qtrain_kernels.eight_bit.cast import (
+    ORDER,
+    WIDEST_TILE,
+    Rotated,
+    Scheme,
+    cast_reference,
+    cast_rows,
+    cast_triton,
+    hadamard,
+    peak_bits,
+    rotate,
+    row_tiling,
+    run_columns,
+    scale_of,
+    store_codes,
+)
+from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.swiglu import swiglu_backward_reference, swiglu_backward_triton, swiglu_reference
+
+
+def swiglu_and_cast_reference(gate_up: Tensor, scheme: Scheme) -> Rotated:
+    return cast_reference(swiglu_reference(gate_up), scheme)
+
+
+def swiglu_backward_and_cast_reference(grad: Tensor, gate_up: Tensor, scheme: Scheme) -> Rotated:
+    """The gradient of `gate_up`. It keeps no channels, and may overwrite `grad`."""
+    return cast_reference(swiglu_backward_reference(grad, gate_up)[0], scheme)
+
+
+@jit
+def _read_activation(gate_up_ptr: Pointer, m: Index, k: Block, K: Index) -> Block:
+    gate = tl.load(gate_up_ptr + 2 * m * K + k, mask=k < K, other=0.0).to(tl.float32)
+    up = tl.load(gate_up_ptr + (2 * m + 1) * K + k, mask=k < K, other=0.0).to(tl.float32)
+    return gate * tl.sigmoid(gate) * up
+
+
+@jit
+def _swiglu_backward_and_cast_kernel(
+    grad_ptr: Pointer,
+    gate_up_ptr: Pointer,
+    codes_ptr: Pointer,
+    scales_ptr: Pointer,
+    hadamard_ptr: Pointer,
+    K: Index,
+    RUNS: tl.constexpr,
+) -> None:
+    m, k = tl.program_id(0).to(tl.int64), run_columns(0, RUNS)
+    gate_offset, up_offset = 2 * m * K + k, (2 * m + 1) * K + k
+
+    grad = tl.load(grad_ptr + m * K + k, mask=k < K, other=0.0).to(tl.float32)
+    gate = tl.load(gate_up_ptr + gate_offset, mask=k < K, other=0.0).to(tl.float32)
+    up = tl.load(gate_up_ptr + up_offset, mask=k < K, other=0.0).to(tl.float32)
+    sigmoid = tl.sigmoid(gate)
+    silu = gate * sigmoid
+    grad_gate = rotate(grad * up * (sigmoid + silu * (1 - sigmoid)), hadamard_ptr)
+    grad_up = rotate(grad * silu, hadamard_ptr)
+
+    scale = scale_of(tl.maximum(peak_bits(grad_gate), peak_bits(grad_up)), codes_ptr)
+    tl.store(scales_ptr + m, scale)
+    store_codes(codes_ptr + gate_offset, grad_gate, scale, k < K)
+    store_codes(codes_ptr + up_offset, grad_up, scale, k < K)
+
+
+def swiglu_and_cast_triton(gate_up: Tensor, scheme: Scheme) -> Rotated:
+    return cast_rows(gate_up, _read_activation, gate_up.shape[1] // 2, scheme)
+
+
+def swiglu_backward_and_cast_triton(grad: Tensor, gate_up: Tensor, scheme: Scheme) -> Rotated:
+    assert scheme.channels is None
+    M, K = grad.shape
+    if K > WIDEST_TILE or K % ORDER:  # too wide for the registers, or a run would span both halves
+        return cast_triton(swiglu_backward_triton(grad, gate_up)[0], scheme)
+
+    out, tiling = Rotated.empty(grad, 2 * K, scheme, grad.dtype), row_tiling(K)
+    tiling["num_warps"] *= 2  # it holds two tiles
+    tensors = (grad.contiguous(), gate_up.contiguous(), out.codes, out.scales, hadamard(grad.device, gate_up.dtype))
+    launch(_swiglu_backward_and_cast_kernel, (M,), *tensors, K, **tiling)
+    return out
+
+
+swiglu_and_cast = dispatch(swiglu_and_cast_reference, swiglu_and_cast_triton)
+swiglu_backward_and_cast = dispatch(swiglu_backward_and_cast_reference, swiglu_backward_and_cast_triton)

@@ -1,0 +1,170 @@
+"""A norm, a group of projections, and for the MLP SwiGLU and one more, as one function with 8-bit products.
+
+Codes cannot pass between autograd functions, so whatever makes them and whatever multiplies them is in this one.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from qtrain.fused.calibration import Calibration
+from qtrain.fused.group import Group
+from qtrain.fused.lora import Operand, StackedLora
+from qtrain.fused.norm import add_and_norm, is_plain_norm
+from qtrain.layers.product import compute_dtype_of
+from qtrain_kernels.eight_bit.cast import Rotated, Scheme, cast
+from qtrain_kernels.eight_bit.gemm import multiply
+from qtrain_kernels.eight_bit.norm import norm_and_cast
+from qtrain_kernels.eight_bit.swiglu import swiglu_and_cast, swiglu_backward_and_cast
+from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
+from qtrain_kernels.swiglu import swiglu, swiglu_backward
+
+
+def project_in_8_bits(
+    x: Tensor,
+    groups: Sequence[tuple[Sequence[nn.Module], Calibration]],
+    codes: torch.dtype,
+    norm: Any = None,
+    branch: Tensor | None = None,
+    backward_only: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Return the last group's output, and `x + branch` as `add_and_norm` does."""
+    if norm is not None and not is_plain_norm(norm):
+        normed, stream = add_and_norm(norm, x, branch)
+        return project_in_8_bits(normed, groups, codes, backward_only=backward_only)[0], stream
+
+    dtype, products = compute_dtype_of(x), []
+    tensors: list[Tensor] = []
+    for members, calibration in groups:
+        group, own = Group.read(members, x, dtype)
+        products.append(_Product(group, calibration, codes, dtype, slice(len(tensors), len(tensors) + len(own))))
+        tensors += own
+
+    rows = x.flatten(0, -2)
+    if norm is None:
+        out, _ = _Block.apply(products, backward_only, 0.0, rows.to(dtype), None, None, *tensors)
+        return out.unflatten(0, x.shape[:-1]), x
+    branch = None if branch is None else branch.flatten(0, -2)
+    out, stream = _Block.apply(products, backward_only, norm.variance_epsilon, rows, branch, norm.weight, *tensors)
+    return out.unflatten(0, x.shape[:-1]), stream.view(x.shape)
+
+
+class _Product(NamedTuple):
+    """One group's product, in both directions."""
+
+    group: Group
+    calibration: Calibration
+    codes: torch.dtype
+    dtype: torch.dtype
+    tensors: slice  # its part of the block's
+
+    def scheme(self, device: torch.device, sample: Callable[[], Tensor]) -> Scheme:
+        return self.calibration.input_scheme(self.codes, self.group.formats[0].in_features, device, sample)
+
+    def forward(self, x: Operand, tensors: Sequence[Tensor], backward_only: bool) -> tuple[Tensor, list[Any]]:
+        """Return the output, and what `backward` needs. Given `x` in 16 bits, LoRA reads it in 16."""
+        group = self.group
+        bias, factors, stored = group.split(tensors[self.tensors])
+        low_rank = None
+        saved: list[Any] = [None] * 8
+        if group.terms:
+            lora = StackedLora.stack(group.terms, factors, group.out_features, self.dtype)
+            low_rank = lora.down(x), lora.B
+            forms = (None, x.codes, x.scales, x.kept) if isinstance(x, Rotated) else (x, None, None, None)
+            saved = [*forms, low_rank[0], lora.A, lora.B, lora.seeds]
+
+        if backward_only:
+            rows = x.codes if isinstance(x, Rotated) else x
+            return rows.new_zeros((), dtype=self.dtype).expand(len(rows), group.out_features), [*saved, *stored]
+        rotated = x if isinstance(x, Rotated) else cast(x, self.scheme(x.device, lambda: x))
+        weight = self.calibration.cast_weight(group.weights(stored), rotated.scheme, self.dtype, backward=False)
+        return multiply(rotated, weight, self.dtype, low_rank, bias), [*saved, *stored]
+
+    def backward(
+        self, grad: Operand, saved: Sequence[Any], scheme: Scheme, x_needs_grad: bool, bias_needs_grad: bool
+    ) -> tuple[Tensor | None, list[Tensor | None]]:
+        """Return the gradients of `x` and of the tensors."""
+        group = self.group
+        x, codes, scales, kept, down, A, B, seeds, *stored = saved
+        lora, grad_factors, grad_x = StackedLora(group.terms, A, B, seeds), [], None
+        if group.terms:
+            grad_down = lora.grad_down(grad)
+            grad_factors = lora.grad_factors(
+                Rotated(codes, scales, kept, scheme) if x is None else x, down, grad, grad_down
+            )
+
+        if x_needs_grad:
+            rotated = grad if isinstance(grad, Rotated) else cast(grad, Scheme(self.codes))
+            weight = self.calibration.cast_weight(group.weights(stored), rotated.scheme, self.dtype, backward=True)
+            low_rank = (grad_down, A.T) if group.terms and not group.has_dropout else None
+            grad_x = multiply(rotated, weight, self.dtype, low_rank)
+            if group.has_dropout:
+                lora.add_masked_grad_x(grad_x, grad_down)
+        grad_bias = grad.sum(0) if bias_needs_grad and isinstance(grad, Tensor) else None
+        return grad_x, [grad_bias, *grad_factors, *[None] * len(stored)]
+
+
+class _Block(torch.autograd.Function):
+    """The norm's and SwiGLU's results exist only as codes, unless dropout has to mask single values of them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        products: Sequence[_Product],
+        backward_only: bool,
+        eps: float,
+        x: Tensor,
+        branch: Tensor | None,
+        norm_weight: Tensor | None,
+        *tensors: Tensor,
+    ) -> tuple[Tensor, Tensor | None]:
+        first, last = products[0], products[-1]
+        source: Operand = x
+        stream = inv_rms = gate_up = None
+        if norm_weight is None:
+            ctx.schemes = [first.scheme(x.device, lambda: x)]
+        else:
+            arguments = (x, branch, norm_weight, eps, first.dtype)
+            ctx.schemes = [scheme := first.scheme(x.device, lambda: rms_norm(*arguments)[0])]
+            has_dropout = first.group.has_dropout
+            source, stream, inv_rms = rms_norm(*arguments) if has_dropout else norm_and_cast(*arguments, scheme)
+        out, saved = first.forward(source, tensors, backward_only and last is first)
+        ctx.first_count = len(saved)
+
+        if last is not first:
+            gate_up = out
+            ctx.schemes.append(scheme := last.scheme(x.device, functools.partial(swiglu, gate_up)))
+            source = swiglu(gate_up) if last.group.has_dropout else swiglu_and_cast(gate_up, scheme)
+            out, saved_by_last = last.forward(source, tensors, backward_only)
+            saved += saved_by_last
+
+        ctx.products = products
+        ctx.save_for_backward(stream, norm_weight, inv_rms, gate_up, *saved)
+        ctx.set_materialize_grads(False)
+        return out, None if stream is None else stream.view_as(stream)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Any, grad_stream: Tensor | None) -> tuple[Tensor | None, ...]:
+        x_needs_grad, branch_needs_grad, _, *needs_grad = ctx.needs_input_grad[3:]
+        first, last = ctx.products[0], ctx.products[-1]
+        stream, norm_weight, inv_rms, gate_up, *saved = ctx.saved_tensors
+        saved_by_first, saved_by_last = saved[: ctx.first_count], saved[ctx.first_count :]
+
+        last_grads: list[Tensor | None] = []
+        if last is not first:
+            grad, last_grads = last.backward(grad, saved_by_last, ctx.schemes[1], True, needs_grad[last.tensors.start])
+            if needs_grad[0]:  # a bias sums its gradient in 16 bits
+                grad = swiglu_backward(grad, gate_up)[0]
+            else:
+                grad = swiglu_backward_and_cast(grad, gate_up, Scheme(first.codes))
+
+        input_needs_grad = x_needs_grad or branch_needs_grad
+        grad, first_grads = first.backward(grad, saved_by_first, ctx.schemes[0], input_needs_grad, needs_grad[0])
+        if input_needs_grad and norm_weight is not None:
+            grad = rms_norm_backward(grad, grad_stream, stream, norm_weight, inv_rms)
+        return None, None, None, grad, grad if branch_needs_grad else None, None, *first_grads, *last_grads

@@ -1,0 +1,94 @@
+"""Chooses, layer by layer, the fastest way to hold a pass's activations that fits in memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from qtrain.errors import QtrainError
+from qtrain.fused.footprint import Footprint
+from qtrain.fused.parking import Parking
+from qtrain.fused.policy import policy_of
+
+GIB = 2**30
+# Each tile decodes the MLP's weights again, which 8,192 tokens hide. The smaller ones are a last resort.
+_TILES = (8192, 2048, 512)
+_USABLE = 0.9  # of free memory: the allocator loses some between its blocks
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """From the first layer to the last: those that park their input and recompute, recompute, and keep everything."""
+
+    parked: int
+    recomputed: int
+    kept: int
+    tile: int = _TILES[0]
+
+    def peak(self, footprint: Footprint) -> int:
+        return footprint.peak(self.kept, self.recomputed, self.parked, self.tile)
+
+    def apply(self, model: Any) -> None:
+        policy_of(model).parking = parking = Parking(model.device) if self.parked else None
+        for index, layer in enumerate(model.model.layers):
+            policy = policy_of(layer)
+            policy.parking = parking if index < self.parked else None
+            policy.recompute_tile = self.tile if index < self.parked + self.recomputed else None
+
+    def describe(self, footprint: Footprint) -> str:
+        ways = {
+            "keep their activations": self.kept,
+            "recompute them": self.recomputed,
+            "recompute them from inputs parked in host memory": self.parked,
+        }
+        first, *rest = [(count, way) for way, count in ways.items() if count]
+        parts = [
+            f"{first[0]} layers {first[1].replace('them', 'their activations')}",
+            *(f"{n} {way}" for n, way in rest),
+        ]
+        if self.parked + self.recomputed and footprint.tokens > self.tile:
+            parts.append(f"the MLP takes {self.tile} tokens at a time")
+        return f"{'; '.join(parts)}; about {self.peak(footprint) / GIB:.1f} GiB at the peak"
+
+
+def choose_plan(model: Any, footprint: Footprint, memory_gib: float | None, least: bool) -> MemoryPlan:
+    """With `least`, no layer keeps its activations, and on a GPU all park their inputs."""
+    free = _free_bytes(model)
+    budget = free if memory_gib is None else min(free, memory_gib * GIB)
+    layers, parkable = len(model.model.layers), 0
+    if model.device.type == "cuda":
+        # The host's allocator rounds pinned buffers up to a power of two.
+        parkable = min(layers, psutil.virtual_memory().available // (2 * footprint.tokens * footprint.hidden))
+
+    plans = list(_fastest_first(layers, parkable))[-len(_TILES) if least else 0 :]
+    if plan := next((plan for plan in plans if plan.peak(footprint) <= budget), None):
+        return plan
+
+    limit = f"only {free / GIB:.2f} GiB is free" if budget == free else f"memory_gib is {memory_gib}"
+    if footprint.resident > budget:
+        need, remedy = (
+            f"the model and its adapters need {footprint.resident / GIB:.2f}",
+            "lora_rank, or use a smaller model",
+        )
+    else:
+        need = f"a batch of {footprint.tokens} tokens needs at least {plans[-1].peak(footprint) / GIB:.2f}"
+        remedy = "batch_size (a higher grad_accum keeps the update the same) or max_length"
+    raise QtrainError(f"{need} GiB, but {limit}. Lower {remedy}")
+
+
+def _fastest_first(layers: int, parkable: int) -> Iterator[MemoryPlan]:
+    for kept in range(layers, 0, -1):
+        yield MemoryPlan(0, layers - kept, kept)
+    for parked in range(parkable):
+        yield MemoryPlan(parked, layers - parked, 0)
+    for tile in _TILES:
+        yield MemoryPlan(parkable, layers - parkable, 0, tile)
+
+
+def _free_bytes(model: Any) -> float:
+    """Counting what the model already holds."""
+    if model.device.type == "cuda":
+        return _USABLE * (torch.cuda.mem_get_info(model.device)[0] + torch.cuda.memory_reserved(model.device))
+    return _USABLE * psutil.virtual_memory().available + sum(parameter.nbytes for parameter in model.parameters())

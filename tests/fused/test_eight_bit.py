@@ -1,0 +1,155 @@
+"""8-bit gradients, against plain PEFT over a dense float32 model with the same weights."""
+
+import pytest
+import torch
+
+import qtrain
+from qtrain.errors import QtrainError
+from qtrain.formats.base import decode_transposed
+from qtrain.fused import policy
+from qtrain.fused.calibration import Calibration
+from qtrain.fused.memory_plan import MemoryPlan
+from qtrain.fused.optimize import language_model_of
+from qtrain.layers.linear import stored_weight
+from qtrain.training.planning import set_checkpointing
+from qtrain_kernels.eight_bit.cast import LARGEST_CODE
+from qtrain_kernels.runtime import Card
+from support.compare import relative_error
+from support.eight_bit import MODES, assert_is_cast_of, round_projections, scheme_for, skip_unless_it_runs
+from support.gptq import Gptq
+from support.models import (
+    FUSED_FAMILIES,
+    MIXED_GROUP,
+    assert_same_gradients,
+    joined,
+    loss_and_gradients,
+    random_ids,
+    tiny_model,
+    twins,
+    with_adapters,
+)
+
+
+@pytest.fixture(params=["lossless", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request, monkeypatch):
+    """With float32 for codes nothing is rounded, so the whole 8-bit path must give the dense gradients themselves."""
+    if request.param == "lossless":
+        monkeypatch.setitem(policy.CODES, "int8", torch.float32)
+        monkeypatch.setitem(LARGEST_CODE, torch.float32, 1.0)
+    return torch.device(request.param.replace("lossless", "cpu"))
+
+
+def assert_earns_its_error(model, dense, compute="int8", ids=None):
+    """Tiny random models amplify rounding, so the measure is the error that a plain emulation makes on the same one.
+    The second pass has the weights' scales cached."""
+    ids, codes = random_ids() if ids is None else ids, policy.CODES[compute]
+    expected = loss_and_gradients(dense, input_ids=ids)
+    results = [loss_and_gradients(qtrain.optimize(model, compute), 1024, input_ids=ids) for _ in range(2)]
+    if codes == torch.float32:
+        assert_same_gradients(results[1], expected)
+        return
+
+    emulated = loss_and_gradients(round_projections(dense, codes), input_ids=ids)[1]
+    worst = max(relative_error(emulated[name], gradient) for name, gradient in expected[1].items())
+    whole = relative_error(joined(emulated), joined(expected[1]))
+    for actual in results:
+        assert_same_gradients(actual, expected, 2 * worst)
+        assert 0.1 < relative_error(joined(actual[1]), joined(expected[1])) / whole < 1.5
+
+
+@pytest.mark.parametrize("family", FUSED_FAMILIES)
+def test_each_family(family, where, tmp_path):
+    assert_earns_its_error(
+        *with_adapters(*twins(tmp_path, family, device=where, num_hidden_layers=1, intermediate_size=128))
+    )
+
+
+def test_on_the_kernels(triton_device, tmp_path):
+    pair = twins(tmp_path, device=triton_device, num_hidden_layers=1, intermediate_size=64)
+    assert_earns_its_error(*with_adapters(*pair), ids=random_ids(1, 6))
+
+
+@pytest.mark.parametrize("compute", ["int8", "fp8"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_each_mode_in_16_bits(compute, dtype, device, tmp_path):
+    skip_unless_it_runs(device, dtype, policy.CODES[compute])
+    assert_earns_its_error(*with_adapters(*twins(tmp_path, device=device, dtype=dtype, intermediate_size=128)), compute)
+
+
+@pytest.mark.parametrize("where", ["lossless", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+class TestVariants:
+    @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj", "up_proj"], ["down_proj"]])
+    @pytest.mark.parametrize("checkpointing", [False, True])
+    def test_a_group_whose_members_differ(self, targets, checkpointing, where, tmp_path):
+        model, dense = with_adapters(*twins(tmp_path, "qwen2", MIXED_GROUP, where), target_modules=targets)
+        set_checkpointing(model, checkpointing)
+        assert_earns_its_error(model, dense)
+
+    def test_recomputation_in_tiles(self, where, tmp_path):
+        model, dense = with_adapters(*twins(tmp_path, device=where))
+        MemoryPlan(0, 2, 0, tile=5).apply(language_model_of(model))
+        assert_earns_its_error(model, dense)
+
+    @pytest.mark.filterwarnings("ignore:qtrain.optimize left")
+    def test_trained_biases_and_norms(self, where, tmp_path):
+        pair = twins(tmp_path, device=where, attention_bias=True, mlp_bias=True)
+        assert_earns_its_error(*with_adapters(*pair, bias="all", modules_to_save=["input_layernorm"]))
+
+
+@pytest.mark.parametrize("where", ["lossless"], indirect=True)
+def test_dropout_follows_the_exact_path_with_the_same_masks(where, tmp_path):
+    model, ids, results = with_adapters(*twins(tmp_path), lora_dropout=0.3)[0], random_ids(), []
+    for compute in ("int8", "exact"):
+        torch.manual_seed(1)
+        results.append(loss_and_gradients(qtrain.optimize(model, compute), input_ids=ids))
+    assert_same_gradients(*results)
+
+
+def test_evaluation_is_exact(device, tmp_path):
+    model, dense = with_adapters(*twins(tmp_path, device=device))
+    ids = random_ids()
+    with torch.no_grad():
+        logits = qtrain.optimize(model, "int8").eval()(ids.to(device)).logits
+        torch.testing.assert_close(logits.cpu(), dense(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_the_loudest_channels_of_the_first_batch_stay_kept(tmp_path):
+    model = qtrain.optimize(with_adapters(*twins(tmp_path))[0], "int8")
+    base, loud = language_model_of(model), torch.arange(16) * 3
+    weight = base.model.layers[0].input_layernorm.weight
+    for channels in (loud, loud + 1):
+        weight.data = torch.ones(64).index_fill(0, channels, 100)
+        loss_and_gradients(model, input_ids=random_ids())
+        assert torch.equal(policy.compute_state(base)["kept_channels"][0]["qkv"], loud)
+
+
+@pytest.mark.parametrize(("dtype", "codes"), MODES, ids=str)
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("layout", [{}, {"act_order": True}, {"bits": 3, "group_size": 16}])
+def test_a_groups_weight_decodes_straight_to_codes(dtype, codes, backward, layout, any_device):
+    skip_unless_it_runs(any_device, dtype, codes)
+
+    def layer(outputs):
+        weight = Gptq.random(outputs, 160, **layout)
+        return qtrain.QuantLinear.from_gptq(**weight.tensors(), bits=weight.bits).to(any_device)
+
+    layers, calibration = [layer(64), layer(96)], Calibration()
+    scheme = scheme_for(codes, 160, any_device, keeps=not backward)
+    for reloads in (False, False, True, False):
+        if reloads:
+            state = layer(64).state_dict()
+            state["scale_bytes"] = (state["scale_bytes"].view(torch.float16) * 4).view(torch.uint8)
+            layers[0].load_state_dict(state)
+        weights = [stored_weight(member) for member in layers]
+        exact = decode_transposed(weights, torch.float32)
+        assert_is_cast_of(
+            calibration.cast_weight(weights, scheme, dtype, backward), exact if backward else exact.T, dtype
+        )
+
+
+def test_8_bits_are_refused_where_they_cannot_run(monkeypatch):
+    with pytest.raises(QtrainError, match="needs a fused model, but GPT2LMHeadModel"):
+        qtrain.optimize(tiny_model("gpt2"), "int8")
+    monkeypatch.setattr(policy, "card_of", lambda device: Card((8, 0), 108))
+    assert policy.obstacle_to_compute("int8", torch.device("cuda")) is None
+    assert "8.9, and this GPU has 8.0" in policy.obstacle_to_compute("fp8", torch.device("cuda"))

@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from qtrain.fused import trial
+from qtrain.training import loop
+from support.replay import replay_on_the_cpu
+from support.runs import metrics, write_model
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float32", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("bfloat16", "float16"))]
+)
+def test_a_replayed_run_follows_an_eager_one(dtype, train, tmp_path, monkeypatch, capsys):
+    if dtype == "float32":
+        if torch.cuda.is_available():
+            pytest.skip("float32 is replayed only by the CPU's stand-in")
+        replay_on_the_cpu(monkeypatch.setattr)
+    settings = {
+        "dtype": dtype,
+        "compute": "exact",
+        "batch_size": 2,
+        "grad_accum": 2,
+        "max_steps": 6,
+        "learning_rate": 1e-3,
+    }
+    settings |= {"eval_data": tmp_path / "data.jsonl", "eval_steps": 4, "sample_tokens": 0}
+    replayed = train("replayed", **settings)
+    assert "2 layers keep their activations; about" in (printed := capsys.readouterr().err)
+    assert "CUDA graphs are on" in printed
+    eager = train("eager", **settings, cuda_graphs=False)
+    assert "CUDA graphs are off: cuda_graphs is false" in capsys.readouterr().err
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert metrics(replayed, key) == pytest.approx(metrics(eager, key), rel=1e-4 if dtype == "float32" else 0.03)
+
+
+@pytest.mark.gpu
+def test_auto_times_and_records_a_run_with_parked_layers(train, capsys):
+    losses = metrics(train("run", dtype="bfloat16", gradient_checkpointing=True, max_steps=12))
+    printed = capsys.readouterr().err
+    assert "parked in host memory" in printed and "CUDA graphs are on" in printed and "times the speed" in printed
+    assert losses[12] < losses[1] - 1
+
+
+def test_a_resumed_run_keeps_autos_choice_and_the_kept_channels(train, tolerance, monkeypatch, capsys):
+    monkeypatch.setattr(trial, "_speedup", lambda model, tokens: 2.0)
+    unbroken = train("unbroken", max_steps=4)
+    train("broken", max_steps=2)
+    assert capsys.readouterr().err.count("Compute is int8") == 2
+    monkeypatch.setattr(trial, "_speedup", lambda model, tokens: 0.5)
+    resumed = train("broken", "--resume", max_steps=4)
+
+    assert "Compute is" not in capsys.readouterr().err
+    assert metrics(resumed) == pytest.approx(metrics(unbroken), rel=10 * tolerance, abs=0)
+    (state,), (expected,) = (torch.load(run / "checkpoint-4" / "state.pt")["compute"] for run in (resumed, unbroken))
+    assert state["compute"] == "int8" and state["kept_channels"][1].keys() == {"qkv", "o", "gate_up", "down"}
+    torch.testing.assert_close(state["kept_channels"], expected["kept_channels"])
+
+
+def test_a_run_that_cannot_fit_stops_before_it_writes(train, tmp_path):
+    with pytest.raises(SystemExit, match=r"memory_gib is 0\.0008\. Lower batch_size"):
+        train("run", memory_gib=0.0008, batch_size=8)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_budget_needs_a_fused_model(train, tmp_path):
+    write_model(tmp_path / "gemma", "gemma")
+    with pytest.raises(SystemExit, match="memory_gib needs a fused model"):
+        train("run", model=tmp_path / "gemma", memory_gib=1)
+
+
+def test_running_out_of_memory_says_what_to_lower(train, monkeypatch):
+    def exhaust(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(loop, "train_step", exhaust)
+    with pytest.raises(SystemExit, match=r"step 1: the GPU ran out of memory.*lower batch_size"):
+        train("run")
