@@ -2,8 +2,9 @@
 
     x          [B, S, heads, D], any strides
     cos, sin   [B or 1, S, D], whose two halves are equal
+    out        x's shape: contiguous, or some of the heads of a tensor that is
 
-The result is contiguous. A rotation's transpose is its inverse, so `inverse=True` is the backward pass.
+A rotation's transpose is its inverse, so `inverse=True` is the backward pass.
 """
 
 from __future__ import annotations
@@ -14,10 +15,10 @@ from torch import Tensor
 from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
 
 
-def rope_reference(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> Tensor:
+def rope_reference(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool = False) -> Tensor:
     low, high = x.float().chunk(2, dim=-1)
     cos, sin = (table[:, :, None, : low.shape[-1]].float() for table in (cos, -sin if inverse else sin))
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype).contiguous()
+    return out.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
 
 
 @jit
@@ -30,6 +31,7 @@ def _rope_kernel(
     stride_position: Index,
     stride_head: Index,
     stride_channel: Index,
+    out_stride: Index,
     table_rows: Index,
     length: Index,
     HEADS: tl.constexpr,
@@ -53,14 +55,13 @@ def _rope_kernel(
     low = tl.load(x_ptr + channel * stride_channel, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(x_ptr + (channel + HALF) * stride_channel, mask=inside, other=0.0).to(tl.float32)
 
-    out_ptr += (token * HEADS + head) * (2 * HALF) + channel
+    out_ptr += token * out_stride + head * (2 * HALF) + channel
     tl.store(out_ptr, low * cos - high * sin, mask=inside)
     tl.store(out_ptr + HALF, high * cos + low * sin, mask=inside)
 
 
-def rope_triton(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> Tensor:
+def rope_triton(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool = False) -> Tensor:
     batch, length, heads, head_size = x.shape
-    out = x.new_empty(x.shape)
     block_heads = min(next_power_of_2(heads), 32)
     launch(
         _rope_kernel,
@@ -70,6 +71,7 @@ def rope_triton(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> T
         sin.contiguous(),
         out,
         *x.stride(),
+        out.view(batch * length, heads * head_size).stride(0),
         len(cos) * length,
         length,
         HEADS=heads,

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, jit, launch, tl
 
 _BLOCK_K = 1024
 
@@ -30,6 +30,13 @@ def swiglu_backward_reference(grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Te
 
 
 @jit
+def sigmoid_of(x: Block) -> Block:
+    """`tl.sigmoid` in half the instructions: its exponential and its division both guard against denormals."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@jit
 def _swiglu_kernel(gate_up_ptr: Pointer, out_ptr: Pointer, K: Index, BLOCK_K: tl.constexpr) -> None:
     tiles_k = tl.cdiv(K, BLOCK_K)
     m = (tl.program_id(0) // tiles_k).to(tl.int64)
@@ -37,7 +44,7 @@ def _swiglu_kernel(gate_up_ptr: Pointer, out_ptr: Pointer, K: Index, BLOCK_K: tl
 
     gate = tl.load(gate_up_ptr + 2 * m * K + k, mask=k < K, other=0.0).to(tl.float32)
     up = tl.load(gate_up_ptr + (2 * m + 1) * K + k, mask=k < K, other=0.0).to(tl.float32)
-    tl.store(out_ptr + m * K + k, gate * tl.sigmoid(gate) * up, mask=k < K)
+    tl.store(out_ptr + m * K + k, gate * sigmoid_of(gate) * up, mask=k < K)
 
 
 @jit
@@ -56,7 +63,7 @@ def _swiglu_backward_kernel(
     grad = tl.load(grad_ptr + m * K + k, mask=k < K, other=0.0).to(tl.float32)
     gate = tl.load(gate_up_ptr + gate_offset, mask=k < K, other=0.0).to(tl.float32)
     up = tl.load(gate_up_ptr + up_offset, mask=k < K, other=0.0).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
+    sigmoid = sigmoid_of(gate)
     silu = gate * sigmoid
     tl.store(grad_gate_up_ptr + gate_offset, grad * up * (sigmoid + silu * (1 - sigmoid)), mask=k < K)
     tl.store(grad_gate_up_ptr + up_offset, grad * silu, mask=k < K)

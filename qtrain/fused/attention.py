@@ -23,17 +23,26 @@ _FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPB
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, *_FLASH_FIRST]
 
 
-class Rotate(torch.autograd.Function):
+class SplitAndRotate(torch.autograd.Function):
+    """Takes q, k and v apart, into memory of their own: a view would keep all of `qkv` until the backward pass."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        ctx.shape, ctx.heads = qkv.shape, heads
         ctx.save_for_backward(cos, sin)
-        return rope(x, cos, sin)
+        q, k, v = qkv.split(heads, dim=2)
+        return *(rope(x, cos, sin, x.new_empty(x.shape)) for x in (q, k)), v.new_empty(v.shape).copy_(v)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor, None, None, None]:
         cos, sin = ctx.saved_tensors
-        return rope(grad, cos, sin, inverse=True), None, None
+        grad = grad_q.new_empty(ctx.shape)
+        q_part, k_part, v_part = grad.split(ctx.heads, dim=2)
+        rope(grad_q, cos, sin, q_part, inverse=True)
+        rope(grad_k, cos, sin, k_part, inverse=True)
+        v_part.copy_(grad_v)
+        return grad, None, None, None
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None) -> Tensor:

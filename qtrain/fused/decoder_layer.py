@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qtrain.fused.attention import Rotate, attend
+from qtrain.fused.attention import SplitAndRotate, attend
 from qtrain.fused.documents import Documents
 from qtrain.fused.eight_bit import project_in_8_bits
 from qtrain.fused.members import has_hooks, obstacle_to_fusing
@@ -51,15 +51,16 @@ def _attention(layer: Any, documents: Documents, cos: Tensor, sin: Tensor, hidde
     block, config = layer.self_attn, layer.self_attn.config
     heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
     qkv, hidden = _project(layer, {"qkv": [block.q_proj, block.k_proj, block.v_proj]}, hidden, layer.input_layernorm)
-    q, k, v = qkv.unflatten(-1, (-1, block.head_dim)).split(heads, dim=2)
+    qkv = qkv.unflatten(-1, (-1, block.head_dim))
     if hasattr(block, "q_norm"):  # Qwen3
+        q, k, v = qkv.split(heads, dim=2)
         q, k = add_and_norm(block.q_norm, q)[0].to(v.dtype), add_and_norm(block.k_norm, k)[0].to(v.dtype)
+        qkv = torch.cat([q, k, v], dim=2)
+    q, k, v = SplitAndRotate.apply(qkv, heads, cos, sin)
+    del qkv
 
     # Qwen sets a window layer by layer, Mistral for the whole model.
     window = config.sliding_window if config.model_type == "mistral" else getattr(block, "sliding_window", None)
-    # A view of v would keep the unrotated q and k alive until the backward pass.
-    q, k, v = Rotate.apply(q, cos, sin), Rotate.apply(k, cos, sin), v.contiguous()
-    del qkv
     out = attend(q, k, v, documents, block.scaling, window)
     return hidden, _project(layer, {"o": [block.o_proj]}, out.flatten(2))[0]
 

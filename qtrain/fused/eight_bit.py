@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from qtrain.fused.branch import beside
 from qtrain.fused.calibration import Calibration
 from qtrain.fused.group import Group
 from qtrain.fused.lora import Operand, StackedLora
@@ -65,10 +66,13 @@ class _Product(NamedTuple):
     def scheme(self, device: torch.device, sample: Callable[[], Tensor]) -> Scheme:
         return self.calibration.input_scheme(self.codes, self.group.formats[0].in_features, device, sample)
 
-    def forward(self, x: Operand, tensors: Sequence[Tensor], backward_only: bool) -> tuple[Tensor, list[Any]]:
+    def forward(
+        self, x: Operand, tensors: Sequence[Tensor], scheme: Scheme, backward_only: bool
+    ) -> tuple[Tensor, list[Any]]:
         """Return the output, and what `backward` needs. Given `x` in 16 bits, LoRA reads it in 16."""
         group = self.group
         bias, factors, stored = group.split(tensors[self.tensors])
+        weight = None if backward_only else self._start_weight(stored, scheme, backward=False)
         low_rank = None
         saved: list[Any] = [None] * 8
         if group.terms:
@@ -77,12 +81,11 @@ class _Product(NamedTuple):
             forms = (None, x.codes, x.scales, x.kept) if isinstance(x, Rotated) else (x, None, None, None)
             saved = [*forms, low_rank[0], lora.A, lora.B, lora.seeds]
 
-        if backward_only:
+        if weight is None:
             rows = x.codes if isinstance(x, Rotated) else x
             return rows.new_zeros((), dtype=self.dtype).expand(len(rows), group.out_features), [*saved, *stored]
-        rotated = x if isinstance(x, Rotated) else cast(x, self.scheme(x.device, lambda: x))
-        weight = self.calibration.cast_weight(group.weights(stored), rotated.scheme, self.dtype, backward=False)
-        return multiply(rotated, weight, self.dtype, low_rank, bias), [*saved, *stored]
+        rotated = x if isinstance(x, Rotated) else cast(x, scheme)
+        return multiply(rotated, weight(), self.dtype, low_rank, bias), [*saved, *stored]
 
     def backward(
         self, grad: Operand, saved: Sequence[Any], scheme: Scheme, x_needs_grad: bool, bias_needs_grad: bool
@@ -90,22 +93,25 @@ class _Product(NamedTuple):
         """Return the gradients of `x` and of the tensors."""
         group = self.group
         x, codes, scales, kept, down, A, B, seeds, *stored = saved
+        weight = self._start_weight(stored, Scheme(self.codes), backward=True) if x_needs_grad else None
         lora, grad_factors, grad_x = StackedLora(group.terms, A, B, seeds), [], None
         if group.terms:
             grad_down = lora.grad_down(grad)
-            grad_factors = lora.grad_factors(
-                Rotated(codes, scales, kept, scheme) if x is None else x, down, grad, grad_down
-            )
+            grad_A = lora.grad_A(Rotated(codes, scales, kept, scheme) if x is None else x, grad_down)
+            grad_factors = lora.grad_factors(grad_A, lora.grad_Bs(down, grad))
 
-        if x_needs_grad:
+        if weight is not None:
             rotated = grad if isinstance(grad, Rotated) else cast(grad, Scheme(self.codes))
-            weight = self.calibration.cast_weight(group.weights(stored), rotated.scheme, self.dtype, backward=True)
             low_rank = (grad_down, A.T) if group.terms and not group.has_dropout else None
-            grad_x = multiply(rotated, weight, self.dtype, low_rank)
+            grad_x = multiply(rotated, weight(), self.dtype, low_rank)
             if group.has_dropout:
                 lora.add_masked_grad_x(grad_x, grad_down)
         grad_bias = grad.sum(0) if bias_needs_grad and isinstance(grad, Tensor) else None
         return grad_x, [grad_bias, *grad_factors, *[None] * len(stored)]
+
+    def _start_weight(self, stored: Sequence[Tensor], scheme: Scheme, backward: bool) -> Callable[[], Rotated]:
+        weights = self.group.weights(stored)
+        return beside(stored[0].device, lambda: self.calibration.cast_weight(weights, scheme, self.dtype, backward))
 
 
 class _Block(torch.autograd.Function):
@@ -132,14 +138,14 @@ class _Block(torch.autograd.Function):
             ctx.schemes = [scheme := first.scheme(x.device, lambda: rms_norm(*arguments)[0])]
             has_dropout = first.group.has_dropout
             source, stream, inv_rms = rms_norm(*arguments) if has_dropout else norm_and_cast(*arguments, scheme)
-        out, saved = first.forward(source, tensors, backward_only and last is first)
+        out, saved = first.forward(source, tensors, ctx.schemes[0], backward_only and last is first)
         ctx.first_count = len(saved)
 
         if last is not first:
             gate_up = out
             ctx.schemes.append(scheme := last.scheme(x.device, functools.partial(swiglu, gate_up)))
             source = swiglu(gate_up) if last.group.has_dropout else swiglu_and_cast(gate_up, scheme)
-            out, saved_by_last = last.forward(source, tensors, backward_only)
+            out, saved_by_last = last.forward(source, tensors, scheme, backward_only)
             saved += saved_by_last
 
         ctx.products = products

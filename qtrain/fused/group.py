@@ -32,6 +32,10 @@ class Group(NamedTuple):
         return sum(form.out_features for form in self.formats)
 
     @property
+    def rank(self) -> int:
+        return self.terms[-1].ranks.stop if self.terms else 0
+
+    @property
     def has_dropout(self) -> bool:
         return any(term.dropout for term in self.terms)
 

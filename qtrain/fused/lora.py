@@ -71,17 +71,19 @@ class StackedLora(NamedTuple):
             lora_dropout.add_grad_x(grad_x, grad_down[:, ranks], self.A[ranks], *mask)
         return grad_x
 
-    def grad_factors(self, x: Operand, down: Tensor, grad: Operand, grad_down: Tensor) -> list[Tensor]:
-        """In float32, in the order of `factors`."""
+    def grad_A(self, x: Operand, grad_down: Tensor) -> Tensor:
         if self.seeds is None:
-            stacked = outer(grad_down, x, self.A.shape[1]) if isinstance(x, Rotated) else (grad_down.T @ x).float()
-            grad_As = [stacked[term.ranks] for term in self.terms]
-        else:
-            assert isinstance(x, Tensor)
-            grad_As = [lora_dropout.grad_A(x, grad_down[:, ranks], *mask) for ranks, mask in self._masks()]
+            return outer(grad_down, x, self.A.shape[1]) if isinstance(x, Rotated) else (grad_down.T @ x).float()
+        assert isinstance(x, Tensor)
+        return torch.cat([lora_dropout.grad_A(x, grad_down[:, ranks], *mask) for ranks, mask in self._masks()])
+
+    def grad_Bs(self, down: Tensor, grad: Operand) -> list[Tensor]:
         grad_B = outer(down, grad, len(self.B)).T if isinstance(grad, Rotated) else (grad.T @ down).float()
-        grad_Bs = [grad_B[term.outputs, term.ranks] * term.scale for term in self.terms]
-        return [grad_factor for pair in zip(grad_As, grad_Bs, strict=True) for grad_factor in pair]
+        return [grad_B[term.outputs, term.ranks] * term.scale for term in self.terms]
+
+    def grad_factors(self, grad_A: Tensor, grad_Bs: Sequence[Tensor]) -> list[Tensor]:
+        """In the order of `factors`."""
+        return [part for term, grad_B in zip(self.terms, grad_Bs, strict=True) for part in (grad_A[term.ranks], grad_B)]
 
     def _masks(self) -> Iterator[tuple[slice, tuple[Tensor, float]]]:
         assert self.seeds is not None

@@ -1,6 +1,6 @@
 """A group of projections as one product in the model's dtype, with a hand-written backward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from qtrain.formats.base import decode_transposed
+from qtrain.fused.branch import beside
 from qtrain.fused.group import Group
 from qtrain.fused.lora import StackedLora
 from qtrain.fused.members import obstacle_to_fusing
 from qtrain.layers.product import compute_dtype_of
 from qtrain_kernels.swiglu import swiglu, swiglu_backward
+from qtrain_kernels.swiglu_lora import HIGHEST_RANK, swiglu_and_down, swiglu_and_down_backward
 
 
 def project(x: Tensor, members: Sequence[nn.Module], gated: bool = False, backward_only: bool = False) -> Tensor:
@@ -40,23 +42,22 @@ class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: Group, gated: bool, backward_only: bool, source: Tensor, *tensors: Tensor) -> Tensor:
         bias, factors, stored = group.split(tensors)
-        x = swiglu(source) if gated else source
         ctx.group, ctx.gated = group, gated
+        transposed = None if backward_only else _start_decoding(group, stored, source, _spare_rows(group))
         if group.terms:
-            lora = StackedLora.stack(group.terms, factors, group.out_features, x.dtype)
-            down = lora.down(x)
+            lora = StackedLora.stack(group.terms, factors, group.out_features, source.dtype)
+            if gated and _fits_in_swiglu(group) and _FUSE[0]:
+                x, down = swiglu_and_down(source, lora.A)
+            else:
+                down = lora.down(x := swiglu(source) if gated else source)
             ctx.save_for_backward(source, down, lora.A, lora.B, lora.seeds, *stored)
         else:
+            x = swiglu(source) if gated else source
             ctx.save_for_backward(source if gated else None, None, None, None, None, *stored)
-        if backward_only:
-            return x.new_zeros(()).expand(len(x), group.out_features)
 
-        transposed = decode_transposed(group.weights(stored), x.dtype)
-        if not group.terms:
-            return F.linear(x, transposed.T, bias)
-        # LoRA's term comes first. The large product then adds it to its float32 sums, which spares a pass over the
-        # output and keeps a small update from rounding away against an already rounded result.
-        return F.linear(down, lora.B, bias).addmm_(x, transposed)
+        if transposed is None:
+            return x.new_zeros(()).expand(len(x), group.out_features)
+        return _adapted_product(x, transposed(), down, lora.B, bias) if group.terms else F.linear(x, transposed().T, bias)
 
     @staticmethod
     @once_differentiable
@@ -64,19 +65,54 @@ class _Projection(torch.autograd.Function):
         group: Group = ctx.group
         source, down, A, B, seeds, *stored = ctx.saved_tensors
         source_needs_grad, bias_needs_grad = ctx.needs_input_grad[3:5]
-        lora = StackedLora(group.terms, A, B, seeds)
-        grad_down = lora.grad_down(grad) if group.terms else grad
+        transposed = _start_decoding(group, stored, grad) if source_needs_grad else None
+        grad_source, grad_factors = None, []
+        if group.terms:
+            lora = StackedLora(group.terms, A, B, seeds)
+            grad_down, grad_Bs = lora.grad_down(grad), lora.grad_Bs(down, grad)
+            if transposed is None:
+                grad_A = lora.grad_A(swiglu(source) if ctx.gated else source, grad_down)
+            elif not ctx.gated:
+                grad_A, grad_source = lora.grad_A(source, grad_down), lora.grad_x(grad_down, grad, transposed().T)
+            elif _fits_in_swiglu(group) and _FUSE[1]:
+                grad_source, grad_A = swiglu_and_down_backward(grad @ transposed().T, grad_down, source, A)
+            else:
+                grad_source, x = swiglu_backward(lora.grad_x(grad_down, grad, transposed().T), source)
+                grad_A = lora.grad_A(x, grad_down)
+            grad_factors = lora.grad_factors(grad_A, grad_Bs)
+        elif transposed is not None:
+            grad_x = grad @ transposed().T
+            grad_source = swiglu_backward(grad_x, source)[0] if ctx.gated else grad_x
 
-        x, grad_source = source, None
-        if source_needs_grad:
-            base = decode_transposed(group.weights(stored), grad.dtype).T
-            grad_source = lora.grad_x(grad_down, grad, base) if group.terms else grad @ base
-            del base
-            if ctx.gated:
-                grad_source, x = swiglu_backward(grad_source, source)
-        elif ctx.gated:
-            x = swiglu(source)
-
-        grad_factors = lora.grad_factors(x, down, grad, grad_down) if group.terms else []
         grad_bias = grad.sum(0) if bias_needs_grad else None
         return None, None, None, grad_source, grad_bias, *grad_factors, *[None] * len(stored)
+
+
+_FUSE = [True, True, 1]
+
+
+def _start_decoding(group: Group, stored: Sequence[Tensor], like: Tensor, spare_rows: int = 0) -> Callable[[], Tensor]:
+    return beside(like.device, lambda: decode_transposed(group.weights(stored), like.dtype, spare_rows))
+
+
+def _fits_in_swiglu(group: Group) -> bool:
+    return not group.has_dropout and group.rank <= HIGHEST_RANK
+
+
+def _spare_rows(group: Group) -> int:
+    """Where the output is wider than the input, LoRA's term becomes part of the large product: copying the input
+    beside `down` costs less than writing the output twice."""
+    K = group.formats[0].in_features
+    if not group.terms or group.out_features <= K * _FUSE[2]:
+        return 0
+    return group.rank + -(K + group.rank) % 64  # cuBLAS is 5% slower on a ragged sum
+
+
+def _adapted_product(x: Tensor, transposed: Tensor, down: Tensor, B: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ W.T + down @ B.T + bias`. Either way LoRA's term joins the float32 sums: a small update would round away
+    against a result that was already rounded."""
+    if not len(spare := transposed[x.shape[1] :]):
+        return F.linear(down, B, bias).addmm_(x, transposed)
+    margin = (0, len(spare) - B.shape[1])
+    spare.copy_(F.pad(B, margin).T)
+    return F.linear(torch.cat([x, F.pad(down, margin)], dim=1), transposed.T, bias)

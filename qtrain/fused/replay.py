@@ -1,7 +1,7 @@
 """Records a forward and backward pass as a CUDA graph, and replays it: a short pass otherwise waits on Python."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,7 +54,6 @@ class Replay:
         for parameter, gradient in zip(trained, self.gradients.split(sizes), strict=True):
             parameter.grad = gradient.view(parameter.shape)
 
-        self._stream = torch.cuda.Stream(self.gradients.device) if self.gradients.is_cuda else None
         self._capacity = 0  # of documents; 0 while every row has been a single one, which cuDNN attends to faster
         self._inputs: dict[str, Tensor] = {}
         self._replay: Callable[[], Tensor] | None = None
@@ -76,7 +75,7 @@ class Replay:
 
         if self._replay is None:
             self._inputs = {name: tensor.to(self.gradients.device, copy=True) for name, tensor in inputs.items()}
-            loss, self._replay = run_and_record(self._pass, self._stream)
+            loss, self._replay = run_and_record(self._pass, self.gradients.device)
             return loss
         for name, tensor in inputs.items():
             self._inputs[name].copy_(tensor, non_blocking=True)
@@ -95,9 +94,16 @@ class Replay:
         return loss.detach()
 
 
-def run_and_record(work: Callable[[], Tensor], stream: Any) -> tuple[Tensor, Callable[[], Tensor]]:
+@functools.cache
+def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+    """Only one, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device, priority=-1)  # or its small kernels would queue behind a branch's large ones
+
+
+def run_and_record(work: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Callable[[], Tensor]]:
     """Return one call's result, and a function that repeats it. That call does whatever a graph cannot hold:
     compiling, planning and calibrating."""
+    stream = _recording_stream(device)
     torch.cuda.empty_cache()  # each stream has its own cached blocks
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

@@ -117,7 +117,8 @@ def test_backward_twice_gives_the_same_gradients(any_device, tmp_path):
 )
 def test_16_bits_are_no_worse_than_the_plain_path(family, dtype, autocast, device, tmp_path):
     model, dense = with_adapters(*twins(tmp_path, family, device=device, dtype=dtype))
-    ids = random_ids(2, 256 if device.type == "cuda" else 24)  # a round length takes cuDNN's attention
+    # With two rows, chance alone moves the ratio between 0.6 and 1.4. A round length takes cuDNN's attention.
+    ids = random_ids(16, 256 if device.type == "cuda" else 24)
     exact, errors = joined(loss_and_gradients(dense, input_ids=ids)[1]), []
     scale = 1024 if dtype == torch.float16 else 1  # as in any float16 training; otherwise underflow is what is compared
     for prepare in (lambda model: model, qtrain.optimize):

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import qtrain_kernels
-from qtrain_kernels import cross_entropy, grouped_int, lora_dropout, rms_norm, rope, swiglu
+from qtrain_kernels import cross_entropy, grouped_int, lora_dropout, rms_norm, rope, swiglu, swiglu_lora
 from qtrain_kernels.eight_bit import cast, decode, gemm, norm, outer
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
 
@@ -39,9 +39,12 @@ def call_every_launcher(dtype):
     for rows, branch in [(x, x), (tall, None)]:
         rms_norm.rms_norm_triton(rows, branch, rows[0], 1e-5, dtype)
         rms_norm.rms_norm_backward_triton(rows, branch, rows, rows[0], torch.zeros(64))
-    rope.rope_triton(x.view(1, 64, 32, 128), tall[None], tall[None], inverse=True)
+    heads = x.view(1, 64, 32, 128)
+    rope.rope_triton(heads, tall[None], tall[None], heads, inverse=True)
     swiglu.swiglu_triton(x)
     swiglu.swiglu_backward_triton(x[:, :2048], x)
+    swiglu_lora.swiglu_and_down_triton(x, x[:, :2048])
+    swiglu_lora.swiglu_and_down_backward_triton(x[:, :2048], x[:, :64], x, x[:, :2048])
     cross_entropy.cross_entropy_triton(x.view(2, -1), torch.zeros(2, dtype=torch.int64))
 
     mask, A, down = (torch.zeros(1, dtype=torch.int32), 0.1), x[:32], x[:, :32]

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.decode import TileDecoder
-from qtrain_kernels.eight_bit.cast import Scheme, hadamard, rotate, store_codes, without_kept
+from qtrain_kernels.eight_bit.cast import ORDER, Scheme, hadamard, run_columns, store_codes
 from qtrain_kernels.runtime import Index, Pointer, ceil_div, jit, launch, tl
 
-_BLOCK_ROWS, _BLOCK_COLUMNS, _WARPS = 64, 128, 4
+_BLOCK_ROWS, _TILES, _WARPS, _STAGES = 64, 8, 4, 3
 
 
 @jit
@@ -30,22 +30,27 @@ def _decode_and_cast_kernel(
     OPTIONS: tl.constexpr,
     BACKWARD: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
+    TILES: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    first_row = tl.program_id(1) * BLOCK_ROWS
-    row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
-    scale = tl.load(scales_ptr + row, mask=row < rows, other=1.0)
+    first = tl.program_id(0) * 64
+    column = first + tl.arange(0, 64)
+    # A zero row of H drops a column, for less than masking every tile would cost.
+    is_used = column < columns
+    if is_kept_ptr is not None:
+        is_used &= tl.load(is_kept_ptr + column, mask=is_used, other=0) == 0
+    rotation = tl.load(hadamard_ptr + run_columns(0, 64), mask=is_used[:, None], other=0.0)
 
-    for run in tl.static_range(BLOCK_COLUMNS // 64):
-        # A run past the end repeats the last one, since a tile decoder may assume that its tile starts inside.
-        first = tl.minimum(tl.program_id(0) * (BLOCK_COLUMNS // 64) + run, (columns - 1) // 64) * 64
-        column = first + tl.arange(0, 64)[None, :]
+    start = tl.program_id(1) * TILES * BLOCK_ROWS
+    for first_row in tl.range(start, tl.minimum(start + TILES * BLOCK_ROWS, rows), BLOCK_ROWS, num_stages=STAGES):
+        row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+        scale = tl.load(scales_ptr + row, mask=row < rows, other=1.0)
         if BACKWARD:
             tile = DECODE_TILE(tensors, first_row, first, rows, columns, OPTIONS, BLOCK_ROWS, 64)
         else:
             tile = tl.trans(DECODE_TILE(tensors, first, first_row, columns, rows, OPTIONS, 64, BLOCK_ROWS))
-        tile = without_kept(tl.where(column < columns, tile, 0.0), is_kept_ptr, column, columns)
-        store_codes(codes_ptr + row.to(tl.int64) * stride + column, rotate(tile, hadamard_ptr), scale, row < rows)
+        rotated = tl.dot(tile.to(rotation.dtype), rotation)
+        store_codes(codes_ptr + row.to(tl.int64) * stride + column[None, :], rotated, scale, row < rows)
 
 
 def decode_and_cast_tiles(
@@ -60,7 +65,7 @@ def decode_and_cast_tiles(
     """Fill `codes`, which may be a slice of a group's, with rows of `columns` values rounded to `dtype` on the way."""
     launch(
         _decode_and_cast_kernel,
-        (ceil_div(columns, _BLOCK_COLUMNS), ceil_div(len(codes), _BLOCK_ROWS)),
+        (ceil_div(columns, ORDER), ceil_div(len(codes), _TILES * _BLOCK_ROWS)),
         codes,
         codes.stride(0),
         scales,
@@ -73,6 +78,7 @@ def decode_and_cast_tiles(
         OPTIONS=decoder.options,
         BACKWARD=backward,
         BLOCK_ROWS=_BLOCK_ROWS,
-        BLOCK_COLUMNS=_BLOCK_COLUMNS,
+        TILES=_TILES,
+        STAGES=_STAGES,
         num_warps=_WARPS,
     )

@@ -15,6 +15,7 @@ from torch import Tensor
 from qtrain_kernels.eight_bit.cast import Rotated
 from qtrain_kernels.runtime import Block, Card, Index, Pointer, card_of, ceil_div, describe, dispatch, jit, launch, tl
 
+_NARROW = 48
 LowRank = tuple[Tensor, Tensor]
 
 
@@ -135,13 +136,13 @@ class _Tiling(NamedTuple):
 def _tiling(M: int, N: int, dtype: torch.dtype, card: Card) -> _Tiling:
     if N <= 64:  # LoRA's factors: bound by reading x, so every processor needs rows
         block_n = 32 if N <= 32 else 64
-        return _Tiling(64, block_n, 256, 4, 3) if 32 * card.processors <= M else _Tiling(16, block_n, 512, 4, 3)
+        return _Tiling(64, block_n, 256, 4, 6 if card.has_descriptors else 3) if 32 * card.processors <= M else _Tiling(16, block_n, 512, 4, 3)
     if dtype == torch.float32:  # its last products run without tensor cores, in registers
         return _Tiling(64, 64, 128, 4, 3)
     if not card.has_descriptors:
         return _Tiling(128, 128, 128, 8, 3)
     if ceil_div(M, 128) * ceil_div(N, 256) < card.processors:
-        return _Tiling(128, 128, 128, 4, 3)
+        return _Tiling(64, 128, 128, 4, 4)
     return _Tiling(128, 256, 128, 8, 3, 1, True)
 
 
@@ -186,7 +187,7 @@ def multiply_triton(
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
-        BLOCK_R=16 if rank <= 16 else 32 if rank <= 32 else 64,
+        BLOCK_R=16 if rank <= _NARROW else 32 if rank <= 32 else 64,
         BAND=tiling.band,
         FLATTEN=tiling.flatten,
         num_warps=tiling.num_warps,

@@ -15,6 +15,7 @@ from qtrain_kernels.eight_bit.cast import Rotated, rotate_reference
 from qtrain_kernels.runtime import Index, Pointer, card_of, ceil_div, dispatch, jit, launch, tl
 
 _BLOCK_M, _BLOCK_K, _WARPS, _STAGES, _PROGRAMS, _BLOCK_R = 64, 256, 4, 3, 2, 32
+_PAIRS = 1
 
 
 def outer(thin: Tensor, x: Rotated, width: int) -> Tensor:
@@ -60,6 +61,43 @@ def _outer_kernel(
     tl.store(parts_ptr + (part * R + r[:, None]) * K + k, sums, mask=(r[:, None] < R) & (k < K))
 
 
+@jit
+def _outer_pairs_kernel(
+    thin_ptr: Pointer,
+    pairs_ptr: Pointer,
+    scales_ptr: Pointer,
+    parts_ptr: Pointer,
+    M: Index,
+    K: Index,
+    R: Index,
+    steps: Index,
+    IS_FLOAT32: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+) -> None:
+    pair = tl.program_id(0) * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)
+    r = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
+    part = tl.program_id(2)
+    DTYPE: tl.constexpr = tl.float32 if IS_FLOAT32 else tl.bfloat16
+    CODE: tl.constexpr = pairs_ptr.dtype.element_ty
+    pairs_ptr = pairs_ptr.to(tl.pointer_type(tl.int16))
+    width = tl.multiple_of(K // 2, 32)
+
+    even = tl.zeros((BLOCK_K // 2, BLOCK_R), tl.float32)
+    odd = tl.zeros((BLOCK_K // 2, BLOCK_R), tl.float32)
+    for step in range(steps):
+        m = (part * steps + step).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+        thin = tl.load(thin_ptr + m[:, None] * R + r, mask=(m[:, None] < M) & (r < R), other=0.0).to(tl.float32)
+        thin = (thin * tl.load(scales_ptr + m, mask=m < M, other=0.0)[:, None]).to(DTYPE)
+        pairs = tl.load(pairs_ptr + m[None, :] * width + pair[:, None], mask=(m[None, :] < M) & (pair[:, None] < width), other=0)
+        even = tl.dot(pairs.to(tl.int8).to(CODE, bitcast=True).to(DTYPE), thin, even, input_precision="ieee")
+        odd = tl.dot((pairs >> 8).to(tl.int8).to(CODE, bitcast=True).to(DTYPE), thin, odd, input_precision="ieee")
+    parts_ptr += (part * R + r) * K + 2 * pair[:, None]
+    tl.store(parts_ptr, even, mask=(r < R) & (pair[:, None] < width))
+    tl.store(parts_ptr + 1, odd, mask=(r < R) & (pair[:, None] < width))
+
+
 def outer_of_codes_triton(thin: Tensor, x: Rotated) -> Tensor:
     (M, K), R = x.codes.shape, thin.shape[1]
     is_float32 = thin.dtype == torch.float32
@@ -69,7 +107,7 @@ def outer_of_codes_triton(thin: Tensor, x: Rotated) -> Tensor:
     wanted = _PROGRAMS * card_of(thin.device).processors // (tiles[0] * tiles[1])
     parts = thin.new_empty(max(1, min(wanted, M // 256)), R, K, dtype=torch.float32)
     launch(
-        _outer_kernel,
+        _outer_pairs_kernel if _PAIRS else _outer_kernel,
         (*tiles, len(parts)),
         thin.contiguous(),
         x.codes,

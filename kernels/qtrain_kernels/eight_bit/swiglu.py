@@ -21,7 +21,9 @@ from qtrain_kernels.eight_bit.cast import (
     store_codes,
 )
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, launch, tl
-from qtrain_kernels.swiglu import swiglu_backward_reference, swiglu_backward_triton, swiglu_reference
+from qtrain_kernels.swiglu import sigmoid_of, swiglu_backward_reference, swiglu_backward_triton, swiglu_reference
+
+_KNOBS = (132, 2)
 
 
 def swiglu_and_cast_reference(gate_up: Tensor, scheme: Scheme) -> Rotated:
@@ -37,7 +39,7 @@ def swiglu_backward_and_cast_reference(grad: Tensor, gate_up: Tensor, scheme: Sc
 def _read_activation(gate_up_ptr: Pointer, m: Index, k: Block, K: Index) -> Block:
     gate = tl.load(gate_up_ptr + 2 * m * K + k, mask=k < K, other=0.0).to(tl.float32)
     up = tl.load(gate_up_ptr + (2 * m + 1) * K + k, mask=k < K, other=0.0).to(tl.float32)
-    return gate * tl.sigmoid(gate) * up
+    return gate * sigmoid_of(gate) * up
 
 
 @jit
@@ -47,24 +49,28 @@ def _swiglu_backward_and_cast_kernel(
     codes_ptr: Pointer,
     scales_ptr: Pointer,
     hadamard_ptr: Pointer,
+    M: Index,
     K: Index,
     RUNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    m, k = tl.program_id(0).to(tl.int64), run_columns(0, RUNS)
-    gate_offset, up_offset = 2 * m * K + k, (2 * m + 1) * K + k
+    k = run_columns(0, RUNS)
+    for row in tl.range(tl.program_id(0), M, tl.num_programs(0), num_stages=STAGES):
+        m = tl.cast(row, tl.int64)
+        gate_offset, up_offset = 2 * m * K + k, (2 * m + 1) * K + k
 
-    grad = tl.load(grad_ptr + m * K + k, mask=k < K, other=0.0).to(tl.float32)
-    gate = tl.load(gate_up_ptr + gate_offset, mask=k < K, other=0.0).to(tl.float32)
-    up = tl.load(gate_up_ptr + up_offset, mask=k < K, other=0.0).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
-    silu = gate * sigmoid
-    grad_gate = rotate(grad * up * (sigmoid + silu * (1 - sigmoid)), hadamard_ptr)
-    grad_up = rotate(grad * silu, hadamard_ptr)
+        grad = tl.load(grad_ptr + m * K + k, mask=k < K, other=0.0).to(tl.float32)
+        gate = tl.load(gate_up_ptr + gate_offset, mask=k < K, other=0.0).to(tl.float32)
+        up = tl.load(gate_up_ptr + up_offset, mask=k < K, other=0.0).to(tl.float32)
+        sigmoid = sigmoid_of(gate)
+        silu = gate * sigmoid
+        grad_gate = rotate(grad * up * (sigmoid + silu * (1 - sigmoid)), hadamard_ptr)
+        grad_up = rotate(grad * silu, hadamard_ptr)
 
-    scale = scale_of(tl.maximum(peak_bits(grad_gate), peak_bits(grad_up)), codes_ptr)
-    tl.store(scales_ptr + m, scale)
-    store_codes(codes_ptr + gate_offset, grad_gate, scale, k < K)
-    store_codes(codes_ptr + up_offset, grad_up, scale, k < K)
+        scale = scale_of(tl.maximum(peak_bits(grad_gate), peak_bits(grad_up)), codes_ptr)
+        tl.store(scales_ptr + m, scale)
+        store_codes(codes_ptr + gate_offset, grad_gate, scale, k < K)
+        store_codes(codes_ptr + up_offset, grad_up, scale, k < K)
 
 
 def swiglu_and_cast_triton(gate_up: Tensor, scheme: Scheme) -> Rotated:
@@ -80,7 +86,7 @@ def swiglu_backward_and_cast_triton(grad: Tensor, gate_up: Tensor, scheme: Schem
     out, tiling = Rotated.empty(grad, 2 * K, scheme, grad.dtype), row_tiling(K)
     tiling["num_warps"] *= 2  # it holds two tiles
     tensors = (grad.contiguous(), gate_up.contiguous(), out.codes, out.scales, hadamard(grad.device, gate_up.dtype))
-    launch(_swiglu_backward_and_cast_kernel, (M,), *tensors, K, **tiling)
+    launch(_swiglu_backward_and_cast_kernel, (min(M, _KNOBS[0]),), *tensors, M, K, STAGES=_KNOBS[1], **tiling)
     return out
 
 

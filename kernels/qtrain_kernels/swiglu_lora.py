@@ -1,0 +1,131 @@
+"""SwiGLU together with the adapter that reads its result, which spares three passes over the widest activation.
+
+    forward     activation = swiglu(gate_up)               down = activation @ A.T
+    backward    grad_activation = grad + grad_down @ A     grad_A = grad_down.T @ activation
+
+`A` is `[R, K]`. Each program sums a stretch of the long axis, and the parts are added afterwards, in a fixed order.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.swiglu import sigmoid_of, swiglu_backward_reference, swiglu_reference
+
+HIGHEST_RANK = 64
+_FORWARD = (64, 64, 1024, 4, 3)
+_BACKWARD = (32, 128, 512, 4, 3)
+
+
+def swiglu_and_down_reference(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
+    activation = swiglu_reference(gate_up)
+    return activation, activation @ A.T
+
+
+def swiglu_and_down_backward_reference(
+    grad: Tensor, grad_down: Tensor, gate_up: Tensor, A: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the gradient of `gate_up`, and in float32 that of `A`."""
+    grad_gate_up, activation = swiglu_backward_reference(grad.float().addmm(grad_down.float(), A.float()), gate_up)
+    return grad_gate_up, grad_down.float().T @ activation.to(gate_up.dtype).float()
+
+
+@jit
+def _swiglu_and_down_kernel(
+    gate_up_ptr: Pointer,
+    A_ptr: Pointer,
+    activation_ptr: Pointer,
+    parts_ptr: Pointer,
+    M: Index,
+    K: Index,
+    R: Index,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    STRETCH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    m, part = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], tl.program_id(1)
+    r = tl.arange(0, BLOCK_R)[None, :]
+
+    down = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+    for first_k in tl.range(part * STRETCH, tl.minimum((part + 1) * STRETCH, K), BLOCK_K, num_stages=STAGES):
+        k = first_k + tl.arange(0, BLOCK_K)
+        inside = (m < M) & (k[None, :] < K)
+        gate = tl.load(gate_up_ptr + 2 * m * K + k[None, :], mask=inside, other=0.0).to(tl.float32)
+        up = tl.load(gate_up_ptr + (2 * m + 1) * K + k[None, :], mask=inside, other=0.0).to(tl.float32)
+        activation = (gate * sigmoid_of(gate) * up).to(activation_ptr.dtype.element_ty)
+        tl.store(activation_ptr + m * K + k[None, :], activation, mask=inside)
+        A = tl.load(A_ptr + r * K + k[:, None], mask=(r < R) & (k[:, None] < K), other=0.0)
+        down = tl.dot(activation, A, down, input_precision="ieee")
+    tl.store(parts_ptr + (part * M + m) * R + r, down, mask=(m < M) & (r < R))
+
+
+@jit
+def _swiglu_and_down_backward_kernel(
+    grad_ptr: Pointer,
+    grad_down_ptr: Pointer,
+    gate_up_ptr: Pointer,
+    A_ptr: Pointer,
+    grad_gate_up_ptr: Pointer,
+    parts_ptr: Pointer,
+    M: Index,
+    K: Index,
+    R: Index,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    STRETCH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    k, part = tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :], tl.program_id(1)
+    r = tl.arange(0, BLOCK_R)
+    A = tl.load(A_ptr + r[:, None] * K + k, mask=(r[:, None] < R) & (k < K), other=0.0)
+
+    grad_A = tl.zeros((BLOCK_R, BLOCK_K), tl.float32)
+    for first_m in tl.range(part * STRETCH, tl.minimum((part + 1) * STRETCH, M), BLOCK_M, num_stages=STAGES):
+        m = (first_m + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
+        gate_offset, up_offset, inside = 2 * m * K + k, (2 * m + 1) * K + k, (m < M) & (k < K)
+        grad_down = tl.load(grad_down_ptr + m * R + r[None, :], mask=(m < M) & (r[None, :] < R), other=0.0)
+        grad = tl.load(grad_ptr + m * K + k, mask=inside, other=0.0).to(tl.float32)
+        grad = tl.dot(grad_down, A, grad, input_precision="ieee")
+
+        gate = tl.load(gate_up_ptr + gate_offset, mask=inside, other=0.0).to(tl.float32)
+        up = tl.load(gate_up_ptr + up_offset, mask=inside, other=0.0).to(tl.float32)
+        sigmoid = sigmoid_of(gate)
+        silu = gate * sigmoid
+        tl.store(grad_gate_up_ptr + gate_offset, grad * up * (sigmoid + silu * (1 - sigmoid)), mask=inside)
+        tl.store(grad_gate_up_ptr + up_offset, grad * silu, mask=inside)
+        grad_A = tl.dot(tl.trans(grad_down), (silu * up).to(A.dtype), grad_A, input_precision="ieee")
+    tl.store(parts_ptr + (part.to(tl.int64) * R + r[:, None]) * K + k, grad_A, mask=(r[:, None] < R) & (k < K))
+
+
+def _tiling(knobs: tuple[int, ...], A: Tensor) -> dict[str, int]:
+    tiling = dict(zip(["BLOCK_M", "BLOCK_K", "STRETCH", "num_warps", "STAGES"], knobs, strict=True))
+    if A.dtype == torch.float32:  # its products run without tensor cores, in registers
+        tiling |= {"BLOCK_M": 16, "BLOCK_K": 64}
+    return tiling | {"BLOCK_R": max(16, next_power_of_2(len(A)))}
+
+
+def swiglu_and_down_triton(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
+    M, (R, K), tiling = len(gate_up), A.shape, _tiling(_FORWARD, A)
+    activation, parts = A.new_empty(M, K), A.new_empty(ceil_div(K, tiling["STRETCH"]), M, R, dtype=torch.float32)
+    tensors = (gate_up.contiguous(), A.contiguous(), activation, parts)
+    launch(_swiglu_and_down_kernel, (ceil_div(M, tiling["BLOCK_M"]), len(parts)), *tensors, M, K, R, **tiling)
+    return activation, parts.sum(0).to(A.dtype)
+
+
+def swiglu_and_down_backward_triton(
+    grad: Tensor, grad_down: Tensor, gate_up: Tensor, A: Tensor
+) -> tuple[Tensor, Tensor]:
+    M, (R, K), tiling = len(gate_up), A.shape, _tiling(_BACKWARD, A)
+    grad_gate_up, parts = A.new_empty(M, 2 * K), A.new_empty(ceil_div(M, tiling["STRETCH"]), R, K, dtype=torch.float32)
+    tensors = (*(tensor.contiguous() for tensor in (grad, grad_down, gate_up, A)), grad_gate_up, parts)
+    launch(_swiglu_and_down_backward_kernel, (ceil_div(K, tiling["BLOCK_K"]), len(parts)), *tensors, M, K, R, **tiling)
+    return grad_gate_up, parts.sum(0)
+
+
+swiglu_and_down = dispatch(swiglu_and_down_reference, swiglu_and_down_triton)
+swiglu_and_down_backward = dispatch(swiglu_and_down_backward_reference, swiglu_and_down_backward_triton)
