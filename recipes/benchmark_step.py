@@ -31,6 +31,7 @@ from transformers import LlamaConfig
 import qtrain
 from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.formats.grouped_int import round_to_nearest
+from qtrain.fused.optimize import language_model_of
 from qtrain.training.adapters import add_adapters
 from qtrain.training.data.batches import Batching, Step
 from qtrain.training.data.encoding import Example
@@ -53,8 +54,8 @@ LLAMA_8B = LlamaConfig(
 BITS, GROUP_SIZE = 4, 128
 SETTINGS = TrainSettings(dtype="bfloat16", learning_rate=1e-5)
 WARMUP, TIMED = 3, 6
-# These catch a wrong kernel. They do not measure accuracy: 32 random layers amplify any rounding.
-LEAST_COSINE = {"exact": 0.99, "int8": 0.9, "fp8": 0.5}
+# Over the first two layers. Random layers amplify any rounding, so over all 32 a wrong kernel could pass for noise.
+LEAST_COSINE = {"exact": 0.999, "int8": 0.99, "fp8": 0.9}
 
 
 def write_random_checkpoint(folder: Path) -> None:
@@ -81,17 +82,26 @@ def random_step(batch: int, length: int) -> Step:
     return Batching(length, packing=True, batch_size=batch).step([[Example(row, row >= 0)] for row in ids])
 
 
-def check_gradient(model: nn.Module, compute: str) -> None:
-    """Nothing is timed unless the fused gradient is the plain path's. Asking for a cache selects that path."""
+def cosine_with_plain_path(model: nn.Module, depth: int) -> float:
+    """Of the gradient, with the model cut to `depth` layers. Asking for a cache selects the plain path."""
     inputs, gradients = random_step(1, 256).batches[0].on(torch.device("cuda")), []
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for use_cache in (True, False):
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(**inputs, use_cache=use_cache).loss
-        gradients.append(torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)]))
-    cosine = torch.cosine_similarity(gradients[0], gradients[1], dim=0).item()
-    print(f"{compute} gradient's cosine with the plain path's: {cosine:.5f}", file=sys.stderr)
-    if not cosine > LEAST_COSINE[compute]:
+    backbone = language_model_of(model).model
+    layers, backbone.layers = backbone.layers, backbone.layers[:depth]
+    try:
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        for use_cache in (True, False):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(**inputs, use_cache=use_cache).loss
+            gradients.append(torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)]))
+    finally:
+        backbone.layers = layers
+    return torch.cosine_similarity(gradients[0], gradients[1], dim=0).item()
+
+
+def check_gradient(model: nn.Module, compute: str) -> None:
+    shallow, whole = (cosine_with_plain_path(model, depth) for depth in (2, LLAMA_8B.num_hidden_layers))
+    print(f"{compute} gradient's cosine: {shallow:.5f} over two layers, {whole:.5f} over all", file=sys.stderr)
+    if not shallow > LEAST_COSINE[compute]:
         sys.exit("the fused gradient is wrong")
 
 

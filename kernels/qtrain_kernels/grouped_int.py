@@ -21,8 +21,6 @@ from qtrain_kernels.bit_packing import unpack
 from qtrain_kernels.decode import TileDecoder, decode_tiles
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
 
-_JOINED = 1
-
 
 class GroupedCodes(NamedTuple):
     words: Tensor
@@ -50,22 +48,15 @@ def decode_reference(out: Tensor, weight: GroupedCodes) -> None:
 
 @jit
 def _load_codes(
-    words_ptr: Pointer, first_k: Index, n: Block, K: Index, N: Index, BITS: tl.constexpr, BLOCK_K: tl.constexpr, JOINED: tl.constexpr
+    words_ptr: Pointer, first_k: Index, n: Block, K: Index, N: Index, BITS: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> Block:
     if 32 % BITS == 0:
         # Each word is read once and spread over the rows that it holds.
         PER_WORD: tl.constexpr = 32 // BITS
         row = first_k // PER_WORD + tl.arange(0, BLOCK_K // PER_WORD)[:, None]
         words = tl.load(words_ptr + row.to(tl.int64) * N + n, mask=(row * PER_WORD < K) & (n < N), other=0)
-        if JOINED:
-            codes = tl.trans(words)
-            for halving in tl.static_range(4):
-                if 16 >> halving >= BITS:
-                    codes = tl.interleave(codes, codes >> (16 >> halving))
-            codes = tl.trans(codes)
-        else:
-            codes = words[:, None, :] >> (tl.arange(0, PER_WORD) * BITS)[None, :, None]
-            codes = tl.reshape(codes, (BLOCK_K, n.shape[1]))
+        codes = words[:, None, :] >> (tl.arange(0, PER_WORD) * BITS)[None, :, None]
+        codes = tl.reshape(codes, (BLOCK_K, n.shape[1]))
     else:
         k = first_k + tl.arange(0, BLOCK_K)[:, None]
         shift = k * BITS % 32
@@ -102,16 +93,16 @@ def _decode_tile(
     offset = group.to(tl.int64) * N + n
     scale = tl.load(tensors[1] + offset, mask=n < N, other=0.0).to(tl.float32)
     zero = tl.load(tensors[2] + offset, mask=n < N, other=0).to(tl.int32)
-    return (_load_codes(tensors[0], first_k, n, K, N, BITS, BLOCK_K, OPTIONS[2]) - zero).to(tl.float32) * scale
+    return (_load_codes(tensors[0], first_k, n, K, N, BITS, BLOCK_K) - zero).to(tl.float32) * scale
 
 
 def tile_decoder(weight: GroupedCodes) -> TileDecoder:
-    tensors, options = (weight.words, weight.scales, weight.zeros), (weight.bits, weight.group_size, _JOINED)
+    tensors, options = (weight.words, weight.scales, weight.zeros), (weight.bits, weight.group_size)
     # Of 18 shapes tried on an H100, this was within 1% of the best both with and without act-order.
     shape = {"block_k": 32, "block_n": 128, "num_warps": 4}
     if weight.groups is None:
         return TileDecoder(_decode_tile, tensors, options, **shape)
-    return TileDecoder(_decode_tile, (*tensors, weight.groups), (weight.bits, 0, _JOINED), **shape)
+    return TileDecoder(_decode_tile, (*tensors, weight.groups), (weight.bits, 0), **shape)
 
 
 def decode_triton(out: Tensor, weight: GroupedCodes) -> None:

@@ -1,7 +1,7 @@
 """Rotary position embedding, in transformers' layout: channel `i` pairs with channel `i + D/2`.
 
     x          [B, S, heads, D], any strides
-    cos, sin   [B or 1, S, D], whose two halves are equal
+    cos, sin   [B or 1, S, D], whose two halves are equal; with None, x is only copied
     out        x's shape: contiguous, or some of the heads of a tensor that is
 
 A rotation's transpose is its inverse, so `inverse=True` is the backward pass.
@@ -15,7 +15,9 @@ from torch import Tensor
 from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
 
 
-def rope_reference(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool = False) -> Tensor:
+def rope_reference(x: Tensor, cos: Tensor | None, sin: Tensor | None, out: Tensor, inverse: bool = False) -> Tensor:
+    if cos is None or sin is None:
+        return out.copy_(x)
     low, high = x.float().chunk(2, dim=-1)
     cos, sin = (table[:, :, None, : low.shape[-1]].float() for table in (cos, -sin if inverse else sin))
     return out.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
@@ -45,34 +47,34 @@ def _rope_kernel(
     channel = tl.arange(0, BLOCK_HALF)[None, :]
     inside = (head < HEADS) & (channel < HALF)
 
-    table_offset = token % table_rows * (2 * HALF) + channel
-    cos = tl.load(cos_ptr + table_offset, mask=channel < HALF, other=0.0).to(tl.float32)
-    sin = tl.load(sin_ptr + table_offset, mask=channel < HALF, other=0.0).to(tl.float32)
-    if INVERSE:
-        sin = -sin
-
     x_ptr += token // length * stride_batch + token % length * stride_position + head * stride_head
     low = tl.load(x_ptr + channel * stride_channel, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(x_ptr + (channel + HALF) * stride_channel, mask=inside, other=0.0).to(tl.float32)
+    if cos_ptr is not None:
+        table_offset = token % table_rows * (2 * HALF) + channel
+        cos = tl.load(cos_ptr + table_offset, mask=channel < HALF, other=0.0).to(tl.float32)
+        sin = tl.load(sin_ptr + table_offset, mask=channel < HALF, other=0.0).to(tl.float32)
+        if INVERSE:
+            sin = -sin
+        low, high = low * cos - high * sin, high * cos + low * sin
 
     out_ptr += token * out_stride + head * (2 * HALF) + channel
-    tl.store(out_ptr, low * cos - high * sin, mask=inside)
-    tl.store(out_ptr + HALF, high * cos + low * sin, mask=inside)
+    tl.store(out_ptr, low, mask=inside)
+    tl.store(out_ptr + HALF, high, mask=inside)
 
 
-def rope_triton(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, inverse: bool = False) -> Tensor:
+def rope_triton(x: Tensor, cos: Tensor | None, sin: Tensor | None, out: Tensor, inverse: bool = False) -> Tensor:
     batch, length, heads, head_size = x.shape
     block_heads = min(next_power_of_2(heads), 32)
     launch(
         _rope_kernel,
         (batch * length, ceil_div(heads, block_heads)),
         x,
-        cos.contiguous(),
-        sin.contiguous(),
+        *(table if table is None else table.contiguous() for table in (cos, sin)),
         out,
         *x.stride(),
         out.view(batch * length, heads * head_size).stride(0),
-        len(cos) * length,
+        0 if cos is None else len(cos) * length,
         length,
         HEADS=heads,
         HALF=head_size // 2,

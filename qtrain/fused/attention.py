@@ -30,19 +30,17 @@ class SplitAndRotate(torch.autograd.Function):
     def forward(ctx: Any, qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         ctx.shape, ctx.heads = qkv.shape, heads
         ctx.save_for_backward(cos, sin)
-        q, k, v = qkv.split(heads, dim=2)
-        return *(rope(x, cos, sin, x.new_empty(x.shape)) for x in (q, k)), v.new_empty(v.shape).copy_(v)
+        parts = zip(qkv.split(heads, dim=2), [(cos, sin), (cos, sin), (None, None)], strict=True)
+        return tuple(rope(x, *tables, x.new_empty(x.shape)) for x, tables in parts)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor, None, None, None]:
-        cos, sin = ctx.saved_tensors
-        grad = grad_q.new_empty(ctx.shape)
-        q_part, k_part, v_part = grad.split(ctx.heads, dim=2)
-        rope(grad_q, cos, sin, q_part, inverse=True)
-        rope(grad_k, cos, sin, k_part, inverse=True)
-        v_part.copy_(grad_v)
-        return grad, None, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        (cos, sin), grad_qkv = ctx.saved_tensors, grads[0].new_empty(ctx.shape)
+        parts = zip(grads, [(cos, sin), (cos, sin), (None, None)], grad_qkv.split(ctx.heads, dim=2), strict=True)
+        for grad, tables, out in parts:
+            rope(grad, *tables, out, inverse=True)
+        return grad_qkv, None, None, None
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None) -> Tensor:

@@ -17,7 +17,7 @@ class Footprint:
     """`tokens` is a batch's. The widths are in bytes for one token."""
 
     tokens: int
-    resident: int  # weights, adapters, their gradients and AdamW's two moments
+    resident: int  # weights, adapters, their summed gradients, one pass's gradients and AdamW's two moments
     hidden: int
     attention_saved: int
     attention_scratch: int
@@ -46,7 +46,7 @@ class Footprint:
         is_trained = any(parameter.requires_grad for parameter in model.lm_head.parameters())
         return cls(
             tokens,
-            resident=sum(parameter.nbytes * (4 if parameter.requires_grad else 1) for parameter in model.parameters()),
+            resident=sum(parameter.nbytes * (5 if parameter.requires_grad else 1) for parameter in model.parameters()),
             hidden=hidden,
             attention_saved=factor * attention_saved,
             attention_scratch=6 * q + 2 * kv,

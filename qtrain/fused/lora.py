@@ -79,7 +79,8 @@ class StackedLora(NamedTuple):
 
     def grad_Bs(self, down: Tensor, grad: Operand) -> list[Tensor]:
         grad_B = outer(down, grad, len(self.B)).T if isinstance(grad, Rotated) else (grad.T @ down).float()
-        return [grad_B[term.outputs, term.ranks] * term.scale for term in self.terms]
+        blocks = [(grad_B[term.outputs, term.ranks], term.scale) for term in self.terms]
+        return [torch.mul(block, scale, out=block.new_empty(block.shape)) for block, scale in blocks]  # contiguous
 
     def grad_factors(self, grad_A: Tensor, grad_Bs: Sequence[Tensor]) -> list[Tensor]:
         """In the order of `factors`."""

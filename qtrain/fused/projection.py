@@ -46,7 +46,7 @@ class _Projection(torch.autograd.Function):
         transposed = None if backward_only else _start_decoding(group, stored, source, _spare_rows(group))
         if group.terms:
             lora = StackedLora.stack(group.terms, factors, group.out_features, source.dtype)
-            if gated and _fits_in_swiglu(group) and _FUSE[0]:
+            if gated and _fits_in_swiglu(group):
                 x, down = swiglu_and_down(source, lora.A)
             else:
                 down = lora.down(x := swiglu(source) if gated else source)
@@ -57,7 +57,9 @@ class _Projection(torch.autograd.Function):
 
         if transposed is None:
             return x.new_zeros(()).expand(len(x), group.out_features)
-        return _adapted_product(x, transposed(), down, lora.B, bias) if group.terms else F.linear(x, transposed().T, bias)
+        return (
+            _adapted_product(x, transposed(), down, lora.B, bias) if group.terms else F.linear(x, transposed().T, bias)
+        )
 
     @staticmethod
     @once_differentiable
@@ -74,7 +76,7 @@ class _Projection(torch.autograd.Function):
                 grad_A = lora.grad_A(swiglu(source) if ctx.gated else source, grad_down)
             elif not ctx.gated:
                 grad_A, grad_source = lora.grad_A(source, grad_down), lora.grad_x(grad_down, grad, transposed().T)
-            elif _fits_in_swiglu(group) and _FUSE[1]:
+            elif _fits_in_swiglu(group):
                 grad_source, grad_A = swiglu_and_down_backward(grad @ transposed().T, grad_down, source, A)
             else:
                 grad_source, x = swiglu_backward(lora.grad_x(grad_down, grad, transposed().T), source)
@@ -86,9 +88,6 @@ class _Projection(torch.autograd.Function):
 
         grad_bias = grad.sum(0) if bias_needs_grad else None
         return None, None, None, grad_source, grad_bias, *grad_factors, *[None] * len(stored)
-
-
-_FUSE = [True, True, 1]
 
 
 def _start_decoding(group: Group, stored: Sequence[Tensor], like: Tensor, spare_rows: int = 0) -> Callable[[], Tensor]:
@@ -103,7 +102,7 @@ def _spare_rows(group: Group) -> int:
     """Where the output is wider than the input, LoRA's term becomes part of the large product: copying the input
     beside `down` costs less than writing the output twice."""
     K = group.formats[0].in_features
-    if not group.terms or group.out_features <= K * _FUSE[2]:
+    if not group.terms or group.out_features <= K:
         return 0
     return group.rank + -(K + group.rank) % 64  # cuBLAS is 5% slower on a ragged sum
 

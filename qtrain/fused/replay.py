@@ -48,7 +48,7 @@ class Replay:
 
     def __init__(self, model: nn.Module, rows: int, length: int) -> None:
         self._model, self._shape = model, (rows, length)
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._trained = trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         sizes = [parameter.numel() for parameter in trained]
         self.gradients = trained[0].new_zeros(sum(sizes))
         for parameter, gradient in zip(trained, self.gradients.split(sizes), strict=True):
@@ -90,7 +90,9 @@ class Replay:
         weight = inputs.pop("weight")
         documents = Documents.bounded(*self._shape, inputs.pop("offsets", None))
         loss = self._model(**inputs, documents=documents, use_cache=False).loss
-        (loss * weight).backward()
+        gradients = torch.autograd.grad(loss * weight, self._trained, materialize_grads=True)
+        # A few launches, where `backward` would make one for each parameter.
+        torch._foreach_add_([parameter.grad for parameter in self._trained], gradients)  # type: ignore[arg-type]
         return loss.detach()
 
 

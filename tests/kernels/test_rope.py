@@ -17,6 +17,7 @@ def test_matches_transformers(dtype, heads, head_size, table_batch, any_device):
     exact = exact_x * cos[:, :, None] + rotate_half(exact_x) * sin[:, :, None]
     exact.backward(grad.double())
     assert_rounded_once(rope(x, cos, sin, x.new_empty(x.shape)), exact.detach())
+    assert torch.equal(rope(x, None, None, x.new_empty(x.shape)), x)
     more_heads = x.new_zeros(2, 5, heads + 2, head_size)
     rope(strided(grad), cos, sin, more_heads[:, :, 1:-1], inverse=True)
     assert_rounded_once(more_heads, torch.nn.functional.pad(exact_x.grad, (0, 0, 1, 1)))

@@ -28,7 +28,6 @@ LARGEST_CODE = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 
 # The most columns that one program holds in registers.
 WIDEST_TILE = 16384
-_KNOBS = [(10**9, 1), (264, 2)]
 _SMALLEST_PEAK = 2.0**-100  # keeps the reciprocal of a zero row's scale finite
 
 
@@ -137,33 +136,30 @@ def _cast_kernel(
     channels_ptr: Pointer,
     is_kept_ptr: Pointer,
     hadamard_ptr: Pointer,
-    M: Index,
     K: Index,
     READ: tl.constexpr,
     RUNS: tl.constexpr,
     TILES: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
-    padded = tl.cdiv(K, 64) * 64
-    for row in tl.range(tl.program_id(0), M, tl.num_programs(0), num_stages=STAGES):
-        m = tl.cast(row, tl.int64)
-        if kept_ptr is not None:
-            slot = tl.arange(0, 16)
-            tl.store(kept_ptr + m * 16 + slot, READ(source_ptr, m, tl.load(channels_ptr + slot), K))
+    m, padded = tl.program_id(0).to(tl.int64), tl.cdiv(K, 64) * 64
+    if kept_ptr is not None:  # read now and stored last, so that the row's own loads need not wait
+        kept = READ(source_ptr, m, tl.load(channels_ptr + tl.arange(0, 16)), K)
 
-        peak = 0
-        for tile in tl.static_range(TILES):
-            k = run_columns(tile * RUNS * 64, RUNS)
-            rotated = rotate(without_kept(READ(source_ptr, m, k, K), is_kept_ptr, k, K), hadamard_ptr)
-            peak = tl.maximum(peak, peak_bits(rotated))
-        scale = scale_of(peak, codes_ptr)
-        tl.store(scales_ptr + m, scale)
+    peak = 0
+    for tile in tl.static_range(TILES):
+        k = run_columns(tile * RUNS * 64, RUNS)
+        rotated = rotate(without_kept(READ(source_ptr, m, k, K), is_kept_ptr, k, K), hadamard_ptr)
+        peak = tl.maximum(peak, peak_bits(rotated))
+    scale = scale_of(peak, codes_ptr)
+    tl.store(scales_ptr + m, scale)
+    store_codes(codes_ptr + m * padded + k, rotated, scale, k < padded)
+
+    for tile in tl.static_range(TILES - 1):  # only the last tile is still in registers
+        k = run_columns(tile * RUNS * 64, RUNS)
+        rotated = rotate(without_kept(READ(source_ptr, m, k, K), is_kept_ptr, k, K), hadamard_ptr)
         store_codes(codes_ptr + m * padded + k, rotated, scale, k < padded)
-
-        for tile in tl.static_range(TILES - 1):  # only the last tile is still in registers
-            k = run_columns(tile * RUNS * 64, RUNS)
-            rotated = rotate(without_kept(READ(source_ptr, m, k, K), is_kept_ptr, k, K), hadamard_ptr)
-            store_codes(codes_ptr + m * padded + k, rotated, scale, k < padded)
+    if kept_ptr is not None:
+        tl.store(kept_ptr + m * 16 + tl.arange(0, 16), kept)
 
 
 @jit
@@ -180,10 +176,9 @@ def cast_rows(source: Tensor, read: Any, width: int, scheme: Scheme) -> Rotated:
     """Cast rows that are never stored: the `@jit` function `read(source_ptr, m, k, K)` gives row `m` at columns `k`,
     and zeros past `K`."""
     out, tiling = Rotated.empty(source, width, scheme, source.dtype), row_tiling(width)
-    arguments = (*out.pointers(), hadamard(source.device, source.dtype), len(source), width)
+    arguments = (*out.pointers(), hadamard(source.device, source.dtype), width)
     tiles = ceil_div(width, tiling["RUNS"] * ORDER)
-    programs, stages = _KNOBS[width > 8192]
-    launch(_cast_kernel, (min(len(source), programs),), source.contiguous(), *arguments, READ=read, TILES=tiles, STAGES=stages, **tiling)
+    launch(_cast_kernel, (len(source),), source.contiguous(), *arguments, READ=read, TILES=tiles, **tiling)
     return out
 
 

@@ -13,7 +13,7 @@ from qtrain_kernels.decode import TileDecoder
 from qtrain_kernels.eight_bit.cast import ORDER, Scheme, hadamard, run_columns, store_codes
 from qtrain_kernels.runtime import Index, Pointer, ceil_div, jit, launch, tl
 
-_BLOCK_ROWS, _TILES, _WARPS, _STAGES = 64, 8, 4, 3
+_BLOCK_ROWS = 128  # on an H100, neither other tiles nor a pipelined loop over several were faster
 
 
 @jit
@@ -30,10 +30,8 @@ def _decode_and_cast_kernel(
     OPTIONS: tl.constexpr,
     BACKWARD: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
-    TILES: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0) * 64
+    first, first_row = tl.program_id(0) * 64, tl.program_id(1) * BLOCK_ROWS
     column = first + tl.arange(0, 64)
     # A zero row of H drops a column, for less than masking every tile would cost.
     is_used = column < columns
@@ -41,16 +39,14 @@ def _decode_and_cast_kernel(
         is_used &= tl.load(is_kept_ptr + column, mask=is_used, other=0) == 0
     rotation = tl.load(hadamard_ptr + run_columns(0, 64), mask=is_used[:, None], other=0.0)
 
-    start = tl.program_id(1) * TILES * BLOCK_ROWS
-    for first_row in tl.range(start, tl.minimum(start + TILES * BLOCK_ROWS, rows), BLOCK_ROWS, num_stages=STAGES):
-        row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
-        scale = tl.load(scales_ptr + row, mask=row < rows, other=1.0)
-        if BACKWARD:
-            tile = DECODE_TILE(tensors, first_row, first, rows, columns, OPTIONS, BLOCK_ROWS, 64)
-        else:
-            tile = tl.trans(DECODE_TILE(tensors, first, first_row, columns, rows, OPTIONS, 64, BLOCK_ROWS))
-        rotated = tl.dot(tile.to(rotation.dtype), rotation)
-        store_codes(codes_ptr + row.to(tl.int64) * stride + column[None, :], rotated, scale, row < rows)
+    row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+    scale = tl.load(scales_ptr + row, mask=row < rows, other=1.0)
+    if BACKWARD:
+        tile = DECODE_TILE(tensors, first_row, first, rows, columns, OPTIONS, BLOCK_ROWS, 64)
+    else:
+        tile = tl.trans(DECODE_TILE(tensors, first, first_row, columns, rows, OPTIONS, 64, BLOCK_ROWS))
+    rotated = tl.dot(tile.to(rotation.dtype), rotation)
+    store_codes(codes_ptr + row.to(tl.int64) * stride + column[None, :], rotated, scale, row < rows)
 
 
 def decode_and_cast_tiles(
@@ -65,7 +61,7 @@ def decode_and_cast_tiles(
     """Fill `codes`, which may be a slice of a group's, with rows of `columns` values rounded to `dtype` on the way."""
     launch(
         _decode_and_cast_kernel,
-        (ceil_div(columns, ORDER), ceil_div(len(codes), _TILES * _BLOCK_ROWS)),
+        (ceil_div(columns, ORDER), ceil_div(len(codes), _BLOCK_ROWS)),
         codes,
         codes.stride(0),
         scales,
@@ -78,7 +74,4 @@ def decode_and_cast_tiles(
         OPTIONS=decoder.options,
         BACKWARD=backward,
         BLOCK_ROWS=_BLOCK_ROWS,
-        TILES=_TILES,
-        STAGES=_STAGES,
-        num_warps=_WARPS,
     )

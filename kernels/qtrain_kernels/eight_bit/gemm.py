@@ -15,7 +15,6 @@ from torch import Tensor
 from qtrain_kernels.eight_bit.cast import Rotated
 from qtrain_kernels.runtime import Block, Card, Index, Pointer, card_of, ceil_div, describe, dispatch, jit, launch, tl
 
-_NARROW = 48
 LowRank = tuple[Tensor, Tensor]
 
 
@@ -85,13 +84,12 @@ def _multiply_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
-    BAND: tl.constexpr,
-    FLATTEN: tl.constexpr,
+    IS_PERSISTENT: tl.constexpr,
 ) -> None:
     tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
-    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=IS_PERSISTENT):
         # Tiles go down a band of rows before they go across, so those that run together share operands in the cache.
-        tile_m, tile_n = tl.swizzle2d(tile // tiles_n, tile % tiles_n, tiles_m, tiles_n, BAND)
+        tile_m, tile_n = tl.swizzle2d(tile // tiles_n, tile % tiles_n, tiles_m, tiles_n, 8)
         first_m, first_n = tile_m * BLOCK_M, tile_n * BLOCK_N
 
         sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if IS_INT8 else tl.float32)
@@ -127,23 +125,24 @@ class _Tiling(NamedTuple):
     block_k: int
     num_warps: int
     num_stages: int
-    programs_per_processor: int = 0  # 0: a program for each tile
-    flatten: bool = False
-    store: bool = True
-    band: int = 8
+    is_persistent: bool = False  # a program for each processor, not for each tile
 
 
 def _tiling(M: int, N: int, dtype: torch.dtype, card: Card) -> _Tiling:
     if N <= 64:  # LoRA's factors: bound by reading x, so every processor needs rows
         block_n = 32 if N <= 32 else 64
-        return _Tiling(64, block_n, 256, 4, 6 if card.has_descriptors else 3) if 32 * card.processors <= M else _Tiling(16, block_n, 512, 4, 3)
+        return (
+            _Tiling(64, block_n, 256, 4, 6 if card.has_descriptors else 3)
+            if 32 * card.processors <= M
+            else _Tiling(16, block_n, 512, 4, 3)
+        )
     if dtype == torch.float32:  # its last products run without tensor cores, in registers
         return _Tiling(64, 64, 128, 4, 3)
     if not card.has_descriptors:
         return _Tiling(128, 128, 128, 8, 3)
     if ceil_div(M, 128) * ceil_div(N, 256) < card.processors:
         return _Tiling(64, 128, 128, 4, 4)
-    return _Tiling(128, 256, 128, 8, 3, 1, True)
+    return _Tiling(128, 256, 128, 8, 3, is_persistent=True)
 
 
 def _term(left: Tensor | None, right: Tensor | None) -> tuple[Any, ...] | None:
@@ -164,13 +163,13 @@ def multiply_triton(
     operands = [None, x.codes, w.codes]
     if descriptors := card.has_descriptors and block_k <= 256:
         operands[1:] = describe(x.codes, block_m, block_k), describe(w.codes, block_n, block_k)
-        if N * out.element_size() % 16 == 0 and tiling.store:
+        if N * out.element_size() % 16 == 0:
             operands[0] = describe(out, block_m, block_n // 2)
 
     tiles, rank = ceil_div(M, block_m) * ceil_div(N, block_n), low_rank[0].shape[1] if low_rank else 0
     launch(
         _multiply_kernel,
-        (min(tiles, tiling.programs_per_processor * card.processors or tiles),),
+        (min(tiles, card.processors) if tiling.is_persistent else tiles,),
         out,
         *operands,
         x.scales,
@@ -187,9 +186,8 @@ def multiply_triton(
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
-        BLOCK_R=16 if rank <= _NARROW else 32 if rank <= 32 else 64,
-        BAND=tiling.band,
-        FLATTEN=tiling.flatten,
+        BLOCK_R=16 if rank <= 48 else 32,  # wider steps spill registers
+        IS_PERSISTENT=tiling.is_persistent,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
     )

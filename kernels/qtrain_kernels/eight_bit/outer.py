@@ -90,7 +90,9 @@ def _outer_pairs_kernel(
         m = (part * steps + step).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
         thin = tl.load(thin_ptr + m[:, None] * R + r, mask=(m[:, None] < M) & (r < R), other=0.0).to(tl.float32)
         thin = (thin * tl.load(scales_ptr + m, mask=m < M, other=0.0)[:, None]).to(DTYPE)
-        pairs = tl.load(pairs_ptr + m[None, :] * width + pair[:, None], mask=(m[None, :] < M) & (pair[:, None] < width), other=0)
+        pairs = tl.load(
+            pairs_ptr + m[None, :] * width + pair[:, None], mask=(m[None, :] < M) & (pair[:, None] < width), other=0
+        )
         even = tl.dot(pairs.to(tl.int8).to(CODE, bitcast=True).to(DTYPE), thin, even, input_precision="ieee")
         odd = tl.dot((pairs >> 8).to(tl.int8).to(CODE, bitcast=True).to(DTYPE), thin, odd, input_precision="ieee")
     parts_ptr += (part * R + r) * K + 2 * pair[:, None]

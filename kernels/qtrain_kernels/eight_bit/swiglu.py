@@ -20,10 +20,8 @@ from qtrain_kernels.eight_bit.cast import (
     scale_of,
     store_codes,
 )
-from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, card_of, dispatch, jit, launch, tl
 from qtrain_kernels.swiglu import sigmoid_of, swiglu_backward_reference, swiglu_backward_triton, swiglu_reference
-
-_KNOBS = (132, 2)
 
 
 def swiglu_and_cast_reference(gate_up: Tensor, scheme: Scheme) -> Rotated:
@@ -86,7 +84,11 @@ def swiglu_backward_and_cast_triton(grad: Tensor, gate_up: Tensor, scheme: Schem
     out, tiling = Rotated.empty(grad, 2 * K, scheme, grad.dtype), row_tiling(K)
     tiling["num_warps"] *= 2  # it holds two tiles
     tensors = (grad.contiguous(), gate_up.contiguous(), out.codes, out.scales, hadamard(grad.device, gate_up.dtype))
-    launch(_swiglu_backward_and_cast_kernel, (min(M, _KNOBS[0]),), *tensors, M, K, STAGES=_KNOBS[1], **tiling)
+    # The widest row fills a processor's registers, so the next one is fetched into shared memory, if that has room.
+    card = card_of(grad.device)
+    programs = min(M, card.processors * WIDEST_TILE // (tiling["RUNS"] * ORDER))
+    stages = 2 if card.has_descriptors and grad.element_size() == 2 else 1
+    launch(_swiglu_backward_and_cast_kernel, (programs,), *tensors, M, K, STAGES=stages, **tiling)
     return out
 
 
