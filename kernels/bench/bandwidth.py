@@ -2,58 +2,80 @@
 
     python kernels/bench/bandwidth.py
 
-Shapes are those of Llama-3.1-8B with 8,192 tokens. A result is checked against its reference before it is timed.
-Calls rotate over several sets of tensors, so the cache cannot serve them, and replay in a CUDA graph, so Python's
-time is left out. Bytes are what the operation must read and write once.
+Bytes are what the operation must read and write once.
 """
 
 import itertools
 import json
-import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from timing import (
+    HIDDEN,
+    INTERMEDIATE,
+    TOKENS,
+    VOCABULARY,
+    Case,
+    checked_tensors,
+    median_seconds,
+    normal,
+    seconds_per_call,
+)
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from qtrain_kernels import cross_entropy, grouped_int, rms_norm, rope, swiglu
+from qtrain_kernels import cross_entropy, grouped_int, rms_norm, rope, swiglu, swiglu_lora
 from qtrain_kernels.bit_packing import word_count
+from qtrain_kernels.eight_bit import cast, decode, norm, outer
+from qtrain_kernels.eight_bit import swiglu as swiglu_8
 
-TOKENS, HIDDEN, INTERMEDIATE, VOCABULARY = 8192, 4096, 14336, 128256
-TENSOR_SETS, ROUNDS, REPEATS = 4, 5, 9
-
-
-class Case(NamedTuple):
-    name: str
-    kernel: Callable[..., Any]
-    reference: Callable[..., Any]
-    make_arguments: Callable[[], tuple[Any, ...]]
-    rewritten_bytes: int = 0  # of an argument that is both read and written
+RANK = 16
+stream, activation = partial(normal, TOKENS, HIDDEN), partial(normal, TOKENS, INTERMEDIATE)
+gate_up = partial(normal, TOKENS, 2 * INTERMEDIATE)
 
 
-def normal(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-
-
-def decode_arguments(bits: int, group_size: int, act_order: bool) -> tuple[Any, ...]:
+def packed_weight(bits: int, group_size: int, act_order: bool) -> grouped_int.GroupedCodes:
     K, N = HIDDEN, INTERMEDIATE
     words = torch.randint(-(2**31), 2**31 - 1, (word_count(K, bits), N), dtype=torch.int32, device="cuda")
     zeros = torch.randint(2**bits, (K // group_size, N), dtype=torch.uint8, device="cuda")
     groups = (torch.randperm(K, device="cuda") // group_size).int() if act_order else None
-    return normal(K, N), grouped_int.GroupedCodes(words, normal(*zeros.shape).half(), zeros, groups, bits, group_size)
+    return grouped_int.GroupedCodes(words, normal(*zeros.shape).half(), zeros, groups, bits, group_size)
 
 
-def cases() -> Iterator[Case]:
+def decode_case(bits: int, group_size: int, act_order: bool) -> Case:
+    return Case(
+        f"decode {bits}-bit, groups of {group_size}{', act-order' * act_order}",
+        grouped_int.decode_triton,
+        grouped_int.decode_reference,
+        lambda: (normal(HIDDEN, INTERMEDIATE), packed_weight(bits, group_size, act_order)),
+    )
+
+
+def decode_to_codes_case(scheme: cast.Scheme, backward: bool) -> Case:
+    def rows_of(weight: grouped_int.GroupedCodes) -> cast.Rotated:
+        grouped_int.decode_reference(transposed := normal(HIDDEN, INTERMEDIATE), weight)
+        return cast.cast_reference(transposed if backward else transposed.T, scheme)
+
+    def arguments() -> tuple[Any, ...]:
+        rows = rows_of(weight := packed_weight(4, 128, False))
+        return torch.empty_like(rows.codes, memory_format=torch.contiguous_format), rows.scales, weight
+
+    def kernel(codes: Tensor, scales: Tensor, weight: grouped_int.GroupedCodes) -> None:
+        decoder = grouped_int.tile_decoder(weight)
+        decode.decode_and_cast_tiles(codes, codes.shape[1], scales, decoder, scheme, torch.bfloat16, backward)
+
+    def reference(codes: Tensor, scales: Tensor, weight: grouped_int.GroupedCodes) -> None:
+        codes.copy_(rows_of(weight).codes)
+
+    return Case(f"decode 4-bit to int8{', transposed' * backward}", kernel, reference, arguments, 0.01)
+
+
+def cases_in_16_bits() -> Iterator[Case]:
     four_bit = itertools.product([4], [128, 32], [False, True])
-    for bits, size, act_order in [*four_bit, (2, 64, False), (3, 128, False), (8, 128, False)]:
-        name = f"decode {bits}-bit, groups of {size}{', act-order' * act_order}"
-        arguments = partial(decode_arguments, bits, size, act_order)
-        yield Case(name, grouped_int.decode_triton, grouped_int.decode_reference, arguments)
+    yield from itertools.starmap(decode_case, [*four_bit, (2, 64, False), (3, 128, False), (8, 128, False)])
 
-    stream, activation = partial(normal, TOKENS, HIDDEN), partial(normal, TOKENS, INTERMEDIATE)
-    gate_up, table = partial(normal, TOKENS, 2 * INTERMEDIATE), partial(normal, 1, 2048, 128)
+    heads, table = partial(normal, 4, 2048, 32, 128), partial(normal, 1, 2048, 128)
     yield Case(
         "add and RMSNorm",
         rms_norm.rms_norm_triton,
@@ -66,41 +88,75 @@ def cases() -> Iterator[Case]:
         rms_norm.rms_norm_backward_reference,
         lambda: (stream(), stream(), stream(), normal(HIDDEN), torch.ones(TOKENS, device="cuda")),
     )
-    yield Case("RoPE", rope.rope_triton, rope.rope_reference, lambda: (normal(4, 2048, 32, 128), table(), table()))
-    yield Case("SwiGLU", swiglu.swiglu_triton, swiglu.swiglu_reference, lambda: (gate_up(),))
     yield Case(
+        "RoPE",
+        lambda *arguments: rope.rope_triton(*arguments, torch.empty_like(arguments[0])),
+        lambda *arguments: rope.rope_reference(*arguments, torch.empty_like(arguments[0])),
+        lambda: (heads(), table(), table()),
+    )
+    yield Case("SwiGLU", swiglu.swiglu_triton, swiglu.swiglu_reference, lambda: (gate_up(),))
+    yield Case(  # `grad` is also a result, so it counts as read and as written
         "SwiGLU backward",
         swiglu.swiglu_backward_triton,
         swiglu.swiglu_backward_reference,
         lambda: (activation(), gate_up()),
     )
     yield Case(
+        "SwiGLU and LoRA",
+        swiglu_lora.swiglu_and_down_triton,
+        swiglu_lora.swiglu_and_down_reference,
+        lambda: (gate_up(), normal(RANK, INTERMEDIATE)),
+        0.005,
+    )
+    yield Case(
+        "SwiGLU and LoRA backward",
+        swiglu_lora.swiglu_and_down_backward_triton,
+        swiglu_lora.swiglu_and_down_backward_reference,
+        lambda: (activation(), normal(TOKENS, RANK), gate_up(), normal(RANK, INTERMEDIATE)),
+        0.005,
+    )
+    yield Case(  # so do the logits, which become their gradient
         "cross entropy",
-        cross_entropy.cross_entropy_triton,
-        cross_entropy.cross_entropy_reference,
+        lambda logits, targets: (cross_entropy.cross_entropy_triton(logits, targets), logits),
+        lambda logits, targets: (cross_entropy.cross_entropy_reference(logits, targets), logits),
         lambda: (normal(2048, VOCABULARY), torch.randint(VOCABULARY, (2048,), device="cuda")),
-        rewritten_bytes=2048 * VOCABULARY * 2,
     )
 
 
-def checked_bytes(case: Case) -> int:
-    """Compare every argument and result with the reference's, and count their bytes."""
-    touched = []
-    for operation in (case.kernel, case.reference):
-        torch.manual_seed(0)
-        arguments = case.make_arguments()
-        touched.append([leaf for leaf in tree_leaves((arguments, operation(*arguments))) if torch.is_tensor(leaf)])
-    torch.testing.assert_close(touched[0], touched[1])
-    return sum(tensor.nbytes for tensor in touched[0]) + case.rewritten_bytes
-
-
-def seconds_per_call(case: Case) -> float:
-    argument_sets = [case.make_arguments() for _ in range(TENSOR_SETS)]
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for arguments in argument_sets * ROUNDS:
-            case.kernel(*arguments)
-    return median_seconds(graph.replay) / (TENSOR_SETS * ROUNDS)
+def cases_in_8_bits() -> Iterator[Case]:
+    plain = cast.Scheme(torch.int8)
+    narrow, wide = (plain.keeping(torch.arange(cast.KEPT, device="cuda"), width) for width in (HIDDEN, INTERMEDIATE))
+    yield decode_to_codes_case(narrow, backward=False)
+    yield decode_to_codes_case(plain, backward=True)
+    yield Case("cast", cast.cast_triton, cast.cast_reference, lambda: (stream(), narrow), 0.01)
+    yield Case(
+        "add, RMSNorm and cast",
+        norm.norm_and_cast_triton,
+        norm.norm_and_cast_reference,
+        lambda: (stream(), stream(), normal(HIDDEN), 1e-5, torch.bfloat16, narrow),
+        0.01,
+    )
+    yield Case(
+        "SwiGLU and cast",
+        swiglu_8.swiglu_and_cast_triton,
+        swiglu_8.swiglu_and_cast_reference,
+        lambda: (gate_up(), wide),
+        0.01,
+    )
+    yield Case(
+        "SwiGLU backward and cast",
+        swiglu_8.swiglu_backward_and_cast_triton,
+        lambda grad, *rest: swiglu_8.swiglu_backward_and_cast_reference(grad.clone(), *rest),
+        lambda: (activation(), gate_up(), plain),
+        0.01,
+    )
+    yield Case(
+        "LoRA's gradient from codes",
+        outer.outer_of_codes_triton,
+        outer.outer_of_codes_reference,
+        lambda: (normal(TOKENS, 2 * RANK), cast.cast_triton(gate_up(), plain)),
+        0.005,
+    )
 
 
 def copy_rate() -> float:
@@ -108,22 +164,12 @@ def copy_rate() -> float:
     return 2 * source.nbytes / median_seconds(lambda: target.copy_(source))
 
 
-def median_seconds(work: Callable[[], object]) -> float:
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPEATS + 1)]
-    work()
-    events[0].record()
-    for event in events[1:]:
-        work()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / 1e3
-
-
 def main() -> None:
     copy = copy_rate()
     print(json.dumps({"device": torch.cuda.get_device_name(), "copy_tb_per_s": round(copy / 1e12, 2)}))
-    for case in cases():
-        size, seconds = checked_bytes(case), seconds_per_call(case)
+    for case in itertools.chain(cases_in_16_bits(), cases_in_8_bits()):
+        size = sum(tensor.nbytes for tensor in checked_tensors(case))
+        seconds = seconds_per_call(case.kernel, case.make_arguments)
         figures = {"microseconds": round(seconds * 1e6, 1), "of_copy": round(size / seconds / copy, 3)}
         print(json.dumps({"kernel": case.name, **figures}), flush=True)
 

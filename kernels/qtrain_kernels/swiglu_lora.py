@@ -8,6 +8,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -102,7 +104,7 @@ def _swiglu_and_down_backward_kernel(
     tl.store(parts_ptr + (part.to(tl.int64) * R + r[:, None]) * K + k, grad_A, mask=(r[:, None] < R) & (k < K))
 
 
-def _tiling(knobs: tuple[int, ...], A: Tensor) -> dict[str, int]:
+def _tiling(knobs: tuple[int, ...], A: Tensor) -> dict[str, Any]:
     tiling = dict(zip(["BLOCK_M", "BLOCK_K", "STRETCH", "num_warps", "STAGES"], knobs, strict=True))
     if A.dtype == torch.float32:  # its products run without tensor cores, in registers
         tiling |= {"BLOCK_M": 16, "BLOCK_K": 64}

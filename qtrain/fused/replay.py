@@ -51,8 +51,9 @@ class Replay:
         self._trained = trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         sizes = [parameter.numel() for parameter in trained]
         self.gradients = trained[0].new_zeros(sum(sizes))
-        for parameter, gradient in zip(trained, self.gradients.split(sizes), strict=True):
-            parameter.grad = gradient.view(parameter.shape)
+        self._totals = [part.view_as(like) for part, like in zip(self.gradients.split(sizes), trained, strict=True)]
+        for parameter, total in zip(trained, self._totals, strict=True):
+            parameter.grad = total
 
         self._capacity = 0  # of documents; 0 while every row has been a single one, which cuDNN attends to faster
         self._inputs: dict[str, Tensor] = {}
@@ -91,8 +92,7 @@ class Replay:
         documents = Documents.bounded(*self._shape, inputs.pop("offsets", None))
         loss = self._model(**inputs, documents=documents, use_cache=False).loss
         gradients = torch.autograd.grad(loss * weight, self._trained, materialize_grads=True)
-        # A few launches, where `backward` would make one for each parameter.
-        torch._foreach_add_([parameter.grad for parameter in self._trained], gradients)  # type: ignore[arg-type]
+        torch._foreach_add_(self._totals, gradients)  # a few launches, where `backward` makes one for each parameter
         return loss.detach()
 
 

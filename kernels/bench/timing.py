@@ -1,0 +1,65 @@
+"""Checks a kernel against its reference, and times it.
+
+Calls rotate over several sets of tensors, so the cache cannot serve them, and replay in a CUDA graph, so Python's
+time is left out. Shapes are those of Llama-3.1-8B with 8,192 tokens.
+"""
+
+import itertools
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+TOKENS, HIDDEN, INTERMEDIATE, VOCABULARY = 8192, 4096, 14336, 128256
+TENSOR_SETS, ROUNDS, REPEATS = 4, 5, 9
+
+
+class Case(NamedTuple):
+    name: str
+    kernel: Callable[..., Any]
+    reference: Callable[..., Any]
+    make_arguments: Callable[[], tuple[Any, ...]]
+    tolerance: float | None = None  # on each tensor's norm, where a long sum or a flipped code defeats `assert_close`
+
+
+def normal(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def checked_tensors(case: Case) -> list[Tensor]:
+    """Every argument and result, once they have been compared with the reference's."""
+    touched = []
+    for operation in (case.kernel, case.reference):
+        torch.manual_seed(0)
+        arguments = case.make_arguments()
+        touched.append([leaf for leaf in tree_leaves((arguments, operation(*arguments))) if torch.is_tensor(leaf)])
+    for actual, expected in zip(*touched, strict=True):
+        if case.tolerance is None:
+            torch.testing.assert_close(actual, expected)
+        else:
+            assert (actual.float() - expected.float()).norm() <= case.tolerance * expected.float().norm(), case.name
+    return touched[0]
+
+
+def seconds_per_call(work: Callable[..., Any], make_arguments: Callable[[], tuple[Any, ...]]) -> float:
+    argument_sets = [make_arguments() for _ in range(TENSOR_SETS)]
+    work(*argument_sets[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for arguments in argument_sets * ROUNDS:
+            work(*arguments)
+    return median_seconds(graph.replay) / (TENSOR_SETS * ROUNDS)
+
+
+def median_seconds(work: Callable[[], object]) -> float:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPEATS + 1)]
+    work()
+    events[0].record()
+    for event in events[1:]:
+        work()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / 1e3
