@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
@@ -30,6 +32,8 @@ else:
 Operation = TypeVar("Operation", bound=Callable[..., Any])
 
 TRITON_DEVICES = ("cuda",)
+
+_compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -58,7 +62,29 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, 
     if 0 in grid:
         return
     with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
-        kernel[grid](first, *args, **options)
+        if (binaries := _compiling.get()) is None:
+            kernel[grid](first, *args, **options)
+        else:
+            binaries.append(kernel.warmup(first, *args, grid=grid, **options))
+
+
+@contextlib.contextmanager
+def compiling_only(device: torch.device) -> Iterator[None]:
+    """Inside, this thread's launches compile on other threads and do not run, so their results are garbage."""
+
+    def load(binary: Any) -> None:
+        with torch.cuda.device(device):
+            binary[1, 1, 1]  # builds its launcher, for which Triton 3.6 calls a C compiler
+
+    binaries: list[Any] = []
+    token = _compiling.set(binaries)
+    try:
+        with ThreadPoolExecutor() as pool:
+            with triton.AsyncCompileMode(pool):
+                yield
+            list(pool.map(load, {binary.result() if hasattr(binary, "result") else binary for binary in binaries}))
+    finally:
+        _compiling.reset(token)
 
 
 class Card(NamedTuple):

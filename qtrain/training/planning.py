@@ -1,6 +1,7 @@
 """Decides how a run's passes use memory and whether they are replayed, and hands the model to Accelerate."""
 
 import logging
+import time
 from typing import NamedTuple
 
 import torch
@@ -13,9 +14,11 @@ from qtrain.fused.footprint import Footprint
 from qtrain.fused.memory_plan import choose_plan
 from qtrain.fused.optimize import is_optimized, language_model_of, unfused_parts
 from qtrain.fused.policy import policy_of
+from qtrain.fused.rehearsal import rehearse
 from qtrain.fused.replay import Replay, obstacle_to_replay
 from qtrain.training.settings import TrainSettings
 from qtrain.training.step import make_optimizer
+from qtrain_kernels.runtime import uses_triton
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +40,12 @@ def prepare(accelerator: Accelerator, adapted: nn.Module, settings: TrainSetting
     # Ranks plan for their own free memory, but must reduce their gradients in the same way.
     obstacle = next(filter(None, gather_object([obstacle])), None)
     logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {obstacle}' if obstacle else 'on'}.")
+
+    if is_optimized(adapted) and uses_triton(accelerator.device):
+        started = time.perf_counter()
+        with accelerator.autocast():
+            rehearse(language_model_of(adapted), rows, length)
+        logger.info(f"The kernels were ready in {time.perf_counter() - started:.1f} s.")
 
     policy_of(language_model_of(adapted)).is_replayed = not obstacle
     # A replayed model gets autocast but no DDP, whose hooks a graph would not run.
