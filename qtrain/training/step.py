@@ -37,7 +37,8 @@ def train_step(
     loss = accelerator.reduce(share, "sum")
     trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     norm = accelerator.clip_grad_norm_(trained, max_grad_norm or math.inf)
-    if not accelerator.scaler:  # fused AdamW skips the update on this flag, which a scaler sets for itself
+    # A fused optimizer skips the update on this flag, which a scaler sets for itself.
+    if optimizer.param_groups[0].get("fused") and not accelerator.scaler:
         getattr(optimizer, "optimizer", optimizer).found_inf = (~(loss + norm).isfinite()).float()  # type: ignore[union-attr]
     optimizer.step()
     if replay:

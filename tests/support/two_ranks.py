@@ -11,27 +11,35 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 
 import qtrain
+from qtrain.fused.memory_plan import MemoryPlan
+from qtrain.fused.policy import CODES
 from qtrain.training.adapters import add_adapters
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Example
 from qtrain.training.planning import set_checkpointing
 from qtrain.training.settings import TrainSettings
 from qtrain.training.step import train_step
+from qtrain_kernels.eight_bit.cast import LARGEST_CODE
 
 # Without these, ZeRO-3 leaves a tiny model gathered, and a missing fetch would go unseen.
 ZERO_3 = dict.fromkeys(
     ["param_persistence_threshold", "max_reuse_distance", "max_live_parameters", "prefetch_bucket_size"], 0
 )
 
+# Compute, and who recomputes.
+VARIANTS = [("exact", None), ("exact", "transformers"), ("exact", "qtrain"), ("int8", None), ("int8", "qtrain")]
 
-def build_model(folder, checkpointing):
+
+def build_model(folder, compute="exact", recomputer=None):
     base = qtrain.load(folder, device="cpu")
     torch.manual_seed(0)
-    model = qtrain.optimize(add_adapters(base, TrainSettings(lora_rank=4))).train()
+    model = qtrain.optimize(add_adapters(base, TrainSettings(lora_rank=4)), compute).train()
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(0, 0.02)
-    set_checkpointing(model, checkpointing)
+    set_checkpointing(model, recomputer == "transformers")
+    if recomputer == "qtrain":
+        MemoryPlan(0, 2, 0, tile=5).apply(base)
     return model
 
 
@@ -74,8 +82,8 @@ def wrap(wrapper, accelerator, model):
     return model, sgd(model)
 
 
-def observe(wrapper, accelerator, folder, checkpointing):
-    model = build_model(folder, checkpointing)
+def observe(wrapper, accelerator, folder, variant):
+    model = build_model(folder, *variant)
     whole = packed_bytes(model)
     model, optimizer = wrap(wrapper, accelerator, model)
     updates = run_steps(accelerator, model, optimizer, Batching(12, False, 1, 2, accelerator.process_index, 2))
@@ -87,7 +95,8 @@ def observe(wrapper, accelerator, folder, checkpointing):
 
 def main(wrapper, folder):
     accelerator = start_accelerator(wrapper)
-    results = [observe(wrapper, accelerator, folder, checkpointing) for checkpointing in (False, True)]
+    CODES["int8"], LARGEST_CODE[torch.float32] = torch.float32, 1.0  # rounds nothing, so exact updates are expected
+    results = [observe(wrapper, accelerator, folder, variant) for variant in VARIANTS]
     if accelerator.is_main_process:
         Path(folder, "results.json").write_text(json.dumps(results))
     accelerator.end_training()
