@@ -149,6 +149,7 @@ def run_workload(accelerator: Accelerator, adapted: nn.Module, workload: str, co
     if profile and "error" not in result:
         print_profile(update, random_step(batch, length))
     accelerator.unwrap_model(model, keep_fp32_wrapper=False).zero_grad()
+    vars(adapted).pop("_is_accelerate_prepared", None)  # or the next workload would get no autocast
 
 
 def main() -> None:

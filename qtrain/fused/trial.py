@@ -18,6 +18,7 @@ from qtrain_kernels.runtime import uses_triton
 
 LEAST_COSINE = 0.99
 _MOST_TIMED_TOKENS = 8192
+_LOSS_SCALE = 1024  # or float16 gradients would underflow, and look like 8-bit error
 
 
 def settle_compute(model: Any, loss_of_batch: Callable[[], Tensor], tokens: int, targets: Tensor) -> None:
@@ -54,7 +55,7 @@ def _gradient_cosine(model: Any, loss_of_batch: Callable[[], Tensor], trained: l
         set_compute(model, compute)
         with _same_dropout(model):
             loss = loss_of_batch()
-        parts = _backward(loss, trained, None)
+        parts = _backward(loss * _LOSS_SCALE, trained, None)
         gradients.append(torch.cat([part.flatten().float() for part in parts]))
     exact, rounded = gradients
     sums = torch.stack([(exact * rounded).sum(), exact.square().sum(), rounded.square().sum()])
