@@ -25,7 +25,8 @@ class Calibration:
         if width < KEPT:
             return Scheme(codes)
         if self.channels is None:
-            self.channels = sample().abs().amax(0).topk(KEPT).indices.sort().values
+            magnitudes = torch.linalg.vector_norm(sample(), dim=0, dtype=torch.float32)
+            self.channels = magnitudes.topk(KEPT).indices.sort().values
         if (codes, device) not in self._schemes:
             self._schemes[codes, device] = Scheme(codes).keeping(self.channels.to(device), width)
         return self._schemes[codes, device]
