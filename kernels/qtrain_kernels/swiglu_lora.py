@@ -17,8 +17,7 @@ from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, laun
 from qtrain_kernels.swiglu import sigmoid_of, swiglu_backward_reference, swiglu_reference
 
 HIGHEST_RANK = 64
-_FORWARD = (64, 64, 1024, 4, 3)
-_BACKWARD = (32, 128, 512, 4, 3)
+_BLOCK_K, _STRETCH = 64, 512
 
 
 def swiglu_and_down_reference(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,16 +103,15 @@ def _swiglu_and_down_backward_kernel(
     tl.store(parts_ptr + (part.to(tl.int64) * R + r[:, None]) * K + k, grad_A, mask=(r[:, None] < R) & (k < K))
 
 
-def _tiling(knobs: tuple[int, ...], A: Tensor) -> dict[str, Any]:
-    tiling = dict(zip(["BLOCK_M", "BLOCK_K", "STRETCH", "num_warps", "STAGES"], knobs, strict=True))
-    if A.dtype == torch.float32:  # its products run without tensor cores, in registers
-        tiling |= {"BLOCK_M": 16, "BLOCK_K": 64}
-    return tiling | {"BLOCK_R": max(16, next_power_of_2(len(A)))}
+def _tiling(A: Tensor) -> dict[str, Any]:
+    block_m = 16 if A.dtype == torch.float32 else 64  # float32 products run without tensor cores, in registers
+    block_r = max(16, next_power_of_2(len(A)))
+    return {"BLOCK_M": block_m, "BLOCK_K": _BLOCK_K, "BLOCK_R": block_r, "STRETCH": _STRETCH, "STAGES": 3}
 
 
 def swiglu_and_down_triton(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
-    M, (R, K), tiling = len(gate_up), A.shape, _tiling(_FORWARD, A)
-    activation, parts = A.new_empty(M, K), A.new_empty(ceil_div(K, tiling["STRETCH"]), M, R, dtype=torch.float32)
+    M, (R, K), tiling = len(gate_up), A.shape, _tiling(A)
+    activation, parts = A.new_empty(M, K), A.new_empty(ceil_div(K, _STRETCH), M, R, dtype=torch.float32)
     tensors = (gate_up.contiguous(), A.contiguous(), activation, parts)
     launch(_swiglu_and_down_kernel, (ceil_div(M, tiling["BLOCK_M"]), len(parts)), *tensors, M, K, R, **tiling)
     return activation, parts.sum(0).to(A.dtype)
@@ -122,10 +120,10 @@ def swiglu_and_down_triton(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
 def swiglu_and_down_backward_triton(
     grad: Tensor, grad_down: Tensor, gate_up: Tensor, A: Tensor
 ) -> tuple[Tensor, Tensor]:
-    M, (R, K), tiling = len(gate_up), A.shape, _tiling(_BACKWARD, A)
-    grad_gate_up, parts = A.new_empty(M, 2 * K), A.new_empty(ceil_div(M, tiling["STRETCH"]), R, K, dtype=torch.float32)
+    M, (R, K), tiling = len(gate_up), A.shape, _tiling(A)
+    grad_gate_up, parts = A.new_empty(M, 2 * K), A.new_empty(ceil_div(M, _STRETCH), R, K, dtype=torch.float32)
     tensors = (*(tensor.contiguous() for tensor in (grad, grad_down, gate_up, A)), grad_gate_up, parts)
-    launch(_swiglu_and_down_backward_kernel, (ceil_div(K, tiling["BLOCK_K"]), len(parts)), *tensors, M, K, R, **tiling)
+    launch(_swiglu_and_down_backward_kernel, (ceil_div(K, _BLOCK_K), len(parts)), *tensors, M, K, R, **tiling)
     return grad_gate_up, parts.sum(0)
 
 

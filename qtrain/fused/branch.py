@@ -7,7 +7,6 @@ from typing import TypeVar
 import torch
 
 Result = TypeVar("Result")
-_ON = [True]
 
 
 def beside(device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
@@ -15,7 +14,7 @@ def beside(device: torch.device, work: Callable[[], Result]) -> Callable[[], Res
 
     Outside a graph there is no branch, which would cost Python more time than it spared the GPU.
     """
-    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing() or not _ON[0]:
+    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
         return work
 
     trunk, branch = torch.cuda.current_stream(device), _branch_stream(device)

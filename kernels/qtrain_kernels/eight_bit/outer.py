@@ -14,8 +14,7 @@ from torch import Tensor
 from qtrain_kernels.eight_bit.cast import Rotated, rotate_reference
 from qtrain_kernels.runtime import Index, Pointer, card_of, ceil_div, dispatch, jit, launch, tl
 
-_BLOCK_M, _BLOCK_K, _WARPS, _STAGES, _PROGRAMS, _BLOCK_R = 64, 256, 4, 3, 2, 32
-_PAIRS = 1
+_BLOCK_M, _BLOCK_R = 128, 32
 
 
 def outer(thin: Tensor, x: Rotated, width: int) -> Tensor:
@@ -33,37 +32,6 @@ def outer_of_codes_reference(thin: Tensor, x: Rotated) -> Tensor:
 @jit
 def _outer_kernel(
     thin_ptr: Pointer,
-    codes_ptr: Pointer,
-    scales_ptr: Pointer,
-    parts_ptr: Pointer,
-    M: Index,
-    K: Index,
-    R: Index,
-    steps: Index,
-    IS_FLOAT32: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_R: tl.constexpr,
-) -> None:
-    k = tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-    r = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)
-    part = tl.program_id(2)
-
-    sums = tl.zeros((BLOCK_R, BLOCK_K), tl.float32)
-    for step in range(steps):
-        m = (part * steps + step).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-        thin = tl.load(thin_ptr + m * R + r[None, :], mask=(m < M) & (r[None, :] < R), other=0.0).to(tl.float32)
-        thin *= tl.load(scales_ptr + m, mask=m < M, other=0.0)
-        codes = tl.load(codes_ptr + m * K + k, mask=(m < M) & (k < K), other=0.0)
-        # Never float16, in which a gradient times a scale would underflow.
-        DTYPE: tl.constexpr = tl.float32 if IS_FLOAT32 else tl.bfloat16
-        sums = tl.dot(tl.trans(thin.to(DTYPE)), codes.to(DTYPE), sums, input_precision="ieee")
-    tl.store(parts_ptr + (part * R + r[:, None]) * K + k, sums, mask=(r[:, None] < R) & (k < K))
-
-
-@jit
-def _outer_pairs_kernel(
-    thin_ptr: Pointer,
     pairs_ptr: Pointer,
     scales_ptr: Pointer,
     parts_ptr: Pointer,
@@ -76,9 +44,11 @@ def _outer_pairs_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
 ) -> None:
+    """Codes are read two at a time: shared memory can transpose 16-bit values as it hands them over, but not bytes."""
     pair = tl.program_id(0) * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)
     r = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
     part = tl.program_id(2)
+    # Never float16, in which a gradient times a scale would underflow.
     DTYPE: tl.constexpr = tl.float32 if IS_FLOAT32 else tl.bfloat16
     CODE: tl.constexpr = pairs_ptr.dtype.element_ty
     pairs_ptr = pairs_ptr.to(tl.pointer_type(tl.int16))
@@ -103,13 +73,13 @@ def _outer_pairs_kernel(
 def outer_of_codes_triton(thin: Tensor, x: Rotated) -> Tensor:
     (M, K), R = x.codes.shape, thin.shape[1]
     is_float32 = thin.dtype == torch.float32
-    block_r, block_k = _BLOCK_R, 64 if is_float32 else _BLOCK_K
-    tiles = (ceil_div(K, block_k), ceil_div(R, block_r))
+    block_k = 64 if is_float32 else 256
+    tiles = (ceil_div(K, block_k), ceil_div(R, _BLOCK_R))
     # The rows are shared out until every processor is busy. Summing the parts afterwards keeps the order fixed.
-    wanted = _PROGRAMS * card_of(thin.device).processors // (tiles[0] * tiles[1])
+    wanted = 2 * card_of(thin.device).processors // (tiles[0] * tiles[1])
     parts = thin.new_empty(max(1, min(wanted, M // 256)), R, K, dtype=torch.float32)
     launch(
-        _outer_pairs_kernel if _PAIRS else _outer_kernel,
+        _outer_kernel,
         (*tiles, len(parts)),
         thin.contiguous(),
         x.codes,
@@ -122,9 +92,9 @@ def outer_of_codes_triton(thin: Tensor, x: Rotated) -> Tensor:
         IS_FLOAT32=is_float32,
         BLOCK_M=_BLOCK_M,
         BLOCK_K=block_k,
-        BLOCK_R=block_r,
-        num_warps=_WARPS,
-        num_stages=_STAGES,
+        BLOCK_R=_BLOCK_R,
+        num_warps=8,
+        num_stages=3,
     )
     return parts.sum(0)
 
