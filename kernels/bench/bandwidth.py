@@ -90,8 +90,8 @@ def cases_in_16_bits() -> Iterator[Case]:
     )
     yield Case(
         "RoPE",
-        lambda *arguments: rope.rope_triton(*arguments, torch.empty_like(arguments[0])),
-        lambda *arguments: rope.rope_reference(*arguments, torch.empty_like(arguments[0])),
+        lambda x, cos, sin: rope.rope_triton(x, cos, sin, torch.empty_like(x)),
+        lambda x, cos, sin: rope.rope_reference(x, cos, sin, torch.empty_like(x)),
         lambda: (heads(), table(), table()),
     )
     yield Case("SwiGLU", swiglu.swiglu_triton, swiglu.swiglu_reference, lambda: (gate_up(),))
