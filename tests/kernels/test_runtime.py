@@ -10,7 +10,8 @@ from support.processes import run_python
 @pytest.mark.parametrize("capability", [80, 89, 90])
 def test_every_kernel_compiles(capability, tmp_path):
     pytest.importorskip("triton")
-    result = run_python(Path(__file__).with_name("compile_all.py"), capability, TRITON_CACHE_DIR=str(tmp_path))
+    script = Path(__file__).with_name("compile_all.py")  # about a hundred compilations, for minutes
+    result = run_python(script, capability, timeout=600, TRITON_CACHE_DIR=str(tmp_path))
     assert "_decode_kernel" in result
 
 
