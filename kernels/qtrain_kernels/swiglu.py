@@ -30,10 +30,27 @@ def swiglu_backward_reference(grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Te
 
 
 @jit
-def sigmoid_of(x: Block) -> Block:
+def _sigmoid(x: Block) -> Block:
     """`tl.sigmoid` in half the instructions: its exponential and its division both guard against denormals."""
     root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
     return root * root
+
+
+@jit
+def activation_at(gate_up_ptr: Pointer, m: Block, k: Block, K: Index, inside: Block) -> Block:
+    gate = tl.load(gate_up_ptr + 2 * m * K + k, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(gate_up_ptr + (2 * m + 1) * K + k, mask=inside, other=0.0).to(tl.float32)
+    return gate * _sigmoid(gate) * up
+
+
+@jit
+def factors_at(gate_ptr: Pointer, up_ptr: Pointer, inside: Block) -> Block:
+    """Return up, silu(gate) and its slope. Callers share these offsets with their stores, or registers would spill."""
+    gate = tl.load(gate_ptr, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(up_ptr, mask=inside, other=0.0).to(tl.float32)
+    sigmoid = _sigmoid(gate)
+    silu = gate * sigmoid
+    return up, silu, sigmoid + silu * (1 - sigmoid)
 
 
 @jit
@@ -41,10 +58,7 @@ def _swiglu_kernel(gate_up_ptr: Pointer, out_ptr: Pointer, K: Index, BLOCK_K: tl
     tiles_k = tl.cdiv(K, BLOCK_K)
     m = (tl.program_id(0) // tiles_k).to(tl.int64)
     k = tl.program_id(0) % tiles_k * BLOCK_K + tl.arange(0, BLOCK_K)
-
-    gate = tl.load(gate_up_ptr + 2 * m * K + k, mask=k < K, other=0.0).to(tl.float32)
-    up = tl.load(gate_up_ptr + (2 * m + 1) * K + k, mask=k < K, other=0.0).to(tl.float32)
-    tl.store(out_ptr + m * K + k, gate * sigmoid_of(gate) * up, mask=k < K)
+    tl.store(out_ptr + m * K + k, activation_at(gate_up_ptr, m, k, K, k < K), mask=k < K)
 
 
 @jit
@@ -61,11 +75,8 @@ def _swiglu_backward_kernel(
     gate_offset, up_offset = 2 * m * K + k, (2 * m + 1) * K + k
 
     grad = tl.load(grad_ptr + m * K + k, mask=k < K, other=0.0).to(tl.float32)
-    gate = tl.load(gate_up_ptr + gate_offset, mask=k < K, other=0.0).to(tl.float32)
-    up = tl.load(gate_up_ptr + up_offset, mask=k < K, other=0.0).to(tl.float32)
-    sigmoid = sigmoid_of(gate)
-    silu = gate * sigmoid
-    tl.store(grad_gate_up_ptr + gate_offset, grad * up * (sigmoid + silu * (1 - sigmoid)), mask=k < K)
+    up, silu, slope = factors_at(gate_up_ptr + gate_offset, gate_up_ptr + up_offset, k < K)
+    tl.store(grad_gate_up_ptr + gate_offset, grad * up * slope, mask=k < K)
     tl.store(grad_gate_up_ptr + up_offset, grad * silu, mask=k < K)
     tl.store(grad_ptr + m * K + k, silu * up, mask=k < K)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
-from qtrain_kernels.swiglu import sigmoid_of, swiglu_backward_reference, swiglu_reference
+from qtrain_kernels.swiglu import activation_at, factors_at, swiglu_backward_reference, swiglu_reference
 
 HIGHEST_RANK = 64
 _BLOCK_K, _STRETCH = 64, 512
@@ -55,9 +55,7 @@ def _swiglu_and_down_kernel(
     for first_k in tl.range(part * STRETCH, tl.minimum((part + 1) * STRETCH, K), BLOCK_K, num_stages=STAGES):
         k = first_k + tl.arange(0, BLOCK_K)
         inside = (m < M) & (k[None, :] < K)
-        gate = tl.load(gate_up_ptr + 2 * m * K + k[None, :], mask=inside, other=0.0).to(tl.float32)
-        up = tl.load(gate_up_ptr + (2 * m + 1) * K + k[None, :], mask=inside, other=0.0).to(tl.float32)
-        activation = (gate * sigmoid_of(gate) * up).to(activation_ptr.dtype.element_ty)
+        activation = activation_at(gate_up_ptr, m, k[None, :], K, inside).to(activation_ptr.dtype.element_ty)
         tl.store(activation_ptr + m * K + k[None, :], activation, mask=inside)
         A = tl.load(A_ptr + r * K + k[:, None], mask=(r < R) & (k[:, None] < K), other=0.0)
         down = tl.dot(activation, A, down, input_precision="ieee")
@@ -93,11 +91,8 @@ def _swiglu_and_down_backward_kernel(
         grad = tl.load(grad_ptr + m * K + k, mask=inside, other=0.0).to(tl.float32)
         grad = tl.dot(grad_down, A, grad, input_precision="ieee")
 
-        gate = tl.load(gate_up_ptr + gate_offset, mask=inside, other=0.0).to(tl.float32)
-        up = tl.load(gate_up_ptr + up_offset, mask=inside, other=0.0).to(tl.float32)
-        sigmoid = sigmoid_of(gate)
-        silu = gate * sigmoid
-        tl.store(grad_gate_up_ptr + gate_offset, grad * up * (sigmoid + silu * (1 - sigmoid)), mask=inside)
+        up, silu, slope = factors_at(gate_up_ptr + gate_offset, gate_up_ptr + up_offset, inside)
+        tl.store(grad_gate_up_ptr + gate_offset, grad * up * slope, mask=inside)
         tl.store(grad_gate_up_ptr + up_offset, grad * silu, mask=inside)
         grad_A = tl.dot(tl.trans(grad_down), (silu * up).to(A.dtype), grad_A, input_precision="ieee")
     tl.store(parts_ptr + (part.to(tl.int64) * R + r[:, None]) * K + k, grad_A, mask=(r[:, None] < R) & (k < K))

@@ -21,7 +21,13 @@ from qtrain_kernels.eight_bit.cast import (
     store_codes,
 )
 from qtrain_kernels.runtime import Block, Index, Pointer, card_of, dispatch, jit, launch, tl
-from qtrain_kernels.swiglu import sigmoid_of, swiglu_backward_reference, swiglu_backward_triton, swiglu_reference
+from qtrain_kernels.swiglu import (
+    activation_at,
+    factors_at,
+    swiglu_backward_reference,
+    swiglu_backward_triton,
+    swiglu_reference,
+)
 
 
 def swiglu_and_cast_reference(gate_up: Tensor, scheme: Scheme) -> Rotated:
@@ -35,9 +41,7 @@ def swiglu_backward_and_cast_reference(grad: Tensor, gate_up: Tensor, scheme: Sc
 
 @jit
 def _read_activation(gate_up_ptr: Pointer, m: Index, k: Block, K: Index) -> Block:
-    gate = tl.load(gate_up_ptr + 2 * m * K + k, mask=k < K, other=0.0).to(tl.float32)
-    up = tl.load(gate_up_ptr + (2 * m + 1) * K + k, mask=k < K, other=0.0).to(tl.float32)
-    return gate * sigmoid_of(gate) * up
+    return activation_at(gate_up_ptr, m, k, K, k < K)
 
 
 @jit
@@ -58,11 +62,8 @@ def _swiglu_backward_and_cast_kernel(
         gate_offset, up_offset = 2 * m * K + k, (2 * m + 1) * K + k
 
         grad = tl.load(grad_ptr + m * K + k, mask=k < K, other=0.0).to(tl.float32)
-        gate = tl.load(gate_up_ptr + gate_offset, mask=k < K, other=0.0).to(tl.float32)
-        up = tl.load(gate_up_ptr + up_offset, mask=k < K, other=0.0).to(tl.float32)
-        sigmoid = sigmoid_of(gate)
-        silu = gate * sigmoid
-        grad_gate = rotate(grad * up * (sigmoid + silu * (1 - sigmoid)), hadamard_ptr)
+        up, silu, slope = factors_at(gate_up_ptr + gate_offset, gate_up_ptr + up_offset, k < K)
+        grad_gate = rotate(grad * up * slope, hadamard_ptr)
         grad_up = rotate(grad * silu, hadamard_ptr)
 
         scale = scale_of(tl.maximum(peak_bits(grad_gate), peak_bits(grad_up)), codes_ptr)
