@@ -1,6 +1,6 @@
 """LoRA fine-tuning over quantized models.
 
-The names in `__all__` and the `qtrain` command are the public interface. Every submodule is private.
+The public interface is `__all__` here and in `qtrain.distributed`, and the `qtrain` command. All else is private.
 """
 
 import importlib

@@ -23,19 +23,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
 from safetensors.torch import save_file
 from torch import nn
 from transformers import LlamaConfig
 
 import qtrain
 from qtrain.checkpoints.skeleton import build_skeleton
+from qtrain.distributed.replicas import Replicas
 from qtrain.formats.grouped_int import round_to_nearest
 from qtrain.fused.optimize import language_model_of
 from qtrain.training.adapters import add_adapters
 from qtrain.training.data.batches import Batching, Step
 from qtrain.training.data.encoding import Example
-from qtrain.training.launch import start_accelerator
+from qtrain.training.launch import start
 from qtrain.training.planning import prepare
 from qtrain.training.settings import TrainSettings
 from qtrain.training.step import Update, train_step
@@ -136,11 +136,10 @@ def print_profile(update: Callable[[Step], Update], step: Step) -> None:
         print(f"{kernel.device_time_total / 1e3:8.1f} ms {kernel.count:5} x {kernel.key[:100]}", file=sys.stderr)
 
 
-def run_workload(accelerator: Accelerator, adapted: nn.Module, workload: str, compute: str, profile: bool) -> None:
+def run_workload(replicas: Replicas, adapted: nn.Module, workload: str, compute: str, profile: bool) -> None:
     batch, length = map(int, re.findall(r"\d+", workload))
     settings = dataclasses.replace(SETTINGS, gradient_checkpointing=workload.endswith("ckpt"))
-    model, optimizer, replay = prepare(accelerator, adapted, settings, batch, length)
-    update = partial(train_step, accelerator, model, optimizer, max_grad_norm=settings.max_grad_norm, replay=replay)
+    update = partial(train_step, replicas, replay=prepare(replicas, adapted, settings, batch, length))
     try:
         result = measure(update, batch, length)
     except torch.OutOfMemoryError:
@@ -148,7 +147,7 @@ def run_workload(accelerator: Accelerator, adapted: nn.Module, workload: str, co
     print(json.dumps({"peer": f"qtrain-gptq4-{compute}", "workload": workload, **result}), flush=True)
     if profile and "error" not in result:
         print_profile(update, random_step(batch, length))
-    accelerator.unwrap_model(model, keep_fp32_wrapper=False).zero_grad()
+    replicas.accelerator.unwrap_model(replicas.model, keep_fp32_wrapper=False).zero_grad()
     vars(adapted).pop("_is_accelerate_prepared", None)  # or the next workload would get no autocast
 
 
@@ -170,14 +169,14 @@ def main() -> None:
         folder = arguments.checkpoint or Path(scratch)
         if not (folder / "config.json").exists():
             write_random_checkpoint(folder)
-        accelerator = start_accelerator(SETTINGS, Path(scratch))
+        replicas = start(SETTINGS, Path(scratch))
         adapted = add_adapters(qtrain.load(folder, dtype=SETTINGS.dtype), SETTINGS).train()
 
     for compute in arguments.compute:
         check_gradient(qtrain.optimize(adapted, compute), compute)
         for workload in arguments.workloads:
-            run_workload(accelerator, adapted, workload, compute, arguments.profile)
-            accelerator.free_memory()
+            run_workload(replicas, adapted, workload, compute, arguments.profile)
+            replicas.close()
 
 
 if __name__ == "__main__":

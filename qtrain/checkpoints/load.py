@@ -42,10 +42,21 @@ def load(
     Raises:
         QtrainError: a file or tensor is missing, misshapen or unsupported.
     """
+    device = _resolve_device(device)
+    return load_through(source, quantize, dtype, device, device)
+
+
+def load_through(
+    source: str | os.PathLike[str],
+    quantize: str | None,
+    dtype: torch.dtype | str | None,
+    worker: torch.device,
+    device: torch.device,
+) -> PreTrainedModel:
+    """`worker` rounds the layers, one at a time, and `device` keeps them."""
     if quantize is not None and quantize not in ROUNDINGS:
         raise QtrainError(f"quantize is {quantize!r}; choose 'int4', 'int8' or None")
-    device = _resolve_device(device)
-    dtype = resolve_dtype(dtype, device)
+    dtype = resolve_dtype(dtype, worker)
 
     with located(source):
         folder = Folder(source)
@@ -56,7 +67,7 @@ def load(
         stems = ["model", *([settings.file_stem] if settings else []), "pytorch_model"]
         tensors = Tensors(weight_files(folder, stems), tensor_renamer(model))
 
-        _load_quantized_layers(model, tensors, settings, quantize, dtype, device)
+        _load_quantized_layers(model, tensors, settings, quantize, dtype, worker, device)
         _load_dense_tensors(model, tensors, dtype, device)
         if unplaced := [name for name in tensors.remaining() if not is_spare(model, name)]:
             more = f" and {len(unplaced) - 1} more" if len(unplaced) > 1 else ""
@@ -102,6 +113,7 @@ def _load_quantized_layers(
     settings: gptq.GptqSettings | None,
     quantize: str | None,
     dtype: torch.dtype,
+    worker: torch.device,
     device: torch.device,
 ) -> None:
     """Any linear may have been left dense, so each is decided by the tensors that it has."""
@@ -115,7 +127,7 @@ def _load_quantized_layers(
             problem = f"so is {name}.weight" if settings else "there is no quantization_config or quantize_config.json"
             raise QtrainError(f"{name}.qweight is in the checkpoint, but {problem}")
         elif quantize and module is not head:
-            weight = _round(tensors, name, module, quantize, device)
+            weight = _round(tensors, name, module, quantize, worker)
         else:
             continue
         bias = _take_bias(tensors, name, module, dtype)

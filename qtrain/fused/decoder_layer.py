@@ -1,13 +1,13 @@
 """The decoder layer that Llama, Mistral, Qwen2 and Qwen3 share, on fused operations."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qtrain.fused.attention import SplitAndRotate, attend
-from qtrain.fused.documents import Documents
+from qtrain.fused.attention import SplitAndRotate
 from qtrain.fused.eight_bit import project_in_8_bits
 from qtrain.fused.members import has_hooks, obstacle_to_fusing
 from qtrain.fused.norm import add_and_norm
@@ -16,17 +16,19 @@ from qtrain.fused.projection import project
 from qtrain.fused.recompute import Recomputed
 from qtrain.fused.swap import Forward
 
+Attend = Callable[..., Tensor]  # from q, k, v, `scale` and `window`
+
 
 def decoder_layer_forward(
-    layer: Any, stock_forward: Forward, *args: Any, documents: Documents | None = None, **kwargs: Any
+    layer: Any, stock_forward: Forward, *args: Any, attend: Attend | None = None, **kwargs: Any
 ) -> Tensor:
-    """Only the fused backbone passes `documents`. Any other caller, such as `generate`, gets the stock layer."""
-    if documents is None:
+    """Only the fused backbone passes `attend`. Any other caller, such as `generate`, gets the stock layer."""
+    if attend is None:
         return stock_forward(*args, **kwargs)
 
     (hidden,), policy = args, policy_of(layer)
     cos, sin = kwargs["position_embeddings"]
-    attention = partial(_attention, layer, documents, cos, sin)
+    attention = partial(_attention, layer, attend, cos, sin)
     if policy.recompute_tile and layer.training and torch.is_grad_enabled():
         trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
         if trained or hidden.requires_grad:
@@ -46,7 +48,7 @@ def mlp(layer: Any, hidden: Tensor, branch: Tensor | None = None, backward_only:
     return hidden + out
 
 
-def _attention(layer: Any, documents: Documents, cos: Tensor, sin: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+def _attention(layer: Any, attend: Attend, cos: Tensor, sin: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
     """Return `hidden` and what the layer's first half adds to it."""
     block, config = layer.self_attn, layer.self_attn.config
     heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
@@ -61,7 +63,7 @@ def _attention(layer: Any, documents: Documents, cos: Tensor, sin: Tensor, hidde
 
     # Qwen sets a window layer by layer, Mistral for the whole model.
     window = config.sliding_window if config.model_type == "mistral" else getattr(block, "sliding_window", None)
-    out = attend(q, k, v, documents, block.scaling, window)
+    out = attend(q, k, v, scale=block.scaling, window=window)
     return hidden, _project(layer, {"o": [block.o_proj]}, out.flatten(2))[0]
 
 

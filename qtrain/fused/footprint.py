@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from qtrain.distributed.units import held_bytes
 from qtrain.fused.loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from qtrain.fused.members import base_of
 from qtrain.fused.policy import policy_of
@@ -14,7 +15,7 @@ _PLAIN_PATH_FACTOR = 4
 
 @dataclass(frozen=True)
 class Footprint:
-    """`tokens` is a batch's. The widths are in bytes for one token."""
+    """`tokens` is what this rank has of a batch. The widths are in bytes for one token."""
 
     tokens: int
     resident: int  # weights, adapters, their summed gradients, one pass's gradients and AdamW's two moments
@@ -27,7 +28,8 @@ class Footprint:
     loss_scratch: int
 
     @classmethod
-    def of(cls, model: Any, tokens: int, is_all_fused: bool) -> Self:
+    def of(cls, model: Any, tokens: int, is_all_fused: bool, gathered: int = 0) -> Self:
+        """`gathered` is the most bytes that a sharded model holds of other ranks' weights."""
         config, size, layer = model.config, model.dtype.itemsize, model.model.layers[0]
         hidden, inner = config.hidden_size * size, config.intermediate_size * size
         q, kv = (
@@ -46,7 +48,8 @@ class Footprint:
         is_trained = any(parameter.requires_grad for parameter in model.lm_head.parameters())
         return cls(
             tokens,
-            resident=sum(parameter.nbytes * (5 if parameter.requires_grad else 1) for parameter in model.parameters()),
+            resident=gathered
+            + sum(held_bytes(weight) * (5 if weight.requires_grad else 1) for weight in model.parameters()),
             hidden=hidden,
             attention_saved=factor * attention_saved,
             attention_scratch=6 * q + 2 * kv,

@@ -1,5 +1,6 @@
 """Chooses, layer by layer, the fastest way to hold a pass's activations that fits in memory."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import psutil
 import torch
 
+from qtrain.distributed.agreement import from_every_rank
+from qtrain.distributed.units import held_bytes
 from qtrain.errors import QtrainError
 from qtrain.fused.footprint import Footprint
 from qtrain.fused.parking import Parking
@@ -54,13 +57,20 @@ class MemoryPlan:
 
 
 def choose_plan(model: Any, footprint: Footprint, memory_gib: float | None, least: bool) -> MemoryPlan:
-    """With `least`, no layer keeps its activations, and on a GPU all park their inputs."""
+    """With `least`, no layer keeps its activations, and on a GPU all park their inputs.
+
+    Every rank must call this, and all get one plan: a layer that is recomputed repeats its collectives.
+    """
     free = _free_bytes(model)
     budget = free if memory_gib is None else min(free, memory_gib * GIB)
     layers, parkable = len(model.model.layers), 0
     if model.device.type == "cuda":
         # The host's allocator rounds pinned buffers up to a power of two.
-        parkable = min(layers, psutil.virtual_memory().available // (2 * footprint.tokens * footprint.hidden))
+        share = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        parkable = min(layers, share // (2 * footprint.tokens * footprint.hidden))
+    ranks = from_every_rank((budget, free, footprint, parkable))
+    budget, free, footprint, _ = min(ranks, key=lambda rank: rank[0] - rank[2].resident)
+    parkable = min(rank[3] for rank in ranks)
 
     plans = list(_fastest_first(layers, parkable))[-len(_TILES) if least else 0 :]
     if plan := next((plan for plan in plans if plan.peak(footprint) <= budget), None):
@@ -70,7 +80,7 @@ def choose_plan(model: Any, footprint: Footprint, memory_gib: float | None, leas
     if footprint.resident > budget:
         need, remedy = (
             f"the model and its adapters need {footprint.resident / GIB:.2f}",
-            "lora_rank, or use a smaller model",
+            "lora_rank, or use a smaller model, or shard this one over more GPUs",
         )
     else:
         need = f"a batch of {footprint.tokens} tokens needs at least {plans[-1].peak(footprint) / GIB:.2f}"
@@ -91,4 +101,4 @@ def _free_bytes(model: Any) -> float:
     """Counting what the model already holds."""
     if model.device.type == "cuda":
         return _USABLE * (torch.cuda.mem_get_info(model.device)[0] + torch.cuda.memory_reserved(model.device))
-    return _USABLE * psutil.virtual_memory().available + sum(parameter.nbytes for parameter in model.parameters())
+    return _USABLE * psutil.virtual_memory().available + sum(map(held_bytes, model.parameters()))

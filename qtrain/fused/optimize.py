@@ -8,6 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from qtrain.checkpoints.skeleton import refuse_experts
+from qtrain.distributed.sequence import allow_split
+from qtrain.distributed.units import gather_as_one_unit
 from qtrain.errors import QtrainError
 from qtrain.fused.causal_lm import causal_lm_forward
 from qtrain.fused.decoder_layer import decoder_layer_forward
@@ -16,7 +18,6 @@ from qtrain.fused.members import obstacle_to_fusing
 from qtrain.fused.norm import is_plain_norm
 from qtrain.fused.policy import CODES, set_compute
 from qtrain.fused.swap import stock_class, swap_forward
-from qtrain.fused.zero3 import gather_as_one_unit
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -51,6 +52,7 @@ def optimize(model: Model, compute: str = "exact") -> Model:
 
     set_compute(language_model, compute)
     swap_forward(language_model, causal_lm_forward)
+    allow_split(language_model)
     swap_forward(language_model.lm_head, head_forward)
     gather_as_one_unit(language_model.lm_head)
     for layer in language_model.model.layers:

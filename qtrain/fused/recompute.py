@@ -30,7 +30,7 @@ class Recomputed(torch.autograd.Function):
         *trained: Tensor,
     ) -> Tensor:
         ctx.attention, ctx.mlp, ctx.tile, ctx.parking, ctx.trained = attention, mlp, tile, parking, trained
-        ctx.conditions = _Conditions(hidden)
+        ctx.conditions = Conditions(hidden)
         if parking:
             ctx.parked = parking.park(hidden)
         else:
@@ -69,7 +69,7 @@ def _join(tiles: Sequence[Tensor]) -> Tensor:
     return tiles[0] if len(tiles) == 1 else torch.cat(list(tiles))
 
 
-class _Conditions:
+class Conditions:
     """The autocast and generator states that the forward pass met."""
 
     def __init__(self, like: Tensor) -> None:

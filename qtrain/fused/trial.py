@@ -2,18 +2,19 @@
 
 import math
 import sys
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
+from torch import Tensor, nn
 
-from qtrain.errors import QtrainError
+from qtrain.distributed.units import while_whole
 from qtrain.fused.decoder_layer import mlp
+from qtrain.fused.norm import add_and_norm, is_plain_norm
+from qtrain.fused.passes import Pass
 from qtrain.fused.policy import obstacle_to_compute, policy_of, set_compute
-from qtrain.fused.zero3 import is_zero3_sharded
+from qtrain.fused.recompute import Conditions
 from qtrain_kernels.runtime import uses_triton
 
 LEAST_COSINE = 0.99
@@ -21,22 +22,23 @@ _MOST_TIMED_TOKENS = 8192
 _LOSS_SCALE = 1024  # or float16 gradients would underflow, and look like 8-bit error
 
 
-def settle_compute(model: Any, loss_of_batch: Callable[[], Tensor], tokens: int, targets: Tensor) -> None:
-    """Every rank must call this. If no rank's batch has `targets`, the choice waits for the next one."""
-    layer = model.model.layers[0]
-    if isinstance(layer, FSDPModule) or is_zero3_sharded(layer):
-        raise QtrainError("compute='auto' cannot try a batch on a sharded model; choose 'exact' or 'int8'")
-    if not _over_ranks(targets, "SUM"):
+def settle_compute(model: Any, batch: Pass) -> None:
+    """Every rank must call this. If no rank's batch has targets, the choice waits for the next one."""
+    assert batch.target_count is not None
+    if not _over_ranks(batch.target_count.clone(), "SUM"):
         return
 
-    trained = [parameter for parameter in model.model.layers.parameters() if parameter.requires_grad]
-    obstacle = obstacle_to_compute("int8", model.device) if trained else "no layer is being trained"
-    if _over_ranks(targets.new_tensor(int(obstacle is not None)), "SUM"):
+    tokens = batch.hidden.shape[:2].numel()
+    obstacle = (
+        obstacle_to_compute("int8", model.device) if _trained(model.model.layers) else "no layer is being trained"
+    )
+    if _over_ranks(batch.target_count.new_tensor(int(obstacle is not None)), "SUM"):
         compute, reason = "exact", obstacle or "another rank's GPU has no 8-bit products"
     else:
         try:
-            cosine = _gradient_cosine(model, loss_of_batch, trained)
-            speedup = _over_ranks(torch.tensor(_speedup(model, tokens), device=model.device), "MIN")
+            cosine = _gradient_cosine(model, batch)
+            own_speedup = while_whole(model.model.layers[0], batch.hidden, partial(_speedup, model, tokens))
+            speedup = _over_ranks(torch.tensor(own_speedup, device=model.device), "MIN")
         finally:
             set_compute(model, "auto")
         compute = "int8" if cosine >= LEAST_COSINE and speedup > 1 else "exact"
@@ -48,19 +50,52 @@ def settle_compute(model: Any, loss_of_batch: Callable[[], Tensor], tokens: int,
         print(f"Compute is {compute}: {reason}.", file=sys.stderr, flush=True)
 
 
-def _gradient_cosine(model: Any, loss_of_batch: Callable[[], Tensor], trained: list[Tensor]) -> float:
+def _gradient_cosine(model: Any, batch: Pass) -> float:
     """While B is zero A has no gradient, but B's passes through every product. An empty comparison gives NaN."""
     gradients = []
     for compute in ("exact", "int8"):
         set_compute(model, compute)
         with _same_dropout(model):
-            loss = loss_of_batch()
-        parts = _backward(loss * _LOSS_SCALE, trained, None)
-        gradients.append(torch.cat([part.flatten().float() for part in parts]))
+            gradients.append(_gradient(model, batch))
     exact, rounded = gradients
     sums = torch.stack([(exact * rounded).sum(), exact.square().sum(), rounded.square().sum()])
     product, exact_square, rounded_square = _over_ranks(sums, "SUM")
     return product / math.sqrt(exact_square * rounded_square) if exact_square * rounded_square else math.nan
+
+
+def _gradient(model: Any, batch: Pass) -> Tensor:
+    """Of the layers' trained weights. Each module is differentiated on its own, while its weights are whole: FSDP2
+    and DeepSpeed would take a backward pass through the model for a part of the update."""
+    norm, head, parking = model.model.norm, model.lm_head, policy_of(model).parking
+    stages: list[Any] = [(layer, partial(layer.forward, **batch.layer_arguments)) for layer in model.model.layers]
+    stages.append((norm, (lambda x: add_and_norm(norm, x)[0]) if is_plain_norm(norm) else norm.forward))
+    stages.append((head, lambda x: head.forward(x, targets=batch.targets)))
+
+    def run(module: nn.Module, forward: Any, x: Tensor, grad: Tensor | None) -> tuple[Tensor, ...]:
+        if parking:
+            parking.clear()
+        out = forward(x.requires_grad_())
+        if grad is None:
+            return (out.detach(),)
+        return _backward(out, [x] if module in (norm, head) else [x, *_trained(module)], grad)
+
+    x, saved = batch.hidden.detach(), []
+    for module, forward in stages:
+        saved.append((x.detach().cpu() if policy_of(module).parking else x, Conditions(x)))
+        (x,) = while_whole(module, x, partial(run, module, forward, x, None))
+
+    assert batch.target_count is not None
+    grad, parts = _LOSS_SCALE / batch.target_count.clamp(min=1), []
+    for module, forward in reversed(stages):
+        x, conditions = saved.pop()
+        with conditions.same_random_numbers():
+            grad, *own = while_whole(module, x := x.to(grad.device), partial(run, module, forward, x, grad))
+        parts += [part.flatten().float() for part in own]
+    return torch.cat(parts)
+
+
+def _trained(module: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
 def _speedup(model: Any, tokens: int) -> float:

@@ -84,10 +84,12 @@ def untrained_tokens(
     return found
 
 
-def save_adapter(model: nn.Module, folder: Path) -> None:
-    """Saved from inside any wrapper, whose name would otherwise get into the keys."""
+def save_adapter(model: nn.Module, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+    """Saved from inside any wrapper, whose name would otherwise get into the keys. A sharded model needs `weights`:
+    its trained parameters, whole."""
     adapted = extract_model_from_parallel(model, keep_torch_compile=False)
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    state = None if weights is None else dict(adapted.named_buffers()) | weights
+    adapted.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
 
 
 def restore_adapter(model: PeftModel, folder: Path) -> None:

@@ -28,8 +28,14 @@ def summed_loss(model: nn.Module, examples: Sequence[Example], batching: Batchin
 
 
 def answer(
-    model: Any, tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int], max_new_tokens: int, temperature: float = 0
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: Sequence[int],
+    max_new_tokens: int,
+    temperature: float = 0,
+    in_step: bool = False,
 ) -> str:
+    """With `in_step`, every rank must call this, and all go on until the last has ended."""
     ids = torch.tensor([prompt], device=language_model_of(model).device)
     if (room := position_limit(model.config) - len(prompt)) < 1:
         raise QtrainError(f"the prompt has {len(prompt)} tokens, which fill all this model's positions")
@@ -43,6 +49,7 @@ def answer(
             eos_token_id=stop_tokens(model, tokenizer),
             pad_token_id=tokenizer.eos_token_id,
             use_cache=True,
+            synced_gpus=in_step and torch.distributed.get_world_size() > 1,
             **sampling,
         )
     return tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True)

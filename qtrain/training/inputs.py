@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from qtrain.checkpoints.config import read_config
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.load import load
+from qtrain.checkpoints.load import default_device, load_through
 from qtrain.errors import QtrainError, located
 from qtrain.training.adapters import load_adapter, read_adapter_config
 from qtrain.training.data.encoding import Encoder, Example
@@ -47,10 +47,15 @@ def resolve(settings: Settings) -> Settings:
     return dataclasses.replace(settings, **changes)
 
 
-def load_base(settings: ModelSettings, dtype: str | None = None, device: Device = None) -> PreTrainedModel:
+def load_base(
+    settings: ModelSettings, dtype: str | None = None, device: Device = None, on_host: bool = False
+) -> PreTrainedModel:
+    """With `on_host`, `device` only rounds the layers, and the model stays in the host's memory to be sharded."""
     assert settings.model is not None, "resolve the settings first"
     quantize, dtype = None if settings.quantize == "none" else settings.quantize, dtype or settings.dtype
-    return load(settings.model, quantize, None if dtype == "auto" else dtype, device)
+    worker = default_device() if device is None else torch.device(device)
+    home = torch.device("cpu") if on_host else worker
+    return load_through(settings.model, quantize, None if dtype == "auto" else dtype, worker, home)
 
 
 def load_adapted(settings: AdapterSettings, dtype: str | None = None, device: Device = None) -> nn.Module:

@@ -5,15 +5,21 @@ import os
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.tracking import get_available_trackers
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import parse_flag_from_env, patch_environment
 
 from qtrain.checkpoints.load import default_device, resolve_dtype
+from qtrain.distributed.fsdp import Fsdp
+from qtrain.distributed.replicas import Replicas
+from qtrain.distributed.zero import Zero
 from qtrain.errors import QtrainError
 from qtrain.training.settings import TrainSettings
 
+logger = logging.getLogger(__name__)
+
 _MIXED_PRECISION = {"bfloat16": "bf16", "float16": "fp16", "float32": "no"}
+_PARALLELISMS = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG")
 
 
 def choose_dtype(settings: TrainSettings) -> str:
@@ -29,9 +35,24 @@ def _device() -> torch.device:
     return torch.device("cpu") if parse_flag_from_env("ACCELERATE_USE_CPU") else default_device()
 
 
-def start_accelerator(settings: TrainSettings, folder: Path) -> Accelerator:
-    if any(parse_flag_from_env(f"ACCELERATE_USE_{name}") for name in ("FSDP", "DEEPSPEED")):
-        raise QtrainError("the trainer cannot save a sharded run; launch it without FSDP or DeepSpeed")
+def start(settings: TrainSettings, folder: Path) -> Replicas:
+    """Join the processes, in the kind of parallelism that the launcher asked for."""
+    uses = {name: parse_flag_from_env(f"ACCELERATE_USE_{name}") for name in _PARALLELISMS}
+    if uses["MEGATRON_LM"] or uses["PARALLELISM_CONFIG"]:
+        raise QtrainError("the trainer runs under DDP, FSDP2 or DeepSpeed; to split rows, pass --sequence_parallel")
+    if (uses["FSDP"] or uses["DEEPSPEED"]) and "LOCAL_RANK" not in os.environ:
+        raise QtrainError("FSDP2 and DeepSpeed need processes started by accelerate launch")
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    if processes % settings.sequence_parallel:
+        raise QtrainError(
+            f"sequence_parallel is {settings.sequence_parallel}, which does not divide the number of processes, "
+            f"{processes}; accelerate launch sets that with --num_processes"
+        )
+    kind = Fsdp if uses["FSDP"] else Zero if uses["DEEPSPEED"] else Replicas
+    return kind(_start_accelerator(settings, folder), settings.max_grad_norm)
+
+
+def _start_accelerator(settings: TrainSettings, folder: Path) -> Accelerator:
     installed = [str(tracker) for tracker in get_available_trackers()]
     if missing := [name for name in settings.trackers if name not in installed]:
         raise QtrainError(f"trackers names {missing[0]}, but those installed are: {', '.join(installed) or 'none'}")
@@ -41,14 +62,19 @@ def start_accelerator(settings: TrainSettings, folder: Path) -> Accelerator:
 
     # Accumulation is weighted by tokens in `train_step`; Accelerate must not divide the loss again.
     os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = "1"
-    accelerator = Accelerator(
-        cpu=_device().type == "cpu",
-        mixed_precision=_MIXED_PRECISION[dtype],
-        log_with=settings.trackers or None,
-        project_dir=folder,
-    )
-    if accelerator.distributed_type == DistributedType.NO and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise QtrainError("the processes are not joined and would train apart; on CPUs, set ACCELERATE_USE_CPU=true")
+    shares_gpus = _device().type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count()
+    with patch_environment(accelerate_use_fsdp="false", accelerate_use_deepspeed="false"):  # `Fsdp` and `Zero` do that
+        accelerator = Accelerator(
+            cpu=_device().type == "cpu",
+            mixed_precision=_MIXED_PRECISION[dtype],
+            log_with=settings.trackers or None,
+            project_dir=folder,
+            kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")] if shares_gpus else None,
+        )
+    if accelerator.num_processes < int(os.environ.get("WORLD_SIZE", 1)):
+        raise QtrainError("the processes are not joined and would train apart; start them with accelerate launch")
     if not accelerator.is_main_process:
         logging.getLogger("qtrain").setLevel(logging.ERROR)
+    if shares_gpus:
+        logger.warning("There are more processes than GPUs, which NCCL refuses, so they talk over the slower gloo.")
     return accelerator

@@ -1,63 +1,66 @@
-"""Decides how a run's passes use memory and whether they are replayed, and hands the model to Accelerate."""
+"""Decides how a run's passes use memory and whether they are replayed, and hands the model to its wrapper."""
 
 import logging
 import time
-from typing import NamedTuple
+from functools import partial
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import gather_object
 from torch import nn
 
+from qtrain.distributed.agreement import from_every_rank
+from qtrain.distributed.replicas import Replicas
+from qtrain.distributed.units import while_whole
 from qtrain.errors import QtrainError
 from qtrain.fused.footprint import Footprint
 from qtrain.fused.memory_plan import choose_plan
 from qtrain.fused.optimize import is_optimized, language_model_of, unfused_parts
-from qtrain.fused.policy import policy_of
+from qtrain.fused.policy import policy_of, set_compute
 from qtrain.fused.rehearsal import rehearse
 from qtrain.fused.replay import Replay, obstacle_to_replay
 from qtrain.training.settings import TrainSettings
 from qtrain.training.step import make_optimizer
-from qtrain_kernels.runtime import uses_triton
+from qtrain_kernels.runtime import ceil_div, uses_triton
 
 logger = logging.getLogger(__name__)
 
 
-class Prepared(NamedTuple):
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    replay: Replay | None
-
-
-def prepare(accelerator: Accelerator, adapted: nn.Module, settings: TrainSettings, rows: int, length: int) -> Prepared:
-    """For batches of at most `rows` by `length` tokens."""
-    plan = _plan_memory(adapted.train(), settings, rows * length)
-    obstacle = obstacle_to_replay(adapted, rows * length)
-    if not obstacle and not settings.cuda_graphs:
-        obstacle = "cuda_graphs is false"
-    if not obstacle and not settings.packing:
-        obstacle = "only packed batches have a fixed shape"
-    # Ranks plan for their own free memory, but must reduce their gradients in the same way.
-    obstacle = next(filter(None, gather_object([obstacle])), None)
+def prepare(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, rows: int, length: int) -> Replay | None:
+    """For batches of at most `rows` by `length` tokens. Every rank takes the same decisions."""
+    accelerator, model = replicas.accelerator, language_model_of(adapted)
+    length = ceil_div(length, settings.sequence_parallel)
+    gathered = replicas.place(adapted.train())
+    if is_optimized(model):
+        set_compute(model, policy_of(model).compute)  # only now can that ask the GPU what it has
+    plan = _plan_memory(adapted, settings, rows * length, gathered)
+    obstacle = next(filter(None, from_every_rank(_obstacle(replicas, adapted, settings, rows * length))), None)
     logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {obstacle}' if obstacle else 'on'}.")
 
-    if is_optimized(adapted) and uses_triton(accelerator.device):
+    policy_of(model).is_replayed = not obstacle
+    replicas.wrap(adapted, partial(make_optimizer, settings), is_replayed=not obstacle)
+    if is_optimized(model) and uses_triton(accelerator.device):
         started = time.perf_counter()
         with accelerator.autocast():
-            rehearse(language_model_of(adapted), rows, length)
+            while_whole(adapted, torch.empty(0, device=accelerator.device), partial(rehearse, model, rows, length))
         logger.info(f"The kernels were ready in {time.perf_counter() - started:.1f} s.")
-
-    policy_of(language_model_of(adapted)).is_replayed = not obstacle
-    # A replayed model gets autocast but no DDP, whose hooks a graph would not run.
-    model = accelerator.prepare_model(adapted, evaluation_mode=not obstacle)
-    optimizer = accelerator.prepare(make_optimizer(adapted, settings))
-    return Prepared(model, optimizer, None if obstacle else Replay(model, rows, length))
+    return None if obstacle else Replay(replicas.model, rows, length)
 
 
-def _plan_memory(adapted: nn.Module, settings: TrainSettings, tokens: int) -> str:
+def _obstacle(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, tokens: int) -> str | None:
+    if not replicas.allows_replay:
+        return f"a graph would not run the hooks of {replicas.name}"
+    if settings.sequence_parallel > 1:
+        return "sequence parallelism communicates inside the pass"
+    if obstacle := obstacle_to_replay(adapted, tokens):
+        return obstacle
+    if not settings.cuda_graphs:
+        return "cuda_graphs is false"
+    return None if settings.packing else "only packed batches have a fixed shape"
+
+
+def _plan_memory(adapted: nn.Module, settings: TrainSettings, tokens: int, gathered: int) -> str:
     model = language_model_of(adapted)
     if is_optimized(model):
-        footprint = Footprint.of(model, tokens, is_all_fused=not unfused_parts(model))
+        footprint = Footprint.of(model, tokens, is_all_fused=not unfused_parts(model), gathered=gathered)
         plan = choose_plan(model, footprint, settings.memory_gib, least=settings.gradient_checkpointing)
         plan.apply(model)
         return plan.describe(footprint)

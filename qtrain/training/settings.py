@@ -93,7 +93,7 @@ class TrainSettings(DataSettings):
     max_steps: int | None = None
     """Updates to make, with as many passes as that takes."""
     batch_size: int = 1
-    """Rows in a batch, on each device."""
+    """Rows in a batch, on each device or each sequence-parallel group."""
     grad_accum: int = 1
     """Batches in an update."""
     packing: bool = True
@@ -122,6 +122,11 @@ class TrainSettings(DataSettings):
     cuda_graphs: bool = True
     """Replay short passes as CUDA graphs where that is possible."""
 
+    sequence_parallel: int = 1
+    """Split every row among this many processes, which must divide their number."""
+    sp_codec: Literal["fp8", "fp8-full", "int8", "none"] = "fp8"
+    """How those processes send attention's tensors. fp8 leaves k in 16 bits; int8 is the most accurate in 8."""
+
     eval_steps: int = 0
     """Evaluate every so many updates, besides at the start and the end."""
     save_steps: int = 100
@@ -133,7 +138,7 @@ class TrainSettings(DataSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_at_least(self, 1, "lora_rank", "epochs", "max_steps", "batch_size", "grad_accum")
+        _require_at_least(self, 1, "lora_rank", "epochs", "max_steps", "batch_size", "grad_accum", "sequence_parallel")
         _require_at_least(self, 0, "warmup_steps", "weight_decay", "max_grad_norm")
         _require_at_least(self, 0, "eval_steps", "save_steps", "sample_tokens")
         for name in ("learning_rate", "lora_alpha", "memory_gib"):

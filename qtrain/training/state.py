@@ -4,38 +4,33 @@ import pickle
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import gather_object
 from torch import Tensor, nn
 
+from qtrain.distributed.agreement import from_every_rank
+from qtrain.distributed.replicas import Replicas
 from qtrain.errors import QtrainError
 from qtrain.fused.optimize import is_optimized, language_model_of
 from qtrain.fused.policy import compute_state, restore_compute_state
 from qtrain.training.run_folder import FORMAT_VERSION, STATE_FILE, check_version
 
 
-def capture_state(
-    accelerator: Accelerator, model: nn.Module, optimizer: torch.optim.Optimizer, step: int, data: str
-) -> dict:
+def capture_state(replicas: Replicas, model: nn.Module, step: int, data: str) -> dict:
     """Every rank must call this. `data` is the examples' fingerprint; their order and the rate follow from `step`."""
-    generators = {"cpu": torch.get_rng_state()}
+    accelerator, generators = replicas.accelerator, {"cpu": torch.get_rng_state()}
     if accelerator.device.type == "cuda":
         generators["cuda"] = torch.cuda.get_rng_state(accelerator.device)
     return {
         "format_version": FORMAT_VERSION,
         "step": step,
         "data": data,
-        "optimizer": optimizer.state_dict(),
+        "optimizer": replicas.optimizer_state(),
         "scaler": accelerator.scaler.state_dict() if accelerator.scaler else None,
-        "generators": gather_object([generators]),
-        "compute": gather_object([compute_state(language_model_of(model))]) if is_optimized(model) else None,
+        "generators": from_every_rank(generators),
+        "compute": from_every_rank(compute_state(language_model_of(model))) if is_optimized(model) else None,
     }
 
 
-def restore_state(
-    accelerator: Accelerator, model: nn.Module, optimizer: torch.optim.Optimizer, checkpoint: Path, data: str
-) -> int:
-    """Return the number of updates made."""
+def read_state(checkpoint: Path, data: str, processes: int) -> dict:
     path = checkpoint / STATE_FILE
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
@@ -44,10 +39,14 @@ def restore_state(
     check_version(state.get("format_version"), path)
     if state["data"] != data:
         raise QtrainError(f"cannot resume {checkpoint}: the training data is not what it was")
-    if (ranks := len(state["generators"])) != accelerator.num_processes:
-        raise QtrainError(f"cannot resume {checkpoint} on {accelerator.num_processes} processes: it ran on {ranks}")
+    if (ranks := len(state["generators"])) != processes:
+        raise QtrainError(f"cannot resume {checkpoint} on {processes} processes: it ran on {ranks}")
+    return state
 
-    optimizer.load_state_dict(state["optimizer"])
+
+def restore_state(replicas: Replicas, model: nn.Module, state: dict) -> None:
+    accelerator = replicas.accelerator
+    replicas.load_optimizer_state(state["optimizer"])
     if accelerator.scaler and state["scaler"]:
         accelerator.scaler.load_state_dict(state["scaler"])
     if state["compute"]:
@@ -56,4 +55,3 @@ def restore_state(
     torch.set_rng_state(generators["cpu"])
     if accelerator.device.type == "cuda" and "cuda" in generators:
         torch.cuda.set_rng_state(generators["cuda"], accelerator.device)
-    return state["step"]

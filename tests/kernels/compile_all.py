@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import qtrain_kernels
-from qtrain_kernels import cross_entropy, grouped_int, lora_dropout, rms_norm, rope, swiglu, swiglu_lora
+from qtrain_kernels import cross_entropy, grouped_int, lora_dropout, rms_norm, rope, swiglu, swiglu_lora, wire
 from qtrain_kernels.eight_bit import cast, decode, gemm, norm, outer
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
 
@@ -82,6 +82,14 @@ def call_every_8_bit_launcher(dtype, codes):
         )
 
 
+def call_the_codecs(dtype):
+    values = torch.zeros(2, 8, 1, 4, 128, dtype=dtype)
+    for form in (wire.Wire(torch.float8_e4m3fn, torch.bfloat16), wire.Wire(torch.int8)):
+        records = values.new_zeros(2, 8, 1, 4, form.record_bytes(128), dtype=torch.uint8)
+        wire.encode_triton(values, records, form)
+        wire.decode_triton(records, values, form)
+
+
 def main():
     compiled, run = set(), triton.JITFunction.run
 
@@ -97,6 +105,7 @@ def main():
     for dtype in (torch.bfloat16, torch.float16, torch.float32) if CAPABILITY != 89 else [torch.bfloat16]:
         call_every_launcher(dtype)
         call_every_8_bit_launcher(dtype, torch.int8)
+        call_the_codecs(dtype)
     if CAPABILITY >= 89:
         call_every_8_bit_launcher(torch.bfloat16, torch.float8_e4m3fn)
 

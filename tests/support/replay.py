@@ -7,10 +7,3 @@ from qtrain.training import planning
 def replay_on_the_cpu(set_attribute):
     set_attribute(replay, "run_and_record", lambda work, device: (work(), work))
     set_attribute(planning, "obstacle_to_replay", lambda model, tokens: None)
-
-
-if __name__ == "__main__":
-    from qtrain.cli import main
-
-    replay_on_the_cpu(setattr)
-    main()

@@ -175,13 +175,6 @@ def test_data_with_no_targets_is_an_error(train, tmp_path):
         train("run", data=write_rows(tmp_path / "empty.jsonl", [{"question": "Why?", "answer": ""}]))
 
 
-@pytest.mark.parametrize(("variable", "value"), [("ACCELERATE_USE_FSDP", "true"), ("ACCELERATE_USE_DEEPSPEED", "true")])
-def test_a_sharded_launch_is_refused(train, variable, value, monkeypatch):
-    monkeypatch.setenv(variable, value)
-    with pytest.raises(SystemExit, match="sharded"):
-        train("run")
-
-
 def test_flags_override_a_config_file_and_a_runs_settings_are_one(train, tmp_path):
     (tmp_path / "config.yaml").write_text("max_steps: 3\nweight_decay: 1e-2\ntarget_modules: [q_proj]\n")
     first = train("first", "--config", str(tmp_path / "config.yaml"), "--rslora", max_steps=2)

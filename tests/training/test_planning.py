@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from qtrain.fused import trial
-from qtrain.training import loop
+from qtrain.training import run
 from support.replay import replay_on_the_cpu
 from support.runs import metrics, write_model
 
@@ -51,7 +51,7 @@ def test_a_resumed_run_keeps_autos_choice_and_the_kept_channels(train, tolerance
 
     assert "Compute is" not in capsys.readouterr().err
     assert metrics(resumed) == pytest.approx(metrics(unbroken), rel=10 * tolerance, abs=0)
-    (state,), (expected,) = (torch.load(run / "checkpoint-4" / "state.pt")["compute"] for run in (resumed, unbroken))
+    (state,), (expected,) = (torch.load(out / "checkpoint-4" / "state.pt")["compute"] for out in (resumed, unbroken))
     assert state["compute"] == "int8" and state["kept_channels"][1].keys() == {"qkv", "o", "gate_up", "down"}
     torch.testing.assert_close(state["kept_channels"], expected["kept_channels"])
 
@@ -72,6 +72,6 @@ def test_running_out_of_memory_says_what_to_lower(train, monkeypatch):
     def exhaust(*arguments):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(loop, "train_step", exhaust)
+    monkeypatch.setattr(run, "train_step", exhaust)
     with pytest.raises(SystemExit, match=r"step 1: the GPU ran out of memory.*lower batch_size"):
         train("run")

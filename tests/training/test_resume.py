@@ -4,7 +4,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from qtrain.training import loop
 from support.runs import metrics, qtrain_command, sums, write_rows
 from support.tokenizer import CHATML
 
@@ -30,7 +29,7 @@ def test_a_crash_while_saving_loses_only_that_checkpoint(train, saves_that_finis
         save(state, path)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="No space left"):
-        patch.setattr(loop.torch, "save", save_until_the_disk_is_full)
+        patch.setattr(torch, "save", save_until_the_disk_is_full)
         train("broken", **settings)
     with (tmp_path / "broken" / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')

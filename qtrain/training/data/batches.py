@@ -37,10 +37,13 @@ class Step(NamedTuple):
     batches: list[Batch]
     targets: int
     tokens: int
+    world_size: int  # of ranks that take different rows
 
 
 @dataclass(frozen=True)
 class Batching:
+    """The ranks of a sequence-parallel group take the same rows, so here they count as one."""
+
     max_length: int
     packing: bool
     batch_size: int = 1
@@ -70,7 +73,9 @@ class Batching:
             # Every rank must join every collective, so one that has run out takes a batch of no weight.
             batches.append(_collate(groups[0])._replace(targets=0))
         examples = [example for row in rows for example in row]
-        return Step(batches, sum(example.targets for example in examples), sum(len(e.ids) for e in examples))
+        return Step(
+            batches, sum(example.targets for example in examples), sum(len(e.ids) for e in examples), self.world_size
+        )
 
 
 def _pack(examples: Sequence[Example], max_length: int) -> list[PackedRow]:

@@ -1,0 +1,44 @@
+"""Makes every rank stop with the same message. One that stopped alone would leave the others waiting for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from qtrain.errors import QtrainError
+
+Value = TypeVar("Value")
+
+
+def from_every_rank(value: Value, group: Any = None) -> list[Value]:
+    """Every rank of the group must call this."""
+    if not dist.is_initialized():
+        return [value]
+    values = [value] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def require_same(facts: dict[str, Any], group: Any = None, advice: str = "") -> None:
+    first, *others = from_every_rank(facts, group)
+    for rank, other in enumerate(others, start=1):
+        for name in first | other:
+            if first.get(name) != other.get(name):
+                raise QtrainError(f"{name} is {first.get(name)} on rank 0 but {other.get(name)} on rank {rank}{advice}")
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """A fault that any rank meets inside is raised on all. What is inside must call no collective."""
+    fault = None
+    try:
+        yield
+    except (QtrainError, OSError) as error:
+        fault = error
+    messages = from_every_rank(None if fault is None else str(fault))
+    if fault:
+        raise fault
+    for rank, message in enumerate(messages):
+        if message is not None:
+            raise QtrainError(f"rank {rank}: {message}")

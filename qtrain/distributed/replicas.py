@@ -1,0 +1,107 @@
+"""Data parallelism with the whole model on every rank: DDP, or one process. The sharded kinds build on it."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import patch_environment
+from torch import Tensor, nn
+
+MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+
+class Replicas:
+    """Call `place`, then `wrap`, then for each update `backward` on every batch and `update`.
+
+    Every rank must make the same calls. Weights and optimizer states come and go whole, as one process has them.
+    """
+
+    name = "DDP"
+    shards_base = False
+    allows_replay = True
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    trained: dict[str, nn.Parameter]
+
+    def __init__(self, accelerator: Accelerator, max_grad_norm: float) -> None:
+        self.accelerator, self.max_grad_norm = accelerator, max_grad_norm
+
+    def place(self, model: nn.Module) -> int:
+        """Move this rank's share to its device. Return the most bytes that gathering weights will add to that."""
+        model.to(self.accelerator.device)
+        return 0
+
+    def wrap(self, model: nn.Module, make_optimizer: MakeOptimizer, is_replayed: bool = False) -> None:
+        """A replayed model gets autocast but no DDP, whose hooks a graph would not run."""
+        self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.optimizer = make_optimizer(list(self.trained.values()))
+        uses_ddp = self.allows_replay and not is_replayed
+        with patch_environment(accelerate_bypass_device_map="true"):  # or DDP would take the local rank for the GPU
+            self.model = self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=not uses_ddp)
+
+    def backward(self, loss_of: Callable[[nn.Module], Tensor], is_last: bool) -> Tensor:
+        """Add the mean over ranks of the gradient of `loss_of(model)`, and return this rank's loss."""
+        with contextlib.nullcontext() if is_last else self.accelerator.no_sync(self.model):
+            self.accelerator.backward(loss := loss_of(self.model))
+        return loss.detach()
+
+    def update(self, loss: Tensor) -> Tensor:
+        """Clip the gradient and apply it, unless it or `loss` is not finite. Return its norm."""
+        if scaler := self.accelerator.scaler:
+            scaler.unscale_(self.optimizer)
+        norm = self._whole(nn.utils.clip_grad_norm_(self.trained.values(), self.max_grad_norm or math.inf))
+        if scaler:
+            scaler.step(self.optimizer)
+            scaler.update()
+        else:
+            # A fused optimizer skips the update on this flag, with no need for the host to read it.
+            self.optimizer.found_inf = (~(loss + norm).isfinite()).float()  # type: ignore[attr-defined]
+            self.optimizer.step()
+        return norm
+
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
+
+    def weights(self) -> dict[str, Tensor]:
+        """The trained ones, on the CPU."""
+        return {name: self._whole(parameter.detach()).cpu() for name, parameter in self.trained.items()}
+
+    def optimizer_state(self) -> dict[str, Any]:
+        state = self.optimizer.state_dict()
+        state["state"] = {
+            index: {key: self._whole(value).cpu() for key, value in moments.items()}
+            for index, moments in state["state"].items()
+        }
+        return state
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state)
+
+    def close(self) -> None:
+        """If DDP outlives the process group, its destructor waits for gloo's threads and holds the GIL they need."""
+        del self.model, self.optimizer
+        self.accelerator.free_memory()
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    """By transformers' own list of the blocks that must stay in one piece."""
+    names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    return [module for module in model.modules() if type(module).__name__ in names]
+
+
+def gathered_bytes(model: nn.Module) -> int:
+    """Two layers, since the next arrives while one works, and all that is outside the layers; each twice, since it
+    arrives in one buffer and is copied out of that."""
+    layers = [_parameter_bytes(layer) for layer in decoder_layers(model)]
+    return 2 * (2 * max(layers, default=0) + _parameter_bytes(model) - sum(layers))
+
+
+def _parameter_bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())

@@ -1,0 +1,63 @@
+"""What fused code needs from a model that FSDP2 or ZeRO-3 may have sharded. None of it needs either to be in use.
+
+A unit is a module whose weights are gathered together, and are whole only while it is being called.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+
+def gather_as_one_unit(module: nn.Module) -> None:
+    """Make it a ZeRO-3 leaf: fused code reads its children's weights without running the hooks that fetch them."""
+    if not getattr(module, "_z3_leaf", False):
+        module._z3_leaf = True  # type: ignore[assignment]
+        module.register_forward_pre_hook(_ask_for_input_gradient)
+
+
+def is_zero3_sharded(module: nn.Module) -> bool:
+    return hasattr(module, "ds_id")
+
+
+def _ask_for_input_gradient(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A leaf's gradients are reduced once its input has one. If the input needs none, as above a frozen embedding,
+    DeepSpeed reduces them before they have been computed."""
+    if is_zero3_sharded(module) and args and torch.is_grad_enabled() and not args[0].requires_grad:
+        return args[0].detach().requires_grad_(), *args[1:]
+    return None
+
+
+def while_whole(module: nn.Module, x: Tensor, work: Callable[[], Any]) -> Any:
+    """Return `work()`, which may call `module.forward` and differentiate it. Every rank must call this.
+
+    A wrapper sees only a call on `x` with no gradient, so it gathers the weights and expects no backward pass.
+    """
+    own_forward, results = vars(module).get("forward"), []
+
+    def restore() -> None:
+        vars(module).pop("forward", None)
+        vars(module).update({"forward": own_forward} if own_forward else {})
+
+    def forward(x: Tensor) -> Tensor:
+        restore()
+        with torch.enable_grad():
+            results.append(work())
+        return x
+
+    vars(module)["forward"] = forward
+    try:
+        with torch.no_grad():
+            nn.Module.__call__(module, x.detach())  # past transformers' checkpointing
+    finally:
+        restore()
+    return results[0]
+
+
+def held_bytes(parameter: Tensor) -> int:
+    """On this rank, between calls."""
+    return (
+        parameter.to_local() if isinstance(parameter, DTensor) else getattr(parameter, "ds_tensor", parameter)
+    ).nbytes

@@ -1,0 +1,120 @@
+"""Runs a function as the ranks of a real process group, on loopback.
+
+Ranks on CPUs fork from a server that has done the imports, which would otherwise take most of each test's time.
+"""
+
+import functools
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from importlib.util import find_spec
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support.processes import ROOT, environment
+
+CONFIGS = ROOT / "recipes" / "accelerate"
+_PRELOADED = ["pytest", "qtrain.training.loop", "support.runs", "transformers.models.llama.modeling_llama", "deepspeed"]
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+
+
+class RankFailed(Exception):
+    pass
+
+
+def run_ranks(count, function, *arguments, variables=None, gpu=False, may_fail=False, timeout=300):
+    """Return each rank's result. With `may_fail`, a rank that failed gives a `RankFailed`, and none is stopped."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count} | (variables or {})
+    context = multiprocessing.get_context("spawn") if gpu else _fork_server()
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, str(rank)) for rank in range(count)]
+        jobs = [(shared | {"RANK": r, "LOCAL_RANK": r}, path, function, arguments) for r, path in enumerate(paths)]
+        ranks = [context.Process(target=_run, args=job) for job in jobs]
+        try:
+            for rank in ranks:
+                rank.start()
+            deadline = time.monotonic() + timeout
+            while running := [rank.sentinel for rank in ranks if rank.is_alive()]:
+                if not may_fail and any(rank.exitcode for rank in ranks):
+                    break
+                assert multiprocessing.connection.wait(running, deadline - time.monotonic()), "the ranks hung"
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.join()
+        results = [
+            pickle.loads(path.read_bytes()) if path.exists() else RankFailed(f"exit status {rank.exitcode}")
+            for rank, path in zip(ranks, paths, strict=True)
+        ]
+    failures = [f"rank {rank}: {result}" for rank, result in enumerate(results) if isinstance(result, RankFailed)]
+    assert may_fail or not failures, "\n".join(failures)
+    return results
+
+
+def joined_ranks(count, function, *arguments, **options):
+    """The same, for a function that expects the process group to have been started."""
+    return run_ranks(count, _in_group, function, *arguments, **options)
+
+
+@functools.cache
+def launcher_variables(config, *flags):
+    """What `accelerate launch` tells its ranks, given one of the recipes' configurations."""
+    from accelerate.commands.launch import launch_command, launch_command_parser
+
+    if config.startswith("zero") and not find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
+    flags = ["--config_file", str(CONFIGS / f"{config}.yaml"), "--main_process_port", str(free_port()), *flags]
+    seen = {}
+    with mock.patch.dict(os.environ), mock.patch("torch.distributed.run.run", lambda _: seen.update(os.environ)):
+        launch_command(launch_command_parser().parse_args([*flags, "script.py"]))
+    assert seen, "the launcher would start a single process"
+    return {name: value for name, value in seen.items() if name.startswith(("ACCELERATE_", "FSDP_"))}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@functools.cache
+def _fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    with mock.patch.dict(os.environ, environment(**_NO_GPU), clear=True):
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+def _run(variables, path, function, arguments):
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    torch.manual_seed(0)
+    log = path.with_suffix(".log").open("w+")
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log.fileno(), stream.fileno())
+    try:
+        path.write_bytes(pickle.dumps(function(*arguments)))
+    except (Exception, SystemExit):  # noqa: BLE001 (the test's process raises it)
+        printed = path.with_suffix(".log").read_text()[-2000:]
+        path.write_bytes(pickle.dumps(RankFailed(printed + traceback.format_exc())))
+        sys.exit(1)
+
+
+def _in_group(function, *arguments):
+    dist.init_process_group("gloo")
+    result = function(*arguments)
+    dist.barrier()
+    dist.destroy_process_group()
+    return result

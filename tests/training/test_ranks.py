@@ -1,0 +1,193 @@
+"""The trainer on real processes over gloo on loopback, under each of the recipes' configurations, against one."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from qtrain.fused import trial
+from support.compare import relative_error
+from support.gptq import write_gptq_folder
+from support.models import MIXED_GROUP, tiny_model
+from support.replay import replay_on_the_cpu
+from support.runs import metrics, qtrain_command, sums, write_model, write_rows
+from support.watched import rank, round_nothing, train_on_ranks
+
+WRAPPERS = {
+    "ddp": "DistributedDataParallel",
+    "fsdp2": "FSDPModule",
+    "zero1": "DeepSpeedEngine 1",
+    "zero2": "DeepSpeedEngine 2",
+    "zero3": "DeepSpeedEngine 3",
+}
+SHARDED = ["fsdp2", "zero3"]
+
+
+@pytest.fixture
+def settings(tmp_path, dense_twin):
+    """Nine rows in steps of four: the last step leaves a rank with none."""
+    write_gptq_folder(tiny_model(), tmp_path / "model", MIXED_GROUP)
+    files = {"model": tmp_path / "model", "data": write_rows(tmp_path / "nine.jsonl", sums(9))}
+    files["eval_data"] = write_rows(tmp_path / "three.jsonl", sums(3))
+    return files | {"lora_rank": 4, "learning_rate": 1e-3, "packing": False, "max_length": 128, "sample_tokens": 2}
+
+
+def adapter_of(folder):
+    return load_file(folder / "adapter_model.safetensors")
+
+
+def assert_same_run(folder, expected, tolerance=1e-4):
+    for key in ("loss", "grad_norm"):
+        assert metrics(folder, key) == pytest.approx(metrics(expected, key), rel=tolerance)
+    evaluations = metrics(expected, "eval_loss")
+    assert {step: metrics(folder, "eval_loss")[step] for step in evaluations} == pytest.approx(
+        evaluations, rel=tolerance
+    )
+    adapter = adapter_of(folder)
+    assert adapter.keys() == adapter_of(expected).keys()
+    for name, tensor in adapter_of(expected).items():
+        assert adapter[name].shape == tensor.shape and relative_error(adapter[name], tensor) < 10 * tolerance, name
+
+
+def assert_wrapped(seen, config, ranks=2):
+    for each in seen:
+        assert (each.world_size, each.wrapper, each.is_intact) == (ranks, WRAPPERS[config], True)
+        assert each.share == pytest.approx(1 / ranks if config in SHARDED else 1, abs=0.03)
+
+
+@pytest.mark.parametrize("config", WRAPPERS)
+def test_two_ranks_that_stop_and_resume_make_one_processs_run(config, settings, train, tmp_path):
+    two = partial(train_on_ranks, config, **settings, grad_accum=2, output_dir=tmp_path / "two")
+    assert_wrapped(two(max_steps=2), config)
+    assert_wrapped(two("--resume", max_steps=5), config)
+    assert_same_run(tmp_path / "two", train("one", **settings, batch_size=4, max_steps=5))
+
+
+@pytest.mark.parametrize("config", WRAPPERS)
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_8_bit_products_and_recomputation(config, recomputes, settings, train, tmp_path):
+    settings |= {"gradient_checkpointing": recomputes, "packing": True, "max_length": 64, "max_steps": 3}
+    seen = train_on_ranks(config, prelude=round_nothing, **settings, compute="int8", output_dir=tmp_path / "two")
+    assert_wrapped(seen, config)
+    assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2, compute="exact"))
+
+
+@pytest.mark.parametrize("config", SHARDED)
+@pytest.mark.parametrize(
+    ("family", "model", "more"),
+    [
+        ("llama", {"tie_word_embeddings": True, "gptq": False}, {"gradient_checkpointing": True}),
+        ("llama", {}, {"modules_to_save": "embed_tokens,lm_head,norm"}),
+        ("qwen3", {"tie_word_embeddings": True}, {"dora": True}),
+        ("gemma", {}, {"gradient_checkpointing": True}),
+    ],
+    ids=["tied and rounded", "saved modules", "dora", "plain path"],
+)
+def test_other_models_and_adapters_shard(config, family, model, more, settings, train, tmp_path):
+    write_model(tmp_path / "other", family, **model)
+    settings |= more | {"model": tmp_path / "other", "max_steps": 3}
+    assert_wrapped(train_on_ranks(config, **settings, output_dir=tmp_path / "two"), config)
+    assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
+
+
+@pytest.mark.parametrize("config", ["ddp", *SHARDED])
+def test_two_sequence_parallel_groups_of_two(config, settings, train, tmp_path):
+    settings |= {"packing": True, "max_length": 63, "max_steps": 3, "gradient_checkpointing": config != "ddp"}
+    split = {"sequence_parallel": 2, "sp_codec": "none", "batch_size": 2}
+    assert_wrapped(train_on_ranks(config, ranks=4, **settings, **split, output_dir=tmp_path / "four"), config, ranks=4)
+    assert_same_run(tmp_path / "four", train("one", **settings, batch_size=4))
+
+
+def test_a_split_run_logs_its_bytes(settings, tmp_path):
+    for codec in ("none", "int8"):
+        split = {"sequence_parallel": 2, "sp_codec": codec, "compute": "exact"}
+        train_on_ranks("ddp", **settings, **split, max_steps=2, output_dir=tmp_path / codec)
+    plain, sent, saved = (
+        metrics(tmp_path / "none", "bytes_sent"),
+        *(metrics(tmp_path / "int8", f"bytes_{key}") for key in ("sent", "saved")),
+    )
+    assert set(metrics(tmp_path / "none", "bytes_saved").values()) == {0}
+    for step in (1, 2):  # heads of 32 float32 values become 36 bytes
+        assert plain[step] - saved[step] == plain[step] * 36 / 128 == pytest.approx(sent[step], rel=0.03)
+
+
+def test_a_run_resumes_under_another_wrapper_on_ranks_that_divide_nothing(settings, train, tmp_path):
+    for steps, config in enumerate(["zero1", "zero3", "fsdp2", "zero2", "ddp"], start=1):
+        train_on_ranks(config, "--resume", ranks=3, **settings, max_steps=steps, output_dir=tmp_path / "three")
+    assert_same_run(tmp_path / "three", train("one", **settings, batch_size=3, max_steps=5))
+
+
+@pytest.mark.parametrize("config", SHARDED)
+def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(config, settings, tmp_path):
+    two = partial(train_on_ranks, config, **settings, lora_dropout=0.2, compute="int8", dtype="bfloat16")
+    two(max_steps=3, output_dir=tmp_path / "unbroken")
+    two(max_steps=1, output_dir=tmp_path / "broken")
+    assert_wrapped(two("--resume", max_steps=3, output_dir=tmp_path / "broken"), config)
+    torch.testing.assert_close(adapter_of(tmp_path / "broken"), adapter_of(tmp_path / "unbroken"), rtol=0, atol=0)
+    assert {tensor.dtype for tensor in adapter_of(tmp_path / "broken").values()} == {torch.float32}
+
+
+def test_a_users_own_deepspeed_file(settings, train, tmp_path, capsys):
+    """As transformers' guide has it. With no prefetching, a weight that nothing fetched would show."""
+    zero = {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": 0, "overlap_comm": True}
+    config = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "gradient_accumulation_steps": 8}
+    config |= {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}, "train_batch_size": "auto"}
+    (tmp_path / "zero.json").write_text(json.dumps(config))
+    variables = {"ACCELERATE_DEEPSPEED_CONFIG_FILE": tmp_path / "zero.json", "ACCELERATE_CONFIG_DS_FIELDS": ""}
+    settings |= {"modules_to_save": "lm_head"}
+    assert_wrapped(train_on_ranks("zero3", variables=variables, **settings, output_dir=tmp_path / "two"), "zero3")
+    assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
+
+    qtrain_command("eval", adapter=tmp_path / "two", data=settings["eval_data"], dtype="float32")
+    reloaded = json.loads(capsys.readouterr().out.splitlines()[-1])["loss"]
+    assert reloaded == pytest.approx(metrics(tmp_path / "two", "eval_loss")[5], rel=1e-4)
+
+
+def test_replayed_ranks_reduce_outside_the_graph(settings, train, tmp_path):
+    settings |= {"packing": True, "max_length": 48, "grad_accum": 2, "max_steps": 4, "compute": "exact"}
+    seen = train_on_ranks("ddp", prelude=partial(replay_on_the_cpu, setattr), **settings, output_dir=tmp_path / "two")
+    assert seen[0].wrapper == "PeftModelForCausalLM"
+    assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
+
+
+def pretend_speedups(*speedups):
+    trial._speedup = lambda model, tokens: speedups[rank()]
+
+
+@pytest.mark.parametrize(
+    ("config", "slowest", "compute"), [("ddp", 0.5, "exact"), *((config, 1.5, "int8") for config in ["ddp", *SHARDED])]
+)
+def test_ranks_settle_auto_alike(config, slowest, compute, settings, tmp_path):
+    train_on_ranks(
+        config, prelude=partial(pretend_speedups, 2.0, slowest), **settings, max_steps=1, output_dir=tmp_path / "two"
+    )
+    ranks = torch.load(tmp_path / "two" / "checkpoint-1" / "state.pt")["compute"]
+    assert [each["compute"] for each in ranks] == [compute, compute]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("config", "ranks", "more"),
+    [
+        ("fsdp2", 1, {"compute": "auto"}),
+        ("fsdp2", 1, {"dtype": "float16"}),
+        ("zero2", 1, {}),
+        ("zero3", 1, {"compute": "auto"}),
+        ("zero3", 1, {"compute": "int8", "gradient_checkpointing": True}),
+        ("fsdp2", 1, {"compute": "int8", "gradient_checkpointing": True}),
+        ("ddp", 2, {"sequence_parallel": 2, "compute": "auto", "gradient_checkpointing": True}),
+    ],
+    ids=str,
+)
+def test_on_a_gpu(config, ranks, more, settings, train, tmp_path):
+    """Ranks that share a card talk over gloo."""
+    settings |= {"packing": True, "max_steps": 4, "dtype": "bfloat16", "compute": "exact"} | more
+    seen = train_on_ranks(config, ranks=ranks, gpu=True, **settings, output_dir=tmp_path / "ranks")
+    assert_wrapped(seen, config, ranks)
+    assert seen[0].backend == ("gloo" if ranks > torch.cuda.device_count() else "nccl")
+    assert seen[0].loaded_on == ("cpu" if config in SHARDED else "cuda")
+    one = train("one", **settings | {"sequence_parallel": 1})
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert metrics(tmp_path / "ranks", key) == pytest.approx(metrics(one, key), rel=0.03)
