@@ -48,10 +48,11 @@ def _device(name, monkeypatch):
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("the interpreter is off where there is a GPU")
     from qtrain_kernels import runtime
-    from support.interpreter import allow_loops_over_arguments, check_addresses, pretend_card
+    from support.interpreter import allow_loops_over_arguments, check_addresses, pretend_card, round_fma_once
 
     monkeypatch.setattr(runtime, "TRITON_DEVICES", ("cpu",))
     check_addresses(monkeypatch)
     allow_loops_over_arguments(monkeypatch)
+    round_fma_once(monkeypatch)
     pretend_card(monkeypatch, major=9)
     return torch.device("cpu")

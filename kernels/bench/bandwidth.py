@@ -19,13 +19,13 @@ from timing import (
     VOCABULARY,
     Case,
     checked_tensors,
-    median_seconds,
+    copy_rate,
     normal,
     seconds_per_call,
 )
 from torch import Tensor
 
-from qtrain_kernels import cross_entropy, grouped_int, rms_norm, rope, swiglu, swiglu_lora
+from qtrain_kernels import cross_entropy, grouped_int, lora_backward, rms_norm, rope, swiglu, swiglu_lora
 from qtrain_kernels.bit_packing import word_count
 from qtrain_kernels.eight_bit import cast, decode, norm, outer
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
@@ -115,6 +115,13 @@ def cases_in_16_bits() -> Iterator[Case]:
         lambda: (activation(), normal(TOKENS, RANK), gate_up(), normal(RANK, INTERMEDIATE)),
         0.005,
     )
+    yield Case(
+        "LoRA's products with a gradient",
+        lora_backward.lora_backward_triton,
+        lora_backward.lora_backward_reference,
+        lambda: (activation(), normal(TOKENS, RANK), normal(INTERMEDIATE, RANK)),
+        0.005,
+    )
     yield Case(  # so do the logits, which become their gradient
         "cross entropy",
         lambda logits, targets: (cross_entropy.cross_entropy_triton(logits, targets), logits),
@@ -157,11 +164,6 @@ def cases_in_8_bits() -> Iterator[Case]:
         lambda: (normal(TOKENS, 2 * RANK), cast.cast_triton(gate_up(), plain)),
         0.005,
     )
-
-
-def copy_rate() -> float:
-    source, target = normal(2**30), normal(2**30)
-    return 2 * source.nbytes / median_seconds(lambda: target.copy_(source))
 
 
 def main() -> None:

@@ -63,3 +63,8 @@ def median_seconds(work: Callable[[], object]) -> float:
         event.record()
     torch.cuda.synchronize()
     return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / 1e3
+
+
+def copy_rate() -> float:
+    source, target = normal(2**30), normal(2**30)
+    return 2 * source.nbytes / median_seconds(lambda: target.copy_(source))

@@ -74,11 +74,11 @@ def decode_reference(records: Tensor, values: Tensor, wire: Wire) -> None:
 
 @jit
 def _locate(
-    strides: Any, parts: Index, count: Index, B: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr
+    strides: Index, parts: Index, count: Index, B: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[Index, Block, Block, Block]:
     """This program's part, its rows in that part, their offsets among the values, and which of them exist."""
     part = (tl.program_id(0) % parts).to(tl.int64)  # the fastest, since one token's parts lie side by side
-    row = tl.program_id(0) // parts * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.program_id(0) // parts * ROWS + tl.arange(0, ROWS)
     s, b, n = (row // (B * N)).to(tl.int64), (row // N % B).to(tl.int64), (row % N).to(tl.int64)
     return part, row.to(tl.int64), part * strides[0] + s * strides[1] + b * strides[2] + n * strides[3], row < count
 
@@ -88,6 +88,14 @@ def _rotated(rows: Block, signs_ptr: Pointer) -> Block:
     if signs_ptr is not None:
         rows = tl.reshape(rotate(tl.reshape(rows, (rows.numel // 64, 64)), signs_ptr), rows.shape)
     return rows.to(tl.float32)
+
+
+@jit
+def _divide(rows: Block, scale: Block) -> Block:
+    """Correctly rounded, as 16-bit inputs often land on ties, yet with only one true division a row."""
+    reciprocal = tl.div_rn(1.0, scale)
+    estimate = rows * reciprocal
+    return tl.fma(tl.fma(estimate, scale, rows * -1.0), reciprocal * -1.0, estimate)  # these signs keep a zero's
 
 
 @jit
@@ -121,7 +129,7 @@ def _encode_kernel(
     values_ptr: Pointer,
     records_ptr: Pointer,
     signs_ptr: Pointer,
-    strides: Any,
+    strides: Index,
     part_bytes: Index,
     parts: Index,
     count: Index,
@@ -137,11 +145,12 @@ def _encode_kernel(
     part, row, offset, exists = _locate(strides, parts, count, B, N, ROWS)
     record = records_ptr + part * part_bytes + row * (D + SCALE_BYTES)
 
-    peak = tl.zeros((ROWS, 1), tl.int32)  # magnitudes keep their order as integers, and NaN is then the largest
+    peak = tl.zeros((ROWS,), tl.int32)  # magnitudes keep their order as integers, and NaN is then the largest
     for first in range(0, D, BLOCK_D):
         d = first + tl.arange(0, BLOCK_D)[None, :].to(tl.int64)
-        rows = _rotated(tl.load(values_ptr + offset + d * strides[4], mask=exists & (d < D), other=0.0), signs_ptr)
-        peak = tl.maximum(peak, tl.max(rows.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1, keep_dims=True))
+        inside = exists[:, None] & (d < D)
+        rows = _rotated(tl.load(values_ptr + offset[:, None] + d * strides[4], mask=inside, other=0.0), signs_ptr)
+        peak = tl.maximum(peak, tl.max(rows.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1))
     capped = tl.minimum(peak, 0x7F7DC000).to(tl.float32, bitcast=True)  # _LARGEST_PEAK
     bits = tl.maximum(tl.div_rn(capped, 448.0 if signs_ptr is None else 127.0), least_scale).to(tl.int32, bitcast=True)
     if SCALE_BYTES == 2:
@@ -150,15 +159,18 @@ def _encode_kernel(
 
     for first in range(0, D, BLOCK_D):  # a row that fits one tile is read once: the compiler merges the loads
         d = first + tl.arange(0, BLOCK_D)[None, :].to(tl.int64)
-        rows = _rotated(tl.load(values_ptr + offset + d * strides[4], mask=exists & (d < D), other=0.0), signs_ptr)
-        steps = tl.div_rn(rows, bits.to(tl.float32, bitcast=True))
+        inside = exists[:, None] & (d < D)
+        rows = _rotated(tl.load(values_ptr + offset[:, None] + d * strides[4], mask=inside, other=0.0), signs_ptr)
+        steps = _divide(rows, bits.to(tl.float32, bitcast=True)[:, None])
         if signs_ptr is None:
             codes = _to_e4m3(steps, HAS_FP8)
         else:
             codes = (tl.clamp(steps, -127.0, 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.uint8)
-        tl.store(record + d, codes, mask=exists & (d < D))
+        tl.store(record[:, None] + d, codes, mask=inside)
     byte = tl.arange(0, SCALE_BYTES)[None, :]  # one by one, since a scale may start at any address
-    tl.store(record + D + byte, (bits >> 8 * (4 - SCALE_BYTES + byte)).to(tl.uint8), mask=exists)
+    tl.store(
+        record[:, None] + D + byte, (bits[:, None] >> 8 * (4 - SCALE_BYTES + byte)).to(tl.uint8), mask=exists[:, None]
+    )
 
 
 @jit
@@ -166,7 +178,7 @@ def _decode_records_kernel(
     values_ptr: Pointer,
     records_ptr: Pointer,
     signs_ptr: Pointer,
-    strides: Any,
+    strides: Index,
     part_bytes: Index,
     parts: Index,
     count: Index,
@@ -182,19 +194,20 @@ def _decode_records_kernel(
     part, row, offset, exists = _locate(strides, parts, count, B, N, ROWS)
     record = records_ptr + part * part_bytes + row * (D + SCALE_BYTES)
 
-    bits = tl.zeros((ROWS, 1), tl.int32)
+    bits = tl.zeros((ROWS,), tl.int32)
     for byte in tl.static_range(SCALE_BYTES):
         bits |= tl.load(record + D + byte, mask=exists, other=0).to(tl.int32) << 8 * (4 - SCALE_BYTES + byte)
-    scale = bits.to(tl.float32, bitcast=True)
+    scale = bits.to(tl.float32, bitcast=True)[:, None]
 
     for first in range(0, D, BLOCK_D):
         d = first + tl.arange(0, BLOCK_D)[None, :].to(tl.int64)
-        codes = tl.load(record + d, mask=exists & (d < D), other=0)
+        inside = exists[:, None] & (d < D)
+        codes = tl.load(record[:, None] + d, mask=inside, other=0)
         if signs_ptr is None:
             rows = _from_e4m3(codes, HAS_FP8) * scale
         else:
             rows = _rotated(codes.to(tl.int8, bitcast=True), signs_ptr) * (scale / run)
-        tl.store(values_ptr + offset + d * strides[4], rows, mask=exists & (d < D))
+        tl.store(values_ptr + offset[:, None] + d * strides[4], rows, mask=inside)
 
 
 def tiling(width: int) -> dict[str, Any]:

@@ -18,8 +18,12 @@ from qtrain_kernels import lora_dropout
 from qtrain_kernels.eight_bit.cast import Rotated, cast
 from qtrain_kernels.eight_bit.gemm import multiply
 from qtrain_kernels.eight_bit.outer import outer
+from qtrain_kernels.lora_backward import lora_backward
+from qtrain_kernels.swiglu_lora import HIGHEST_RANK
 
 Operand = Tensor | Rotated
+
+LARGE_GRADIENT_BYTES = 2**27
 
 
 class Term(NamedTuple):
@@ -81,6 +85,16 @@ class StackedLora(NamedTuple):
         grad_B = outer(down, grad, len(self.B)).T if isinstance(grad, Rotated) else (grad.T @ down).float()
         blocks = [(grad_B[term.outputs, term.ranks], term.scale) for term in self.terms]
         return [torch.mul(block, scale, out=block.new_empty(block.shape)) for block, scale in blocks]  # contiguous
+
+    def grad_down_and_Bs(self, down: Tensor, grad: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """A gradient too large for the cache is read once for both."""
+        if grad.nbytes < LARGE_GRADIENT_BYTES or any(len(self.A[term.ranks]) > HIGHEST_RANK for term in self.terms):
+            return self.grad_down(grad), self.grad_Bs(down, grad)
+        grad_down, grad_Bs = torch.empty_like(down), []
+        for outputs, ranks, scale, _ in self.terms:
+            grad_down[:, ranks], grad_B = lora_backward(grad[:, outputs], down[:, ranks], self.B[outputs, ranks])
+            grad_Bs.append(grad_B.mul_(scale))
+        return grad_down, grad_Bs
 
     def grad_factors(self, grad_A: Tensor, grad_Bs: Sequence[Tensor]) -> list[Tensor]:
         """In the order of `factors`."""

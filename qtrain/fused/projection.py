@@ -71,7 +71,7 @@ class _Projection(torch.autograd.Function):
         grad_source, grad_factors = None, []
         if group.terms:
             lora = StackedLora(group.terms, A, B, seeds)
-            grad_down, grad_Bs = lora.grad_down(grad), lora.grad_Bs(down, grad)
+            grad_down, grad_Bs = lora.grad_down_and_Bs(down, grad)
             if transposed is None:
                 grad_A = lora.grad_A(swiglu(source) if ctx.gated else source, grad_down)
             elif not ctx.gated:

@@ -14,7 +14,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import qtrain_kernels
-from qtrain_kernels import cross_entropy, grouped_int, lora_dropout, rms_norm, rope, swiglu, swiglu_lora, wire
+from qtrain_kernels import (
+    cross_entropy,
+    grouped_int,
+    lora_backward,
+    lora_dropout,
+    rms_norm,
+    rope,
+    swiglu,
+    swiglu_lora,
+    wire,
+)
 from qtrain_kernels.eight_bit import cast, decode, gemm, norm, outer
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
 
@@ -45,6 +55,7 @@ def call_every_launcher(dtype):
     swiglu.swiglu_backward_triton(x[:, :2048], x)
     swiglu_lora.swiglu_and_down_triton(x, x[:, :2048])
     swiglu_lora.swiglu_and_down_backward_triton(x[:, :2048], x[:, :64], x, x[:, :2048])
+    lora_backward.lora_backward_triton(x, x[:, :64], x.view(4096, 64))
     cross_entropy.cross_entropy_triton(x.view(2, -1), torch.zeros(2, dtype=torch.int64))
 
     mask, A, down = (torch.zeros(1, dtype=torch.int32), 0.1), x[:32], x[:, :32]

@@ -55,6 +55,17 @@ def allow_loops_over_arguments(monkeypatch):
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_item)
 
 
+def round_fma_once(monkeypatch):
+    """As a GPU does. The interpreter rounds the product too."""
+
+    def fma(self, x, y, z):
+        return interpreter.TensorHandle(
+            (x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+        )
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", fma)
+
+
 def _tensors(values):
     for value in values:
         if isinstance(value, tuple):

@@ -25,7 +25,6 @@ import torch.distributed as dist
 from support.processes import ROOT, environment
 
 CONFIGS = ROOT / "recipes" / "accelerate"
-_PRELOADED = ["pytest", "qtrain.training.loop", "support.runs", "transformers.models.llama.modeling_llama", "deepspeed"]
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
 
@@ -92,7 +91,7 @@ def free_port():
 @functools.cache
 def _fork_server():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload(["support.warm"])
     with mock.patch.dict(os.environ, environment(**_NO_GPU), clear=True):
         multiprocessing.forkserver.ensure_running()
     return context

@@ -8,10 +8,9 @@ import sys
 from functools import partial
 
 import pytest
-import torch
 
 from qtrain.fused import memory_plan
-from qtrain.training import run
+from qtrain.training import run, run_folder
 from support.processes import ROOT, environment
 from support.ranks import CONFIGS, RankFailed, free_port
 from support.runs import flags, metrics, sums, write_model, write_rows
@@ -97,8 +96,8 @@ def test_ranks_with_unequal_memory_recompute_alike(settings):
 
 def die_while_saving(victim):
     """At the third checkpoint: rank 0 with its files half written, any other as the ranks gather the state."""
-    owner, name = (torch, "save") if victim == 0 else (run, "capture_state")
-    function, calls = getattr(owner, name), iter(range(2))
+    owner, name, spared = (run_folder, "write_settings", 3) if victim == 0 else (run, "capture_state", 2)
+    function, calls = getattr(owner, name), iter(range(spared))
 
     def or_die(*arguments, **options):
         if rank() == victim and next(calls, None) is None:

@@ -54,7 +54,11 @@ def assert_same_run(folder, expected, tolerance=1e-4):
 def assert_wrapped(seen, config, ranks=2):
     for each in seen:
         assert (each.world_size, each.wrapper, each.is_intact) == (ranks, WRAPPERS[config], True)
-        assert each.share == pytest.approx(1 / ranks if config in SHARDED else 1, abs=0.03)
+    shares = [each.share for each in seen]
+    if config in SHARDED:  # a tiny model's scales have too few rows to divide evenly
+        assert sum(shares) == pytest.approx(1, abs=0.01) and max(shares) < 1 / ranks + 0.05
+    else:
+        assert shares == [1] * ranks
 
 
 @pytest.mark.parametrize("config", WRAPPERS)

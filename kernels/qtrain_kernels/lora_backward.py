@@ -1,0 +1,77 @@
+"""Both of an adapter's products with its output's gradient, which is then read once and not twice.
+
+    grad_down = grad @ B        grad_B = grad.T @ down
+
+`grad` is `[M, N]`, `B` is `[N, R]` and `down` is `[M, R]`. Each program sums a block of `grad` along both axes, and the
+parts are added afterwards, in a fixed order.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
+
+_STRETCH = 1024
+
+
+def lora_backward_reference(grad: Tensor, down: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in float32."""
+    return grad.float() @ B.float(), grad.float().T @ down.float()
+
+
+@jit
+def _lora_backward_kernel(
+    grad_ptr: Pointer,
+    down_ptr: Pointer,
+    B_ptr: Pointer,
+    grad_down_parts_ptr: Pointer,
+    grad_B_parts_ptr: Pointer,
+    grad_stride: Index,
+    down_stride: Index,
+    B_stride: Index,
+    M: Index,
+    N: Index,
+    R: Index,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    STRETCH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    column, stretch = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    n, r = column * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_R)[None, :]
+    B = tl.load(B_ptr + n[:, None] * B_stride + r, mask=(n[:, None] < N) & (r < R), other=0.0)
+
+    grad_B = tl.zeros((BLOCK_N, BLOCK_R), tl.float32)
+    for first_m in tl.range(stretch * STRETCH, tl.minimum((stretch + 1) * STRETCH, M), BLOCK_M, num_stages=STAGES):
+        m = (first_m + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
+        grad = tl.load(grad_ptr + m * grad_stride + n[None, :], mask=(m < M) & (n[None, :] < N), other=0.0)
+        down = tl.load(down_ptr + m * down_stride + r, mask=(m < M) & (r < R), other=0.0)
+        grad_down = tl.dot(grad, B, input_precision="ieee")
+        tl.store(grad_down_parts_ptr + (column * M + m) * R + r, grad_down, mask=(m < M) & (r < R))
+        grad_B = tl.dot(tl.trans(grad), down, grad_B, input_precision="ieee")
+    tl.store(
+        grad_B_parts_ptr + (stretch.to(tl.int64) * N + n[:, None]) * R + r, grad_B, mask=(n[:, None] < N) & (r < R)
+    )
+
+
+def _tiling(B: Tensor) -> dict[str, Any]:
+    block_m, block_n = (16, 64) if B.dtype == torch.float32 else (64, 256)  # float32 has no tensor cores
+    return {"BLOCK_M": block_m, "BLOCK_N": block_n, "STRETCH": _STRETCH, "STAGES": 2, "num_warps": 4}
+
+
+def lora_backward_triton(grad: Tensor, down: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
+    inputs = [x if x.stride(1) == 1 else x.contiguous() for x in (grad, down, B)]
+    M, (N, R), tiling = len(grad), B.shape, _tiling(B)
+    grid = ceil_div(N, tiling["BLOCK_N"]), ceil_div(M, tiling["STRETCH"])
+    parts = [B.new_empty(count, rows, R, dtype=torch.float32) for count, rows in zip(grid, (M, N), strict=True)]
+    sizes = (*(x.stride(0) for x in inputs), M, N, R)
+    launch(_lora_backward_kernel, grid, *inputs, *parts, *sizes, BLOCK_R=max(16, next_power_of_2(R)), **tiling)
+    return parts[0].sum(0), parts[1].sum(0)
+
+
+lora_backward = dispatch(lora_backward_reference, lora_backward_triton)
