@@ -60,8 +60,8 @@ def _lora_backward_kernel(
 
 
 def _tiling(B: Tensor) -> dict[str, Any]:
-    block_m, block_n = (16, 64) if B.dtype == torch.float32 else (64, 256)  # float32 has no tensor cores
-    return {"BLOCK_M": block_m, "BLOCK_N": block_n, "STRETCH": _STRETCH, "STAGES": 2, "num_warps": 4}
+    block_m, block_n = (16, 64) if B.dtype == torch.float32 else (64, 512)  # float32 has no tensor cores
+    return {"BLOCK_M": block_m, "BLOCK_N": block_n, "STRETCH": _STRETCH, "STAGES": 3, "num_warps": 8}
 
 
 def lora_backward_triton(grad: Tensor, down: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:

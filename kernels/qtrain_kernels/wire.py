@@ -210,16 +210,17 @@ def _decode_records_kernel(
         tl.store(values_ptr + offset[:, None] + d * strides[4], rows, mask=inside)
 
 
-def tiling(width: int) -> dict[str, Any]:
+def tiling(width: int, wire: Wire) -> dict[str, int]:
+    tile = _WIDEST_TILE if wire.codes == torch.int8 else _TILE  # so that more rows share a load of the Hadamard matrix
     block_d = min(max(ORDER, next_power_of_2(width)), _WIDEST_TILE)  # no run of 64 may hold two rows
-    return {"ROWS": max(1, _TILE // block_d), "BLOCK_D": block_d, "num_warps": 4}
+    return {"ROWS": max(1, tile // block_d), "BLOCK_D": block_d}
 
 
 def _launch(kernel: Any, values: Tensor, records: Tensor, wire: Wire, signs_dtype: torch.dtype, last: float) -> None:
     assert records.dtype == torch.uint8 and records[:1].is_contiguous()
     P, S, B, N, D = values.shape
     signs = _signs(_run_length(D), values.device, signs_dtype) if wire.codes == torch.int8 else None
-    options = tiling(D) | {"B": B, "N": N, "D": D, "SCALE_BYTES": wire.scale.itemsize}
+    options = tiling(D, wire) | {"B": B, "N": N, "D": D, "SCALE_BYTES": wire.scale.itemsize}
     options["HAS_FP8"] = card_of(values.device).capability >= (8, 9)
     grid = (P * ceil_div(S * B * N, options["ROWS"]),)
     launch(kernel, grid, values, records, signs, values.stride(), records.stride(0), P, S * B * N, last, **options)

@@ -15,8 +15,9 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from torch.overrides import TorchFunctionMode
 
-from qtrain.distributed.replicas import Replicas, decoder_layers, gathered_bytes
+from qtrain.distributed.replicas import Replicas, decoder_layers, gathered_bytes, untied_tables
 from qtrain.errors import QtrainError
+from qtrain_kernels.runtime import ceil_div
 
 
 class Fsdp(Replicas):
@@ -38,11 +39,8 @@ class Fsdp(Replicas):
     def place(self, model: Any) -> int:
         extra = gathered_bytes(model) + (not self._reshards) * sum(parameter.nbytes for parameter in model.parameters())
         mesh = init_device_mesh(self.accelerator.device.type, (self.accelerator.num_processes,))
-        # A weight can be in one unit only, so tied tables stay in the root.
-        tables = [model.get_input_embeddings(), model.get_output_embeddings()]
-        is_tied = bool(set(tables[0].parameters()) & set(tables[1].parameters()))
         with _IntegersStayFrozen():
-            for unit in (*decoder_layers(model), *([] if is_tied else tables), model):
+            for unit in (*decoder_layers(model), *untied_tables(model), model):
                 fully_shard(unit, mesh=mesh, reshard_after_forward=self._reshards)  # also moves it to the device
         register_fsdp_forward_method(model, "generate")  # PEFT's does not pass through the root's forward
         return extra
@@ -56,7 +54,14 @@ class Fsdp(Replicas):
         super().load_optimizer_state(state)
 
     def _whole(self, tensor: Tensor) -> Tensor:
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if not isinstance(tensor, DTensor) or not tensor.ndim:
+            return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        # Not `full_tensor`, whose gather crashes on gloo with a GPU's tensors.
+        ranks, own = self.accelerator.num_processes, tensor.to_local()
+        shards = own.new_empty(ranks, ceil_div(len(tensor), ranks), *own.shape[1:])
+        padded = torch.cat([own, own.new_zeros(shards.shape[1] - len(own), *own.shape[1:])])
+        torch.distributed.all_gather(list(shards), padded)
+        return shards.flatten(0, 1)[: len(tensor)].clone()
 
 
 class _IntegersStayFrozen(TorchFunctionMode):

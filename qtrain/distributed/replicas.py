@@ -96,11 +96,17 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if type(module).__name__ in names]
 
 
+def untied_tables(model: Any) -> list[nn.Module]:
+    """The embedding and the head, unless they share a weight, which cannot be in two units."""
+    tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+    return [] if set(tables[0].parameters()) & set(tables[1].parameters()) else tables
+
+
 def gathered_bytes(model: nn.Module) -> int:
-    """Two layers, since the next arrives while one works, and all that is outside the layers; each twice, since it
-    arrives in one buffer and is copied out of that."""
-    layers = [_parameter_bytes(layer) for layer in decoder_layers(model)]
-    return 2 * (2 * max(layers, default=0) + _parameter_bytes(model) - sum(layers))
+    """A table and two layers, since the next arrives while one works. Each arrives in a buffer and is copied out."""
+    layers, tables = ([_parameter_bytes(unit) for unit in find(model)] for find in (decoder_layers, untied_tables))
+    rest = _parameter_bytes(model) - sum(layers) - sum(tables)
+    return 2 * (rest + max(tables, default=0) + 2 * max(layers, default=0))
 
 
 def _parameter_bytes(module: nn.Module) -> int:

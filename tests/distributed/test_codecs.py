@@ -169,7 +169,9 @@ def test_more_heads_than_a_tile_could_hold():
 
 
 def test_tiles_are_bounded():
-    assert {(tile := wire.tiling(width))["ROWS"] * tile["BLOCK_D"] <= 8192 for width in (1, 256, 2**20)} == {True}
+    assert {
+        (tile := wire.tiling(width, wire.Wire(FP8)))["ROWS"] * tile["BLOCK_D"] <= 8192 for width in (1, 256, 2**20)
+    } == {True}
 
 
 @pytest.mark.gpu

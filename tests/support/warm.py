@@ -1,5 +1,6 @@
 """What the fork server does once, and every rank would otherwise do for itself."""
 
+import atexit
 import gc
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,4 +15,5 @@ tensor_renamer(build_skeleton(tiny_model().config, torch.float32))  # compiles a
 if find_spec("deepspeed"):
     import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # which imports torch's compiler
     len(import_module("deepspeed.ops").__compatible_ops__)  # which probes for C++ libraries
-gc.freeze()
+gc.freeze()  # or each rank's collector would copy every page
+atexit.register(gc.unfreeze)

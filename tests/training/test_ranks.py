@@ -181,7 +181,8 @@ def test_ranks_settle_auto_alike(config, slowest, compute, settings, tmp_path):
         ("zero3", 1, {"compute": "auto"}),
         ("zero3", 1, {"compute": "int8", "gradient_checkpointing": True}),
         ("fsdp2", 1, {"compute": "int8", "gradient_checkpointing": True}),
-        ("ddp", 2, {"sequence_parallel": 2, "compute": "auto", "gradient_checkpointing": True}),
+        ("ddp", 2, {"sequence_parallel": 2, "sp_codec": "none", "gradient_checkpointing": True}),
+        ("fsdp2", 2, {"sequence_parallel": 2, "sp_codec": "none"}),
     ],
     ids=str,
 )
@@ -192,6 +193,9 @@ def test_on_a_gpu(config, ranks, more, settings, train, tmp_path):
     assert_wrapped(seen, config, ranks)
     assert seen[0].backend == ("gloo" if ranks > torch.cuda.device_count() else "nccl")
     assert seen[0].loaded_on == ("cpu" if config in SHARDED else "cuda")
-    one = train("one", **settings | {"sequence_parallel": 1})
+    chosen = torch.load(tmp_path / "ranks" / "checkpoint-4" / "state.pt")["compute"][0][
+        "compute"
+    ]  # auto goes by timing
+    one = train("one", **settings | {"sequence_parallel": 1, "compute": chosen})
     for key in ("loss", "grad_norm", "eval_loss"):
         assert metrics(tmp_path / "ranks", key) == pytest.approx(metrics(one, key), rel=0.03)
