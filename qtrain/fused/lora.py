@@ -23,7 +23,7 @@ from qtrain_kernels.swiglu_lora import HIGHEST_RANK
 
 Operand = Tensor | Rotated
 
-LARGE_GRADIENT_BYTES = 2**27
+LARGE_GRADIENT_BYTES = 2**27  # below this, adding up the kernel's parts costs what it saves
 
 
 class Term(NamedTuple):

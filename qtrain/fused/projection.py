@@ -1,6 +1,7 @@
 """A group of projections as one product in the model's dtype, with a hand-written backward."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from qtrain.fused.members import obstacle_to_fusing
 from qtrain.layers.product import compute_dtype_of
 from qtrain_kernels.swiglu import swiglu, swiglu_backward
 from qtrain_kernels.swiglu_lora import HIGHEST_RANK, swiglu_and_down, swiglu_and_down_backward
+
+# With more, LoRA's products fill the GPU themselves, and a decode beside them slows both.
+_MOST_TOKENS_BESIDE = 2048
 
 
 def project(x: Tensor, members: Sequence[nn.Module], gated: bool = False, backward_only: bool = False) -> Tensor:
@@ -91,7 +95,8 @@ class _Projection(torch.autograd.Function):
 
 
 def _start_decoding(group: Group, stored: Sequence[Tensor], like: Tensor, spare_rows: int = 0) -> Callable[[], Tensor]:
-    return beside(like.device, lambda: decode_transposed(group.weights(stored), like.dtype, spare_rows))
+    decode = partial(decode_transposed, group.weights(stored), like.dtype, spare_rows)
+    return beside(like.device, decode) if len(like) <= _MOST_TOKENS_BESIDE else decode
 
 
 def _fits_in_swiglu(group: Group) -> bool:

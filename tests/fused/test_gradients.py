@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import qtrain
+from qtrain.fused import lora
 from qtrain.training.planning import set_checkpointing
 from support.compare import relative_error
 from support.models import (
@@ -100,6 +101,13 @@ def test_checkpointing_really_drops_the_activations(tmp_path):
         with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t.numel()) or t, lambda t: t):
             model(input_ids=(ids := random_ids()), labels=ids)
     assert sum(sizes[True]) < sum(sizes[False]) / 5
+
+
+def test_large_gradients_are_read_once(any_device, tmp_path, monkeypatch):
+    monkeypatch.setattr(lora, "LARGE_GRADIENT_BYTES", 0)
+    options = {"target_modules": ["q_proj", "v_proj", "gate_proj", "up_proj"], "rank_pattern": {"v_proj": 7}}
+    model, dense = with_adapters(*twins(tmp_path, device=any_device), **options)
+    assert_follows(qtrain.optimize(model), dense)
 
 
 def test_backward_twice_gives_the_same_gradients(any_device, tmp_path):
