@@ -75,7 +75,11 @@ def _parse_settings(command: str, kind: type, flags: list[str]) -> Any:
     stored = {name: value for path in configs for name, value in run_folder.read_settings_file(Path(path)).items()}
     given = parse(stored)
     if given.get("resume"):
-        recorded = run_folder.read_settings(run_folder.choose_folder(given["output_dir"], resume=True))
+        try:
+            folder = run_folder.choose_folder(given["output_dir"], resume=True)
+        except QtrainError:  # the trainer raises it again, once it can stop the other processes too
+            folder = None
+        recorded = run_folder.read_settings(folder) if folder else {}
         if any(flag.startswith("--epochs=") for flag in flags):
             recorded.pop("max_steps", None)  # or the old length would overrule the new one
         given = parse(recorded | stored)

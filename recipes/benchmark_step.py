@@ -169,7 +169,7 @@ def main() -> None:
         folder = arguments.checkpoint or Path(scratch)
         if not (folder / "config.json").exists():
             write_random_checkpoint(folder)
-        replicas = start(SETTINGS, Path(scratch))
+        replicas = start(SETTINGS)
         adapted = add_adapters(qtrain.load(folder, dtype=SETTINGS.dtype), SETTINGS).train()
 
     for compute in arguments.compute:

@@ -1,9 +1,10 @@
 """Makes every rank stop with the same message. One that stopped alone would leave the others waiting for it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from qtrain.errors import QtrainError
@@ -20,8 +21,10 @@ def from_every_rank(value: Value, group: Any = None) -> list[Value]:
     return values
 
 
-def require_same(facts: dict[str, Any], group: Any = None, advice: str = "") -> None:
-    first, *others = from_every_rank(facts, group)
+def require_same(facts: dict[str, Any], group: Any = None, advice: str = "", near: torch.Tensor | None = None) -> None:
+    """NCCL sends from the GPU that holds `near`, or else the current one, which a user's script may not have set."""
+    with torch.cuda.device(near.device) if near is not None and near.is_cuda else nullcontext():
+        first, *others = from_every_rank(facts, group)
     for rank, other in enumerate(others, start=1):
         for name in first | other:
             if first.get(name) != other.get(name):

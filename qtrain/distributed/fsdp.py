@@ -23,7 +23,7 @@ from qtrain_kernels.runtime import ceil_div
 class Fsdp(Replicas):
     name = "FSDP2"
     shards_base = True
-    allows_replay = False
+    has_hooks = True
 
     def __init__(self, accelerator: Accelerator, max_grad_norm: float) -> None:
         super().__init__(accelerator, max_grad_norm)

@@ -21,7 +21,7 @@ class Replicas:
 
     name = "DDP"
     shards_base = False
-    allows_replay = True
+    has_hooks = False  # that gather or shard, and without which no pass can run
 
     model: nn.Module
     optimizer: torch.optim.Optimizer
@@ -39,7 +39,7 @@ class Replicas:
         """A replayed model gets autocast but no DDP, whose hooks a graph would not run."""
         self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.optimizer = make_optimizer(list(self.trained.values()))
-        uses_ddp = self.allows_replay and not is_replayed
+        uses_ddp = not (self.has_hooks or is_replayed)
         with patch_environment(accelerate_bypass_device_map="true"):  # or DDP would take the local rank for the GPU
             self.model = self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=not uses_ddp)
 

@@ -34,7 +34,8 @@ def enable_sequence_parallel(model: Model, size: int | None = None, codec: str =
     world = size_of(None)
     size = world if size is None else size
     owner = next((module for module in model.modules() if _SLOT in vars(module)), None)
-    require_same({"the size": size, "the codec": codec, "being optimized": owner is not None})
+    facts = {"the size": size, "the codec": codec, "being optimized": owner is not None}
+    require_same(facts, near=next(model.parameters(), None))
     check_codec(codec)
     if owner is None:
         raise QtrainError("sequence parallelism needs a Llama, Mistral, Qwen2 or Qwen3 model, after qtrain.optimize")
@@ -66,7 +67,11 @@ class Split:
     def require_same_batch(self, inputs: dict[str, Tensor | None]) -> None:
         """Other shapes would hang the ranks, and other values would train on rows spliced from several."""
         facts = {name: _summary(tensor) for name, tensor in inputs.items() if tensor is not None}
-        require_same(facts, self.group, "; the ranks of a sequence-parallel group must be given the same batch")
+        advice = (
+            "; the ranks of a sequence-parallel group must be given the same batch. Shard the data by "
+            f"rank // {self.size}, and not with Accelerate's or Trainer's loader"
+        )
+        require_same(facts, self.group, advice, near=next(tensor for tensor in inputs.values() if tensor is not None))
 
     def part(self, whole: Tensor, filler: int = 0) -> Tensor:
         """This rank's tokens of `[B, S, ...]`."""

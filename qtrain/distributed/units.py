@@ -3,7 +3,8 @@
 A unit is a module whose weights are gathered together, and are whole only while it is being called.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,25 +36,34 @@ def while_whole(module: nn.Module, x: Tensor, work: Callable[[], Any]) -> Any:
 
     A wrapper sees only a call on `x` with no gradient, so it gathers the weights and expects no backward pass.
     """
-    own_forward, results = vars(module).get("forward"), []
-
-    def restore() -> None:
-        vars(module).pop("forward", None)
-        vars(module).update({"forward": own_forward} if own_forward else {})
+    results, own_forward = [], vars(module).get("forward")
 
     def forward(x: Tensor) -> Tensor:
-        restore()
-        with torch.enable_grad():
+        with _set(module, "forward", own_forward), torch.enable_grad():
             results.append(work())
         return x
 
-    vars(module)["forward"] = forward
-    try:
-        with torch.no_grad():
-            nn.Module.__call__(module, x.detach())  # past transformers' checkpointing
-    finally:
-        restore()
+    # transformers' checkpointing would save nothing here, and its reentrant kind refuses `autograd.grad`.
+    with _set(module, "forward", forward), _set(module, "gradient_checkpointing", False), torch.no_grad():
+        module(x.detach())
     return results[0]
+
+
+@contextmanager
+def _set(module: nn.Module, name: str, value: object) -> Iterator[None]:
+    """None uncovers the class's own attribute."""
+
+    def assign(value: object) -> None:
+        vars(module).pop(name, None)
+        if value is not None:
+            vars(module)[name] = value
+
+    before = vars(module).get(name)
+    assign(value)
+    try:
+        yield
+    finally:
+        assign(before)
 
 
 def held_bytes(parameter: Tensor) -> int:

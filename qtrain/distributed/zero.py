@@ -32,16 +32,20 @@ _OWN_SETTINGS = {
     "fp16": "dtype",
     "torch_autocast": "dtype",
 }
+# Accumulation is weighted by tokens in the trainer; DeepSpeed must not divide the loss again.
+_NEUTRAL = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Zero(Replicas):
-    allows_replay = False
+    has_hooks = True
 
     def __init__(self, accelerator: Accelerator, max_grad_norm: float) -> None:
         super().__init__(accelerator, max_grad_norm)
         if accelerator.scaler:
             raise QtrainError("the trainer cannot scale a float16 loss under DeepSpeed; use bfloat16, or FSDP2")
+        if accelerator.device.type == "cuda" and accelerator.device.index != accelerator.local_process_index:
+            raise QtrainError("DeepSpeed needs a GPU for each process; lower --num_processes, or use FSDP2")
         self._config: dict[str, Any] = _launched_config() | {"gradient_clipping": max_grad_norm}
         stage = self._config["zero_optimization"]["stage"]
         self.name, self.shards_base = f"ZeRO-{stage}", stage == 3
@@ -145,11 +149,9 @@ def _launched_config() -> dict[str, Any]:
 
     for key, setting in _OWN_SETTINGS.items():
         value = config.pop(key, None)
-        if value not in (None, 1, {}, {"enabled": False}):
+        if value and value != _NEUTRAL.get(key, {"enabled": False}):
             logger.warning(f"The DeepSpeed configuration's {key} is ignored; the trainer's own is set by {setting}.")
-    # Accumulation is weighted by tokens in the trainer; DeepSpeed must not divide the loss again.
-    batches = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
-    return config | batches | {"zero_allow_untested_optimizer": True}
+    return config | _NEUTRAL | {"zero_allow_untested_optimizer": True}
 
 
 def _without_auto(config: Any) -> Any:

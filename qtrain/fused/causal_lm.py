@@ -21,6 +21,10 @@ from qtrain.fused.trial import settle_compute
 
 # The leading arguments of transformers' causal models. Later releases call the fourth `cache`.
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", "past_key_values", "inputs_embeds", "labels", "use_cache")
+_UNFUSED_CALL = (
+    "This training call runs transformers' own layers, with no fusing, 8-bit products or splitting of rows. The cause "
+    "is a cache, output_attentions, a custom mask or loss, or hooks or sharding units on self_attn or the backbone."
+)
 
 
 @torch.compiler.disable
@@ -29,8 +33,8 @@ def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: 
     given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
     is_training = model.training and torch.is_grad_enabled()
     if (documents := _documents(model, given)) is None:
-        if is_training and split_of(model):
-            warnings.warn("This call needs transformers' own code, so every rank runs its whole rows.", stacklevel=2)
+        if is_training:
+            warnings.warn(_UNFUSED_CALL, stacklevel=2)
         return stock_forward(*args, **kwargs)
 
     swap_forward(model.lm_head, head_forward)  # resizing the vocabulary builds a new head

@@ -28,6 +28,7 @@ class Policy:
 
 
 def policy_of(layer: nn.Module) -> Policy:
+    layer = getattr(layer, "_checkpoint_wrapped_module", layer)  # as Accelerate's FSDP2 checkpointing wraps it
     return vars(layer).setdefault("_qtrain_policy", Policy())
 
 

@@ -71,25 +71,26 @@ def _gradient(model: Any, batch: Pass) -> Tensor:
     stages.append((norm, (lambda x: add_and_norm(norm, x)[0]) if is_plain_norm(norm) else norm.forward))
     stages.append((head, lambda x: head.forward(x, targets=batch.targets)))
 
-    def run(module: nn.Module, forward: Any, x: Tensor, grad: Tensor | None) -> tuple[Tensor, ...]:
+    def output(forward: Any, x: Tensor) -> Tensor:
         if parking:
             parking.clear()
-        out = forward(x.requires_grad_())
-        if grad is None:
-            return (out.detach(),)
-        return _backward(out, [x] if module in (norm, head) else [x, *_trained(module)], grad)
+        return forward(x.requires_grad_())
+
+    def gradients(module: nn.Module, forward: Any, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+        return _backward(output(forward, x), [x] if module in (norm, head) else [x, *_trained(module)], grad)
 
     x, saved = batch.hidden.detach(), []
     for module, forward in stages:
-        saved.append((x.detach().cpu() if policy_of(module).parking else x, Conditions(x)))
-        (x,) = while_whole(module, x, partial(run, module, forward, x, None))
+        saved.append((x.cpu() if policy_of(module).parking else x, Conditions(x)))
+        x = while_whole(module, x, partial(output, forward, x)).detach()
 
     assert batch.target_count is not None
     grad, parts = _LOSS_SCALE / batch.target_count.clamp(min=1), []
     for module, forward in reversed(stages):
         x, conditions = saved.pop()
+        x = x.to(grad.device)
         with conditions.same_random_numbers():
-            grad, *own = while_whole(module, x := x.to(grad.device), partial(run, module, forward, x, grad))
+            grad, *own = while_whole(module, x, partial(gradients, module, forward, x, grad))
         parts += [part.flatten().float() for part in own]
     return torch.cat(parts)
 

@@ -2,14 +2,16 @@
 
 import logging
 import os
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.tracking import get_available_trackers
+from accelerate.tracking import filter_trackers, get_available_trackers
 from accelerate.utils import parse_flag_from_env, patch_environment
 
 from qtrain.checkpoints.load import default_device, resolve_dtype
+from qtrain.distributed.agreement import failing_together
 from qtrain.distributed.fsdp import Fsdp
 from qtrain.distributed.replicas import Replicas
 from qtrain.distributed.zero import Zero
@@ -20,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _MIXED_PRECISION = {"bfloat16": "bf16", "float16": "fp16", "float32": "no"}
 _PARALLELISMS = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG")
+_PATIENCE = timedelta(minutes=30)  # NCCL's 10 would not outlast another machine's download
 
 
 def choose_dtype(settings: TrainSettings) -> str:
@@ -35,27 +38,37 @@ def _device() -> torch.device:
     return torch.device("cpu") if parse_flag_from_env("ACCELERATE_USE_CPU") else default_device()
 
 
-def start(settings: TrainSettings, folder: Path) -> Replicas:
-    """Join the processes, in the kind of parallelism that the launcher asked for."""
+def start(settings: TrainSettings) -> Replicas:
+    """Join the processes, in the kind of parallelism that the launcher asked for.
+
+    They are joined before anything is checked: one that had stopped by then would leave the others waiting for it.
+    """
     uses = {name: parse_flag_from_env(f"ACCELERATE_USE_{name}") for name in _PARALLELISMS}
-    if uses["MEGATRON_LM"] or uses["PARALLELISM_CONFIG"]:
-        raise QtrainError("the trainer runs under DDP, FSDP2 or DeepSpeed; to split rows, pass --sequence_parallel")
-    if (uses["FSDP"] or uses["DEEPSPEED"]) and "LOCAL_RANK" not in os.environ:
-        raise QtrainError("FSDP2 and DeepSpeed need processes started by accelerate launch")
-    processes = int(os.environ.get("WORLD_SIZE", 1))
-    if processes % settings.sequence_parallel:
-        raise QtrainError(
-            f"sequence_parallel is {settings.sequence_parallel}, which does not divide the number of processes, "
-            f"{processes}; accelerate launch sets that with --num_processes"
-        )
-    kind = Fsdp if uses["FSDP"] else Zero if uses["DEEPSPEED"] else Replicas
-    return kind(_start_accelerator(settings, folder), settings.max_grad_norm)
+    accelerator = _start_accelerator(settings)
+    with failing_together():
+        if uses["MEGATRON_LM"] or uses["PARALLELISM_CONFIG"]:
+            raise QtrainError("the trainer runs under DDP, FSDP2 or DeepSpeed; to split rows, pass --sequence_parallel")
+        if (uses["FSDP"] or uses["DEEPSPEED"]) and not torch.distributed.is_initialized():
+            raise QtrainError("FSDP2 and DeepSpeed need processes started by accelerate launch")
+        if accelerator.num_processes % settings.sequence_parallel:
+            raise QtrainError(
+                f"sequence_parallel is {settings.sequence_parallel}, which does not divide the number of processes, "
+                f"{accelerator.num_processes}; accelerate launch sets that with --num_processes"
+            )
+        installed = [str(tracker) for tracker in get_available_trackers()]
+        if missing := [name for name in settings.trackers if name not in installed]:
+            raise QtrainError(f"trackers names {missing[0]}, but those installed are: {', '.join(installed) or 'none'}")
+        kind = Fsdp if uses["FSDP"] else Zero if uses["DEEPSPEED"] else Replicas
+        return kind(accelerator, settings.max_grad_norm)
 
 
-def _start_accelerator(settings: TrainSettings, folder: Path) -> Accelerator:
-    installed = [str(tracker) for tracker in get_available_trackers()]
-    if missing := [name for name in settings.trackers if name not in installed]:
-        raise QtrainError(f"trackers names {missing[0]}, but those installed are: {', '.join(installed) or 'none'}")
+def start_trackers(accelerator: Accelerator, settings: TrainSettings, folder: Path) -> None:
+    accelerator.project_configuration.set_directories(str(folder))
+    accelerator.log_with = filter_trackers(settings.trackers, str(folder))
+    accelerator.init_trackers("qtrain", {name: str(value) for name, value in vars(settings).items()})
+
+
+def _start_accelerator(settings: TrainSettings) -> Accelerator:
     dtype = choose_dtype(settings)
     if dtype == "float16" and _device().type != "cuda":
         raise QtrainError("dtype is float16, which needs a GPU's loss scaling to train; use float32 or bfloat16")
@@ -63,13 +76,16 @@ def _start_accelerator(settings: TrainSettings, folder: Path) -> Accelerator:
     # Accumulation is weighted by tokens in `train_step`; Accelerate must not divide the loss again.
     os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = "1"
     shares_gpus = _device().type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count()
-    with patch_environment(accelerate_use_fsdp="false", accelerate_use_deepspeed="false"):  # `Fsdp` and `Zero` do that
+    joining = InitProcessGroupKwargs(
+        backend="gloo" if shares_gpus or _device().type == "cpu" else "nccl", timeout=_PATIENCE
+    )
+    with patch_environment(
+        **{f"ACCELERATE_USE_{name}": "false" for name in _PARALLELISMS}
+    ):  # `Fsdp` and `Zero` do that
         accelerator = Accelerator(
             cpu=_device().type == "cpu",
             mixed_precision=_MIXED_PRECISION[dtype],
-            log_with=settings.trackers or None,
-            project_dir=folder,
-            kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")] if shares_gpus else None,
+            kwargs_handlers=[joining] if "LOCAL_RANK" in os.environ else None,
         )
     if accelerator.num_processes < int(os.environ.get("WORLD_SIZE", 1)):
         raise QtrainError("the processes are not joined and would train apart; start them with accelerate launch")

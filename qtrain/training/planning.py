@@ -46,7 +46,7 @@ def prepare(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, row
 
 
 def _obstacle(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, tokens: int) -> str | None:
-    if not replicas.allows_replay:
+    if replicas.has_hooks:
         return f"a graph would not run the hooks of {replicas.name}"
     if settings.sequence_parallel > 1:
         return "sequence parallelism communicates inside the pass"

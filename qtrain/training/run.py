@@ -35,9 +35,10 @@ class Run:
     """Building it checks all the inputs and writes nothing. Every rank must make the same calls."""
 
     def __init__(self, settings: TrainSettings) -> None:
-        folder = run_folder.choose_folder(settings.output_dir, settings.resume)
-        self.replicas = launch.start(settings, folder)
+        self.replicas = launch.start(settings)
         self.accelerator = accelerator = self.replicas.accelerator
+        with failing_together():
+            folder = run_folder.choose_folder(settings.output_dir, settings.resume)
         self.folder = folder if settings.output_dir else from_every_rank(folder)[0]
         with failing_together():
             self._load(settings)
@@ -88,6 +89,7 @@ class Run:
         last = {"the last checkpoint": self._checkpoint and self._checkpoint.name}
         require_same(last, advice="; to resume, every machine needs the run's folder")
         facts = {name: value for name, value in vars(self.settings).items() if name not in _LOCAL_SETTINGS}
+        facts["dtype"] = launch.choose_dtype(self.settings)
         facts["the kind of launch"] = self.replicas.name
         facts["the number of parameters"] = sum(parameter.numel() for parameter in self.adapted.parameters())
         facts["the fingerprint of data"] = self.fingerprint
@@ -117,7 +119,7 @@ class Run:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 run_folder.write_settings(self.folder, self.settings)
                 run_folder.rewind_metrics(self.folder, done)
-        self.accelerator.init_trackers("qtrain", {name: str(value) for name, value in vars(self.settings).items()})
+        launch.start_trackers(self.accelerator, self.settings, self.folder)
         kernels = "Triton kernels" if uses_triton(self.accelerator.device) else "PyTorch code"
         logger.info(
             f"Training {self._trained_size:,} parameters for {total} steps on {self._layout()}, with {kernels}."
@@ -126,7 +128,7 @@ class Run:
 
     def _layout(self) -> str:
         processes, device = self.accelerator.num_processes, self.accelerator.device
-        if processes == 1 and self.replicas.allows_replay:
+        if processes == 1 and not self.replicas.has_hooks:
             return str(device)
         split = f", rows split {self._split.size} ways in {self.settings.sp_codec}" if self._split else ""
         return f"{processes} x {device.type} under {self.replicas.name}{split}"

@@ -52,6 +52,15 @@ def test_auto_waits_for_a_training_batch_with_targets(model):
     assert compute_of(model) in (("exact", "int8") if ids.is_cuda else ("exact",))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_auto_under_transformers_checkpointing(reentrant, model, monkeypatch):
+    monkeypatch.setattr(trial, "_speedup", lambda model, tokens: 2.0)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    loss_and_gradients(qtrain.optimize(model, "auto"), input_ids=random_ids())
+    assert compute_of(model) == "int8"
+    assert all(layer.gradient_checkpointing for layer in language_model_of(model).model.layers)
+
+
 def test_a_gradient_of_zero_proves_nothing(model, monkeypatch):
     monkeypatch.setattr(trial, "_speedup", lambda model, tokens: 2.0)
     for parameter in trained(model).values():

@@ -63,6 +63,9 @@ def test_a_fault_on_one_machine_stops_them_all(settings, tmp_path):
         (fresh | {"model": tmp_path / "gemma", "sequence_parallel": 2}, "needs a Llama, Mistral, Qwen2 or Qwen3"),
         (fresh | {"data": by_rank(data, tmp_path / "absent.jsonl")}, "absent.jsonl: there is no such file"),
         (fresh | {"data": by_rank(data, write_rows(tmp_path / "more.jsonl", sums(11)))}, "fingerprint of data"),
+        ({"output_dir": by_rank(tmp_path / "new", tmp_path / "run")}, "exists and is not empty"),
+        ({"resume": True, "output_dir": by_rank(tmp_path / "run", tmp_path / "gemma")}, "exists and is not empty"),
+        (fresh | {"trackers": by_rank("[]", "abacus")}, "trackers names abacus"),
         ({"resume": True, "output_dir": by_rank(tmp_path / "run", tmp_path / "new")}, "needs the run's folder"),
     ]:
         assert_all_refuse(train_on_ranks("ddp", may_fail=True, **settings | changes), message)

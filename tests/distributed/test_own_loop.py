@@ -1,0 +1,82 @@
+"""A user's own loop, in which Accelerate wraps the optimized model, against the dense model in one process."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType, PartialState
+from torch.distributed.fsdp import FSDPModule
+
+import qtrain
+from qtrain.checkpoints.load import default_device
+from qtrain.distributed import enable_sequence_parallel
+from qtrain.fused import trial
+from qtrain.fused.policy import policy_of
+from support.models import MIXED_GROUP, random_ids, trained, twins, with_adapters
+from support.ranks import launcher_variables, run_ranks
+from support.watched import round_nothing
+
+LAYERS = ("--fsdp_auto_wrap_policy=TRANSFORMER_BASED_WRAP", "--fsdp_transformer_layer_cls_to_wrap=LlamaDecoderLayer")
+
+
+def accelerator_that_shards_on_cpus():
+    PartialState(cpu=True)
+    if "ACCELERATE_USE_FSDP" in os.environ:
+        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+        return Accelerator()
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    config = (accelerator := Accelerator()).state.deepspeed_plugin.deepspeed_config
+    config |= {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0}
+    # Or ZeRO-3 leaves a tiny model gathered, and a missing fetch would go unseen.
+    sizes = ["param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size"]
+    config["zero_optimization"] |= {f"stage3_{key}": 0 for key in sizes} | {"reduce_bucket_size": 10**5}
+    return accelerator
+
+
+def own_loop(folder, splits):
+    round_nothing()
+    trial._speedup = lambda model, tokens: 2.0
+    model, dense = with_adapters(*twins(folder / os.environ["RANK"], layouts=MIXED_GROUP))
+    layers, accelerator = list(model.get_base_model().model.layers), accelerator_that_shards_on_cpus()
+    enable_sequence_parallel(qtrain.optimize(model, "auto"), 2 if splits else 1, "none")
+    optimizer, dense_optimizer = (torch.optim.SGD(trained(each).values(), 0.05) for each in (model, dense))
+    model, optimizer = accelerator.prepare(model, optimizer)
+
+    for step in range(3):
+        torch.manual_seed(step)
+        ids = random_ids(4, 11)
+        own = ids if splits else ids.chunk(2)[dist.get_rank()]
+        accelerator.backward(loss := model(input_ids=own, labels=own).loss)
+        (expected := dense(input_ids=ids, labels=ids).loss).backward()
+        for each in (optimizer, dense_optimizer):
+            each.step()
+            each.zero_grad()
+        torch.testing.assert_close(accelerator.reduce(loss.detach(), "mean"), expected.detach(), rtol=1e-5, atol=0)
+    assert [policy_of(layer).compute for layer in layers] == ["int8", "int8"]
+    return "FSDPModule" if isinstance(model, FSDPModule) else type(model).__name__
+
+
+@pytest.mark.parametrize(
+    ("launch", "splits", "wrapper"),
+    [
+        (("fsdp2", *LAYERS), True, "FSDPModule"),
+        (("fsdp2", *LAYERS, "--fsdp_activation_checkpointing=true"), False, "FSDPModule"),
+        (("zero3",), True, "DeepSpeedEngine"),
+    ],
+    ids=["fsdp2", "fsdp2 with checkpointing", "zero3"],
+)
+def test_accelerates_own_wrapping(launch, splits, wrapper, tmp_path):
+    if launch[0] == "fsdp2" and torch.__version__ < "2.13":
+        pytest.skip("outside the trainer, FSDP2 in torch 2.11 refuses integer parameters")
+    assert run_ranks(2, own_loop, tmp_path, splits, variables=launcher_variables(*launch)) == [wrapper] * 2
+
+
+def test_each_rank_loads_onto_its_own_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert default_device() == torch.device("cuda", 3)
