@@ -42,10 +42,11 @@ def int8_decode(records: Tensor) -> Tensor:
 def cases() -> Iterator[tuple[str, Codec, Codec, tuple[int, ...]]]:
     for width in (128, 4096):
         yield f"rows of {width}", per_token_quant_fp8, per_token_dequant_fp8, (VALUES // width, width)
-    for name, encode, decode in [
-        ("fp8", qkv_permute_quant_fp8, qkv_dequant_permute_fp8),
-        ("int8", int8_encode, int8_decode),
-    ]:
+    codecs: dict[str, tuple[Codec, Codec]] = {
+        "fp8": (qkv_permute_quant_fp8, qkv_dequant_permute_fp8),
+        "int8": (int8_encode, int8_decode),
+    }
+    for name, (encode, decode) in codecs.items():
         for heads in (1, 4, 16):
             shape = (BATCH, VALUES // (BATCH * RANKS * heads * HEAD_SIZE), RANKS, heads, HEAD_SIZE)
             yield f"{name}, {heads} heads a rank", encode, decode, shape

@@ -1,39 +1,21 @@
-"""DeepSpeed's ZeRO, with the configuration that `accelerate launch` was given.
+"""DeepSpeed's ZeRO, in any of its three stages.
 
 Its own 16-bit modes stay off, since they would round the adapters and their gradients. Autocast does that work, as it
 does in one process.
 """
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate import Accelerator
 from torch import Tensor, nn
 
 from qtrain.distributed.replicas import MakeOptimizer, Replicas, gathered_bytes
+from qtrain.distributed.zero_config import blaming_the_config, launched_config
 from qtrain.errors import QtrainError
 
-logger = logging.getLogger(__name__)
-
-# DeepSpeed's defaults suit full fine-tuning. They would reserve gigabytes for gradients and, since they count a word
-# of eight weights as one, keep much of the base gathered.
-_DEFAULTS = {"reduce_bucket_size": 2**24, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0}
-_OWN_SETTINGS = {
-    "optimizer": "learning_rate and weight_decay",
-    "scheduler": "schedule and warmup_steps",
-    "train_batch_size": "batch_size",
-    "train_micro_batch_size_per_gpu": "batch_size",
-    "gradient_accumulation_steps": "grad_accum",
-    "gradient_clipping": "max_grad_norm",
-    "bf16": "dtype",
-    "fp16": "dtype",
-    "torch_autocast": "dtype",
-}
-# Accumulation is weighted by tokens in the trainer; DeepSpeed must not divide the loss again.
-_NEUTRAL = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -46,10 +28,12 @@ class Zero(Replicas):
             raise QtrainError("the trainer cannot scale a float16 loss under DeepSpeed; use bfloat16, or FSDP2")
         if accelerator.device.type == "cuda" and accelerator.device.index != accelerator.local_process_index:
             raise QtrainError("DeepSpeed needs a GPU for each process; lower --num_processes, or use FSDP2")
-        self._config: dict[str, Any] = _launched_config() | {"gradient_clipping": max_grad_norm}
+        self._config: dict[str, Any] = launched_config() | {"gradient_clipping": max_grad_norm}
         stage = self._config["zero_optimization"]["stage"]
         self.name, self.shards_base = f"ZeRO-{stage}", stage == 3
         self._deepspeed = _start_deepspeed(accelerator)
+        with blaming_the_config():
+            self._deepspeed.DeepSpeedConfig(self._config)
 
     def place(self, model: nn.Module) -> int:
         if not self.shards_base:
@@ -128,33 +112,3 @@ def _start_deepspeed(accelerator: Accelerator) -> Any:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # spares a C++ build of minutes
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
     return deepspeed
-
-
-def _launched_config() -> dict[str, Any]:
-    try:
-        config = _without_auto(DeepSpeedPlugin(zero3_init_flag=False).deepspeed_config)
-    except ValueError as error:
-        raise QtrainError(f"cannot use the DeepSpeed configuration: {' '.join(str(error).split())}") from error
-    zero = config["zero_optimization"] = _DEFAULTS | config["zero_optimization"]
-    if zero.get("stage") not in (1, 2, 3):
-        raise QtrainError(f"the ZeRO stage is {zero.get('stage', 0)}; choose 1, 2 or 3, or launch without DeepSpeed")
-    for key in ("offload_optimizer", "offload_param"):
-        if (zero.pop(key, None) or {}).get("device", "none") != "none":
-            raise QtrainError(f"the trainer keeps its shards on the devices; set the device of {key} to none")
-    for key in ("zero_quantized_weights", "zero_quantized_nontrainable_weights"):
-        if zero.get(key):
-            raise QtrainError(f"{key} would round packed weights as if they were numbers; turn it off")
-    if config.get("tensor_parallel") or config.get("sequence_parallel_size", 1) > 1:
-        raise QtrainError("the DeepSpeed configuration splits layers; remove that, and use --sequence_parallel")
-
-    for key, setting in _OWN_SETTINGS.items():
-        value = config.pop(key, None)
-        if value and value != _NEUTRAL.get(key, {"enabled": False}):
-            logger.warning(f"The DeepSpeed configuration's {key} is ignored; the trainer's own is set by {setting}.")
-    return config | _NEUTRAL | {"zero_allow_untested_optimizer": True}
-
-
-def _without_auto(config: Any) -> Any:
-    if not isinstance(config, dict):
-        return config
-    return {key: _without_auto(value) for key, value in config.items() if value != "auto"}

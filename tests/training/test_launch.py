@@ -55,6 +55,20 @@ def test_a_layout_that_cannot_work_is_refused_on_every_rank(config, changes, mes
     assert not settings["output_dir"].exists()
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"zero_optimization": {"stage": 3,}}', "line 1 column 35"),
+        ('{"zero_optimization": {"stage": 3, "overlap_com": true}}', "overlap_com"),
+        ('{"zero_optimization": {"stage": 3, "zero_quantized_weights": true}}', "would round packed weights"),
+    ],
+)
+def test_a_deepspeed_file_at_fault_is_named(text, message, settings, tmp_path):
+    (tmp_path / "zero.json").write_text(text)
+    variables = {"ACCELERATE_DEEPSPEED_CONFIG_FILE": tmp_path / "zero.json", "ACCELERATE_CONFIG_DS_FIELDS": ""}
+    assert_all_refuse(train_on_ranks("zero3", variables=variables, may_fail=True, **settings), message)
+
+
 def test_a_fault_on_one_machine_stops_them_all(settings, tmp_path):
     write_model(tmp_path / "gemma", "gemma")
     train_on_ranks("ddp", **settings, max_steps=1)

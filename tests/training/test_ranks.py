@@ -134,11 +134,11 @@ def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(config, settings, tmp_pat
 
 
 def test_a_users_own_deepspeed_file(settings, train, tmp_path, capsys):
-    """As transformers' guide has it. With no prefetching, a weight that nothing fetched would show."""
+    """In the usual style, as Windows saves it. With no prefetching, a weight that nothing fetched would show."""
     zero = {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": 0, "overlap_comm": True}
     config = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "gradient_accumulation_steps": 8}
     config |= {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}, "train_batch_size": "auto"}
-    (tmp_path / "zero.json").write_text(json.dumps(config))
+    (tmp_path / "zero.json").write_text(json.dumps(config, indent=2), "utf-8-sig", newline="\r\n")
     variables = {"ACCELERATE_DEEPSPEED_CONFIG_FILE": tmp_path / "zero.json", "ACCELERATE_CONFIG_DS_FIELDS": ""}
     settings |= {"modules_to_save": "lm_head"}
     assert_wrapped(train_on_ranks("zero3", variables=variables, **settings, output_dir=tmp_path / "two"), "zero3")
