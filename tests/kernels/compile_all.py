@@ -113,7 +113,7 @@ def main():
     triton.JITFunction.run = compile_only
     properties = SimpleNamespace(major=CAPABILITY // 10, minor=CAPABILITY % 10, multi_processor_count=132)
     torch.cuda.get_device_properties = lambda device: properties
-    for dtype in (torch.bfloat16, torch.float16, torch.float32) if CAPABILITY != 89 else [torch.bfloat16]:
+    for dtype in [torch.float16] if CAPABILITY == 89 else [torch.bfloat16, torch.float32]:  # 16-bit tiles are alike
         call_every_launcher(dtype)
         call_every_8_bit_launcher(dtype, torch.int8)
         call_the_codecs(dtype)

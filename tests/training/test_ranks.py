@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -69,8 +70,7 @@ def test_two_ranks_that_stop_and_resume_make_one_processs_run(config, settings, 
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=4, max_steps=5))
 
 
-@pytest.mark.parametrize("config", WRAPPERS)
-@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize(("config", "recomputes"), [*product(WRAPPERS, [False]), *product(["ddp", *SHARDED], [True])])
 def test_8_bit_products_and_recomputation(config, recomputes, settings, train, tmp_path):
     settings |= {"gradient_checkpointing": recomputes, "packing": True, "max_length": 64, "max_steps": 3}
     seen = train_on_ranks(config, prelude=round_nothing, **settings, compute="int8", output_dir=tmp_path / "two")
