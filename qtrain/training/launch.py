@@ -76,12 +76,10 @@ def _start_accelerator(settings: TrainSettings) -> Accelerator:
     # Accumulation is weighted by tokens in `train_step`; Accelerate must not divide the loss again.
     os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = "1"
     shares_gpus = _device().type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count()
-    joining = InitProcessGroupKwargs(
-        backend="gloo" if shares_gpus or _device().type == "cpu" else "nccl", timeout=_PATIENCE
-    )
-    with patch_environment(
-        **{f"ACCELERATE_USE_{name}": "false" for name in _PARALLELISMS}
-    ):  # `Fsdp` and `Zero` do that
+    backend = "gloo" if shares_gpus or _device().type == "cpu" else "nccl"
+    joining = InitProcessGroupKwargs(backend=backend, timeout=_PATIENCE)
+    # Accelerate only joins the processes; `Fsdp` and `Zero` do the sharding.
+    with patch_environment(**{f"ACCELERATE_USE_{name}": "false" for name in _PARALLELISMS}):
         accelerator = Accelerator(
             cpu=_device().type == "cpu",
             mixed_precision=_MIXED_PRECISION[dtype],
