@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.runtime import Index, Pointer, card_of, ceil_div, dispatch, jit, launch, tl
 
+HIGHEST_RANK = 16  # the parts grow with the rank, and would soon be as large as a second read
 _STRETCH = 1024
 
 
@@ -60,17 +61,21 @@ def _lora_backward_kernel(
 
 
 def _tiling(B: Tensor) -> dict[str, Any]:
-    block_m, block_n = (16, 64) if B.dtype == torch.float32 else (64, 512)  # float32 has no tensor cores
-    return {"BLOCK_M": block_m, "BLOCK_N": block_n, "STRETCH": _STRETCH, "STAGES": 3, "num_warps": 8}
+    if B.dtype == torch.float32:  # its products run without tensor cores, in registers
+        return {"BLOCK_M": 16, "BLOCK_N": 64, "STAGES": 3, "num_warps": 8}
+    if card_of(B.device).has_descriptors:  # and so the shared memory for this
+        return {"BLOCK_M": 64, "BLOCK_N": 512, "STAGES": 3, "num_warps": 8}
+    return {"BLOCK_M": 64, "BLOCK_N": 256, "STAGES": 2, "num_warps": 4}
 
 
 def lora_backward_triton(grad: Tensor, down: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
+    assert B.shape[1] <= HIGHEST_RANK
     inputs = [x if x.stride(1) == 1 else x.contiguous() for x in (grad, down, B)]
     M, (N, R), tiling = len(grad), B.shape, _tiling(B)
-    grid = ceil_div(N, tiling["BLOCK_N"]), ceil_div(M, tiling["STRETCH"])
+    grid = ceil_div(N, tiling["BLOCK_N"]), ceil_div(M, _STRETCH)
     parts = [B.new_empty(count, rows, R, dtype=torch.float32) for count, rows in zip(grid, (M, N), strict=True)]
     sizes = (*(x.stride(0) for x in inputs), M, N, R)
-    launch(_lora_backward_kernel, grid, *inputs, *parts, *sizes, BLOCK_R=max(16, next_power_of_2(R)), **tiling)
+    launch(_lora_backward_kernel, grid, *inputs, *parts, *sizes, BLOCK_R=HIGHEST_RANK, STRETCH=_STRETCH, **tiling)
     return parts[0].sum(0), parts[1].sum(0)
 
 

@@ -18,8 +18,7 @@ from qtrain_kernels import lora_dropout
 from qtrain_kernels.eight_bit.cast import Rotated, cast
 from qtrain_kernels.eight_bit.gemm import multiply
 from qtrain_kernels.eight_bit.outer import outer
-from qtrain_kernels.lora_backward import lora_backward
-from qtrain_kernels.swiglu_lora import HIGHEST_RANK
+from qtrain_kernels.lora_backward import HIGHEST_RANK, lora_backward
 
 Operand = Tensor | Rotated
 

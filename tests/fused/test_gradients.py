@@ -105,7 +105,10 @@ def test_checkpointing_really_drops_the_activations(tmp_path):
 
 def test_large_gradients_are_read_once(any_device, tmp_path, monkeypatch):
     monkeypatch.setattr(lora, "LARGE_GRADIENT_BYTES", 0)
-    options = {"target_modules": ["q_proj", "v_proj", "gate_proj", "up_proj"], "rank_pattern": {"v_proj": 7}}
+    options = {
+        "target_modules": ["q_proj", "v_proj", "gate_proj", "up_proj"],
+        "rank_pattern": {"v_proj": 7, "up_proj": 17},
+    }
     model, dense = with_adapters(*twins(tmp_path, device=any_device), **options)
     assert_follows(qtrain.optimize(model), dense)
 

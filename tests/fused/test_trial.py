@@ -52,6 +52,7 @@ def test_auto_waits_for_a_training_batch_with_targets(model):
     assert compute_of(model) in (("exact", "int8") if ids.is_cuda else ("exact",))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # the name that transformers 5.17 has too
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_auto_under_transformers_checkpointing(reentrant, model, monkeypatch):
     monkeypatch.setattr(trial, "_speedup", lambda model, tokens: 2.0)

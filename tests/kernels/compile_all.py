@@ -55,7 +55,7 @@ def call_every_launcher(dtype):
     swiglu.swiglu_backward_triton(x[:, :2048], x)
     swiglu_lora.swiglu_and_down_triton(x, x[:, :2048])
     swiglu_lora.swiglu_and_down_backward_triton(x[:, :2048], x[:, :64], x, x[:, :2048])
-    lora_backward.lora_backward_triton(x, x[:, :64], x.view(4096, 64))
+    lora_backward.lora_backward_triton(x, x[:, :16], x.view(4096, 64)[:, :16])
     cross_entropy.cross_entropy_triton(x.view(2, -1), torch.zeros(2, dtype=torch.int64))
 
     mask, A, down = (torch.zeros(1, dtype=torch.int32), 0.1), x[:32], x[:, :32]

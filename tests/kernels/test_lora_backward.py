@@ -5,7 +5,7 @@ from qtrain_kernels.lora_backward import lora_backward
 from support.compare import FLOATS, assert_rounded_once, strided
 
 
-@pytest.mark.parametrize(("M", "N", "R"), [(1, 8, 1), (3, 300, 17), (1030, 24, 64)])
+@pytest.mark.parametrize(("M", "N", "R"), [(1, 8, 1), (3, 600, 7), (1030, 24, 16)])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_matches_autograd(M, N, R, dtype, any_device, request):
     if dtype == torch.bfloat16 and "interpreter" in request.node.name:
