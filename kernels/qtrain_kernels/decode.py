@@ -19,7 +19,7 @@ class TileDecoder(NamedTuple):
 
     function: Any
     tensors: tuple[Tensor, ...]
-    options: tuple[int, ...]
+    options: tuple[float, ...]
     block_k: int
     block_n: int
     num_warps: int

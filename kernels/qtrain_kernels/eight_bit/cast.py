@@ -82,7 +82,11 @@ def cast_reference(x: Tensor, scheme: Scheme) -> Rotated:
     kept = None
     if scheme.channels is not None:
         kept, x = x[:, scheme.channels], x.index_fill(1, scheme.channels.long(), 0)
-    rotated = rotate_reference(x)
+    return round_rows(rotate_reference(x), scheme, kept)
+
+
+def round_rows(rotated: Tensor, scheme: Scheme, kept: Tensor | None = None) -> Rotated:
+    """Overwrites `rotated`."""
     scales = rotated.abs().amax(1).clamp(min=_SMALLEST_PEAK) / LARGEST_CODE[scheme.dtype]
     steps = rotated.div_(scales[:, None])
     return Rotated((steps.round_() if scheme.dtype == torch.int8 else steps).to(scheme.dtype), scales, kept, scheme)
