@@ -14,7 +14,14 @@ import jsonargparse
 
 from qtrain.errors import QtrainError
 from qtrain.training import run_folder
-from qtrain.training.settings import EvalSettings, GenerateSettings, MergeSettings, ShowDataSettings, TrainSettings
+from qtrain.training.settings import (
+    EvalSettings,
+    GenerateSettings,
+    MergeSettings,
+    QuantizeSettings,
+    ShowDataSettings,
+    TrainSettings,
+)
 
 logger = logging.getLogger("qtrain")
 
@@ -25,6 +32,7 @@ _COMMANDS: dict[str, tuple[type, str, str]] = {
     "eval": (EvalSettings, "qtrain.training.commands", "evaluate"),
     "generate": (GenerateSettings, "qtrain.training.commands", "generate"),
     "merge": (MergeSettings, "qtrain.training.commands", "merge_adapter"),
+    "quantize": (QuantizeSettings, "qtrain.training.quantizing", "quantize"),
 }
 
 
@@ -62,14 +70,14 @@ def _parse_settings(command: str, kind: type, flags: list[str]) -> Any:
     parser = jsonargparse.ArgumentParser(prog=f"qtrain {command}", exit_on_error=False, allow_abbrev=False)
     parser.add_argument("--config", help="A YAML file of settings. Flags override it.")
     parser.add_class_arguments(kind)
-    flags = _spell_out(kind, flags)
+    flags, settable = _spell_out(kind, flags), [field for field in fields(kind) if field.init]
 
     def parse(stored: dict[str, Any]) -> dict[str, Any]:
         try:
             parsed = parser.parse_args(flags, namespace=jsonargparse.Namespace(**stored))
         except argparse.ArgumentError as error:
             raise QtrainError(" ".join(str(error).split())) from error
-        return {field.name: parsed[field.name] for field in fields(kind)}
+        return {field.name: parsed[field.name] for field in settable}
 
     configs = [flag.removeprefix("--config=") for flag in flags if flag.startswith("--config=")]
     stored = {name: value for path in configs for name, value in run_folder.read_settings_file(Path(path)).items()}
@@ -83,7 +91,7 @@ def _parse_settings(command: str, kind: type, flags: list[str]) -> Any:
         if any(flag.startswith("--epochs=") for flag in flags):
             recorded.pop("max_steps", None)  # or the old length would overrule the new one
         given = parse(recorded | stored)
-    if empty := [field.name for field in fields(kind) if given[field.name] is None and field.default is not None]:
+    if empty := [field.name for field in settable if given[field.name] is None and field.default is not None]:
         raise QtrainError(f"{empty[0]} has no value")
     return kind(**given)
 

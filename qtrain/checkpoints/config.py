@@ -1,26 +1,27 @@
 """A checkpoint's settings: the architecture, the quantization and the generation defaults."""
 
+from typing import Any
+
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gptq import GptqSettings
+from qtrain.checkpoints.quip_for_all import QuipForAllSettings
+from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.errors import QtrainError
 
+Quantization = GptqSettings | QuipForAllSettings | OfficialQuipSettings
 
-def read_config(folder: Folder) -> tuple[PreTrainedConfig, GptqSettings | None]:
+
+def read_config(folder: Folder) -> tuple[PreTrainedConfig, Quantization | None]:
     """The config is returned without its quantization block, which would send PEFT looking for GPTQ libraries."""
     if (fields := folder.read_json("config.json")) is None:
         if folder.find("adapter_config.json"):
             raise QtrainError("this is an adapter; load its base model, then call peft.PeftModel.from_pretrained")
         raise QtrainError("config.json is missing")
 
-    quantization = fields.pop("quantization_config", None) or {}
-    if (method := str(quantization.get("quant_method", "gptq")).lower()) != "gptq":
-        raise QtrainError(f"the quantization method {method!r} is not supported; qtrain reads GPTQ and dense models")
-    # Early AutoGPTQ wrote only the side file; later tools write both, and the side file can say more.
-    quantization = (folder.read_json("quantize_config.json") or {}) | quantization
-
+    quantization = _take_quantization(folder, fields)
     if (model_type := fields.get("model_type")) not in CONFIG_MAPPING:
         raise QtrainError(f"transformers does not know the model_type {model_type!r}, and qtrain runs no remote code")
     try:
@@ -28,7 +29,27 @@ def read_config(folder: Folder) -> tuple[PreTrainedConfig, GptqSettings | None]:
     except (ValueError, TypeError, StrictDataclassError) as error:
         raise QtrainError(f"config.json: {' '.join(str(error).split())}") from error
     config.name_or_path = folder.source
-    return config, GptqSettings.parse(quantization) if quantization else None
+    return config, quantization
+
+
+def _take_quantization(folder: Folder, fields: dict[str, Any]) -> Quantization | None:
+    official, block = (_take_object(fields, name) for name in ("quip_params", "quantization_config"))
+    if official:
+        return OfficialQuipSettings.parse(official, fields.get("_name_or_path"))
+    block = block or folder.read_json("quantization_config.json") or {}
+    if (method := str(block.get("quant_method", "quip" if "codebook" in block else "gptq")).lower()) == "quip":
+        return QuipForAllSettings.parse(block)
+    if method != "gptq":
+        raise QtrainError(f"the quantization method {method!r} is not supported; qtrain reads GPTQ and QuIP#")
+    # Early AutoGPTQ wrote only the side file; later tools write both, and the side file can say more.
+    block = (folder.read_json("quantize_config.json") or {}) | block
+    return GptqSettings.parse(block) if block else None
+
+
+def _take_object(fields: dict[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(value := fields.pop(name, None) or {}, dict):
+        raise QtrainError(f"{name} in config.json must be a JSON object")
+    return value
 
 
 def read_generation_config(folder: Folder) -> GenerationConfig | None:

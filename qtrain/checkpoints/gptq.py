@@ -2,12 +2,13 @@
 
 import re
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from torch import Tensor
 
-from qtrain.checkpoints.tensors import Tensors
+from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
 from qtrain.formats.gptq import (
@@ -66,6 +67,15 @@ class GptqSettings:
             dynamic=config.get("dynamic") or {},
         )
 
+    def read_weights(self, tensors: Tensors, shapes: Shapes) -> Iterator[tuple[str, Weight]]:
+        for module, shape in shapes.items():
+            if f"{module}.qweight" in tensors:
+                if f"{module}.weight" in tensors:
+                    raise QtrainError(f"{module}.qweight is in the checkpoint, but so is {module}.weight")
+                yield module, _read_weight(tensors, module, shape, self)
+            elif f"{module}.scales" in tensors:
+                raise QtrainError(f"the checkpoint has no tensor {module}.qweight")
+
     def overrides(self, module: str) -> dict[str, Any]:
         for pattern, overrides in self.dynamic.items():
             try:
@@ -76,7 +86,7 @@ class GptqSettings:
         return {}
 
 
-def read_weight(tensors: Tensors, module: str, shape: tuple[int, int], settings: GptqSettings) -> Weight:
+def _read_weight(tensors: Tensors, module: str, shape: tuple[int, int], settings: GptqSettings) -> Weight:
     """Read `module`, which the model's config says is `[out, in]`."""
     qweight, scales, qzeros = (tensors.take(f"{module}.{name}") for name in ("qweight", "scales", "qzeros"))
     g_idx = tensors.take_optional(f"{module}.g_idx")

@@ -2,17 +2,17 @@
 
 import os
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
-from qtrain.checkpoints import gptq
 from qtrain.checkpoints.config import read_config, read_generation_config
+from qtrain.checkpoints.dense import fill, refuse_packed, refuse_unplaced
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.skeleton import build_skeleton, is_spare, linear_shape, tensor_renamer
+from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes, out_by_in, tensor_renamer
 from qtrain.checkpoints.tensors import Tensors, weight_files
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
@@ -30,7 +30,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
 ) -> PreTrainedModel:
-    """Load a GPTQ or dense causal language model, frozen and in evaluation mode.
+    """Load a GPTQ, QuIP# or dense causal language model, frozen and in evaluation mode.
 
     Args:
         source: a Hub id or a folder.
@@ -64,14 +64,18 @@ def load_through(
         if settings and quantize:
             raise QtrainError(f"this checkpoint is quantized already; leave out quantize={quantize!r}")
         model = build_skeleton(config, dtype)
-        stems = ["model", *([settings.file_stem] if settings else []), "pytorch_model"]
-        tensors = Tensors(weight_files(folder, stems), tensor_renamer(model))
+        tensors = Tensors.open(weight_files(folder, settings.file_stem if settings else None), tensor_renamer(model))
 
-        _load_quantized_layers(model, tensors, settings, quantize, dtype, worker, device)
-        _load_dense_tensors(model, tensors, dtype, device)
-        if unplaced := [name for name in tensors.remaining() if not is_spare(model, name)]:
-            more = f" and {len(unplaced) - 1} more" if len(unplaced) > 1 else ""
-            raise QtrainError(f"the model that config.json describes has no place for the tensor {unplaced[0]}{more}")
+        # Any linear may have been left dense, so each is decided by the tensors that it has.
+        if settings:
+            weights = settings.read_weights(tensors, linear_shapes(model))
+        else:
+            refuse_packed(tensors)
+            weights = _rounded_weights(model, tensors, quantize, worker) if quantize else iter(())
+        for name, weight in weights:
+            _replace_linear(model, name, weight, tensors, dtype, device)
+        fill(model, tensors, dtype, device)
+        refuse_unplaced(model, tensors.remaining())
         model.generation_config = read_generation_config(folder) or model.generation_config
 
     if settings or quantize:
@@ -107,85 +111,32 @@ def resolve_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torc
     return DTYPES[name]
 
 
-def _load_quantized_layers(
-    model: PreTrainedModel,
-    tensors: Tensors,
-    settings: gptq.GptqSettings | None,
-    quantize: str | None,
-    dtype: torch.dtype,
-    worker: torch.device,
-    device: torch.device,
+def _rounded_weights(
+    model: PreTrainedModel, tensors: Tensors, quantize: str, device: torch.device
+) -> Iterator[tuple[str, Weight]]:
+    for name in linear_shapes(model):
+        if (module := model.get_submodule(name)) is not model.get_output_embeddings():
+            dense = tensors.take_floats(f"{name}.weight", module.weight.shape).to(device)
+            with located(name):
+                weight = round_to_nearest(out_by_in(module, dense), *ROUNDINGS[quantize])
+            yield name, weight
+
+
+def _replace_linear(
+    model: PreTrainedModel, name: str, weight: Weight, tensors: Tensors, dtype: torch.dtype, device: torch.device
 ) -> None:
-    """Any linear may have been left dense, so each is decided by the tensors that it has."""
-    head = model.get_output_embeddings()
-    for name, module in list(model.named_modules()):
-        if (shape := linear_shape(module)) is None:
-            continue
-        if settings and f"{name}.weight" not in tensors and (module is not head or f"{name}.qweight" in tensors):
-            weight = gptq.read_weight(tensors, name, shape, settings)
-        elif f"{name}.qweight" in tensors:
-            problem = f"so is {name}.weight" if settings else "there is no quantization_config or quantize_config.json"
-            raise QtrainError(f"{name}.qweight is in the checkpoint, but {problem}")
-        elif quantize and module is not head:
-            weight = _round(tensors, name, module, quantize, worker)
-        else:
-            continue
-        bias = _take_bias(tensors, name, module, dtype)
-        model.set_submodule(name, QuantLinear(weight, bias, dtype).to(device))
-        if module is head:
-            model.config.tie_word_embeddings = False
-
-
-def _round(tensors: Tensors, name: str, module: nn.Module, quantize: str, device: torch.device) -> Weight:
-    dense = _take_like(tensors, f"{name}.weight", module.get_parameter("weight")).to(device)
-    with located(name):
-        return round_to_nearest(dense.T if isinstance(module, Conv1D) else dense, *ROUNDINGS[quantize])
+    if (module := model.get_submodule(name)) is model.get_output_embeddings():
+        model.config.tie_word_embeddings = False
+    model.set_submodule(name, QuantLinear(weight, _take_bias(tensors, name, module, dtype), dtype).to(device))
 
 
 def _take_bias(tensors: Tensors, name: str, module: nn.Module, dtype: torch.dtype) -> Tensor | None:
     if isinstance(module.bias, Tensor):
-        return _take_like(tensors, f"{name}.bias", module.bias).to(dtype)
+        return tensors.take_floats(f"{name}.bias", module.bias.shape).to(dtype)
     # Early AutoGPTQ stored zeros for every layer that has no bias.
     if (spare := tensors.take_optional(f"{name}.bias")) is not None and spare.any():
         raise QtrainError(f"{name}.bias is not zero, but the model that config.json describes has no bias there")
     return None
-
-
-def _load_dense_tensors(model: PreTrainedModel, tensors: Tensors, dtype: torch.dtype, device: torch.device) -> None:
-    aliases: dict[Tensor, list[str]] = {}  # tied weights are one placeholder under several names
-    for name, placeholder in model.state_dict(keep_vars=True).items():
-        if placeholder.is_meta or (not isinstance(placeholder, nn.Parameter) and name in tensors):
-            aliases.setdefault(placeholder, []).append(name)
-
-    for placeholder, names in aliases.items():
-        stored = {name: _take_like(tensors, name, placeholder) for name in [n for n in names if n in tensors] or names}
-        first = next(iter(stored.values()))
-        shared = _placed(first, placeholder, dtype, device)
-        for name in names:
-            value = shared
-            if name in stored and stored[name] is not first and not torch.equal(stored[name], first):
-                # The head was trained apart from the embedding, whatever the config says.
-                value, model.config.tie_word_embeddings = _placed(stored[name], placeholder, dtype, device), False
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, value)
-
-    if not getattr(model.config, "tie_word_embeddings", True):
-        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
-
-
-def _placed(tensor: Tensor, placeholder: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if isinstance(placeholder, nn.Parameter):
-        return nn.Parameter(tensor.to(device, dtype, copy=True), requires_grad=False)
-    return tensor.to(device, placeholder.dtype, copy=True)
-
-
-def _take_like(tensors: Tensors, name: str, placeholder: Tensor) -> Tensor:
-    tensor = tensors.take(name)
-    if tensor.shape != placeholder.shape:
-        raise QtrainError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(placeholder.shape)}")
-    if placeholder.is_floating_point() and tensor.dtype not in (*DTYPES.values(), torch.float64):
-        raise QtrainError(f"{name} is {tensor.dtype}, a storage that qtrain does not read")
-    return tensor
 
 
 def _save_adapter_only(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:

@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 import torch
 from accelerate import init_empty_weights
-from torch import nn
+from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from transformers.pytorch_utils import Conv1D
 
+from qtrain.checkpoints.tensors import Shapes
 from qtrain.errors import QtrainError
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
@@ -39,11 +40,21 @@ def refuse_experts(model: nn.Module) -> None:
         raise QtrainError(f"{config.model_type} is a mixture-of-experts model; qtrain supports dense models only")
 
 
-def linear_shape(module: nn.Module) -> tuple[int, int] | None:
-    """`[out, in]` of a layer that a QuantLinear can replace. GPT-2's `Conv1D` is a linear stored transposed."""
-    if isinstance(module, Conv1D):
-        return module.nf, module.nx
-    return (module.out_features, module.in_features) if isinstance(module, nn.Linear) else None
+def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """By transformers' own list of the blocks that must stay in one piece."""
+    kinds = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    return {name: module for name, module in model.named_modules() if type(module).__name__ in kinds}
+
+
+def linear_shapes(model: nn.Module, prefix: str = "") -> Shapes:
+    """Of the layers that a QuantLinear can replace."""
+    linears = [pair for pair in model.named_modules(prefix=prefix) if isinstance(pair[1], nn.Linear | Conv1D)]
+    return {name: tuple(out_by_in(module, module.weight).shape) for name, module in linears}  # type: ignore[misc]
+
+
+def out_by_in(module: nn.Module, weight: Tensor) -> Tensor:
+    """A view. GPT-2's `Conv1D` is a linear stored transposed."""
+    return weight.T if isinstance(module, Conv1D) else weight
 
 
 def tensor_renamer(model: PreTrainedModel) -> Callable[[str], str]:

@@ -5,6 +5,7 @@ import pickle
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,13 +16,24 @@ from qtrain.errors import QtrainError
 
 _SUFFIXES = (".safetensors", ".bin", ".pt")
 _NOT_WEIGHTS = ("adapter_", "training_args", "optimizer", "scheduler")
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+Shapes = dict[str, tuple[int, int]]  # each linear layer's `[out, in]`
 
 
 class Tensors:
     """Each tensor is taken once, so what remains at the end is what the model had no place for."""
 
-    def __init__(self, files: Iterable[Path], rename: Callable[[str], str]) -> None:
-        self._readers = {rename(name): read for path in files for name, read in _readers(path).items()}
+    def __init__(self, readers: dict[str, Callable[[], Tensor]]) -> None:
+        self._readers = readers
+
+    @classmethod
+    def open(cls, files: Iterable[Path], rename: Callable[[str], str] = str) -> Self:
+        return cls({rename(name): read for path in files for name, read in _readers(path).items()})
+
+    @classmethod
+    def of(cls, tensors: dict[str, Tensor]) -> Self:
+        return cls({name: tensor.detach for name, tensor in tensors.items()})
 
     def __contains__(self, name: str) -> bool:
         return name in self._readers
@@ -34,12 +46,34 @@ class Tensors:
     def take_optional(self, name: str) -> Tensor | None:
         return self.take(name) if name in self else None
 
+    def take_exactly(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+        if (tensor := self.take_shaped(name, shape)).dtype != dtype:
+            raise QtrainError(f"{name} is {tensor.dtype}, not {dtype}")
+        return tensor
+
+    def take_shaped(self, name: str, shape: Sequence[int]) -> Tensor:
+        if (tensor := self.take(name)).shape != tuple(shape):
+            raise QtrainError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+        return tensor
+
+    def take_floats(self, name: str, shape: Sequence[int]) -> Tensor:
+        if (tensor := self.take_shaped(name, shape)).dtype not in _FLOATS:
+            raise QtrainError(f"{name} is {tensor.dtype}, a storage that qtrain does not read")
+        return tensor
+
+    def take_reals(self, name: str, shape: Sequence[int]) -> Tensor:
+        """Finite numbers, as float32."""
+        if not (tensor := self.take_floats(name, shape).float()).isfinite().all():
+            raise QtrainError(f"{name} holds NaN or infinity; the checkpoint is damaged")
+        return tensor
+
     def remaining(self) -> list[str]:
         return sorted(self._readers)
 
 
-def weight_files(folder: Folder, stems: Sequence[str]) -> list[Path]:
-    """The files of the first stem that exists, or else the folder's only checkpoint file."""
+def weight_files(folder: Folder, own_stem: str | None = None) -> list[Path]:
+    """The files of the first usual name that exists, or else the folder's only checkpoint file."""
+    stems = dict.fromkeys(["model", own_stem or "model", "pytorch_model"])
     for suffix in _SUFFIXES:
         for stem in stems:
             if path := folder.find(stem + suffix):

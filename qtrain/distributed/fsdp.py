@@ -15,7 +15,8 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from torch.overrides import TorchFunctionMode
 
-from qtrain.distributed.replicas import Replicas, decoder_layers, gathered_bytes, untied_tables
+from qtrain.checkpoints.skeleton import decoder_layers
+from qtrain.distributed.replicas import Replicas, gathered_bytes, untied_tables
 from qtrain.errors import QtrainError
 from qtrain_kernels.runtime import ceil_div
 
@@ -40,7 +41,7 @@ class Fsdp(Replicas):
         extra = gathered_bytes(model) + (not self._reshards) * sum(parameter.nbytes for parameter in model.parameters())
         mesh = init_device_mesh(self.accelerator.device.type, (self.accelerator.num_processes,))
         with _IntegersStayFrozen():
-            for unit in (*decoder_layers(model), *untied_tables(model), model):
+            for unit in (*decoder_layers(model).values(), *untied_tables(model), model):
                 fully_shard(unit, mesh=mesh, reshard_after_forward=self._reshards)  # also moves it to the device
         register_fsdp_forward_method(model, "generate")  # PEFT's does not pass through the root's forward
         return extra

@@ -10,6 +10,8 @@ from accelerate import Accelerator
 from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
+from qtrain.checkpoints.skeleton import decoder_layers
+
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 
@@ -90,12 +92,6 @@ class Replicas:
         return tensor
 
 
-def decoder_layers(model: nn.Module) -> list[nn.Module]:
-    """By transformers' own list of the blocks that must stay in one piece."""
-    names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
-    return [module for module in model.modules() if type(module).__name__ in names]
-
-
 def untied_tables(model: Any) -> list[nn.Module]:
     """The embedding and the head, unless they share a weight, which cannot be in two units."""
     tables = [model.get_input_embeddings(), model.get_output_embeddings()]
@@ -104,7 +100,8 @@ def untied_tables(model: Any) -> list[nn.Module]:
 
 def gathered_bytes(model: nn.Module) -> int:
     """A table and two layers, since the next arrives while one works. Each arrives in a buffer and is copied out."""
-    layers, tables = ([_parameter_bytes(unit) for unit in find(model)] for find in (decoder_layers, untied_tables))
+    layers = [_parameter_bytes(layer) for layer in decoder_layers(model).values()]
+    tables = [_parameter_bytes(table) for table in untied_tables(model)]
     rest = _parameter_bytes(model) - sum(layers) - sum(tables)
     return 2 * (rest + max(tables, default=0) + 2 * max(layers, default=0))
 

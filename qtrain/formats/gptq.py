@@ -1,4 +1,4 @@
-"""Reads GPTQ's tensors into the grouped-integer format.
+"""Reads GPTQ's tensors into the grouped-integer format, and writes them.
 
     qweight   int32 [K * bits / 32, N]   codes, packed along the inputs
     qzeros    int32 [G, N * bits / 32]   zero points, packed along the outputs
@@ -16,7 +16,7 @@ from torch import Tensor
 from qtrain.errors import QtrainError
 from qtrain.formats.base import Weight
 from qtrain.formats.grouped_int import grouped_int_weight
-from qtrain_kernels.bit_packing import unpack, word_count
+from qtrain_kernels.bit_packing import pack, unpack, word_count
 from qtrain_kernels.runtime import ceil_div
 
 BIT_WIDTHS = (2, 3, 4, 8)
@@ -54,6 +54,15 @@ def read_gptq(
 
     zeros = zero_points(qzeros, bits, out_features, checkpoint_format)
     return grouped_int_weight(qweight, scales, zeros, g_idx.to(qweight.device), bits)
+
+
+def write_gptq(
+    codes: Tensor, scales: Tensor, zeros: Tensor, g_idx: Tensor, bits: int, checkpoint_format: str
+) -> dict[str, Tensor]:
+    """From `[K, N]` codes and true zero points, which for "gptq" must be above 0."""
+    fields = zeros.int() - int(checkpoint_format == "gptq")
+    assert fields.min() >= 0
+    return {"qweight": pack(codes, bits), "qzeros": pack(fields.T, bits).T, "scales": scales, "g_idx": g_idx.int()}
 
 
 def zero_points(qzeros: Tensor, bits: int, out_features: int, checkpoint_format: str) -> Tensor:

@@ -68,19 +68,26 @@ def round_to_nearest(dense: Tensor, bits: int, group_size: int) -> Weight:
     if not dense.isfinite().all():
         raise QtrainError("the weight holds NaN or infinity; the checkpoint is damaged")
     out_features, in_features = dense.shape
-    largest_code = 2**bits - 1
     grouped = F.pad(dense.T.float(), (0, 0, 0, -in_features % group_size)).reshape(-1, group_size, out_features)
 
-    # The range includes zero, or the zero point would not fit in a code.
-    low, high = grouped.amin(1).clamp(max=0), grouped.amax(1).clamp(min=0)
-    exact_scales = (high - low) * (1 / largest_code)
-    scales = _float16_at_least(exact_scales).clamp(min=2**-24)
-    zeros = (-low / scales).round().clamp(0, largest_code)
-    codes = (grouped / scales[:, None]).round_().add_(zeros[:, None]).clamp_(0, largest_code)
+    scales, zeros = scales_and_zeros(grouped.amin(1), grouped.amax(1), bits)
+    codes = (grouped / scales[:, None]).round_().add_(zeros[:, None]).clamp_(0, 2**bits - 1)
 
     words = pack(codes.flatten(0, 1)[:in_features].to(torch.uint8), bits)
     groups = torch.arange(in_features, device=dense.device) // group_size
     return grouped_int_weight(words, scales, zeros, groups, bits)
+
+
+def scales_and_zeros(low: Tensor, high: Tensor, bits: int, symmetric: bool = False) -> tuple[Tensor, Tensor]:
+    """The float16 steps and the zero points that spread the codes from `low` to `high`."""
+    largest_code = 2**bits - 1
+    # The range includes zero, or the zero point would not fit in a code.
+    low, high = low.clamp(max=0), high.clamp(min=0)
+    span = 2 * torch.maximum(high, -low) if symmetric else high - low
+    scales = _float16_at_least(span * (1 / largest_code)).clamp(min=2**-24)
+    return scales, torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round().clamp(
+        0, largest_code
+    )
 
 
 def _float16_at_least(values: Tensor) -> Tensor:

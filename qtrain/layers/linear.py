@@ -27,7 +27,9 @@ class QuantLinear(nn.Linear):
         self._format, self._spec = weight.format, weight.format.to_spec()
         self._tensor_names = weight.format.tensor_names
         for name, tensor in zip(self._tensor_names, weight.tensors, strict=True):
-            self.register_parameter(name, FrozenParameter(tensor, requires_grad=False))
+            # Layers that read parts of one matrix are given the same Parameters.
+            shared = isinstance(tensor, FrozenParameter)
+            self.register_parameter(name, tensor if shared else FrozenParameter(tensor, requires_grad=False))
         if bias is not None and bias.shape != (self.out_features,):
             raise QtrainError(f"bias has shape {list(bias.shape)}, but the layer has {self.out_features} outputs")
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))

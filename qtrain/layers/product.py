@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from qtrain.formats.base import Weight, decode_transposed, format_from_spec
+from qtrain.formats.quip import Quip
+from qtrain.layers.chain import chain_backward, chain_forward
 
 
 def compute_dtype_of(x: Tensor) -> torch.dtype:
@@ -20,7 +22,10 @@ def compute_dtype_of(x: Tensor) -> torch.dtype:
 @torch.library.custom_op("qtrain::decode_and_multiply", mutates_args=())
 def decode_and_multiply(x: Tensor, bias: Tensor | None, tensors: Sequence[Tensor], spec: str, backward: bool) -> Tensor:
     """`x @ W.T + bias` for a matrix `x`, or `x @ W` if `backward`."""
-    transposed = decode_transposed([Weight(format_from_spec(spec), tensors)], x.dtype)
+    weights = [Weight(format_from_spec(spec), tensors)]
+    if isinstance(weights[0].format, Quip):
+        return chain_backward(x, weights) if backward else chain_forward(x, weights, bias)
+    transposed = decode_transposed(weights, x.dtype)
     right = transposed.T if backward else transposed
     out = x.new_empty(len(x), right.shape[1])  # with `out=`, autocast leaves the dtype alone
     return torch.mm(x, right, out=out) if bias is None else torch.addmm(bias, x, right, out=out)

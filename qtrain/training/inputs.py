@@ -19,7 +19,14 @@ from qtrain.training.data.examples import read_examples
 from qtrain.training.data.sources import read_rows
 from qtrain.training.inference import position_limit
 from qtrain.training.run_folder import SETTINGS_FILE, read_settings_file
-from qtrain.training.settings import STARTER_MODEL, AdapterSettings, DataSettings, ModelSettings, TrainSettings
+from qtrain.training.settings import (
+    STARTER_MODEL,
+    AdapterSettings,
+    DataSettings,
+    ModelSettings,
+    QuantizeSettings,
+    TrainSettings,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +88,7 @@ def load_examples(settings: DataSettings, encoder: Encoder) -> list[Example]:
     return _examples(settings.data, "train.jsonl", settings.data_split, settings, encoder)
 
 
-def load_held_out(settings: TrainSettings, encoder: Encoder) -> list[Example]:
+def load_held_out(settings: TrainSettings | QuantizeSettings, encoder: Encoder) -> list[Example]:
     if settings.data and not settings.eval_data:
         return []
     return _examples(settings.eval_data, "held_out.jsonl", settings.eval_split, settings, encoder)

@@ -205,6 +205,63 @@ class MergeSettings(AdapterSettings):
     """Must be new or empty."""
 
 
+@dataclass(kw_only=True)
+class QuantizeSettings(DataSettings):
+    """Write a GPTQ or QuIP# checkpoint of a dense model, calibrated on some text."""
+
+    model: str = field()
+    """A Hub id or a folder."""
+    data: str = field()
+    """The calibration text: any file or Hub data set that training takes."""
+    quantize: Literal["none"] = field(default="none", init=False)
+    output_dir: str
+    """Must be new or empty. After an interruption, the same command continues the work."""
+    method: Literal["gptq", "quip"]
+    """gptq is what most servers read, and the faster to train over. quip loses less, above all at 2 and 3 bits."""
+    bits: int
+    """2, 3 or 4, or for gptq also 8."""
+    keep_dense: list[str] = field(default_factory=list)
+    """Layers or whole blocks to leave as they are, as in [down_proj,layers.0]. The embedding and head always are."""
+
+    windows: int = 128
+    """How many stretches of max_length tokens to calibrate on."""
+    shuffle: bool = True
+    """Draw them from all over the data, and not from its start."""
+    seed: int = 0
+    """For that, and for quip's transforms."""
+    eval_data: str | None = None
+    """The text on which to measure perplexity. By default, other windows of data."""
+    eval_split: str = "test"
+    """The split of eval_data, if that is a Hub data set."""
+    eval_windows: int = 16
+    """How many windows to measure it on."""
+    damping: float = 0.01
+    """Added to each Hessian's diagonal, as a share of its mean."""
+
+    group_size: int = 128
+    """gptq: inputs that share a scale; -1 for all."""
+    act_order: bool = True
+    """gptq: round the largest inputs' columns first, which loses less and scatters the groups."""
+    symmetric: bool = False
+    """gptq: fix every zero point at the middle code, as some servers' kernels need."""
+    tune_epochs: int = 0
+    """quip: passes over the windows that tune each block's sign vectors."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_at_least(self, 1, "windows", "eval_windows")
+        _require_at_least(self, 0, "tune_epochs")
+        if self.bits not in (widths := (2, 3, 4, 8) if self.method == "gptq" else (2, 3, 4)):
+            raise QtrainError(f"bits is {self.bits}, but {self.method} takes {', '.join(map(str, widths))}")
+        if self.group_size < 1 and self.group_size != -1:
+            raise QtrainError(f"group_size is {self.group_size}, but must be at least 1, or -1 for all inputs")
+        if not 0 < self.damping < math.inf:
+            raise QtrainError(f"damping is {self.damping}, but must be above 0")
+        for name in ("tune_epochs",) if self.method == "gptq" else ("group_size", "act_order", "symmetric"):
+            if getattr(self, name) != getattr(QuantizeSettings, name):
+                raise QtrainError(f"{name} is set, but the method {self.method} has no use for it")
+
+
 def _require_at_least(settings: object, least: int, *names: str) -> None:
     for name in names:
         if (value := getattr(settings, name)) is not None and not least <= value < math.inf:

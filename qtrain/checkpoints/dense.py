@@ -1,0 +1,61 @@
+"""Fills a skeleton's empty parameters from a checkpoint's ordinary tensors."""
+
+from collections.abc import Container, Iterable
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from qtrain.checkpoints.skeleton import is_spare
+from qtrain.checkpoints.tensors import Tensors
+from qtrain.errors import QtrainError
+
+
+def fill(
+    model: PreTrainedModel,
+    tensors: Tensors,
+    dtype: torch.dtype,
+    device: torch.device,
+    only: Container[str] | None = None,
+) -> None:
+    aliases: dict[Tensor, list[str]] = {}  # tied weights are one placeholder under several names
+    for name, placeholder in model.state_dict(keep_vars=True).items():
+        is_empty = placeholder.is_meta or (not isinstance(placeholder, nn.Parameter) and name in tensors)
+        if is_empty and (only is None or name in only):
+            aliases.setdefault(placeholder, []).append(name)
+
+    for placeholder, names in aliases.items():
+        take = tensors.take_floats if placeholder.is_floating_point() else tensors.take_shaped
+        stored = {name: take(name, placeholder.shape) for name in [n for n in names if n in tensors] or names}
+        first = next(iter(stored.values()))
+        shared = _placed(first, placeholder, dtype, device)
+        for name in names:
+            value = shared
+            if name in stored and stored[name] is not first and not torch.equal(stored[name], first):
+                # The head was trained apart from the embedding, whatever the config says.
+                value, model.config.tie_word_embeddings = _placed(stored[name], placeholder, dtype, device), False
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, value)
+
+    if not getattr(model.config, "tie_word_embeddings", True):
+        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+
+
+def refuse_packed(tensors: Tensors) -> None:
+    """For a checkpoint whose settings name no quantization."""
+    if packed := [name for name in tensors.remaining() if name.endswith((".qweight", ".Qidxs"))]:
+        raise QtrainError(
+            f"{packed[0]} is in the checkpoint, but there is no quantization_config or quantize_config.json"
+        )
+
+
+def refuse_unplaced(model: PreTrainedModel, names: Iterable[str]) -> None:
+    if unplaced := [name for name in names if not is_spare(model, name)]:
+        more = f" and {len(unplaced) - 1} more" if len(unplaced) > 1 else ""
+        raise QtrainError(f"the model that config.json describes has no place for the tensor {unplaced[0]}{more}")
+
+
+def _placed(tensor: Tensor, placeholder: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(placeholder, nn.Parameter):
+        return nn.Parameter(tensor.to(device, dtype, copy=True), requires_grad=False)
+    return tensor.to(device, placeholder.dtype, copy=True)

@@ -1,0 +1,1 @@
+"""Private. Calibrated quantization: GPTQ and QuIP#, one block of the model at a time."""

@@ -1,0 +1,82 @@
+"""A checkpoint that is being written. It gains a shard for each block, and takes its name only when it is whole."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.tensors import Tensors
+from qtrain.errors import QtrainError
+
+FORMAT_VERSION = 1
+_JOB_FILE = "quantizing.json"
+
+
+class Draft:
+    """`job` is all that the shards depend on. A draft that an earlier run of the same job left is taken up."""
+
+    def __init__(self, destination: Path, job: dict[str, Any], shards: int) -> None:
+        self._destination, self._shards = destination.resolve(), shards
+        self.folder = self._destination.with_name(f"{self._destination.name}.unfinished")
+        job = json.loads(json.dumps({"format_version": FORMAT_VERSION} | job))
+        if not self.has_shard(0):
+            if self.folder.exists() and any(
+                not path.name.startswith((_JOB_FILE, ".")) for path in self.folder.iterdir()
+            ):
+                raise QtrainError(f"{self.folder} is in the way of this run's unfinished work; move or delete it")
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.write_json(_JOB_FILE, job)
+            return
+        earlier = Folder(self.folder).read_json(_JOB_FILE) or {}
+        for name, value in job.items():
+            if earlier.get(name) != value:
+                raise QtrainError(
+                    f"{self.folder} holds an unfinished run, in which {name} was {earlier.get(name)} and not {value}; "
+                    "repeat that run's command to continue it, or delete that folder"
+                )
+
+    def has_shard(self, index: int) -> bool:
+        return self._shard(index).exists()
+
+    def read_shard(self, index: int) -> Tensors:
+        return Tensors.open([self._shard(index)])
+
+    def tensor_bytes(self, index: int) -> int:
+        tensors = self.read_shard(index)
+        return sum(tensors.take(name).nbytes for name in tensors.remaining())
+
+    def write_shard(self, index: int, tensors: dict[str, Tensor]) -> None:
+        # Copied, since safetensors refuses tensors that share memory.
+        own = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
+        try:
+            self._write(self._shard(index).name, lambda path: save_file(own, path, {"format": "pt"}))
+        except SafetensorError as error:
+            raise QtrainError(f"cannot write {self._shard(index)}: {error}") from error
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        self._write(name, lambda path: path.write_text(json.dumps(content, indent=2) + "\n", "utf-8"))
+
+    def finish(self) -> None:
+        """Index the shards, which must all be there, and give the folder its name."""
+        shards = range(self._shards)
+        homes = {name: self._shard(index).name for index in shards for name in self.read_shard(index).remaining()}
+        total = sum(map(self.tensor_bytes, shards))
+        self.write_json("model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": homes})
+        self.folder.replace(self._destination)
+        (self._destination / _JOB_FILE).unlink()
+
+    def _shard(self, index: int) -> Path:
+        return self.folder / f"model-{index + 1:05}-of-{self._shards:05}.safetensors"
+
+    def _write(self, name: str, write: Callable[[Path], object]) -> None:
+        """A file under its own name is whole and on disk."""
+        write(staging := self.folder / f".{name}")
+        with staging.open("rb+") as file:
+            os.fsync(file)
+        staging.replace(self.folder / name)

@@ -1,0 +1,59 @@
+"""Rounds a weight's columns in order, and lets those still to come make up for each error.
+
+GPTQ does this a column at a time and QuIP#'s BlockLDLQ eight at a time; otherwise they are one algorithm. It lowers
+`trace(E @ H @ E.T)`, the squared error of the layer's outputs, where `E` is the weight's error and `H` the Hessian:
+the mean of `outer(x, x)` over the layer's inputs.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from qtrain.errors import QtrainError
+
+_PANEL = 128  # columns whose errors reach the rest in one product
+
+
+class Feedback:
+    """Holds the weight transposed, so that each of its columns is contiguous."""
+
+    def __init__(self, weight: Tensor, hessian: Tensor, damping: float, step: int) -> None:
+        self.columns = weight.T.clone(memory_format=torch.contiguous_format)
+        self._corrections, self._step = _corrections(hessian, damping, step), step
+
+    def round(self, first: int, last: int, nearest: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+        """Return the codes of the next columns. `nearest` maps `[step, out]` to its codes and their values."""
+        codes = []
+        for start in range(first, last, _PANEL):
+            end = min(start + _PANEL, last)
+            for column in range(start, end, self._step):
+                current, later = slice(column, column + self._step), slice(column + self._step, end)
+                own_codes, values = nearest(self.columns[current])
+                codes.append(own_codes)
+                errors = self.columns[current].sub_(values)
+                self.columns[later].addmm_(self._corrections[current, later].T, errors, alpha=-1)
+            self.columns[end:].addmm_(self._corrections[start:end, end:].T, self.columns[start:end], alpha=-1)
+        return torch.cat(codes)
+
+
+def _corrections(hessian: Tensor, damping: float, step: int) -> Tensor:
+    """The upper Cholesky factor of the inverse Hessian, scaled so that its diagonal blocks are the identity.
+
+    Damping makes a singular Hessian definite. Inputs that the text never used are then simply rounded.
+    """
+    # The factor of the reversed matrix, reversed, is that factor's inverse, so one decomposition does.
+    damped = hessian.flip(0, 1).div_(hessian.diagonal().mean().clamp(min=torch.finfo(hessian.dtype).tiny))
+    damped.diagonal().add_(damping)
+    lower, failure = torch.linalg.cholesky_ex(damped)
+    if failure:
+        raise QtrainError(f"its Hessian is singular to float32's precision; raise damping from {damping}")
+    del damped
+    upper, blocks = lower.flip(0, 1), len(hessian) // step
+    del lower
+
+    # Dividing block columns here is dividing block rows of the inverse.
+    diagonal = upper.reshape(blocks, step, blocks, step).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    upper = torch.einsum("kbi,bij->kbj", upper.unflatten(1, (blocks, step)), torch.linalg.inv(diagonal)).flatten(1)
+    identity = torch.eye(len(upper), device=upper.device)
+    return torch.linalg.solve_triangular(upper, identity, upper=True, unitriangular=True)

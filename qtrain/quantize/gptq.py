@@ -1,0 +1,89 @@
+"""GPTQ: integer codes with a scale and a zero point for each group of inputs, rounded with error feedback."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtrain.checkpoints.gptq import GptqSettings
+from qtrain.formats.gptq import write_gptq
+from qtrain.formats.grouped_int import scales_and_zeros
+from qtrain.quantize.feedback import Feedback
+
+_SHRINKS = torch.linspace(1, 0.4, 13).tolist()
+
+
+@dataclass(frozen=True)
+class Gptq:
+    bits: int
+    group_size: int  # -1 for all inputs
+    act_order: bool
+    symmetric: bool
+    damping: float
+    side_file = "quantize_config.json"
+
+    def to_config(self, dense_modules: list[str]) -> dict[str, Any]:
+        return {
+            "quant_method": "gptq",
+            "bits": self.bits,
+            "group_size": self.group_size,
+            "desc_act": self.act_order,
+            "sym": self.symmetric,
+            "checkpoint_format": self._checkpoint_format,
+            "lm_head": False,
+            "pack_dtype": "int32",
+            "meta": {"quantizer": [f"qtrain:{version('qtrain')}"], "damp_percent": self.damping},
+        } | ({"dynamic": {f"-:{re.escape(name)}$": {} for name in dense_modules}} if dense_modules else {})
+
+    @property
+    def reader(self) -> GptqSettings:
+        return GptqSettings.parse(self.to_config([]))
+
+    @property
+    def multiples(self) -> tuple[int, int]:
+        """Of outputs and inputs. Other readers need codes and zero points to fill whole words."""
+        return (32, 32) if self.bits == 3 else (32 // self.bits, 32 // self.bits)
+
+    def quantize(self, weights: Sequence[Tensor], hessian: Tensor, _: torch.Generator) -> list[dict[str, Tensor]]:
+        """Rows are independent, so weights that share an input are rounded as one."""
+        inputs, importance = len(hessian), hessian.diagonal()
+        group_size = inputs if self.group_size < 0 else self.group_size
+        # Act-order takes the largest inputs first, while the most columns are left to make up for them.
+        order = importance.argsort(descending=True, stable=True) if self.act_order else torch.arange(inputs)
+        feedback = Feedback(torch.cat(list(weights))[:, order], hessian[order[:, None], order], self.damping, step=1)
+        importance = importance[order] + self.damping * importance.mean()
+
+        groups = []
+        for first in range(0, inputs, group_size):
+            last = min(first + group_size, inputs)
+            scales, zeros = self._fit_grid(feedback.columns[first:last], importance[first:last])
+            groups.append((feedback.round(first, last, partial(self._nearest, scales, zeros)), scales, zeros))
+        codes, scales, zeros = (torch.cat(parts) for parts in zip(*groups, strict=True))
+
+        rank, widths = order.argsort(), [len(weight) for weight in weights]
+        parts = (tensor.split(widths, dim=1) for tensor in (codes[rank], scales, zeros))
+        write = partial(write_gptq, g_idx=rank // group_size, bits=self.bits, checkpoint_format=self._checkpoint_format)
+        return [write(*part) for part in zip(*parts, strict=True)]
+
+    def _fit_grid(self, columns: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's scale and zero point. Clipping a few values can buy finer steps for all the others."""
+        low, high = columns.aminmax(dim=0, keepdim=True)
+        grids = [scales_and_zeros(low * shrink, high * shrink, self.bits, self.symmetric) for shrink in _SHRINKS]
+        errors = [importance @ (self._nearest(*grid, columns)[1] - columns).square_() for grid in grids]
+        best = torch.stack(errors).argmin(0, keepdim=True)
+        scales, zeros = (torch.cat(candidates).gather(0, best) for candidates in zip(*grids, strict=True))
+        return scales, zeros
+
+    def _nearest(self, scales: Tensor, zeros: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        codes = (columns / scales).round_().add_(zeros).clamp_(0, 2**self.bits - 1)
+        return codes.to(torch.uint8), codes.sub_(zeros).mul_(scales)
+
+    @property
+    def _checkpoint_format(self) -> str:
+        """Every reader knows the first version, but it has no agreed way to store a zero point of 0."""
+        return "gptq" if self.symmetric else "gptq_v2"

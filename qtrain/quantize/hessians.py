@@ -1,0 +1,53 @@
+"""What a block's linear layers are given: which of them share an input, and that input's Hessian."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from qtrain.errors import QtrainError
+from qtrain.quantize.blockwise import BlockCall
+
+
+class _Reached(Exception):
+    """Ends a block's forward pass at the layer that is being watched."""
+
+
+def input_groups(call: BlockCall, layers: dict[str, nn.Module], hidden: Tensor) -> list[list[str]]:
+    """The layers' names, grouped by the tensor that they read, in the order in which the block reaches them."""
+    groups: dict[Tensor, list[str]] = {}
+
+    def note(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
+        groups.setdefault(args[0], []).append(name)
+
+    with contextlib.ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
+        call(hidden)
+    for name in layers:
+        if (count := sum(group.count(name) for group in groups.values())) != 1:
+            raise QtrainError(f"{name} runs {count} times in its block, not once; name it in keep_dense")
+    return list(groups.values())
+
+
+def hessian_at(call: BlockCall, layer: nn.Module, windows: Sequence[Tensor]) -> Tensor:
+    """The mean of `outer(x, x)` over the layer's inputs, in float32."""
+    total: Tensor | None = None
+
+    def add(_: nn.Module, args: tuple[Any, ...]) -> None:
+        nonlocal total
+        x = args[0].flatten(0, -2).float()
+        total = x.new_zeros(x.shape[1], x.shape[1]) if total is None else total
+        total.addmm_(x.T, x, alpha=1 / (len(x) * len(windows)))
+        raise _Reached
+
+    with layer.register_forward_pre_hook(add):
+        for hidden in windows:
+            with contextlib.suppress(_Reached):
+                call(hidden)
+    assert total is not None
+    if not total.diagonal().isfinite().all():
+        raise QtrainError("its inputs hold NaN or infinity; if the checkpoint is sound, use dtype bfloat16 or float32")
+    return total

@@ -1,0 +1,141 @@
+"""Quantizes a model block by block. Each group of layers is calibrated on what the quantized ones before it give."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from qtrain.checkpoints.skeleton import out_by_in
+from qtrain.checkpoints.tensors import Shapes, Tensors
+from qtrain.errors import QtrainError, located
+from qtrain.formats.base import decode_transposed
+from qtrain.quantize.blockwise import BlockCall, Shell
+from qtrain.quantize.draft import Draft
+from qtrain.quantize.gptq import Gptq
+from qtrain.quantize.hessians import hessian_at, input_groups
+from qtrain.quantize.quip import Quip
+from qtrain.quantize.source import Source
+from qtrain.quantize.tuning import tune_signs
+
+logger = logging.getLogger(__name__)
+
+
+class Report(NamedTuple):
+    perplexity_before: float
+    perplexity_after: float
+    bits_per_weight: float  # of the quantized layers, with their scales and all else that they store
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    method: Gptq | Quip
+    calibration: Tensor  # token ids, `[windows, length]`
+    held_out: Tensor  # likewise, with the same length
+    device: torch.device
+    keep_dense: Sequence[str] = ()
+    tune_epochs: int = 0
+    seed: int = 0
+
+    @torch.no_grad()
+    def run(self, destination: Path, add_files: Callable[[Path], object]) -> Report:
+        """`add_files` puts the tokenizer's into the folder, just before that takes its name."""
+        source = self.source
+        shapes, dense = source.shapes(self.keep_dense)
+        layers = {layer: shape for own in shapes.values() for layer, shape in own.items()}
+        self._check(layers)
+        source.read_block(next(iter(shapes)), self.device)
+        shell = Shell(source.model, list(source.blocks.values()), self.calibration[0], self.device)
+        draft = Draft(destination, self._description(dense), shards=len(shapes) + 1)
+        if done := sum(map(draft.has_shard, range(len(shapes)))):
+            logger.info(f"Continuing from {draft.folder}, where {done} of {len(shapes)} blocks are done.")
+
+        inputs, targets = shell.embed(self.calibration), shell.embed(self.calibration) if self.tune_epochs else []
+        before, after = shell.embed(self.held_out), shell.embed(self.held_out)
+        for index, (name, call) in enumerate(zip(tqdm(shapes, unit="block"), shell.calls, strict=True)):
+            source.read_block(name, self.device)
+            call.advance([*before, *targets])
+            if not draft.has_shard(index):
+                draft.write_shard(index, self.quantize_block(index, call, shapes[name], inputs, targets))
+            # From the file, so that the figures are the checkpoint's and a continued run meets the same inputs.
+            self._install(draft.read_shard(index), shapes[name])
+            call.advance([*after, *inputs])
+            call.block.to("meta")
+
+        perplexities = (shell.perplexity(self.held_out, outputs) for outputs in (before, after))
+        stored_bytes = sum(map(draft.tensor_bytes, range(len(shapes))))
+        report = Report(*perplexities, 8 * stored_bytes / sum(rows * columns for rows, columns in layers.values()))
+        draft.write_shard(len(shapes), source.tensors_but({f"{layer}.weight" for layer in layers}))
+        self._write_settings(draft, dense)
+        add_files(draft.folder)
+        draft.finish()
+        return report
+
+    def quantize_block(
+        self, index: int, call: BlockCall, shapes: Shapes, inputs: Sequence[Tensor], targets: Sequence[Tensor]
+    ) -> dict[str, Tensor]:
+        """Return its layers' tensors, as the checkpoint will hold them."""
+        layers = {name: self.source.model.get_submodule(name) for name in shapes}
+        random, stored = torch.Generator().manual_seed(self.seed + 1_000_003 * index), {}
+        for group in input_groups(call, layers, inputs[0]):
+            weights = [out_by_in(layers[name], self.source.dense_weight(name)).to(self.device) for name in group]
+            with located(group[0]):
+                results = self.method.quantize(weights, hessian_at(call, layers[group[0]], inputs), random)
+            own = {f"{name}.{key}": part[key].cpu() for name, part in zip(group, results, strict=True) for key in part}
+            self._install(Tensors.of(own), shapes)
+            stored |= own
+        if targets and layers:
+            for name, gain in tune_signs(call, layers, inputs, targets, self.tune_epochs).items():
+                stored[name] = (stored[name] * gain.cpu()).half()
+        return stored
+
+    def _install(self, tensors: Tensors, shapes: Shapes) -> None:
+        """Give the block's dense layers the weights that a reader gets from these tensors."""
+        for name, weight in self.method.reader.read_weights(tensors, shapes):
+            layer: Any = self.source.model.get_submodule(name)
+            on_device = weight._replace(tensors=[tensor.to(self.device) for tensor in weight.tensors])
+            out_by_in(layer, layer.weight).copy_(decode_transposed([on_device], torch.float32).T)
+
+    def _check(self, layers: Shapes) -> None:
+        for name, shape in layers.items():
+            for kind, width, multiple in zip(("outputs", "inputs"), shape, self.method.multiples, strict=True):
+                if width % multiple:
+                    raise QtrainError(
+                        f"{name} has {width} {kind}, and this method needs a multiple of {multiple} at "
+                        f"{self.method.bits} bits; leave it as it is with --keep_dense {name.rpartition('.')[2]}"
+                    )
+        widest = max(layers, key=lambda name: layers[name][1])
+        if (tokens := self.calibration.numel()) < (inputs := layers[widest][1]):
+            raise QtrainError(
+                f"{widest} has {inputs} inputs, which {tokens} tokens of calibration cannot all measure; "
+                "give more text, or raise windows or max_length"
+            )
+        if self.tune_epochs and len(self.calibration) < 2:
+            raise QtrainError("tune_epochs needs two windows or more, one to train on and one to judge by")
+
+    def _description(self, dense: list[str]) -> dict[str, Any]:
+        return {
+            "method": type(self.method).__name__.lower(),
+            **dataclasses.asdict(self.method),
+            "keep_dense": dense,
+            "tune_epochs": self.tune_epochs,
+            "seed": self.seed,
+            "dtype": str(self.source.model.config.dtype),
+            "the calibration's windows and length": self.calibration.shape,
+            "the calibration text's fingerprint": sha256(self.calibration.numpy().tobytes()).hexdigest()[:16],
+            "the model's fingerprint": sha256(repr(self.source.stamp).encode()).hexdigest()[:16],
+        }
+
+    def _write_settings(self, draft: Draft, dense: list[str]) -> None:
+        folder, settings = self.source.folder, self.method.to_config(dense)
+        draft.write_json("config.json", (folder.read_json("config.json") or {}) | {"quantization_config": settings})
+        draft.write_json(self.method.side_file, settings)
+        if generation := folder.read_json("generation_config.json"):
+            draft.write_json("generation_config.json", generation)

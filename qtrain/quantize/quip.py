@@ -1,0 +1,96 @@
+"""QuIP#: random orthogonal transforms make a weight look Gaussian, and it is then rounded to a lattice."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtrain.checkpoints.quip_for_all import QuipForAllSettings
+from qtrain.formats.quip import RESIDUAL_SCALES, side, split_width
+from qtrain.formats.quip_packing import pack
+from qtrain.quantize.feedback import Feedback
+from qtrain_kernels.quip.codebook import look_up, tables
+from qtrain_kernels.quip.hadamard import Side, enter_reference
+from qtrain_kernels.quip.search import nearest
+
+_GAINS = {2: 0.9, 3: 0.98, 4: 0.9}  # the root mean square of the values that are rounded
+import os
+
+RESCALE = float(os.environ.get("RESCALE", 0.25))
+
+
+@dataclass(frozen=True)
+class Quip:
+    bits: int
+    damping: float
+    side_file = "quantization_config.json"
+
+    def to_config(self, dense_modules: list[str]) -> dict[str, Any]:
+        return self.reader.to_config(dense_modules)
+
+    @property
+    def reader(self) -> QuipForAllSettings:
+        """Random factors serve every width, and need no padding."""
+        return QuipForAllSettings(self.bits, RESIDUAL_SCALES[self.bits], random_factors=True, per_channel=False)
+
+    @property
+    def multiples(self) -> tuple[int, int]:
+        return 1, self.reader.input_multiple
+
+    def quantize(self, weights: Sequence[Tensor], hessian: Tensor, random: torch.Generator) -> list[dict[str, Tensor]]:
+        return [self._quantize(weight, hessian, random) for weight in weights]
+
+    def _quantize(self, weight: Tensor, hessian: Tensor, random: torch.Generator) -> dict[str, Tensor]:
+        (out_signs, out_factor), (in_signs, in_factor) = (_draw(width, random, weight.device) for width in weight.shape)
+        in_signs = (in_signs * _balance(weight, hessian, self.damping)).half()
+        # The layer multiplies its inputs by `in_signs`, so its weight is divided by them.
+        seen_by_inputs, seen_by_weight = (
+            side(signs, len(signs), in_factor) for signs in (in_signs, 1 / in_signs.float())
+        )
+        target = _both_sides(weight, side(out_signs, len(out_signs), out_factor), seen_by_weight)
+        scale = (target.square().mean().sqrt() / _GAINS[self.bits]).half().clamp(min=2**-24)
+
+        feedback = Feedback(target.div_(scale), _both_sides(hessian, seen_by_inputs, seen_by_inputs), self.damping, 8)
+        main, residual = feedback.round(0, len(hessian), self._nearest).permute(2, 1, 0)
+        residual = None if self.bits == 2 else residual.to(torch.uint8) if self.bits == 3 else residual
+        stored = {"Qidxs": pack(main, residual), "SU": in_signs, "SV": out_signs, "Wscale": scale}
+        stored |= {"had_left": in_factor, "had_right": out_factor, "weight": torch.zeros_like(scale)}
+        return {name: tensor for name, tensor in stored.items() if tensor is not None}
+
+    def _nearest(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's main and residual code, as `[1, out, 2]`, and their values."""
+        vectors = columns.T.contiguous()
+        residual = main = nearest(vectors)
+        values = look_up(main)
+        if self.bits > 2:
+            rest = (vectors - values) / RESIDUAL_SCALES[self.bits]
+            residual = nearest(rest) if self.bits == 4 else _nearest_in_e81b(rest)
+            values.add_(look_up(residual), alpha=RESIDUAL_SCALES[self.bits])
+        return torch.stack([main, residual], dim=1)[None], values.T
+
+
+def _draw(width: int, random: torch.Generator, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """Signs, and a factor for the width's odd part, in float16 as they will be stored."""
+    signs, order = 2 * torch.randint(2, (width,), generator=random) - 1, split_width(width)[0]
+    factor = torch.nn.init.orthogonal_(torch.empty(order, order), generator=random)
+    return signs.to(device, torch.float16), factor.to(device, torch.float16) if order > 1 else None
+
+
+def _balance(weight: Tensor, hessian: Tensor, damping: float) -> Tensor:
+    """Scales for the inputs. The transform spreads the error evenly over them, and it costs the output
+    `norm(W / scales)^2 * norm(x * scales)^2`, which is least where each channel has the same share of both."""
+    weight_share, input_share = (
+        squares / squares.mean().clamp(min=1e-30) + damping for squares in (weight.square().sum(0), hessian.diagonal())
+    )
+    return (weight_share / input_share) ** RESCALE
+
+
+def _both_sides(matrix: Tensor, rows: Side, columns: Side) -> Tensor:
+    return enter_reference(enter_reference(matrix, columns).T, rows).T
+
+
+def _nearest_in_e81b(vectors: Tensor) -> Tensor:
+    table = tables(vectors.device).e81b
+    return torch.addmm(table.square().sum(1), vectors, table.T, alpha=-2).argmin(1).to(torch.uint8)

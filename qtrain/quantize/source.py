@@ -1,0 +1,73 @@
+"""A dense checkpoint whose blocks are read one at a time, so that the whole model is never in any memory."""
+
+from collections.abc import Container, Sequence
+
+import torch
+from torch import Tensor
+
+from qtrain.checkpoints.config import read_config
+from qtrain.checkpoints.dense import fill, refuse_packed, refuse_unplaced
+from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.skeleton import build_skeleton, decoder_layers, linear_shapes, tensor_renamer
+from qtrain.checkpoints.tensors import Shapes, Tensors, weight_files
+from qtrain.errors import QtrainError
+
+
+class Source:
+    def __init__(self, source: str, dtype: torch.dtype) -> None:
+        self.folder, self._dtype = Folder(source), dtype
+        config, quantization = read_config(self.folder)
+        if quantization:
+            raise QtrainError("this checkpoint is quantized already; start from a dense one, as `qtrain merge` writes")
+        self.model = build_skeleton(config, dtype).eval()
+        self.blocks = decoder_layers(self.model)
+        if not self.blocks:
+            raise QtrainError(f"transformers does not name the blocks of a {config.model_type} model")
+        self._files, self._rename = weight_files(self.folder), tensor_renamer(self.model)
+
+        # Checked now, and not after hours of work.
+        tensors, self._names = self._open(), self.model.state_dict().keys()
+        refuse_packed(tensors)
+        refuse_unplaced(self.model, [name for name in tensors.remaining() if name not in self._names])
+        prefixes = tuple(f"{name}." for name in self.blocks)
+        inside = [name for name, _ in self.model.named_parameters() if name.startswith(prefixes)]
+        if missing := [name for name in inside if name not in tensors]:
+            raise QtrainError(f"the checkpoint has no tensor {missing[0]}")
+        outside = {name for name in self._names if not name.startswith(prefixes)}
+        fill(self.model, tensors, dtype, torch.device("cpu"), only=outside)
+
+    @property
+    def stamp(self) -> list[tuple[str, int, int]]:
+        """Changes when the weights do."""
+        return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in self._files]
+
+    def shapes(self, keep_dense: Sequence[str]) -> tuple[dict[str, Shapes], list[str]]:
+        """Each block's linear layers that are to be quantized, and those that are not."""
+        linears = {name: linear_shapes(block, name) for name, block in self.blocks.items()}
+        layers = [layer for shapes in linears.values() for layer in shapes]
+        dense: set[str] = set()
+        for pattern in keep_dense:
+            if not (found := [layer for layer in layers if f".{pattern}." in f".{layer}."]):
+                kinds = ", ".join(sorted({layer.rpartition(".")[2] for layer in layers}))
+                raise QtrainError(f"keep_dense names {pattern}, but the blocks' linear layers are {kinds}")
+            dense.update(found)
+        if len(dense) == len(layers):
+            raise QtrainError("keep_dense leaves nothing to quantize")
+        chosen = {name: {key: own[key] for key in own if key not in dense} for name, own in linears.items()}
+        return chosen, [layer for layer in layers if layer in dense]
+
+    def read_block(self, name: str, device: torch.device) -> None:
+        block = self.blocks[name]
+        fill(self.model, self._open(), self._dtype, device, only=block.state_dict(prefix=f"{name}."))
+        block.to(device)
+
+    def dense_weight(self, layer: str) -> Tensor:
+        """As it is stored: the dtype that blocks run in may be coarser."""
+        return self._open().take_reals(f"{layer}.weight", self.model.get_parameter(f"{layer}.weight").shape)
+
+    def tensors_but(self, weights: Container[str]) -> dict[str, Tensor]:
+        tensors = self._open()
+        return {name: tensors.take(name) for name in self._names if name in tensors and name not in weights}
+
+    def _open(self) -> Tensors:
+        return Tensors.open(self._files, self._rename)

@@ -1,0 +1,79 @@
+"""What `qtrain quantize` does: turns its settings and its text into a job for `qtrain.quantize`."""
+
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtrain.checkpoints.load import default_device, resolve_dtype
+from qtrain.errors import QtrainError, located
+from qtrain.quantize.gptq import Gptq
+from qtrain.quantize.pipeline import Job
+from qtrain.quantize.quip import Quip
+from qtrain.quantize.source import Source
+from qtrain.training import inputs, run_folder
+from qtrain.training.data.encoding import Encoder, Example
+from qtrain.training.settings import QuantizeSettings
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT_SHARE = 8  # of a short text, one window in so many is held out
+
+
+def quantize(settings: QuantizeSettings) -> None:
+    folder = Path(settings.output_dir).expanduser()
+    run_folder.require_unused(folder)
+    settings, device = inputs.resolve(settings), default_device()
+    assert settings.model is not None
+    with located(settings.model):
+        source = Source(settings.model, resolve_dtype(None if settings.dtype == "auto" else settings.dtype, device))
+    tokenizer = inputs.load_tokenizer(settings)
+    calibration, held_out = _choose_windows(settings, Encoder(tokenizer, settings.template_date))
+    if max(calibration.max(), held_out.max()) >= (known := len(source.model.get_input_embeddings().weight)):
+        raise QtrainError(f"the tokenizer gives ids beyond the model's {known} embeddings; they do not match")
+    logger.info(f"Calibrating on {len(calibration)} windows of {settings.max_length} tokens, on {device}.")
+
+    method = (
+        Gptq(settings.bits, settings.group_size, settings.act_order, settings.symmetric, settings.damping)
+        if settings.method == "gptq"
+        else Quip(settings.bits, settings.damping)
+    )
+    job = Job(source, method, calibration, held_out, device, settings.keep_dense, settings.tune_epochs, settings.seed)
+    try:
+        report = job.run(folder, tokenizer.save_pretrained)
+    except torch.OutOfMemoryError as error:
+        raise QtrainError("the GPU has no room for one block and its Hessian; free it, or lower max_length") from error
+    logger.info(f"Wrote {folder}. Perplexity is over {len(held_out)} windows that calibration did not see.")
+    print(json.dumps(report._asdict()))
+
+
+def _choose_windows(settings: QuantizeSettings, encoder: Encoder) -> tuple[Tensor, Tensor]:
+    """Those to calibrate on, and those to measure perplexity on."""
+    windows = _windows(inputs.load_examples(settings, encoder), settings, "data", least=1 if settings.eval_data else 2)
+    if settings.eval_data:
+        held_out = _windows(inputs.load_held_out(settings, encoder), settings, "eval_data", least=1)
+    else:
+        spare = max(len(windows) - settings.windows, len(windows) // _HELD_OUT_SHARE, 1)
+        windows, held_out = windows[:-spare], windows[-spare:]
+    if len(windows) < settings.windows:
+        logger.warning(
+            f"The text leaves {len(windows)} windows to calibrate on, fewer than windows={settings.windows}."
+        )
+    return windows[: settings.windows].long(), held_out[: settings.eval_windows].long()
+
+
+def _windows(examples: list[Example], settings: QuantizeSettings, name: str, least: int) -> Tensor:
+    """The examples end to end, prompts and all, cut to one length."""
+    length = settings.max_length
+    assert length is not None
+    if settings.shuffle:
+        examples = [examples[index] for index in np.random.default_rng(settings.seed).permutation(len(examples))]
+    ids = torch.from_numpy(np.concatenate([example.ids for example in examples]))
+    if len(ids) < least * length:
+        raise QtrainError(
+            f"{name} has {len(ids)} tokens, and needs at least {least * length}; give more text, or lower max_length"
+        )
+    return ids[: len(ids) // length * length].view(-1, length)
