@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qtrain.fused.attention import SplitAndRotate
 from qtrain.fused.eight_bit import project_in_8_bits
-from qtrain.fused.members import has_hooks, obstacle_to_fusing
+from qtrain.fused.members import has_hooks, is_chained, obstacle_to_fusing
 from qtrain.fused.norm import add_and_norm
 from qtrain.fused.policy import CODES, policy_of
 from qtrain.fused.projection import project
@@ -79,11 +79,12 @@ def _project(
     policy = policy_of(layer)
     # Evaluation stays exact: it should measure the model that will be served.
     codes = CODES[policy.compute] if layer.training or torch.is_grad_enabled() else None
-    if codes and not any(obstacle_to_fusing(member) for members in groups.values() for member in members):
-        calibrated = [(members, policy.calibrations[name]) for name, members in groups.items()]
+    members = [member for group in groups.values() for member in group]
+    if codes and not any(obstacle_to_fusing(member) or is_chained(member) for member in members):
+        calibrated = [(group, policy.calibrations[name]) for name, group in groups.items()]
         return project_in_8_bits(x, calibrated, codes, norm, branch, backward_only)
 
     out, stream = (x, x) if norm is None else add_and_norm(norm, x, branch)
     first, *rest = groups.values()
-    out = project(out, first)
-    return project(out, rest[0], gated=True, backward_only=backward_only) if rest else out, stream
+    out = project(out, first, codes=codes)
+    return project(out, rest[0], gated=True, backward_only=backward_only, codes=codes) if rest else out, stream

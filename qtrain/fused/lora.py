@@ -9,7 +9,7 @@ With A `[R, K]` the A factors one above another, and B `[N, R]` the scaled B fac
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -23,6 +23,11 @@ from qtrain_kernels.lora_backward import HIGHEST_RANK, lora_backward
 Operand = Tensor | Rotated
 
 LARGE_GRADIENT_BYTES = 2**27  # below this, adding up the kernel's parts costs what it saves
+
+
+class Base(Protocol):
+    def backward(self, grad: Tensor, addend: Tensor | None = None) -> Tensor:
+        """`grad @ W + addend`, which overwrites `addend`."""
 
 
 class Term(NamedTuple):
@@ -63,11 +68,11 @@ class StackedLora(NamedTuple):
     def grad_down(self, grad: Operand) -> Tensor:
         return _times_transposed(grad, self.B.T)
 
-    def grad_x(self, grad_down: Tensor, grad: Tensor, base: Tensor) -> Tensor:
-        """The whole gradient of the input: LoRA's part plus `grad @ base`."""
+    def grad_x(self, grad_down: Tensor, grad: Tensor, base: Base) -> Tensor:
+        """The whole gradient of the input: LoRA's part plus the base's."""
         if self.seeds is None:
-            return (grad_down @ self.A).addmm_(grad, base)
-        return self.add_masked_grad_x(grad @ base, grad_down)
+            return base.backward(grad, grad_down @ self.A)
+        return self.add_masked_grad_x(base.backward(grad), grad_down)
 
     def add_masked_grad_x(self, grad_x: Tensor, grad_down: Tensor) -> Tensor:
         for ranks, mask in self._masks():

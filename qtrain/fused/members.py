@@ -8,6 +8,7 @@ from typing import NamedTuple
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from qtrain.formats.quip import Quip
 from qtrain.fused.swap import stock_class
 from qtrain.layers.linear import QuantLinear
 
@@ -52,6 +53,11 @@ def obstacle_to_fusing(module: nn.Module, check_hooks: bool = True) -> str | Non
             if module.lora_bias[name]:
                 return "adapters with lora_bias"
     return None
+
+
+def is_chained(module: nn.Module) -> bool:
+    """Whether its product transforms the rows, and so cannot share their cast with another's."""
+    return isinstance(base := base_of(module), QuantLinear) and isinstance(base._format, Quip)
 
 
 def has_hooks(module: nn.Module) -> bool:

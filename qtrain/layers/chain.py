@@ -19,7 +19,7 @@ from qtrain_kernels.runtime import uses_triton
 def chain_forward(
     x: Tensor, weights: Sequence[Weight], addend: Tensor | None = None, eight_bits: torch.dtype | None = None
 ) -> Tensor:
-    """`x @ W.T + addend`, with the weights' outputs side by side. `addend` is a row, or a matrix that is overwritten."""
+    """`x @ W.T + addend`, with the outputs side by side. `addend` is a row, or a matrix that is overwritten."""
     width = sum(weight.format.out_features for weight in weights)
     out = addend if addend is not None and addend.ndim == 2 else x.new_empty(len(x), width)
     for weight, columns in _with_columns(weights):

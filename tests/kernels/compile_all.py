@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 import qtrain_kernels
 from qtrain_kernels import (
     cross_entropy,
+    few_rows,
     grouped_int,
     lora_backward,
     lora_dropout,
@@ -27,6 +28,7 @@ from qtrain_kernels import (
 )
 from qtrain_kernels.eight_bit import cast, decode, gemm, norm, outer
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
+from qtrain_kernels.quip import codebook, hadamard, search
 
 CAPABILITY = int(sys.argv[1])
 # Per block. sm_86 runs sm_80's code, and has as little as sm_89.
@@ -101,6 +103,21 @@ def call_the_codecs(dtype):
         wire.decode_triton(records, values, form)
 
 
+def call_every_quip_launcher(dtype):
+    # One tile to a row, and several; with the largest tiles, and with a window.
+    for size, order, width, first in [(4096, 1, 4096, 0), (14336, 28, 14336, 0), (57344, 28, 28672, 28672)]:
+        side = hadamard.Side(torch.zeros(size), torch.zeros(order, order), torch.zeros(size), width, first)
+        x = torch.zeros(2, size, dtype=dtype)
+        hadamard.enter_and_cast_triton(x[:, :width], side, torch.int8)
+        hadamard.leave_triton(x, side, x[:, :width], x[:, :width])
+
+    main = torch.zeros(64, 512, dtype=torch.int16)
+    for residual, out in [(None, x), (main.byte(), x.T), (main, x.to(torch.int8))]:
+        codebook.decode_triton(out, codebook.Codes(main, residual, 0.5))
+    few_rows.multiply_few_rows(x, codebook.tile_decoder(codebook.Codes(main, main, 0.5)), 64)
+    search.nearest_triton(torch.zeros(64, 8))
+
+
 def main():
     compiled, run = set(), triton.JITFunction.run
 
@@ -117,6 +134,7 @@ def main():
         call_every_launcher(dtype)
         call_every_8_bit_launcher(dtype, torch.int8)
         call_the_codecs(dtype)
+        call_every_quip_launcher(dtype)
     if CAPABILITY >= 89:
         call_every_8_bit_launcher(torch.bfloat16, torch.float8_e4m3fn)
 

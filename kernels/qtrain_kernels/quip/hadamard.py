@@ -16,7 +16,7 @@ dtype; the references compute in float32 throughout.
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -128,7 +128,7 @@ def _load_square(ptr: Pointer, first_i: Index, first_j: Index, ORDER: tl.constex
 def _transformed_tile(
     row_ptr: Pointer,
     first_line: Index,
-    constants: Any,
+    constants: Block,
     right: Block,
     VIEW: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -136,7 +136,8 @@ def _transformed_tile(
     """`constants` is `left` and the two vectors: their values if a row is one tile, and else their pointers."""
     LINES: tl.constexpr = VIEW[0]
     BLOCK: tl.constexpr = VIEW[2]
-    mixed = tl.zeros((BLOCK, VIEW[3]), tl.float32)
+    BLOCK_COLUMNS: tl.constexpr = VIEW[3]
+    mixed = tl.zeros((BLOCK, BLOCK_COLUMNS), tl.float32)
     for first in range(0, LINES, BLOCK):
         if LINES <= BLOCK:
             left, before = constants[0], constants[1]
