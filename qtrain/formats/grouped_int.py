@@ -85,9 +85,8 @@ def scales_and_zeros(low: Tensor, high: Tensor, bits: int, symmetric: bool = Fal
     low, high = low.clamp(max=0), high.clamp(min=0)
     span = 2 * torch.maximum(high, -low) if symmetric else high - low
     scales = _float16_at_least(span * (1 / largest_code)).clamp(min=2**-24)
-    return scales, torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round().clamp(
-        0, largest_code
-    )
+    zeros = torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round().clamp(0, largest_code)
+    return scales, zeros
 
 
 def _float16_at_least(values: Tensor) -> Tensor:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch.distributed as dist
+
 from qtrain.distributed.units import held_bytes
+from qtrain.fused.host_embedding import can_move_embedding
 from qtrain.fused.loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
-from qtrain.fused.members import base_of
+from qtrain.fused.members import base_of, is_chained
 from qtrain.fused.policy import policy_of
 from qtrain.layers.linear import QuantLinear
 
@@ -19,6 +22,7 @@ class Footprint:
 
     tokens: int
     resident: int  # weights, adapters, their summed gradients, one pass's gradients and AdamW's two moments
+    spare: int  # what a lean plan does without, of that
     hidden: int
     attention_saved: int
     attention_scratch: int
@@ -39,7 +43,11 @@ class Footprint:
 
         attention_saved = 2 * hidden + 2 * q + 2 * kv + (q + kv) * hasattr(layer.self_attn, "q_norm")
         mlp_saved = 2 * hidden + 2 * inner
-        if policy_of(model).compute != "exact":
+        mlp_scratch, decoded_together = 3 * inner + hidden, 2
+        if is_chained(gate := layer.mlp.gate_proj):
+            decoded_together = 1 + (base_of(gate).W_q is getattr(base_of(layer.mlp.up_proj), "W_q", None))
+            mlp_scratch += hidden + decoded_together * inner  # one matrix's rows, between their two transforms
+        elif policy_of(model).compute != "exact":
             mlp_saved += inner // 2  # the activation's codes
         factor = 1 if is_all_fused else _PLAIN_PATH_FACTOR
 
@@ -50,12 +58,13 @@ class Footprint:
             tokens,
             resident=gathered
             + sum(held_bytes(weight) * (5 if weight.requires_grad else 1) for weight in model.parameters()),
+            spare=_spare_bytes(model) if model.device.type == "cuda" and not gathered else 0,
             hidden=hidden,
             attention_saved=factor * attention_saved,
             attention_scratch=6 * q + 2 * kv,
             mlp_saved=factor * mlp_saved,
-            mlp_scratch=factor * (3 * inner + hidden),
-            weight_scratch=2 * config.hidden_size * inner,
+            mlp_scratch=factor * mlp_scratch,
+            weight_scratch=decoded_together * config.hidden_size * inner,
             loss_scratch=logits * (size + 12 * is_trained) + config.vocab_size * hidden * (is_decoded + 2 * is_trained),
         )
 
@@ -71,3 +80,11 @@ class Footprint:
         recomputing = self.tokens * self.attention_saved + (3 + bool(parked)) * stream
         recomputing += max(tile_scratch, self.tokens * self.attention_scratch)
         return self.resident + recomputed * stream + max(with_kept, recomputing if recomputed + parked else 0)
+
+
+def _spare_bytes(model: Any) -> int:
+    """The embedding, and one pass's gradients, which only a graph and DDP hold apart from the summed ones."""
+    spare = [model.model.embed_tokens.weight] if can_move_embedding(model) else []
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        spare += [weight for weight in model.parameters() if weight.requires_grad]
+    return sum(map(held_bytes, spare))

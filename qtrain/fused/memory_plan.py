@@ -12,13 +12,14 @@ from qtrain.distributed.agreement import from_every_rank
 from qtrain.distributed.units import held_bytes
 from qtrain.errors import QtrainError
 from qtrain.fused.footprint import Footprint
+from qtrain.fused.host_embedding import HostEmbedding, can_move_embedding
 from qtrain.fused.parking import Parking
 from qtrain.fused.policy import policy_of
 
 GIB = 2**30
 # Each tile decodes the MLP's weights again, which 8,192 tokens hide. The smaller ones are a last resort.
 _TILES = (8192, 2048, 512)
-_USABLE = 0.9  # of free memory: the allocator loses some between its blocks
+_USABLE = 0.9  # of the memory that tensors come and go in: the allocator loses some between its blocks
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,10 @@ class MemoryPlan:
     recomputed: int
     kept: int
     tile: int = _TILES[0]
+    is_lean: bool = False  # with no CUDA graph, and the embedding on the host if it can be
 
     def peak(self, footprint: Footprint) -> int:
-        return footprint.peak(self.kept, self.recomputed, self.parked, self.tile)
+        return footprint.peak(self.kept, self.recomputed, self.parked, self.tile) - self.is_lean * footprint.spare
 
     def apply(self, model: Any) -> None:
         policy_of(model).parking = parking = Parking(model.device) if self.parked else None
@@ -39,8 +41,11 @@ class MemoryPlan:
             policy = policy_of(layer)
             policy.parking = parking if index < self.parked else None
             policy.recompute_tile = self.tile if index < self.parked + self.recomputed else None
+        if self.is_lean and can_move_embedding(model):
+            model.model.embed_tokens = HostEmbedding(model.model.embed_tokens)
+            torch.cuda.empty_cache()  # or small tensors would split its block, and pin it
 
-    def describe(self, footprint: Footprint) -> str:
+    def describe(self, model: Any, footprint: Footprint) -> str:
         ways = {
             "keep their activations": self.kept,
             "recompute them": self.recomputed,
@@ -53,6 +58,8 @@ class MemoryPlan:
         ]
         if self.parked + self.recomputed and footprint.tokens > self.tile:
             parts.append(f"the MLP takes {self.tile} tokens at a time")
+        if isinstance(model.model.embed_tokens, HostEmbedding):
+            parts.append("the embedding is in host memory")
         return f"{'; '.join(parts)}; about {self.peak(footprint) / GIB:.1f} GiB at the peak"
 
 
@@ -61,7 +68,7 @@ def choose_plan(model: Any, footprint: Footprint, memory_gib: float | None, leas
 
     Every rank must call this, and all get one plan: a layer that is recomputed repeats its collectives.
     """
-    free = _free_bytes(model)
+    free = _free_bytes(model, lasting=footprint.resident - footprint.spare)
     budget = free if memory_gib is None else min(free, memory_gib * GIB)
     layers, parkable = len(model.model.layers), 0
     if model.device.type == "cuda":
@@ -72,14 +79,17 @@ def choose_plan(model: Any, footprint: Footprint, memory_gib: float | None, leas
     budget, free, footprint, _ = min(ranks, key=lambda rank: rank[0] - rank[2].resident)
     parkable = min(rank[3] for rank in ranks)
 
-    plans = list(_fastest_first(layers, parkable))[-len(_TILES) if least else 0 :]
+    plans = [
+        *([] if least else _fastest_first(layers, parkable)),
+        *_last_resorts(layers, parkable, footprint.spare > 0),
+    ]
     if plan := next((plan for plan in plans if plan.peak(footprint) <= budget), None):
         return plan
 
     limit = f"only {free / GIB:.2f} GiB is free" if budget == free else f"memory_gib is {memory_gib}"
-    if footprint.resident > budget:
+    if (lasting := footprint.resident - footprint.spare) > budget:
         need, remedy = (
-            f"the model and its adapters need {footprint.resident / GIB:.2f}",
+            f"the model and its adapters need {lasting / GIB:.2f}",
             "lora_rank, or use a smaller model, or shard this one over more GPUs",
         )
     else:
@@ -93,12 +103,21 @@ def _fastest_first(layers: int, parkable: int) -> Iterator[MemoryPlan]:
         yield MemoryPlan(0, layers - kept, kept)
     for parked in range(parkable):
         yield MemoryPlan(parked, layers - parked, 0)
+
+
+def _last_resorts(layers: int, parkable: int, can_be_lean: bool) -> Iterator[MemoryPlan]:
+    """Where memory is this short a pass is long, so it misses a graph less than it would the larger tiles."""
+    if can_be_lean:
+        yield MemoryPlan(parkable, layers - parkable, 0)
     for tile in _TILES:
-        yield MemoryPlan(parkable, layers - parkable, 0, tile)
+        yield MemoryPlan(parkable, layers - parkable, 0, tile, can_be_lean)
 
 
-def _free_bytes(model: Any) -> float:
-    """Counting what the model already holds."""
+def _free_bytes(model: Any, lasting: int) -> float:
+    """Counting what the model already holds. `lasting` bytes are allocated once, and leave no gaps."""
     if model.device.type == "cuda":
-        return _USABLE * (torch.cuda.mem_get_info(model.device)[0] + torch.cuda.memory_reserved(model.device))
+        unused, total = torch.cuda.mem_get_info(model.device)
+        cap = total * torch.cuda.get_per_process_memory_fraction(model.device)
+        room = min(unused + torch.cuda.memory_reserved(model.device), cap)
+        return min(room, lasting + _USABLE * (room - lasting))
     return _USABLE * psutil.virtual_memory().available + sum(map(held_bytes, model.parameters()))

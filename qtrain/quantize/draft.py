@@ -24,17 +24,13 @@ class Draft:
     def __init__(self, destination: Path, job: dict[str, Any], shards: int) -> None:
         self._destination, self._shards = destination.resolve(), shards
         self.folder = self._destination.with_name(f"{self._destination.name}.unfinished")
-        job = json.loads(json.dumps({"format_version": FORMAT_VERSION} | job))
+        self._job = json.loads(json.dumps({"format_version": FORMAT_VERSION} | job))
         if not self.has_shard(0):
-            if self.folder.exists() and any(
-                not path.name.startswith((_JOB_FILE, ".")) for path in self.folder.iterdir()
-            ):
+            if any(path.name != _JOB_FILE for path in self.folder.glob("[!.]*")):
                 raise QtrainError(f"{self.folder} is in the way of this run's unfinished work; move or delete it")
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.write_json(_JOB_FILE, job)
             return
         earlier = Folder(self.folder).read_json(_JOB_FILE) or {}
-        for name, value in job.items():
+        for name, value in self._job.items():
             if earlier.get(name) != value:
                 raise QtrainError(
                     f"{self.folder} holds an unfinished run, in which {name} was {earlier.get(name)} and not {value}; "
@@ -52,6 +48,9 @@ class Draft:
         return sum(tensors.take(name).nbytes for name in tensors.remaining())
 
     def write_shard(self, index: int, tensors: dict[str, Tensor]) -> None:
+        if index == 0:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.write_json(_JOB_FILE, self._job)
         # Copied, since safetensors refuses tensors that share memory.
         own = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
         try:

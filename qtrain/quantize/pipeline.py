@@ -1,6 +1,5 @@
 """Quantizes a model block by block. Each group of layers is calibrated on what the quantized ones before it give."""
 
-import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -89,6 +88,8 @@ class Job:
             with located(group[0]):
                 results = self.method.quantize(weights, hessian_at(call, layers[group[0]], inputs), random)
             own = {f"{name}.{key}": part[key].cpu() for name, part in zip(group, results, strict=True) for key in part}
+            if spoilt := [name for name, tensor in own.items() if not tensor.isfinite().all()]:
+                raise QtrainError(f"{spoilt[0]} is too large for float16; is the checkpoint damaged?")
             self._install(Tensors.of(own), shapes)
             stored |= own
         if targets and layers:
@@ -104,13 +105,17 @@ class Job:
             out_by_in(layer, layer.weight).copy_(decode_transposed([on_device], torch.float32).T)
 
     def _check(self, layers: Shapes) -> None:
-        for name, shape in layers.items():
-            for kind, width, multiple in zip(("outputs", "inputs"), shape, self.method.multiples, strict=True):
-                if width % multiple:
-                    raise QtrainError(
-                        f"{name} has {width} {kind}, and this method needs a multiple of {multiple} at "
-                        f"{self.method.bits} bits; leave it as it is with --keep_dense {name.rpartition('.')[2]}"
-                    )
+        unfit = {
+            name: f"{width} {kind}, and this method needs a multiple of {multiple} at {self.method.bits} bits"
+            for name, shape in layers.items()
+            for kind, width, multiple in zip(("outputs", "inputs"), shape, self.method.multiples, strict=True)
+            if width % multiple
+        }
+        if first := next(iter(unfit), None):
+            patterns = dict.fromkeys([*self.keep_dense, *(name.rpartition(".")[2] for name in unfit)])
+            raise QtrainError(
+                f"{first} has {unfit[first]}; leave such layers out with --keep_dense {','.join(patterns)}"
+            )
         widest = max(layers, key=lambda name: layers[name][1])
         if (tokens := self.calibration.numel()) < (inputs := layers[widest][1]):
             raise QtrainError(
@@ -121,13 +126,13 @@ class Job:
             raise QtrainError("tune_epochs needs two windows or more, one to train on and one to judge by")
 
     def _description(self, dense: list[str]) -> dict[str, Any]:
+        """Without the damping and the dtype: changing those mends a block that fails, and must not cost the rest."""
         return {
             "method": type(self.method).__name__.lower(),
-            **dataclasses.asdict(self.method),
+            **{name: value for name, value in vars(self.method).items() if name != "damping"},
             "keep_dense": dense,
             "tune_epochs": self.tune_epochs,
             "seed": self.seed,
-            "dtype": str(self.source.model.config.dtype),
             "the calibration's windows and length": self.calibration.shape,
             "the calibration text's fingerprint": sha256(self.calibration.numpy().tobytes()).hexdigest()[:16],
             "the model's fingerprint": sha256(repr(self.source.stamp).encode()).hexdigest()[:16],

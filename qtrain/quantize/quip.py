@@ -16,9 +16,6 @@ from qtrain_kernels.quip.hadamard import Side, enter_reference
 from qtrain_kernels.quip.search import nearest
 
 _GAINS = {2: 0.9, 3: 0.98, 4: 0.9}  # the root mean square of the values that are rounded
-import os
-
-RESCALE = float(os.environ.get("RESCALE", 0.25))
 
 
 @dataclass(frozen=True)
@@ -44,15 +41,11 @@ class Quip:
 
     def _quantize(self, weight: Tensor, hessian: Tensor, random: torch.Generator) -> dict[str, Tensor]:
         (out_signs, out_factor), (in_signs, in_factor) = (_draw(width, random, weight.device) for width in weight.shape)
-        in_signs = (in_signs * _balance(weight, hessian, self.damping)).half()
-        # The layer multiplies its inputs by `in_signs`, so its weight is divided by them.
-        seen_by_inputs, seen_by_weight = (
-            side(signs, len(signs), in_factor) for signs in (in_signs, 1 / in_signs.float())
-        )
-        target = _both_sides(weight, side(out_signs, len(out_signs), out_factor), seen_by_weight)
+        inputs, outputs = side(in_signs, len(in_signs), in_factor), side(out_signs, len(out_signs), out_factor)
+        target = _both_sides(weight, outputs, inputs)
         scale = (target.square().mean().sqrt() / _GAINS[self.bits]).half().clamp(min=2**-24)
 
-        feedback = Feedback(target.div_(scale), _both_sides(hessian, seen_by_inputs, seen_by_inputs), self.damping, 8)
+        feedback = Feedback(target.div_(scale), _both_sides(hessian, inputs, inputs), self.damping, 8)
         main, residual = feedback.round(0, len(hessian), self._nearest).permute(2, 1, 0)
         residual = None if self.bits == 2 else residual.to(torch.uint8) if self.bits == 3 else residual
         stored = {"Qidxs": pack(main, residual), "SU": in_signs, "SV": out_signs, "Wscale": scale}
@@ -76,15 +69,6 @@ def _draw(width: int, random: torch.Generator, device: torch.device) -> tuple[Te
     signs, order = 2 * torch.randint(2, (width,), generator=random) - 1, split_width(width)[0]
     factor = torch.nn.init.orthogonal_(torch.empty(order, order), generator=random)
     return signs.to(device, torch.float16), factor.to(device, torch.float16) if order > 1 else None
-
-
-def _balance(weight: Tensor, hessian: Tensor, damping: float) -> Tensor:
-    """Scales for the inputs. The transform spreads the error evenly over them, and it costs the output
-    `norm(W / scales)^2 * norm(x * scales)^2`, which is least where each channel has the same share of both."""
-    weight_share, input_share = (
-        squares / squares.mean().clamp(min=1e-30) + damping for squares in (weight.square().sum(0), hessian.diagonal())
-    )
-    return (weight_share / input_share) ** RESCALE
 
 
 def _both_sides(matrix: Tensor, rows: Side, columns: Side) -> Tensor:

@@ -1,7 +1,6 @@
 """Tunes a quantized block's sign vectors, as real numbers, so that its output comes nearer the dense model's."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from qtrain.checkpoints.skeleton import out_by_in
 from qtrain.quantize.blockwise import BlockCall
 
-_LEARNING_RATE = float(os.environ.get("TLR", 3e-3))
+_LEARNING_RATE = 3e-3
 _CHECKED_EVERY = 8  # so many windows hold one that only judges
 
 

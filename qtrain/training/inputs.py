@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from qtrain.checkpoints.config import read_config
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.load import default_device, load_through
+from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.errors import QtrainError, located
 from qtrain.training.adapters import load_adapter, read_adapter_config
 from qtrain.training.data.encoding import Encoder, Example
@@ -73,7 +74,7 @@ def load_adapted(settings: AdapterSettings, dtype: str | None = None, device: De
 def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     """A run saves its tokenizer, with the chat template that it was trained on."""
     adapter, template = getattr(settings, "adapter", None), getattr(settings, "chat_template", None)
-    tokenizer = _tokenizer(adapter if adapter and Folder(adapter).find("tokenizer_config.json") else settings.model)
+    tokenizer = _tokenizer(adapter if adapter and _has_tokenizer(adapter) else _tokenizer_home(settings.model))
     if template:
         is_file = Path(template).is_file() or Path(template).suffix in (".jinja", ".j2", ".txt")
         tokenizer.chat_template = (
@@ -119,6 +120,20 @@ def _max_length(settings: DataSettings, config: Any) -> int:
     if settings.max_length > position_limit(config):
         raise QtrainError(f"max_length is {settings.max_length}, but this model has only {limit} positions")
     return settings.max_length
+
+
+def _has_tokenizer(source: str) -> bool:
+    return any(map(Folder(source).find, ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")))
+
+
+def _tokenizer_home(model: str | None) -> str:
+    """The official QuIP# layout leaves the tokenizer with the model that it was made from."""
+    assert model is not None, "resolve the settings first"
+    quantization = read_config(Folder(model))[1]
+    if not isinstance(quantization, OfficialQuipSettings) or not quantization.original_model or _has_tokenizer(model):
+        return model
+    logger.info(f"{model} has no tokenizer; taking that of its original, {quantization.original_model}.")
+    return quantization.original_model
 
 
 def _tokenizer(source: str | None) -> PreTrainedTokenizerBase:

@@ -31,8 +31,9 @@ def prepare(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, row
     gathered = replicas.place(adapted.train())
     if is_optimized(model):
         set_compute(model, policy_of(model).compute)  # only now can that ask the GPU what it has
-    plan = _plan_memory(adapted, settings, rows * length, gathered)
-    obstacle = next(filter(None, from_every_rank(_obstacle(replicas, adapted, settings, rows * length))), None)
+    plan, is_lean = _plan_memory(adapted, settings, rows * length, gathered)
+    obstacle = "memory is too short" if is_lean else _obstacle(replicas, adapted, settings, rows * length)
+    obstacle = next(filter(None, from_every_rank(obstacle)), None)
     logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {obstacle}' if obstacle else 'on'}.")
 
     policy_of(model).is_replayed = not obstacle
@@ -57,17 +58,18 @@ def _obstacle(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, t
     return None if settings.packing else "only packed batches have a fixed shape"
 
 
-def _plan_memory(adapted: nn.Module, settings: TrainSettings, tokens: int, gathered: int) -> str:
+def _plan_memory(adapted: nn.Module, settings: TrainSettings, tokens: int, gathered: int) -> tuple[str, bool]:
+    """Return the plan in words, and whether it is a lean one."""
     model = language_model_of(adapted)
     if is_optimized(model):
         footprint = Footprint.of(model, tokens, is_all_fused=not unfused_parts(model), gathered=gathered)
         plan = choose_plan(model, footprint, settings.memory_gib, least=settings.gradient_checkpointing)
         plan.apply(model)
-        return plan.describe(footprint)
+        return plan.describe(model, footprint), plan.is_lean
     if settings.memory_gib is not None:
         raise QtrainError("memory_gib needs a fused model; for this one, use gradient_checkpointing")
     set_checkpointing(model, settings.gradient_checkpointing)
-    return f"every layer {'recomputes' if settings.gradient_checkpointing else 'keeps'} its activations"
+    return f"every layer {'recomputes' if settings.gradient_checkpointing else 'keeps'} its activations", False
 
 
 def set_checkpointing(model: nn.Module, enabled: bool) -> None:

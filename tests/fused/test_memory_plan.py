@@ -1,11 +1,19 @@
+from types import SimpleNamespace
+
+import peft
 import pytest
 import torch
+from transformers import LlamaConfig
 
 import qtrain
+from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
 from qtrain.errors import QtrainError
+from qtrain.formats.quip import quip_weight, side
+from qtrain.fused import memory_plan
 from qtrain.fused.footprint import Footprint
 from qtrain.fused.memory_plan import GIB, MemoryPlan, choose_plan
 from qtrain.fused.optimize import language_model_of
+from qtrain_kernels.quip.codebook import Codes
 from support.models import MIXED_GROUP, assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
 
 
@@ -16,7 +24,7 @@ def planned(model, plan, compute="exact"):
 
 @pytest.mark.parametrize(
     "plan",
-    [MemoryPlan(0, 3, 0), MemoryPlan(0, 2, 1, tile=5), MemoryPlan(3, 0, 0, tile=5), MemoryPlan(1, 1, 1)],
+    [MemoryPlan(0, 3, 0, is_lean=True), MemoryPlan(0, 2, 1, tile=5), MemoryPlan(3, 0, 0, tile=5), MemoryPlan(1, 1, 1)],
     ids=str,
 )
 @pytest.mark.parametrize(
@@ -100,7 +108,42 @@ def test_a_shrinking_budget_gives_ever_leaner_plans_and_then_advice(device, tmp_
 
     parked = 6 * (device.type == "cuda")
     assert [plan.kept for plan in plans[:6]] == [6, 5, 4, 3, 2, 1]
-    assert (plans[-1].parked, plans[-1].kept) == (parked, 0)
+    assert (plans[-1].parked, plans[-1].kept, plans[-1].is_lean) == (parked, 0, device.type == "cuda")
     assert choose_plan(base, footprint, None, least=True) == MemoryPlan(parked, 6 - parked, 0)
     with pytest.raises(QtrainError, match="the model and its adapters need"):
         choose_plan(base, footprint, 1e-6, least=False)
+
+
+@pytest.mark.parametrize(
+    ("tied", "options", "moves"),
+    [(False, {}, True), (True, {}, False), (False, {"modules_to_save": ["embed_tokens"]}, False)],
+)
+def test_a_lean_plan_moves_only_a_frozen_embedding_of_its_own(tied, options, moves, device, tmp_path):
+    model, ids = with_adapters(*twins(tmp_path, device=device, tie_word_embeddings=tied), **options)[0], random_ids()
+    expected, before = model.generate(ids.to(device), max_new_tokens=3), sum(p.numel() for p in model.parameters())
+    planned(model, MemoryPlan(0, 2, 0, is_lean=True)).to(device)
+    assert before - sum(parameter.numel() for parameter in model.parameters()) == moves * 300 * 64
+    assert (model.device.type, model.dtype) == (device.type, torch.float32)
+    assert torch.equal(model.generate(ids.to(device), max_new_tokens=3), expected)
+
+
+def test_the_plan_for_a_70b_model_at_2_bits_under_a_cap_of_23_gib(monkeypatch):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    model = build_skeleton(LlamaConfig(**sizes, num_hidden_layers=80, vocab_size=128256), torch.bfloat16)
+    with torch.device("meta"):
+        for name, (rows, columns) in linear_shapes(model.to(torch.bfloat16).model).items():
+            inputs, outputs = (side(torch.empty(width), width, None) for width in (columns, rows))
+            weight = quip_weight(inputs, Codes(torch.empty(rows, columns // 8, dtype=torch.int16)), outputs)
+            model.model.set_submodule(name, qtrain.QuantLinear(weight, None, torch.bfloat16))
+        qtrain.optimize(peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")))
+
+    monkeypatch.setattr(type(model), "device", torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 20 * GIB)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 23 / 80)
+    monkeypatch.setattr(memory_plan.psutil, "virtual_memory", lambda: SimpleNamespace(available=16 * GIB))
+    footprint = Footprint.of(model, 2048, is_all_fused=True)
+    plan = choose_plan(model, footprint, None, least=False)
+    assert plan == MemoryPlan(80, 0, 0, is_lean=True)
+    assert (footprint.resident - footprint.spare) / GIB == pytest.approx(21.0, abs=0.1)
+    assert plan.peak(footprint) < 23 * GIB

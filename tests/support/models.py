@@ -1,5 +1,7 @@
 """Tiny models, and dense twins of quantized ones to judge them by."""
 
+from functools import partial
+
 import peft
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -7,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import qtrain
 from support.compare import relative_error
 from support.gptq import write_gptq_folder
+from support.quip import write_official_folder, write_quip_folder
 
 VOCABULARY = 300
 FUSED_FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
@@ -27,6 +30,12 @@ MIXED_GROUP = {
     "v_proj": None,
     "up_proj": {"bits": 8},
 }
+QUIP_LAYOUTS = {
+    "2 bits": write_quip_folder,
+    "3 bits, some dense": partial(write_quip_folder, bits=3, dense=["k_proj", "down_proj"]),
+    "4 bits, per channel": partial(write_quip_folder, bits=4, per_channel=True),
+    "official": write_official_folder,
+}
 
 
 def tiny_model(family="llama", **options):
@@ -43,6 +52,13 @@ def twins(folder, family="llama", layouts=None, device="cpu", dtype=torch.float3
     """A GPTQ model loaded by qtrain, and a stock float32 model on the CPU with the same weights."""
     dense = tiny_model(family, **options)
     write_gptq_folder(dense, folder, layouts)
+    return qtrain.load(folder, dtype=dtype, device=device), dense
+
+
+def quip_twins(folder, layout="2 bits", family="llama", device="cpu", dtype=torch.float32, **options):
+    """The same for QuIP#."""
+    dense = tiny_model(family, **{"intermediate_size": 192} | options)
+    QUIP_LAYOUTS[layout](dense, folder)
     return qtrain.load(folder, dtype=dtype, device=device), dense
 
 

@@ -14,6 +14,10 @@ GPTQ_FIXTURES = [
     "gptq-4bit-g32-asym-descact",
     "gptq-8bit-perchannel",
 ]
+QUIP_FIXTURES = [
+    *(f"quip-qfa-{name}" for name in ("e8p12-rand", "e8p12-norand", "e8p12-options", "rvq3b", "rvq4b", "rvq4b-minus1")),
+    *(f"quip-official-{name}" for name in ("e8p12", "rvq3b", "rvq4b")),
+]
 
 
 def fixture_folder(name):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from qtrain.fused import trial
 from support.compare import relative_error
 from support.gptq import write_gptq_folder
-from support.models import MIXED_GROUP, tiny_model
+from support.models import MIXED_GROUP, QUIP_LAYOUTS, tiny_model
 from support.replay import replay_on_the_cpu
 from support.runs import metrics, qtrain_command, sums, write_model, write_rows
 from support.watched import rank, round_nothing, train_on_ranks
@@ -94,6 +94,15 @@ def test_other_models_and_adapters_shard(config, family, model, more, settings, 
     settings |= more | {"model": tmp_path / "other", "max_steps": 3}
     assert_wrapped(train_on_ranks(config, **settings, output_dir=tmp_path / "two"), config)
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
+
+
+@pytest.mark.parametrize(("config", "layout"), [*product(SHARDED, ["official"]), ("fsdp2", "4 bits, per channel")])
+def test_quip_bases_shard(config, layout, settings, train, tmp_path):
+    QUIP_LAYOUTS[layout](tiny_model(intermediate_size=192), tmp_path / "model")
+    settings |= {"gradient_checkpointing": True, "max_steps": 3}
+    seen = train_on_ranks(config, prelude=round_nothing, **settings, compute="int8", output_dir=tmp_path / "two")
+    assert_wrapped(seen, config)
+    assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2, compute="exact"))
 
 
 @pytest.mark.parametrize("config", ["ddp", *SHARDED])

@@ -1,0 +1,197 @@
+"""`qtrain quantize`, on tiny random models."""
+
+import json
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import qtrain
+from qtrain.quantize import draft, pipeline
+from support.compare import relative_error
+from support.gptq import edited_tensors
+from support.runs import qtrain_command, write_model
+from support.tokenizer import tiny_tokenizer
+
+LENGTH = 64
+
+
+def prose(characters, seed=0):
+    return "".join(random.Random(seed).choices("abcdefghijklmnopqrstuvwxz .,", k=characters))
+
+
+@pytest.fixture
+def dense(tmp_path):
+    return write_model(tmp_path / "model", gptq=False)
+
+
+@pytest.fixture
+def quantize(tmp_path, dense, capsys):
+    """Returns the folder and the report."""
+    (tmp_path / "text.txt").write_text(prose(12 * LENGTH))
+    (tmp_path / "test.txt").write_text(prose(2 * LENGTH, seed=1))
+    defaults = {"model": tmp_path / "model", "data": tmp_path / "text.txt", "eval_data": tmp_path / "test.txt"}
+    defaults |= {"max_length": LENGTH, "windows": 10, "shuffle": False, "dtype": "float32", "method": "gptq", "bits": 4}
+
+    def run(name="out", **settings):
+        given = {key: value for key, value in (defaults | settings).items() if value is not None}
+        qtrain_command("quantize", **given, output_dir=tmp_path / name)
+        return tmp_path / name, json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@torch.no_grad()
+def on_test_text(model):
+    ids = torch.tensor(tiny_tokenizer()(prose(2 * LENGTH, seed=1))["input_ids"], device=model.device).view(2, LENGTH)
+    return model(input_ids=ids, labels=ids)
+
+
+def logit_error(folder, dense):
+    return relative_error(on_test_text(qtrain.load(folder, dtype="float32")).logits, on_test_text(dense).logits)
+
+
+def stored_tensors(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"bits": 3, "group_size": 32}),
+        ("qwen2", {"symmetric": True, "act_order": False, "keep_dense": "down_proj,layers.0"}),
+        ("gpt2", {"bits": 8}),
+        ("gpt_neox", {"method": "quip", "bits": 3}),
+        ("gemma", {"method": "quip", "bits": 2, "keep_dense": "o_proj"}),
+        ("qwen2", {"method": "quip", "tune_epochs": 1}),
+    ],
+)
+def test_the_report_is_that_of_the_folder(family, settings, quantize, tmp_path):
+    dense = write_model(tmp_path / family, family, gptq=False)
+    folder, report = quantize(model=tmp_path / family, **settings)
+    model = qtrain.load(folder, dtype="float32")
+    assert report["perplexity_before"] == pytest.approx(on_test_text(dense).loss.exp().item(), rel=1e-4)
+    assert report["perplexity_after"] == pytest.approx(on_test_text(model).loss.exp().item(), rel=1e-4)
+    assert logit_error(folder, dense) < 2 ** (3 - settings.get("bits", 4))
+
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, qtrain.QuantLinear)}
+    stored = stored_tensors(folder)
+    size = sum(stored[name].nbytes for name in stored if name.rpartition(".")[0] in layers and "bias" not in name)
+    assert report["bits_per_weight"] == 8 * size / sum(layer.weight.numel() for layer in layers.values())
+    assert not [name for name in layers for part in settings.get("keep_dense", "lm_head").split(",") if part in name]
+    assert not list(tmp_path.glob("*.unfinished")) and (folder / "tokenizer.json").exists()
+
+
+def test_tuning_the_signs_brings_the_logits_nearer(quantize, dense):
+    (plain, _), (tuned, _) = (quantize(str(epochs), method="quip", bits=2, tune_epochs=epochs) for epochs in (0, 5))
+    assert logit_error(tuned, dense) < 0.98 * logit_error(plain, dense)
+
+
+def test_only_one_block_is_ever_in_memory(quantize, monkeypatch):
+    quantize_block, held = pipeline.Job.quantize_block, []
+
+    def watched(job, *arguments):
+        held.append([not next(block.parameters()).is_meta for block in job.source.blocks.values()])
+        return quantize_block(job, *arguments)
+
+    monkeypatch.setattr(pipeline.Job, "quantize_block", watched)
+    quantize()
+    assert held == [[True, False], [False, True]]
+
+
+@pytest.mark.parametrize("settings", [{}, {"method": "quip", "tune_epochs": 1}], ids=str)
+@pytest.mark.parametrize("interrupted_at", [0, 1, 2])
+def test_an_interrupted_run_continues_to_the_same_files(settings, interrupted_at, quantize, tmp_path, monkeypatch):
+    save_file, written = draft.save_file, []
+
+    def fail_once(tensors, path, metadata):
+        written.append(path.name)
+        if len(written) == interrupted_at + 1:
+            path.write_bytes(b"half of it")
+            raise KeyboardInterrupt
+        save_file(tensors, path, metadata)
+
+    unbroken, expected = quantize("unbroken", **settings)
+    monkeypatch.setattr(draft, "save_file", fail_once)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(**settings)
+    assert not (tmp_path / "out").exists()
+    if interrupted_at:
+        with pytest.raises(SystemExit, match="in which bits was 4 and not 2"):
+            quantize(**settings, bits=2)
+
+    folder, report = quantize(**settings)
+    assert len(written) == 4 and report == pytest.approx(expected)
+    assert {path.name for path in folder.iterdir()} == {path.name for path in unbroken.iterdir()}
+    torch.testing.assert_close(stored_tensors(folder), stored_tensors(unbroken), rtol=0, atol=0)
+
+
+def test_more_damping_continues_from_the_block_that_needed_it(quantize, monkeypatch, caplog):
+    hessian_at, calls = pipeline.hessian_at, []
+
+    def singular_after_one_block(*arguments):
+        calls.append(hessian := hessian_at(*arguments))
+        return hessian if len(calls) <= 4 else torch.ones_like(hessian)
+
+    monkeypatch.setattr(pipeline, "hessian_at", singular_after_one_block)
+    with pytest.raises(SystemExit, match=r"layers\.1\.self_attn\.q_proj: its Hessian is singular"):
+        quantize(damping=1e-9)
+    quantize()
+    assert "1 of 2 blocks are done" in caplog.text
+
+
+def test_without_eval_data_some_windows_are_held_out(quantize, caplog):
+    quantize(eval_data=None, windows=128)
+    assert "leaves 11 windows" in caplog.text and "over 1 windows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"windows": 1}, r"layers\.0\.self_attn\.o_proj has 128 inputs, which 64 tokens .* give more text"),
+        ({"max_length": 512}, "eval_data has 129 tokens, and needs at least 512"),
+        ({"method": "quip", "bits": 8}, "bits is 8, but quip takes 2, 3, 4"),
+        ({"method": "quip", "group_size": 32}, "group_size is set, but the method quip"),
+        ({"keep_dense": "down"}, "keep_dense names down, but .* down_proj"),
+        ({"windows": 2, "damping": 1e-12}, r"layers\.0\.self_attn\.q_proj: its Hessian is singular .* raise damping"),
+    ],
+)
+def test_what_cannot_work_is_named_and_leaves_nothing(settings, message, quantize, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        quantize(**settings)
+    assert not list(tmp_path.glob("out*"))
+
+
+@pytest.mark.parametrize("method", ["gptq", "quip"])
+def test_the_remedy_for_an_unsupported_width_works(method, quantize, tmp_path):
+    dense = write_model(tmp_path / "odd", gptq=False, intermediate_size=100)
+    with pytest.raises(SystemExit, match=r"layers\.0\.mlp\.\w+ has 100 .* multiple of 8 .* --keep_dense") as refusal:
+        quantize(model=tmp_path / "odd", method=method)
+    folder, _ = quantize(model=tmp_path / "odd", method=method, keep_dense=str(refusal.value).split()[-1])
+    assert logit_error(folder, dense) < 0.5
+
+
+@pytest.mark.parametrize("method", ["gptq", "quip"])
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("mlp.up_proj.weight", torch.nan, r"layers\.1\.mlp\.up_proj\.weight holds NaN"),
+        ("mlp.up_proj.weight", 1e12, r"layers\.1\.mlp\.up_proj\.\w+ is too large"),
+        ("input_layernorm.weight", torch.inf, r"layers\.1\.self_attn\.q_proj: its inputs hold NaN"),
+    ],
+)
+def test_values_that_cannot_be_stored_are_named(method, name, value, message, quantize, tmp_path):
+    with edited_tensors(tmp_path / "model") as tensors:
+        tensors[f"model.layers.1.{name}"][3] = value
+    with pytest.raises(SystemExit, match=message):
+        quantize(method=method)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_used_folder_and_a_quantized_source_are_refused(quantize):
+    folder, _ = quantize()
+    with pytest.raises(SystemExit, match="not empty"):
+        quantize()
+    with pytest.raises(SystemExit, match="quantized already"):
+        quantize("again", model=folder)
