@@ -1,28 +1,15 @@
 """Each memory-bound kernel's rate, as a share of a device copy's in the same run. One JSON line each.
 
-    python kernels/bench/bandwidth.py
-
-Bytes are what the operation must read and write once.
+python kernels/bench/bandwidth.py
 """
 
 import itertools
-import json
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from timing import (
-    HIDDEN,
-    INTERMEDIATE,
-    TOKENS,
-    VOCABULARY,
-    Case,
-    checked_tensors,
-    copy_rate,
-    normal,
-    seconds_per_call,
-)
+from timing import HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY, Case, normal, print_rates
 from torch import Tensor
 
 from qtrain_kernels import cross_entropy, grouped_int, lora_backward, rms_norm, rope, swiglu, swiglu_lora
@@ -166,15 +153,5 @@ def cases_in_8_bits() -> Iterator[Case]:
     )
 
 
-def main() -> None:
-    copy = copy_rate()
-    print(json.dumps({"device": torch.cuda.get_device_name(), "copy_tb_per_s": round(copy / 1e12, 2)}))
-    for case in itertools.chain(cases_in_16_bits(), cases_in_8_bits()):
-        size = sum(tensor.nbytes for tensor in checked_tensors(case))
-        seconds = seconds_per_call(case.kernel, case.make_arguments)
-        figures = {"microseconds": round(seconds * 1e6, 1), "of_copy": round(size / seconds / copy, 3)}
-        print(json.dumps({"kernel": case.name, **figures}), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    print_rates(itertools.chain(cases_in_16_bits(), cases_in_8_bits()))

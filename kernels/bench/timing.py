@@ -5,8 +5,9 @@ time is left out. Shapes are those of Llama-3.1-8B with 8,192 tokens.
 """
 
 import itertools
+import json
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -68,3 +69,14 @@ def median_seconds(work: Callable[[], object]) -> float:
 def copy_rate() -> float:
     source, target = normal(2**30), normal(2**30)
     return 2 * source.nbytes / median_seconds(lambda: target.copy_(source))
+
+
+def print_rates(cases: Iterable[Case]) -> None:
+    """Bytes are what the operation must read and write once."""
+    copy = copy_rate()
+    print(json.dumps({"device": torch.cuda.get_device_name(), "copy_tb_per_s": round(copy / 1e12, 2)}))
+    for case in cases:
+        size = sum(tensor.nbytes for tensor in checked_tensors(case))
+        seconds = seconds_per_call(case.kernel, case.make_arguments)
+        figures = {"microseconds": round(seconds * 1e6, 1), "of_copy": round(size / seconds / copy, 3)}
+        print(json.dumps({"kernel": case.name, **figures}), flush=True)

@@ -90,7 +90,7 @@ def quip_weight(inputs: Side, codes: Codes, outputs: Side) -> Weight:
     optional = [inputs.factor, outputs.factor, row_scales]
     reals = [real.contiguous().view(torch.int32) for real in (inputs.signs, signs, *optional) if real is not None]
     flags = [real is not None for real in optional]
-    form = Quip(outputs.width, inputs.width, bits, codes.residual_scale if bits > 2 else 0.0, *flags)  # type: ignore[arg-type]
+    form = Quip(outputs.width, inputs.width, bits, codes.residual_scale if bits > 2 else 0.0, *flags)
     return Weight(form, [packed[0], *reals[:2], *packed[1:], *reals[2:]])
 
 
@@ -117,8 +117,12 @@ def join_parts(weights: Sequence[Weight]) -> list[Weight]:
     joined = [weights[0]]
     for weight in weights[1:]:
         (last, last_tensors), (form, tensors) = joined[-1], weight
-        is_shared = isinstance(last, Quip) and isinstance(form, Quip) and tensors[0].is_set_to(last_tensors[0])
-        if is_shared and (last.first_output + last.out_features) % len(tensors[0]) == form.first_output:
+        if (
+            isinstance(last, Quip)
+            and isinstance(form, Quip)
+            and tensors[0].is_set_to(last_tensors[0])
+            and (last.first_output + last.out_features) % len(tensors[0]) == form.first_output
+        ):
             joined[-1] = Weight(last.part(last.first_output, last.out_features + form.out_features), tensors)
         else:
             joined.append(weight)

@@ -28,8 +28,8 @@ class QuantLinear(nn.Linear):
         self._tensor_names = weight.format.tensor_names
         for name, tensor in zip(self._tensor_names, weight.tensors, strict=True):
             # Layers that read parts of one matrix are given the same Parameters.
-            shared = isinstance(tensor, FrozenParameter)
-            self.register_parameter(name, tensor if shared else FrozenParameter(tensor, requires_grad=False))
+            frozen = tensor if isinstance(tensor, FrozenParameter) else FrozenParameter(tensor, requires_grad=False)
+            self.register_parameter(name, frozen)
         if bias is not None and bias.shape != (self.out_features,):
             raise QtrainError(f"bias has shape {list(bias.shape)}, but the layer has {self.out_features} outputs")
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))

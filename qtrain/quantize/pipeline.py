@@ -68,9 +68,9 @@ class Job:
             call.advance([*after, *inputs])
             call.block.to("meta")
 
-        perplexities = (shell.perplexity(self.held_out, outputs) for outputs in (before, after))
         stored_bytes = sum(map(draft.tensor_bytes, range(len(shapes))))
-        report = Report(*perplexities, 8 * stored_bytes / sum(rows * columns for rows, columns in layers.values()))
+        bits = 8 * stored_bytes / sum(rows * columns for rows, columns in layers.values())
+        report = Report(shell.perplexity(self.held_out, before), shell.perplexity(self.held_out, after), bits)
         draft.write_shard(len(shapes), source.tensors_but({f"{layer}.weight" for layer in layers}))
         self._write_settings(draft, dense)
         add_files(draft.folder)
@@ -82,7 +82,8 @@ class Job:
     ) -> dict[str, Tensor]:
         """Return its layers' tensors, as the checkpoint will hold them."""
         layers = {name: self.source.model.get_submodule(name) for name in shapes}
-        random, stored = torch.Generator().manual_seed(self.seed + 1_000_003 * index), {}
+        random = torch.Generator().manual_seed(self.seed + 1_000_003 * index)
+        stored: dict[str, Tensor] = {}
         for group in input_groups(call, layers, inputs[0]):
             weights = [out_by_in(layers[name], self.source.dense_weight(name)).to(self.device) for name in group]
             with located(group[0]):

@@ -40,7 +40,8 @@ class Quip:
         return [self._quantize(weight, hessian, random) for weight in weights]
 
     def _quantize(self, weight: Tensor, hessian: Tensor, random: torch.Generator) -> dict[str, Tensor]:
-        (out_signs, out_factor), (in_signs, in_factor) = (_draw(width, random, weight.device) for width in weight.shape)
+        transforms = (draw_transform(width, random, weight.device) for width in weight.shape)
+        (out_signs, out_factor), (in_signs, in_factor) = transforms
         inputs, outputs = side(in_signs, len(in_signs), in_factor), side(out_signs, len(out_signs), out_factor)
         target = _both_sides(weight, outputs, inputs)
         scale = (target.square().mean().sqrt() / _GAINS[self.bits]).half().clamp(min=2**-24)
@@ -49,8 +50,8 @@ class Quip:
         main, residual = feedback.round(0, len(hessian), self._nearest).permute(2, 1, 0)
         residual = None if self.bits == 2 else residual.to(torch.uint8) if self.bits == 3 else residual
         stored = {"Qidxs": pack(main, residual), "SU": in_signs, "SV": out_signs, "Wscale": scale}
-        stored |= {"had_left": in_factor, "had_right": out_factor, "weight": torch.zeros_like(scale)}
-        return {name: tensor for name, tensor in stored.items() if tensor is not None}
+        optional = {"had_left": in_factor, "had_right": out_factor, "weight": torch.zeros_like(scale)}
+        return stored | {name: tensor for name, tensor in optional.items() if tensor is not None}
 
     def _nearest(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's main and residual code, as `[1, out, 2]`, and their values."""
@@ -64,7 +65,9 @@ class Quip:
         return torch.stack([main, residual], dim=1)[None], values.T
 
 
-def _draw(width: int, random: torch.Generator, device: torch.device) -> tuple[Tensor, Tensor | None]:
+def draw_transform(
+    width: int, random: torch.Generator, device: torch.device | None = None
+) -> tuple[Tensor, Tensor | None]:
     """Signs, and a factor for the width's odd part, in float16 as they will be stored."""
     signs, order = 2 * torch.randint(2, (width,), generator=random) - 1, split_width(width)[0]
     factor = torch.nn.init.orthogonal_(torch.empty(order, order), generator=random)

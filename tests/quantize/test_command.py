@@ -132,7 +132,7 @@ def test_more_damping_continues_from_the_block_that_needed_it(quantize, monkeypa
 
     def singular_after_one_block(*arguments):
         calls.append(hessian := hessian_at(*arguments))
-        return hessian if len(calls) <= 4 else torch.ones_like(hessian)
+        return hessian + torch.eye(len(hessian)).to(hessian) if len(calls) <= 4 else torch.ones_like(hessian)
 
     monkeypatch.setattr(pipeline, "hessian_at", singular_after_one_block)
     with pytest.raises(SystemExit, match=r"layers\.1\.self_attn\.q_proj: its Hessian is singular"):

@@ -93,5 +93,5 @@ def test_a_weight_of_zeros_stays_zero(method):
 
 
 def test_too_little_damping_for_a_singular_hessian_is_named():
-    with pytest.raises(QtrainError, match="singular.*raise damping"):
+    with pytest.raises(QtrainError, match=r"singular.*raise damping"):
         quantized(Gptq(4, 64, True, False, 1e-12), torch.randn(OUTPUTS, INPUTS), hessian_of(3))

@@ -201,6 +201,10 @@ def _transform_kernel(
                 store_codes(out_ptr + m * out_stride + column, tile, scale, inside)
 
 
+def _with_dense_rows(rows: Tensor) -> Tensor:
+    return rows if rows.stride(-1) == 1 else rows.contiguous()
+
+
 def _transform_triton(
     x: Tensor, side: Side, out: Tensor, entering: bool, addend: Tensor | None = None, row_scales: Tensor | None = None
 ) -> None:
@@ -212,7 +216,7 @@ def _transform_triton(
     tile = [min(max(16, next_power_of_2(size)), edge) for size in (lines, columns)]  # 16 is tl.dot's least
     is_large = tile[0] * tile[1] > 64 * 64
 
-    x, addend = (rows if rows is None or rows.stride(-1) == 1 else rows.contiguous() for rows in (x, addend))
+    x, addend = _with_dense_rows(x), None if addend is None else _with_dense_rows(addend)
     vectors, windows = (side.signs, side.scales), ((side.first, side.width), (0, side.size))
     step = 1 if entering else -1
     launch(
