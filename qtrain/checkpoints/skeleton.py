@@ -26,8 +26,11 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
         raise QtrainError(f"{config.model_type} is not a causal language model")
     config.dtype = dtype
     # Not `from_config`, which under DeepSpeed's ZeRO-3 would partition the empty parameters.
-    with init_empty_weights(include_buffers=False):
-        model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+    except KeyError as error:  # it looks up activations and kinds of RoPE by name
+        raise QtrainError(f"config.json names {error}, which transformers does not know") from error
     refuse_experts(model)
     model.tie_weights()
     return model

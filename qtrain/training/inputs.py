@@ -132,7 +132,7 @@ def _tokenizer_home(model: str | None) -> str:
     quantization = read_config(Folder(model))[1]
     if not isinstance(quantization, OfficialQuipSettings) or not quantization.original_model or _has_tokenizer(model):
         return model
-    logger.info(f"{model} has no tokenizer; taking that of its original, {quantization.original_model}.")
+    logger.info(f"{model} has no tokenizer; until you copy one in, that of {quantization.original_model} serves.")
     return quantization.original_model
 
 

@@ -123,6 +123,14 @@ def test_a_damaged_file_is_named(folder, file, damage, message):
         qtrain.load(folder)
 
 
+@pytest.mark.parametrize("fields", [{"hidden_act": "SiLU"}, {"rope_parameters": {"rope_type": "SiLU"}}])
+def test_an_unknown_name_in_the_config_is_named(folder, fields):
+    with edited_json(folder / "config.json") as config:
+        config.update(fields)
+    with pytest.raises(QtrainError, match=r"config\.json.*'SiLU'"):
+        qtrain.load(folder)
+
+
 def test_a_config_with_a_byte_order_mark(folder):
     (folder / "config.json").write_text((folder / "config.json").read_text(), "utf-8-sig")
     assert qtrain.load(folder).config.hidden_size == 64

@@ -9,8 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from qtrain.training.adapters import save_adapter
-from support.models import twins, with_adapters
+from support.gptq import edited_json
+from support.models import tiny_model, twins, with_adapters
 from support.processes import ROOT, run_python
+from support.quip import write_official_folder
 from support.runs import flags, metrics, qtrain_command, sums, write_model, write_rows
 from support.tokenizer import tiny_tokenizer
 
@@ -30,6 +32,21 @@ def test_eval_gives_the_dense_models_loss(dense_twin, tmp_path, capsys):
     loss = dense_twin(ids, labels=ids).loss.item()
     expected = {"loss": loss, "perplexity": math.exp(loss), "tokens": ids.numel() - 1}
     assert json.loads(capsys.readouterr().out) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_2_bit_recipe_over_an_official_folder_with_no_tokenizer(dense_twin, tmp_path, capsys):
+    write_official_folder(tiny_model(intermediate_size=192, max_position_embeddings=2048), base := tmp_path / "quip")
+    with edited_json(base / "config.json") as config:
+        config["_name_or_path"] = str(tmp_path / "model")
+    rows, run = write_rows(tmp_path / "rows.jsonl", sums(8)), tmp_path / "run"
+    recipe = ROOT / "recipes" / "quip_2bit.yaml"
+    qtrain_command("train", config=recipe, model=base, data=rows, eval_data=rows, max_steps=12, output_dir=run)
+    qtrain_command("merge", adapter=run, output_dir=tmp_path / "merged")
+    capsys.readouterr()
+
+    qtrain_command("eval", model=tmp_path / "merged", data=rows)
+    before, after = metrics(run, "eval_loss").values()
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(after, rel=0.01) and after < before - 0.1
 
 
 def test_generate_and_merge_use_the_base_that_the_run_rounded(train, tmp_path, capsys):
