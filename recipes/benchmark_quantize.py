@@ -24,18 +24,23 @@ from qtrain.quantize.source import Source
 
 CONFIG = LlamaConfig(**SHAPES["8b"] | {"num_hidden_layers": 1, "vocab_size": 8192})
 WINDOWS, LENGTH = 128, 2048
-LEAST_COSINE = {4: 0.95, 2: 0.7}  # of the logits, with the dense model's
+# With the dense weights. Not of the logits, since a random block amplifies any error.
+LEAST_COSINE = {4: 0.97, 2: 0.8}
 
 
-@torch.no_grad()
-def logits(folder: Path, ids: torch.Tensor) -> torch.Tensor:
-    return qtrain.load(folder)(ids.to("cuda")).logits.float().flatten()
+def least_cosine(quantized: Path, dense: Path) -> float:
+    layers, originals = qtrain.load(quantized).named_modules(), qtrain.load(dense, dtype="float32")
+    pairs = (
+        (layer.dequantize(torch.float32).flatten(), originals.get_parameter(f"{name}.weight").flatten())
+        for name, layer in layers
+        if isinstance(layer, qtrain.QuantLinear)
+    )
+    return min(torch.cosine_similarity(*pair, dim=0).item() for pair in pairs)
 
 
 def main(scratch: Path) -> None:
     write_random_checkpoint(dense := scratch / "dense", CONFIG, None)
     calibration, held_out = torch.randint(CONFIG.vocab_size, (WINDOWS + 1, LENGTH)).split(WINDOWS)
-    expected = logits(dense, held_out)
     for name, method in METHODS.items():
         method = dataclasses.replace(method, act_order=True) if isinstance(method, Gptq) else method
         job = Job(Source(str(dense), torch.bfloat16), method, calibration, held_out, torch.device("cuda"))
@@ -44,9 +49,8 @@ def main(scratch: Path) -> None:
         job.run(scratch / name, add_files=lambda _: None)
         seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated()
 
-        cosine = torch.cosine_similarity(logits(scratch / name, held_out), expected, dim=0).item()
-        if not cosine > LEAST_COSINE[method.bits]:
-            sys.exit(f"{name} is wrong: its logits' cosine is {cosine:.3f}")
+        if not (cosine := least_cosine(scratch / name, dense)) > LEAST_COSINE[method.bits]:
+            sys.exit(f"{name} is wrong: a weight's cosine is {cosine:.3f}")
         figures = {"seconds": round(seconds, 1), "peak_gib": round(peak / 2**30, 2), "cosine": round(cosine, 4)}
         print(json.dumps({"method": name, **figures}), flush=True)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from qtrain.errors import QtrainError
 
@@ -59,7 +60,10 @@ class Shell:
         """The first block's inputs."""
         inputs = []
 
-        def keep(block: nn.Module, hidden: Tensor, *_: Any, **__: Any) -> Any:
+        def keep(block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+            call = self.calls[self._blocks.index(block)]
+            if not _same_tensors((args, kwargs), (call.args, call.kwargs)):
+                raise QtrainError("this model gives its blocks more of the text than the hidden states")
             if block is self._blocks[0]:
                 inputs.append(hidden.to("cpu", copy=True))
             return self._as_output(hidden)
@@ -101,3 +105,8 @@ class Shell:
                 tensor.data = tensor.data.cpu()
             for block in self._blocks:
                 del block.forward
+
+
+def _same_tensors(first: Any, second: Any) -> bool:
+    left, right = ([leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)] for tree in (first, second))
+    return len(left) == len(right) and all(map(torch.equal, left, right))

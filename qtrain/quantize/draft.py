@@ -40,8 +40,8 @@ class Draft:
     def has_shard(self, index: int) -> bool:
         return self._shard(index).exists()
 
-    def read_shard(self, index: int) -> Tensors:
-        return Tensors.open([self._shard(index)])
+    def read_shard(self, index: int, rename: Callable[[str], str] = str) -> Tensors:
+        return Tensors.open([self._shard(index)], rename)
 
     def tensor_bytes(self, index: int) -> int:
         tensors = self.read_shard(index)

@@ -53,7 +53,8 @@ def _corrections(hessian: Tensor, damping: float, step: int) -> Tensor:
     del lower
 
     # Dividing block columns here is dividing block rows of the inverse.
-    diagonal = upper.reshape(blocks, step, blocks, step).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-    upper = torch.einsum("kbi,bij->kbj", upper.unflatten(1, (blocks, step)), torch.linalg.inv(diagonal)).flatten(1)
+    inverses = torch.linalg.inv(upper.reshape(blocks, step, blocks, step).diagonal(dim1=0, dim2=2).permute(2, 0, 1))
+    upper = torch.einsum("kbi,bij->kbj", upper.unflatten(1, (blocks, step)), inverses)
+    upper = upper.flatten(1)  # apart, since each step copies a matrix that can take gigabytes
     identity = torch.eye(len(upper), device=upper.device)
     return torch.linalg.solve_triangular(upper, identity, upper=True, unitriangular=True)

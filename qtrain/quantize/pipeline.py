@@ -1,6 +1,7 @@
 """Quantizes a model block by block. Each group of layers is calibrated on what the quantized ones before it give."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -62,22 +63,29 @@ class Job:
             source.read_block(name, self.device)
             call.advance([*before, *targets])
             if not draft.has_shard(index):
-                draft.write_shard(index, self.quantize_block(index, call, shapes[name], inputs, targets))
+                stored = self._quantize_block(index, call, shapes[name], inputs, targets)
+                draft.write_shard(index, source.with_stored_names(stored))
             # From the file, so that the figures are the checkpoint's and a continued run meets the same inputs.
-            self._install(draft.read_shard(index), shapes[name])
+            self._install(draft.read_shard(index, source.rename), shapes[name])
             call.advance([*after, *inputs])
             call.block.to("meta")
 
         stored_bytes = sum(map(draft.tensor_bytes, range(len(shapes))))
         bits = 8 * stored_bytes / sum(rows * columns for rows, columns in layers.values())
         report = Report(shell.perplexity(self.held_out, before), shell.perplexity(self.held_out, after), bits)
-        draft.write_shard(len(shapes), source.tensors_but({f"{layer}.weight" for layer in layers}))
+        if not all(map(math.isfinite, report)):
+            raise QtrainError(
+                f"the perplexity is {report[0]:.4g} before and {report[1]:.4g} after, so {draft.folder} stays "
+                "unfinished; if the checkpoint is sound, use dtype bfloat16 or float32"
+            )
+        rest = source.tensors_but({f"{layer}.weight" for layer in layers})
+        draft.write_shard(len(shapes), source.with_stored_names(rest))
         self._write_settings(draft, dense)
         add_files(draft.folder)
         draft.finish()
         return report
 
-    def quantize_block(
+    def _quantize_block(
         self, index: int, call: BlockCall, shapes: Shapes, inputs: Sequence[Tensor], targets: Sequence[Tensor]
     ) -> dict[str, Tensor]:
         """Return its layers' tensors, as the checkpoint will hold them."""
@@ -141,7 +149,9 @@ class Job:
 
     def _write_settings(self, draft: Draft, dense: list[str]) -> None:
         folder, settings = self.source.folder, self.method.to_config(dense)
-        draft.write_json("config.json", (folder.read_json("config.json") or {}) | {"quantization_config": settings})
+        config = (folder.read_json("config.json") or {}) | {"quantization_config": settings}
+        config.pop("auto_map", None)  # it names code that was neither run nor copied
+        draft.write_json("config.json", config)
         draft.write_json(self.method.side_file, settings)
         if generation := folder.read_json("generation_config.json"):
             draft.write_json("generation_config.json", generation)

@@ -20,10 +20,12 @@ class Source:
         if quantization:
             raise QtrainError("this checkpoint is quantized already; start from a dense one, as `qtrain merge` writes")
         self.model = build_skeleton(config, dtype).eval()
-        self.blocks = decoder_layers(self.model)
+        decoder = set(self.model.get_decoder().modules())  # without any vision tower
+        self.blocks = {name: block for name, block in decoder_layers(self.model).items() if block in decoder}
         if not self.blocks:
             raise QtrainError(f"transformers does not name the blocks of a {config.model_type} model")
-        self._files, self._rename = weight_files(self.folder), tensor_renamer(self.model)
+        self._files, self.rename = weight_files(self.folder), tensor_renamer(self.model)
+        self._stored_names = {self.rename(name): name for name in Tensors.open(self._files).remaining()}
 
         # Checked now, and not after hours of work.
         tensors, self._names = self._open(), self.model.state_dict().keys()
@@ -69,5 +71,14 @@ class Source:
         tensors = self._open()
         return {name: tensors.take(name) for name in self._names if name in tensors and name not in weights}
 
+    def with_stored_names(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Other readers know a model by its checkpoints' names, which transformers changes as it loads some."""
+
+        def stored_name(name: str) -> str:
+            layer, _, key = name.rpartition(".")
+            return self._stored_names.get(name) or self._stored_names[f"{layer}.weight"].removesuffix("weight") + key
+
+        return {stored_name(name): tensor for name, tensor in tensors.items()}
+
     def _open(self) -> Tensors:
-        return Tensors.open(self._files, self._rename)
+        return Tensors.open(self._files, self.rename)

@@ -57,7 +57,7 @@ def generate(settings: GenerateSettings) -> None:
 @torch.no_grad()
 def merge_adapter(settings: MergeSettings) -> None:
     folder = Path(settings.output_dir).expanduser()
-    run_folder.require_unused(folder)
+    run_folder.require_replaceable(folder)
     settings = inputs.resolve(settings)
     assert settings.model is not None
     stored = read_config(Folder(settings.model))[0].dtype

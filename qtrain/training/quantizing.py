@@ -2,12 +2,16 @@
 
 import json
 import logging
+import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.load import default_device, resolve_dtype
 from qtrain.errors import QtrainError, located
 from qtrain.quantize.gptq import Gptq
@@ -21,11 +25,18 @@ from qtrain.training.settings import QuantizeSettings
 logger = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE = 8  # of a short text, one window in so many is held out
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 
 
 def quantize(settings: QuantizeSettings) -> None:
     folder = Path(settings.output_dir).expanduser()
-    run_folder.require_unused(folder)
+    run_folder.require_replaceable(folder)
     settings, device = inputs.resolve(settings), default_device()
     assert settings.model is not None
     with located(settings.model):
@@ -43,11 +54,28 @@ def quantize(settings: QuantizeSettings) -> None:
     )
     job = Job(source, method, calibration, held_out, device, settings.keep_dense, settings.tune_epochs, settings.seed)
     try:
-        report = job.run(folder, tokenizer.save_pretrained)
+        report = job.run(folder, partial(_copy_tokenizer, tokenizer, source.folder))
+    except KeyboardInterrupt:
+        raise QtrainError("interrupted; the same command continues from the last whole block") from None
     except torch.OutOfMemoryError as error:
-        raise QtrainError("the GPU has no room for one block and its Hessian; free it, or lower max_length") from error
+        raise QtrainError(
+            "the GPU has no room for one block and its Hessians. Free it, or hide it with CUDA_VISIBLE_DEVICES= to "
+            "continue on the CPU"
+        ) from error
     logger.info(f"Wrote {folder}. Perplexity is over {len(held_out)} windows that calibration did not see.")
+    if settings.method == "gptq" and not settings.symmetric:
+        logger.info("Its checkpoint_format is gptq_v2. For a server that ignores that setting, use --symmetric.")
     print(json.dumps(report._asdict()))
+
+
+def _copy_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Folder, destination: Path) -> None:
+    """As the source has it: `save_pretrained` would name classes that earlier releases of transformers lack."""
+    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+    templates = [f"additional_chat_templates/{name}.jinja" for name in named]
+    for name in {*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values(), *templates}:
+        if path := source.find(name):
+            (destination / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, destination / name)
 
 
 def _choose_windows(settings: QuantizeSettings, encoder: Encoder) -> tuple[Tensor, Tensor]:

@@ -52,6 +52,13 @@ def require_unused(folder: Path, advice: str = "") -> None:
         raise QtrainError(f"output_dir {folder} exists and is not empty; choose another{advice}")
 
 
+def require_replaceable(folder: Path) -> None:
+    """For a result that is built beside `folder`, and then takes its place."""
+    require_unused(folder)
+    if folder.exists() and (folder.resolve().is_mount() or folder.samefile(".") or any(folder.iterdir())):
+        raise QtrainError(f"output_dir {folder} is in use, and cannot be replaced whole; name a new folder inside it")
+
+
 def read_settings(folder: Path) -> dict[str, Any]:
     """What a run or checkpoint folder recorded; nothing, for any other folder."""
     return read_settings_file(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).is_file() else {}

@@ -214,6 +214,8 @@ class QuantizeSettings(DataSettings):
     data: str = field()
     """The calibration text: any file or Hub data set that training takes."""
     quantize: Literal["none"] = field(default="none", init=False)
+    template_date: str | None = "2025-01-01"
+    """The date that a chat template prints. It is fixed, so that a run can be continued on another day."""
     output_dir: str
     """Must be new or empty. After an interruption, the same command continues the work."""
     method: Literal["gptq", "quip"]
@@ -243,7 +245,7 @@ class QuantizeSettings(DataSettings):
     act_order: bool = True
     """gptq: round the largest inputs' columns first, which loses less and scatters the groups."""
     symmetric: bool = False
-    """gptq: fix every zero point at the middle code, as some servers' kernels need."""
+    """gptq: fix every zero point at the middle code, for servers that need that, or do not know gptq_v2."""
     tune_epochs: int = 0
     """quip: passes over the windows that tune each block's sign vectors."""
 

@@ -104,9 +104,9 @@ def call_the_codecs(dtype):
 
 
 def call_every_quip_launcher(dtype):
-    # One tile to a row, and several; with the largest tiles, and with a window.
-    for size, order, width, first in [(4096, 1, 4096, 0), (14336, 28, 14336, 0), (57344, 28, 28672, 28672)]:
-        side = hadamard.Side(torch.zeros(size), torch.zeros(order, order), torch.zeros(size), width, first)
+    # The largest tiles: one to a row, and several with everything that a side can have.
+    for size, scales, width, first in [(14336, None, 14336, 0), (57344, torch.zeros(57344), 28672, 28672)]:
+        side = hadamard.Side(torch.zeros(size), torch.zeros(28, 28), scales, width, first)
         x = torch.zeros(2, size, dtype=dtype)
         hadamard.enter_and_cast_triton(x[:, :width], side, torch.int8)
         hadamard.leave_triton(x, side, x[:, :width], x[:, :width])

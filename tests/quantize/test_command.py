@@ -6,11 +6,12 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import qtrain
 from qtrain.quantize import draft, pipeline
 from support.compare import relative_error
-from support.gptq import edited_tensors
+from support.gptq import edited_json, edited_tensors
 from support.runs import qtrain_command, write_model
 from support.tokenizer import tiny_tokenizer
 
@@ -83,19 +84,53 @@ def test_the_report_is_that_of_the_folder(family, settings, quantize, tmp_path):
     assert not list(tmp_path.glob("*.unfinished")) and (folder / "tokenizer.json").exists()
 
 
+def test_the_folder_keeps_its_sources_names_and_tokenizer_files(quantize, tmp_path):
+    write_model(source := tmp_path / "neox", "gpt_neox", gptq=False)
+    with edited_json(source / "tokenizer_config.json") as config:
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    with edited_json(source / "config.json") as config:
+        config["auto_map"] = {"AutoModelForCausalLM": "modeling_own.Own"}
+    folder, _ = quantize(model=source)
+    layers, expected = ({name.rpartition(".")[0] for name in stored_tensors(path)} for path in (folder, source))
+    assert layers == expected and "embed_out" in layers
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        assert (folder / name).read_bytes() == (source / name).read_bytes()
+    assert "auto_map" not in (folder / "config.json").read_text()
+
+
+def test_a_vision_tower_stays_dense(quantize, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    text, vision = sizes | {"vocab_size": 300, "head_dim": 16}, sizes | {"image_size": 28, "patch_size": 14}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    folder, report = quantize()
+    assert report["perplexity_after"] == pytest.approx(
+        on_test_text(qtrain.load(folder, dtype="float32")).loss.exp().item(), rel=1e-4
+    )
+    assert {name.partition(".")[0] for name in stored_tensors(folder) if "qweight" in name} == {"language_model"}
+
+
+def test_blocks_that_read_the_tokens_themselves_are_refused(quantize, tmp_path):
+    sizes = {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 32, "global_head_dim": 32}
+    own_inputs = {"vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 16}
+    write_model(tmp_path / "model", "gemma4_text", gptq=False, **sizes, **own_inputs)
+    with pytest.raises(SystemExit, match="more of the text than the hidden states"):
+        quantize()
+
+
 def test_tuning_the_signs_brings_the_logits_nearer(quantize, dense):
     (plain, _), (tuned, _) = (quantize(str(epochs), method="quip", bits=2, tune_epochs=epochs) for epochs in (0, 5))
     assert logit_error(tuned, dense) < 0.98 * logit_error(plain, dense)
 
 
 def test_only_one_block_is_ever_in_memory(quantize, monkeypatch):
-    quantize_block, held = pipeline.Job.quantize_block, []
+    quantize_block, held = pipeline.Job._quantize_block, []
 
     def watched(job, *arguments):
         held.append([not next(block.parameters()).is_meta for block in job.source.blocks.values()])
         return quantize_block(job, *arguments)
 
-    monkeypatch.setattr(pipeline.Job, "quantize_block", watched)
+    monkeypatch.setattr(pipeline.Job, "_quantize_block", watched)
     quantize()
     assert held == [[True, False], [False, True]]
 
@@ -114,7 +149,7 @@ def test_an_interrupted_run_continues_to_the_same_files(settings, interrupted_at
 
     unbroken, expected = quantize("unbroken", **settings)
     monkeypatch.setattr(draft, "save_file", fail_once)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(SystemExit, match="the same command continues"):
         quantize(**settings)
     assert not (tmp_path / "out").exists()
     if interrupted_at:
@@ -179,9 +214,11 @@ def test_the_remedy_for_an_unsupported_width_works(method, quantize, tmp_path):
         ("mlp.up_proj.weight", torch.nan, r"layers\.1\.mlp\.up_proj\.weight holds NaN"),
         ("mlp.up_proj.weight", 1e12, r"layers\.1\.mlp\.up_proj\.\w+ is too large"),
         ("input_layernorm.weight", torch.inf, r"layers\.1\.self_attn\.q_proj: its inputs hold NaN"),
+        ("mlp.down_proj.bias", torch.nan, "the perplexity is nan before"),
     ],
 )
 def test_values_that_cannot_be_stored_are_named(method, name, value, message, quantize, tmp_path):
+    write_model(tmp_path / "model", gptq=False, mlp_bias=True)
     with edited_tensors(tmp_path / "model") as tensors:
         tensors[f"model.layers.1.{name}"][3] = value
     with pytest.raises(SystemExit, match=message):

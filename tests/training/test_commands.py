@@ -49,6 +49,17 @@ def test_the_2_bit_recipe_over_an_official_folder_with_no_tokenizer(dense_twin, 
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(after, rel=0.01) and after < before - 0.1
 
 
+@pytest.mark.parametrize("command", ["merge", "quantize"])
+def test_a_folder_that_cannot_be_replaced_is_refused_at_the_start(command, tmp_path, monkeypatch):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "left" / "over.partial").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "empty")
+    more = {"adapter": "absent"} if command == "merge" else {"data": "absent", "method": "gptq", "bits": 4}
+    for folder in (".", tmp_path / "left"):
+        with pytest.raises(SystemExit, match="name a new folder inside it"):
+            qtrain_command(command, model="absent", output_dir=folder, **more)
+
+
 def test_generate_and_merge_use_the_base_that_the_run_rounded(train, tmp_path, capsys):
     write_model(tmp_path / "dense", gptq=False)
     rows = write_rows(tmp_path / "one.jsonl", [{"question": "007: yes", "answer": "null"}])
