@@ -103,7 +103,7 @@ def leave_rank_1_little_memory():
         return 2**20 + plan.kept * 2**30
 
     memory_plan.MemoryPlan.apply, memory_plan.MemoryPlan.peak = note_the_plan, peak
-    memory_plan._free_bytes = lambda model: [2**40, 2**29][rank()]
+    memory_plan._free_bytes = lambda model, lasting: [2**40, 2**29][rank()]
 
 
 def test_ranks_with_unequal_memory_recompute_alike(settings):
