@@ -38,8 +38,8 @@ def launched_config() -> dict[str, Any]:
         own = None if path == "none" else json.loads(Path(path).read_bytes())  # Accelerate refuses a byte-order mark
         config = _without_auto(DeepSpeedPlugin(own, zero3_init_flag=False).deepspeed_config)
     zero = config["zero_optimization"] = _DEFAULTS | config["zero_optimization"]
-    if zero.get("stage") not in (1, 2, 3):
-        raise QtrainError(f"the ZeRO stage is {zero.get('stage', 0)}; choose 1, 2 or 3, or launch without DeepSpeed")
+    if (stage := zero.get("stage", 0)) not in (1, 2, 3):
+        raise QtrainError(f"the ZeRO stage is {stage!r}; choose the number 1, 2 or 3, or launch without DeepSpeed")
     for key in ("offload_optimizer", "offload_param"):
         if (zero.pop(key, None) or {}).get("device", "none") != "none":
             raise QtrainError(f"the trainer keeps its shards on the devices; set the device of {key} to none")

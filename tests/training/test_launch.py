@@ -59,6 +59,7 @@ def test_a_layout_that_cannot_work_is_refused_on_every_rank(config, changes, mes
     ("text", "message"),
     [
         ('{"zero_optimization": {"stage": 3,}}', "line 1 column 35"),
+        ('{"zero_optimization": {"stage": "3"}}', "the ZeRO stage is '3'; choose the number"),
         ('{"zero_optimization": {"stage": 3, "overlap_com": true}}', "overlap_com"),
         ('{"zero_optimization": {"stage": 3, "zero_quantized_weights": true}}', "would round packed weights"),
     ],
