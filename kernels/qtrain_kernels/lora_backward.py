@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtrain_kernels.runtime import Index, Pointer, card_of, ceil_div, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Index, Pointer, card_of, ceil_div, dispatch, jit, launch, tl, with_dense_rows
 
 HIGHEST_RANK = 16  # the parts grow with the rank, and would soon be as large as a second read
 _STRETCH = 1024
@@ -70,7 +70,7 @@ def _tiling(B: Tensor) -> dict[str, Any]:
 
 def lora_backward_triton(grad: Tensor, down: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
     assert B.shape[1] <= HIGHEST_RANK
-    inputs = [x if x.stride(1) == 1 else x.contiguous() for x in (grad, down, B)]
+    inputs = [with_dense_rows(x) for x in (grad, down, B)]
     M, (N, R), tiling = len(grad), B.shape, _tiling(B)
     grid = ceil_div(N, tiling["BLOCK_N"]), ceil_div(M, _STRETCH)
     parts = [B.new_empty(count, rows, R, dtype=torch.float32) for count, rows in zip(grid, (M, N), strict=True)]

@@ -108,6 +108,10 @@ def describe(matrix: torch.Tensor, rows: int, columns: int) -> Any:
     return TensorDescriptor.from_tensor(matrix, [rows, columns])
 
 
+def with_dense_rows(rows: torch.Tensor) -> torch.Tensor:
+    return rows if rows.stride(-1) == 1 else rows.contiguous()
+
+
 def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 

@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.sylvester import sylvester
 
 ORDER = 64
 KEPT = 16
@@ -67,9 +68,8 @@ class Rotated(NamedTuple):
 @functools.cache
 def hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
     """Sylvester's matrix over 8. Its entries are exact in every dtype."""
-    signs = [[(-1) ** (row & column).bit_count() for column in range(ORDER)] for row in range(ORDER)]
     with torch.inference_mode(False):  # it outlives the call
-        return torch.tensor(signs, dtype=dtype, device=device) / ORDER**0.5
+        return sylvester(ORDER, device, dtype) / ORDER**0.5
 
 
 def rotate_reference(x: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ dtype; the references compute in float32 throughout.
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -23,7 +22,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain_kernels.eight_bit.cast import Rotated, Scheme, peak_bits, round_rows, scale_of, store_codes
-from qtrain_kernels.runtime import Block, Index, Pointer, card_of, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.runtime import (
+    Block,
+    Index,
+    Pointer,
+    card_of,
+    dispatch,
+    jit,
+    launch,
+    next_power_of_2,
+    tl,
+    with_dense_rows,
+)
+from qtrain_kernels.sylvester import sylvester
 
 
 class Side(NamedTuple):
@@ -42,15 +53,6 @@ class Side(NamedTuple):
     @property
     def sylvester_order(self) -> int:
         return self.size // (1 if self.factor is None else len(self.factor))
-
-
-@functools.cache
-@torch.inference_mode(False)  # it outlives the call
-def sylvester(order: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    matrix = torch.ones(1, 1, dtype=dtype)
-    while len(matrix) < order:
-        matrix = torch.cat([torch.cat([matrix, matrix], dim=1), torch.cat([matrix, -matrix], dim=1)])
-    return matrix.to(device)
 
 
 def _halves(side: Side, columns: int, transposed: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -201,10 +203,6 @@ def _transform_kernel(
                 store_codes(out_ptr + m * out_stride + column, tile, scale, inside)
 
 
-def _with_dense_rows(rows: Tensor) -> Tensor:
-    return rows if rows.stride(-1) == 1 else rows.contiguous()
-
-
 def _transform_triton(
     x: Tensor, side: Side, out: Tensor, entering: bool, addend: Tensor | None = None, row_scales: Tensor | None = None
 ) -> None:
@@ -216,7 +214,7 @@ def _transform_triton(
     tile = [min(max(16, next_power_of_2(size)), edge) for size in (lines, columns)]  # 16 is tl.dot's least
     is_large = tile[0] * tile[1] > 64 * 64
 
-    x, addend = _with_dense_rows(x), None if addend is None else _with_dense_rows(addend)
+    x, addend = with_dense_rows(x), None if addend is None else with_dense_rows(addend)
     vectors, windows = (side.signs, side.scales), ((side.first, side.width), (0, side.size))
     step = 1 if entering else -1
     launch(
