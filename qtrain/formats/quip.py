@@ -86,11 +86,10 @@ def quip_weight(inputs: Side, codes: Codes, outputs: Side) -> Weight:
         (outputs.signs * gain, None) if outputs.scales is None else (outputs.signs, outputs.scales * gain)
     )
     packed = [part.contiguous().view(torch.uint8) for part in (codes.main, codes.residual) if part is not None]
-    bits = 2 if codes.residual is None else 2 + codes.residual.element_size()
     optional = [inputs.factor, outputs.factor, row_scales]
     reals = [real.contiguous().view(torch.int32) for real in (inputs.signs, signs, *optional) if real is not None]
     flags = [real is not None for real in optional]
-    form = Quip(outputs.width, inputs.width, bits, codes.residual_scale if bits > 2 else 0.0, *flags)
+    form = Quip(outputs.width, inputs.width, codes.bits, codes.residual_scale if codes.bits > 2 else 0.0, *flags)
     return Weight(form, [packed[0], *reals[:2], *packed[1:], *reals[2:]])
 
 

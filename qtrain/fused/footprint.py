@@ -68,6 +68,11 @@ class Footprint:
             loss_scratch=logits * (size + 12 * is_trained) + config.vocab_size * hidden * (is_decoded + 2 * is_trained),
         )
 
+    @property
+    def lasting(self) -> int:
+        """What every plan holds from its first step to its last."""
+        return self.resident - self.spare
+
     def peak(self, kept: int, recomputed: int, parked: int, tile: int) -> int:
         """The layers that keep their activations are the last ones, so those are gone before any is recomputed."""
         stream = self.tokens * self.hidden

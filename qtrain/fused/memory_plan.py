@@ -68,7 +68,7 @@ def choose_plan(model: Any, footprint: Footprint, memory_gib: float | None, leas
 
     Every rank must call this, and all get one plan: a layer that is recomputed repeats its collectives.
     """
-    free = _free_bytes(model, lasting=footprint.resident - footprint.spare)
+    free = _free_bytes(model, footprint.lasting)
     budget = free if memory_gib is None else min(free, memory_gib * GIB)
     layers, parkable = len(model.model.layers), 0
     if model.device.type == "cuda":
@@ -87,9 +87,9 @@ def choose_plan(model: Any, footprint: Footprint, memory_gib: float | None, leas
         return plan
 
     limit = f"only {free / GIB:.2f} GiB is free" if budget == free else f"memory_gib is {memory_gib}"
-    if (lasting := footprint.resident - footprint.spare) > budget:
+    if footprint.lasting > budget:
         need, remedy = (
-            f"the model and its adapters need {lasting / GIB:.2f}",
+            f"the model and its adapters need {footprint.lasting / GIB:.2f}",
             "lora_rank, or use a smaller model, or shard this one over more GPUs",
         )
     else:

@@ -47,6 +47,10 @@ class Codes(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return len(self.main), self.main.shape[1] * 8
 
+    @property
+    def bits(self) -> int:
+        return 2 if self.residual is None else 2 + self.residual.element_size()
+
 
 class Tables(NamedTuple):
     magnitudes: Tensor  # float32 [256, 8]
@@ -148,10 +152,9 @@ def _decode_tile(
 def tile_decoder(codes: Codes, to_integers: bool = False) -> TileDecoder:
     known = tables(codes.main.device)
     tensors: tuple[Tensor, ...] = (codes.main, known.packed_magnitudes)
-    bits = 2
     if codes.residual is not None:
-        tensors, bits = (*tensors, codes.residual, known.packed_e81b), 2 + codes.residual.element_size()
-    options = (bits, codes.residual_scale, codes.scale, to_integers)
+        tensors = (*tensors, codes.residual, known.packed_e81b)
+    options = (codes.bits, codes.residual_scale, codes.scale, to_integers)
     return TileDecoder(_decode_tile, tensors, options, block_k=128, block_n=64, num_warps=4)
 
 
