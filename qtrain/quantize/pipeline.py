@@ -57,8 +57,10 @@ class Job:
         if done := sum(map(draft.has_shard, range(len(shapes)))):
             logger.info(f"Continuing from {draft.folder}, where {done} of {len(shapes)} blocks are done.")
 
-        inputs, targets = shell.embed(self.calibration), shell.embed(self.calibration) if self.tune_epochs else []
-        before, after = shell.embed(self.held_out), shell.embed(self.held_out)
+        inputs, after = shell.embed(self.calibration), shell.embed(self.held_out)
+        # The copies go through the dense blocks.
+        targets = [hidden.clone() for hidden in inputs] if self.tune_epochs else []
+        before = [hidden.clone() for hidden in after]
         for index, (name, call) in enumerate(zip(tqdm(shapes, unit="block"), shell.calls, strict=True)):
             source.read_block(name, self.device)
             call.advance([*before, *targets])
