@@ -65,7 +65,7 @@ class Shell:
             if not _same_tensors((args, kwargs), (call.args, call.kwargs)):
                 raise QtrainError("this model gives its blocks more of the text than the hidden states")
             if block is self._blocks[0]:
-                inputs.append(hidden.to("cpu", copy=True))
+                inputs.append(torch.empty_like(hidden, device="cpu", pin_memory=hidden.is_cuda).copy_(hidden))
             return self._as_output(hidden)
 
         with self._on_device(keep):

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from qtrain.errors import QtrainError
-
-_PANEL = 128  # columns whose errors reach the rest in one product
+from qtrain_kernels.feedback import PANEL
 
 
 class Feedback:
@@ -20,20 +19,16 @@ class Feedback:
 
     def __init__(self, weight: Tensor, hessian: Tensor, damping: float, step: int) -> None:
         self.columns = weight.T.clone(memory_format=torch.contiguous_format)
-        self._corrections, self._step = _corrections(hessian, damping, step), step
+        self._corrections = _corrections(hessian, damping, step)
 
-    def round(self, first: int, last: int, nearest: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
-        """Return the codes of the next columns. `nearest` maps `[step, out]` to its codes and their values."""
+    def round(self, first: int, last: int, round_panel: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Return the codes of the next columns. `round_panel` takes some with their corrections, and leaves their
+        errors in their place, which then reach the rest in one product."""
         codes = []
-        for start in range(first, last, _PANEL):
-            end = min(start + _PANEL, last)
-            for column in range(start, end, self._step):
-                current, later = slice(column, column + self._step), slice(column + self._step, end)
-                own_codes, values = nearest(self.columns[current])
-                codes.append(own_codes)
-                errors = self.columns[current].sub_(values)
-                self.columns[later].addmm_(self._corrections[current, later].T, errors, alpha=-1)
-            self.columns[end:].addmm_(self._corrections[start:end, end:].T, self.columns[start:end], alpha=-1)
+        for start in range(first, last, PANEL):
+            panel, rest = slice(start, end := min(start + PANEL, last)), slice(end, None)
+            codes.append(round_panel(self.columns[panel], self._corrections[panel, panel]))
+            self.columns[rest].addmm_(self._corrections[panel, rest].T, self.columns[panel], alpha=-1)
         return torch.cat(codes)
 
 

@@ -14,6 +14,7 @@ from qtrain.checkpoints.gptq import GptqSettings
 from qtrain.formats.gptq import write_gptq
 from qtrain.formats.grouped_int import scales_and_zeros
 from qtrain.quantize.feedback import Feedback
+from qtrain_kernels.feedback import nearest_on_grid, round_to_grid
 
 _SHRINKS = torch.linspace(1, 0.4, 13).tolist()
 
@@ -62,7 +63,8 @@ class Gptq:
         for first in range(0, inputs, group_size):
             last = min(first + group_size, inputs)
             scales, zeros = self._fit_grid(feedback.columns[first:last], importance[first:last])
-            groups.append((feedback.round(first, last, partial(self._nearest, scales, zeros)), scales, zeros))
+            round_panel = partial(round_to_grid, scales=scales, zeros=zeros, bits=self.bits)
+            groups.append((feedback.round(first, last, round_panel), scales, zeros))
         codes, scales, zeros = (torch.cat(parts) for parts in zip(*groups, strict=True))
 
         rank, widths = order.argsort(), [len(weight) for weight in weights]
@@ -74,14 +76,10 @@ class Gptq:
         """Each row's scale and zero point. Clipping a few values can buy finer steps for all the others."""
         low, high = columns.aminmax(dim=0, keepdim=True)
         grids = [scales_and_zeros(low * shrink, high * shrink, self.bits, self.symmetric) for shrink in _SHRINKS]
-        errors = [importance @ (self._nearest(*grid, columns)[1] - columns).square_() for grid in grids]
+        errors = [importance @ (nearest_on_grid(columns, *grid, self.bits)[1] - columns).square_() for grid in grids]
         best = torch.stack(errors).argmin(0, keepdim=True)
         scales, zeros = (torch.cat(candidates).gather(0, best) for candidates in zip(*grids, strict=True))
         return scales, zeros
-
-    def _nearest(self, scales: Tensor, zeros: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        codes = (columns / scales).round_().add_(zeros).clamp_(0, 2**self.bits - 1)
-        return codes.to(torch.uint8), codes.sub_(zeros).mul_(scales)
 
     @property
     def _checkpoint_format(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from qtrain.checkpoints.quip_for_all import QuipForAllSettings
 from qtrain.formats.quip import RESIDUAL_SCALES, side, split_width
 from qtrain.formats.quip_packing import pack
 from qtrain.quantize.feedback import Feedback
+from qtrain_kernels.feedback import round_in_steps
 from qtrain_kernels.quip.codebook import look_up, tables
 from qtrain_kernels.quip.hadamard import Side, enter_reference
 from qtrain_kernels.quip.search import nearest
@@ -47,7 +49,8 @@ class Quip:
         scale = (target.square().mean().sqrt() / _GAINS[self.bits]).half().clamp(min=2**-24)
 
         feedback = Feedback(target.div_(scale), _both_sides(hessian, inputs, inputs), self.damping, 8)
-        main, residual = feedback.round(0, len(hessian), self._nearest).permute(2, 1, 0)
+        round_panel = partial(round_in_steps, step=8, nearest=self._nearest)
+        main, residual = feedback.round(0, len(hessian), round_panel).permute(2, 1, 0)
         residual = None if self.bits == 2 else residual.to(torch.uint8) if self.bits == 3 else residual
         stored = {"Qidxs": pack(main, residual), "SU": in_signs, "SV": out_signs, "Wscale": scale}
         optional = {"had_left": in_factor, "had_right": out_factor, "weight": torch.zeros_like(scale)}

@@ -1,5 +1,7 @@
 """One layer's rounding, judged by the error of its outputs."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from qtrain.formats.base import decode_transposed
 from qtrain.quantize.feedback import Feedback
 from qtrain.quantize.gptq import Gptq
 from qtrain.quantize.quip import Quip
+from qtrain_kernels.feedback import round_in_steps
 from support.compare import relative_error
 
 OUTPUTS, INPUTS = 96, 288
@@ -46,7 +49,8 @@ def output_error(rounded, weight, hessian):
 def test_each_step_makes_the_best_correction_for_the_errors_so_far(step, device):
     weight, hessian = torch.randn(5, INPUTS).double(), hessian_of().double()
     feedback = Feedback(weight.to(device), hessian.to(device), 0.01, step)
-    actual = torch.cat([feedback.round(*span, lambda x: (x.round(),) * 2) for span in [(0, 16), (16, INPUTS)]]).T
+    round_panel = partial(round_in_steps, step=step, nearest=lambda x: (x.round(),) * 2)
+    actual = torch.cat([feedback.round(*span, round_panel) for span in [(0, 16), (16, INPUTS)]]).T
 
     damped, expected = hessian + 0.01 * hessian.diagonal().mean() * torch.eye(INPUTS), weight.clone()
     for first in range(0, INPUTS, step):
