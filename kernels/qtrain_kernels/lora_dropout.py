@@ -15,7 +15,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.runtime import (
+    Block,
+    Index,
+    Pointer,
+    ceil_div,
+    dispatch,
+    jit,
+    launch,
+    next_power_of_2,
+    tl,
+    with_dense_rows,
+)
 
 _BLOCK_M, _BLOCK_K = 64, 128
 _RANKS_PER_LAUNCH = 32
@@ -79,6 +90,7 @@ def _store(ptr: Pointer, row: Block, column: Block, rows: Index, columns: Index,
 @jit
 def _down_kernel(
     x_ptr: Pointer,
+    stride_x: Index,
     A_ptr: Pointer,
     down_ptr: Pointer,
     stride_down: Index,
@@ -95,7 +107,7 @@ def _down_kernel(
     down = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
     for first_k in range(0, K, BLOCK_K):
         k = first_k + tl.arange(0, BLOCK_K)
-        x = _load(x_ptr, m, k, M, K, K)
+        x = _load(x_ptr, m, k, M, K, stride_x)
         x = tl.where(_keep(seed_ptr, threshold, m, k), x, tl.zeros_like(x))
         down = tl.dot(x, tl.trans(_load(A_ptr, r, k, R, K, K)), down, input_precision="ieee")
     _store(down_ptr, m, r, M, R, stride_down, down)
@@ -127,6 +139,7 @@ def _add_grad_x_kernel(
 @jit
 def _grad_A_kernel(
     x_ptr: Pointer,
+    stride_x: Index,
     partial_ptr: Pointer,
     stride_partial: Index,
     grad_down_ptr: Pointer,
@@ -146,7 +159,7 @@ def _grad_A_kernel(
     grad_A = tl.zeros((BLOCK_R, BLOCK_K), tl.float32)
     for first_m in range(0, ROWS, BLOCK_M):
         m = part * ROWS + first_m + tl.arange(0, BLOCK_M)
-        x = _load(x_ptr, m, k, M, K, K)
+        x = _load(x_ptr, m, k, M, K, stride_x)
         x = tl.where(_keep(seed_ptr, threshold, m, k), x, tl.zeros_like(x))
         grad_down = _load(grad_down_ptr, m, r, M, R, stride_down)
         grad_A = tl.dot(tl.trans(grad_down), x, grad_A, input_precision="ieee")
@@ -162,10 +175,10 @@ def _rank_slices(rank: int) -> Iterator[tuple[slice, dict[str, int]]]:
 
 
 def down_triton(x: Tensor, A: Tensor, seed: Tensor, rate: float) -> Tensor:
-    x, A, (M, K) = x.contiguous(), A.contiguous(), x.shape
+    x, A, (M, K) = with_dense_rows(x), A.contiguous(), x.shape
     down = x.new_empty(M, len(A))
     for ranks, sizes in _rank_slices(len(A)):
-        arguments = (A[ranks], down[:, ranks], len(A), seed, _threshold(rate), M, K)
+        arguments = (x.stride(0), A[ranks], down[:, ranks], len(A), seed, _threshold(rate), M, K)
         launch(_down_kernel, (ceil_div(M, _BLOCK_M),), x, *arguments, **sizes, num_warps=8, num_stages=2)
     return down
 
@@ -179,11 +192,11 @@ def add_grad_x_triton(grad_x: Tensor, grad_down: Tensor, A: Tensor, seed: Tensor
 
 
 def grad_A_triton(x: Tensor, grad_down: Tensor, seed: Tensor, rate: float) -> Tensor:
-    x, grad_down, (M, K), rank = x.contiguous(), grad_down.contiguous(), x.shape, grad_down.shape[1]
+    x, grad_down, (M, K), rank = with_dense_rows(x), grad_down.contiguous(), x.shape, grad_down.shape[1]
     # Partial sums, not atomics: the result must not depend on which program finishes first.
     partial = x.new_empty(ceil_div(M, _ROWS_PER_PARTIAL_SUM), rank, K, dtype=torch.float32)
     for ranks, sizes in _rank_slices(rank):
-        arguments = (partial[:, ranks], rank * K, grad_down[:, ranks], rank, seed, _threshold(rate), M, K)
+        arguments = (x.stride(0), partial[:, ranks], rank * K, grad_down[:, ranks], rank, seed, _threshold(rate), M, K)
         grid = (len(partial), ceil_div(K, _BLOCK_K))
         launch(_grad_A_kernel, grid, x, *arguments, ROWS=_ROWS_PER_PARTIAL_SUM, **sizes, num_stages=2)
     return partial.sum(0)

@@ -11,16 +11,21 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from qtrain_kernels.margin import empty_with_margin
 from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
 
 
+def _empty_normed(x: Tensor, dtype: torch.dtype, margin: bool) -> Tensor:
+    return empty_with_margin(x, *x.shape, dtype=dtype) if margin else x.new_empty(x.shape, dtype=dtype)
+
+
 def rms_norm_reference(
-    x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+    x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype, margin: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return `normed` in `dtype`, `stream` and `inv_rms`."""
     stream = x if branch is None else (x.float() + branch).to(x.dtype)
     inv_rms = (stream.float().square().mean(-1) + eps).rsqrt()
-    return (stream * inv_rms[:, None] * weight).to(dtype), stream, inv_rms
+    return _empty_normed(x, dtype, margin).copy_(stream * inv_rms[:, None] * weight), stream, inv_rms
 
 
 def rms_norm_backward_reference(
@@ -39,6 +44,7 @@ def _rms_norm_kernel(
     branch_ptr: Pointer,
     weight_ptr: Pointer,
     normed_ptr: Pointer,
+    normed_stride: Index,
     stream_ptr: Pointer,
     inv_rms_ptr: Pointer,
     eps: float,
@@ -60,7 +66,7 @@ def _rms_norm_kernel(
 
     inv_rms = tl.rsqrt(tl.sum(stream * stream, axis=1, keep_dims=True) / K + eps)
     weight = tl.load(weight_ptr + k, mask=k < K, other=0.0).to(tl.float32)
-    tl.store(normed_ptr + offset, stream * inv_rms * weight, mask=inside)
+    tl.store(normed_ptr + m * normed_stride + k, stream * inv_rms * weight, mask=inside)
     tl.store(inv_rms_ptr + m, inv_rms, mask=m < M)
 
 
@@ -98,15 +104,15 @@ def _tiling(M: int, K: int) -> tuple[tuple[int], dict[str, int]]:
 
 
 def rms_norm_triton(
-    x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+    x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype, margin: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     x = stream = x.contiguous()
     if branch is not None:
         branch, stream = branch.contiguous(), torch.empty_like(x)
-    normed = torch.empty_like(x, dtype=dtype)
-    inv_rms = x.new_empty(len(x), dtype=torch.float32)
+    normed, inv_rms = _empty_normed(x, dtype, margin), x.new_empty(len(x), dtype=torch.float32)
+    outputs = (normed, normed.stride(0), stream, inv_rms)
     grid, tiles = _tiling(*x.shape)
-    launch(_rms_norm_kernel, grid, x, branch, weight.contiguous(), normed, stream, inv_rms, eps, *x.shape, **tiles)
+    launch(_rms_norm_kernel, grid, x, branch, weight.contiguous(), *outputs, eps, *x.shape, **tiles)
     return normed, stream, inv_rms
 
 

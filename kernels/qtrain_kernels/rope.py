@@ -2,7 +2,7 @@
 
     x          [B, S, heads, D], any strides
     cos, sin   [B or 1, S, D], whose two halves are equal; with None, x is only copied
-    out        x's shape: contiguous, or some of the heads of a tensor that is
+    out        x's shape, with each token's heads contiguous and the tokens evenly spaced
 
 A rotation's transpose is its inverse, so `inverse=True` is the backward pass.
 """

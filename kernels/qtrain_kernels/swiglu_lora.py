@@ -4,6 +4,7 @@
     backward    grad_activation = grad + grad_down @ A     grad_A = grad_down.T @ activation
 
 `A` is `[R, K]`. Each program sums a stretch of the long axis, and the parts are added afterwards, in a fixed order.
+The kernels' wide results have margins, since a projection's product reads them next.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtrain_kernels.margin import empty_with_margin
 from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
 from qtrain_kernels.swiglu import activation_at, factors_at, swiglu_backward_reference, swiglu_reference
 
@@ -39,6 +41,7 @@ def _swiglu_and_down_kernel(
     A_ptr: Pointer,
     activation_ptr: Pointer,
     parts_ptr: Pointer,
+    out_stride: Index,
     M: Index,
     K: Index,
     R: Index,
@@ -56,7 +59,7 @@ def _swiglu_and_down_kernel(
         k = first_k + tl.arange(0, BLOCK_K)
         inside = (m < M) & (k[None, :] < K)
         activation = activation_at(gate_up_ptr, m, k[None, :], K, inside).to(activation_ptr.dtype.element_ty)
-        tl.store(activation_ptr + m * K + k[None, :], activation, mask=inside)
+        tl.store(activation_ptr + m * out_stride + k[None, :], activation, mask=inside)
         A = tl.load(A_ptr + r * K + k[:, None], mask=(r < R) & (k[:, None] < K), other=0.0)
         down = tl.dot(activation, A, down, input_precision="ieee")
     tl.store(parts_ptr + (part * M + m) * R + r, down, mask=(m < M) & (r < R))
@@ -70,6 +73,7 @@ def _swiglu_and_down_backward_kernel(
     A_ptr: Pointer,
     grad_gate_up_ptr: Pointer,
     parts_ptr: Pointer,
+    out_stride: Index,
     M: Index,
     K: Index,
     R: Index,
@@ -86,14 +90,14 @@ def _swiglu_and_down_backward_kernel(
     grad_A = tl.zeros((BLOCK_R, BLOCK_K), tl.float32)
     for first_m in tl.range(part * STRETCH, tl.minimum((part + 1) * STRETCH, M), BLOCK_M, num_stages=STAGES):
         m = (first_m + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
-        gate_offset, up_offset, inside = 2 * m * K + k, (2 * m + 1) * K + k, (m < M) & (k < K)
+        inside = (m < M) & (k < K)
         grad_down = tl.load(grad_down_ptr + m * R + r[None, :], mask=(m < M) & (r[None, :] < R), other=0.0)
         grad = tl.load(grad_ptr + m * K + k, mask=inside, other=0.0).to(tl.float32)
         grad = tl.dot(grad_down, A, grad, input_precision="ieee")
 
-        up, silu, slope = factors_at(gate_up_ptr + gate_offset, gate_up_ptr + up_offset, inside)
-        tl.store(grad_gate_up_ptr + gate_offset, grad * up * slope, mask=inside)
-        tl.store(grad_gate_up_ptr + up_offset, grad * silu, mask=inside)
+        up, silu, slope = factors_at(gate_up_ptr + 2 * m * K + k, gate_up_ptr + (2 * m + 1) * K + k, inside)
+        tl.store(grad_gate_up_ptr + m * out_stride + k, grad * up * slope, mask=inside)
+        tl.store(grad_gate_up_ptr + m * out_stride + K + k, grad * silu, mask=inside)
         grad_A = tl.dot(tl.trans(grad_down), (silu * up).to(A.dtype), grad_A, input_precision="ieee")
     tl.store(parts_ptr + (part.to(tl.int64) * R + r[:, None]) * K + k, grad_A, mask=(r[:, None] < R) & (k < K))
 
@@ -106,9 +110,9 @@ def _tiling(A: Tensor) -> dict[str, Any]:
 
 def swiglu_and_down_triton(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
     M, (R, K), tiling = len(gate_up), A.shape, _tiling(A)
-    activation, parts = A.new_empty(M, K), A.new_empty(ceil_div(K, _STRETCH), M, R, dtype=torch.float32)
-    tensors = (gate_up.contiguous(), A.contiguous(), activation, parts)
-    launch(_swiglu_and_down_kernel, (ceil_div(M, tiling["BLOCK_M"]), len(parts)), *tensors, M, K, R, **tiling)
+    activation, parts = empty_with_margin(A, M, K), A.new_empty(ceil_div(K, _STRETCH), M, R, dtype=torch.float32)
+    arguments = (gate_up.contiguous(), A.contiguous(), activation, parts, activation.stride(0), M, K, R)
+    launch(_swiglu_and_down_kernel, (ceil_div(M, tiling["BLOCK_M"]), len(parts)), *arguments, **tiling)
     return activation, parts.sum(0).to(A.dtype)
 
 
@@ -116,10 +120,10 @@ def swiglu_and_down_backward_triton(
     grad: Tensor, grad_down: Tensor, gate_up: Tensor, A: Tensor
 ) -> tuple[Tensor, Tensor]:
     M, (R, K), tiling = len(gate_up), A.shape, _tiling(A)
-    grad_gate_up, parts = A.new_empty(M, 2 * K), A.new_empty(ceil_div(M, _STRETCH), R, K, dtype=torch.float32)
-    tensors = (*(tensor.contiguous() for tensor in (grad, grad_down, gate_up, A)), grad_gate_up, parts)
-    launch(_swiglu_and_down_backward_kernel, (ceil_div(K, _BLOCK_K), len(parts)), *tensors, M, K, R, **tiling)
-    return grad_gate_up, parts.sum(0)
+    out, parts = empty_with_margin(A, M, 2 * K), A.new_empty(ceil_div(M, _STRETCH), R, K, dtype=torch.float32)
+    arguments = (*(tensor.contiguous() for tensor in (grad, grad_down, gate_up, A)), out, parts, out.stride(0), M, K, R)
+    launch(_swiglu_and_down_backward_kernel, (ceil_div(K, _BLOCK_K), len(parts)), *arguments, **tiling)
+    return out, parts.sum(0)
 
 
 swiglu_and_down = dispatch(swiglu_and_down_reference, swiglu_and_down_triton)

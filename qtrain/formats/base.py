@@ -60,17 +60,17 @@ class Weight(NamedTuple):
     tensors: Sequence[Tensor]
 
 
-def decode_transposed(weights: Sequence[Weight], dtype: torch.dtype, spare_rows: int = 0) -> Tensor:
+def decode_transposed(weights: Sequence[Weight], dtype: torch.dtype, margins: tuple[int, int] = (0, 0)) -> Tensor:
     """Weights that share an input, side by side as one `[in, total out]` matrix. Use it and let it go.
 
-    Any `spare_rows` come below them, for the caller to fill.
+    `margins` is how many rows to leave below them and columns after them, for the caller to fill.
     """
-    if not spare_rows and all(isinstance(weight.format, Dense) for weight in weights):
+    if not any(margins) and all(isinstance(weight.format, Dense) for weight in weights):
         dense = [weight.tensors[0].to(dtype) for weight in weights]
         return (dense[0] if len(dense) == 1 else torch.cat(dense)).T
 
     rows, widths = weights[0].format.in_features, [weight.format.out_features for weight in weights]
-    out = torch.empty(rows + spare_rows, sum(widths), dtype=dtype, device=weights[0].tensors[0].device)
-    for weight, columns in zip(weights, out[:rows].split(widths, dim=1), strict=True):
+    out = weights[0].tensors[0].new_empty(rows + margins[0], sum(widths) + margins[1], dtype=dtype)
+    for weight, columns in zip(weights, out[:rows, : sum(widths)].split(widths, dim=1), strict=True):
         weight.format.decode_into(columns, weight.tensors)
     return out

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from qtrain.fused.documents import Documents
+from qtrain_kernels.margin import empty_with_margin
 from qtrain_kernels.rope import rope
 from qtrain_kernels.runtime import card_of
 
@@ -36,7 +37,8 @@ class SplitAndRotate(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
-        (cos, sin), grad_qkv = ctx.saved_tensors, grads[0].new_empty(ctx.shape)
+        (cos, sin), (batch, length, heads, head_size) = ctx.saved_tensors, ctx.shape
+        grad_qkv = empty_with_margin(grads[0], batch * length, heads * head_size).view(ctx.shape)
         parts = zip(grads, [(cos, sin), (cos, sin), (None, None)], grad_qkv.split(ctx.heads, dim=2), strict=True)
         for grad, tables, out in parts:
             rope(grad, *tables, out, inverse=True)

@@ -9,35 +9,48 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain.formats.base import Weight, decode_transposed
+from qtrain.formats.base import Dense, Weight, decode_transposed
 from qtrain.formats.quip import Quip
 from qtrain.fused.branch import beside
 from qtrain.fused.group import Group
 from qtrain.layers.chain import chain_backward, chain_forward
 from qtrain_kernels.eight_bit.gemm import LowRank
+from qtrain_kernels.margin import pad_into, widened
 
 # With more, LoRA's products fill the GPU themselves, and a decode beside them slows both.
 _MOST_TOKENS_BESIDE = 2048
 
 
 class Decoded(NamedTuple):
-    """One product, with the weights decoded side by side."""
+    """One product, with the weights decoded side by side. `transposed` may have a margin along the summed axis."""
 
     transposed: Callable[[], Tensor]
 
     def forward(self, x: Tensor, low_rank: LowRank | None, bias: Tensor | None) -> Tensor:
-        transposed = self.transposed()
-        if low_rank is None:
-            return F.linear(x, transposed.T, bias)
-        down, B = low_rank
-        if not len(spare := transposed[x.shape[1] :]):
-            return F.linear(down, B, bias).addmm_(x, transposed)
-        margin = (0, len(spare) - B.shape[1])
-        spare.copy_(F.pad(B, margin).T)
-        return F.linear(torch.cat([x, F.pad(down, margin)], dim=1), transposed.T, bias)
+        return _multiply(x, self.transposed(), low_rank, bias)
 
-    def backward(self, grad: Tensor, addend: Tensor | None = None) -> Tensor:
-        return grad @ self.transposed().T if addend is None else addend.addmm_(grad, self.transposed().T)
+    def backward(self, grad: Tensor, low_rank: LowRank | None = None) -> Tensor:
+        return _multiply(grad, self.transposed().T, low_rank, None)
+
+
+def _multiply(x: Tensor, right: Tensor, low_rank: LowRank | None, bias: Tensor | None) -> Tensor:
+    K = x.shape[1]
+    if low_rank is None:
+        return F.linear(x, right[:K].T, bias)
+    if (wide := _widened_to_match(x, right)) is None:
+        return F.linear(*low_rank, bias).addmm_(x, right[:K])
+    pad_into(wide[:, K:], low_rank[0])
+    pad_into(right[K:].T, low_rank[1])
+    return F.linear(wide, right.T, bias)
+
+
+def _widened_to_match(x: Tensor, right: Tensor) -> Tensor | None:
+    """Without a margin of its own, `x` is copied only if that costs less than writing the output twice."""
+    K = x.shape[1]
+    if len(right) == K:
+        return None
+    wide = widened(x, len(right))
+    return F.pad(x, (0, len(right) - K)) if wide is None and right.shape[1] > K else wide
 
 
 class Chained(NamedTuple):
@@ -49,8 +62,8 @@ class Chained(NamedTuple):
     def forward(self, x: Tensor, low_rank: LowRank | None, bias: Tensor | None) -> Tensor:
         return chain_forward(x, self.weights, bias if low_rank is None else F.linear(*low_rank, bias), self.codes)
 
-    def backward(self, grad: Tensor, addend: Tensor | None = None) -> Tensor:
-        return chain_backward(grad, self.weights, addend, self.codes)
+    def backward(self, grad: Tensor, low_rank: LowRank | None = None) -> Tensor:
+        return chain_backward(grad, self.weights, None if low_rank is None else F.linear(*low_rank), self.codes)
 
 
 def start_product(
@@ -59,14 +72,14 @@ def start_product(
     """Call it before LoRA's small products, which the decode may then run beside."""
     if any(isinstance(form, Quip) for form in group.formats):
         return Chained(group.weights(stored), codes)
-    decode = partial(decode_transposed, group.weights(stored), like.dtype, _spare_rows(group) if is_forward else 0)
+    K, N = group.formats[0].in_features, group.out_features
+    margins = (_margin(group, K), 0) if is_forward else (0, _margin(group, N))
+    decode = partial(decode_transposed, group.weights(stored), like.dtype, margins)
     return Decoded(beside(like.device, decode) if len(like) <= _MOST_TOKENS_BESIDE else decode)
 
 
-def _spare_rows(group: Group) -> int:
-    """Where the output is wider than the input, LoRA's term becomes part of the large product: copying the input
-    beside `down` costs less than writing the output twice."""
-    K = group.formats[0].in_features
-    if not group.terms or group.out_features <= K:
+def _margin(group: Group, summed: int) -> int:
+    """For LoRA's factor. Dense weights get none, since they need no decoding into scratch memory."""
+    if not group.terms or all(isinstance(form, Dense) for form in group.formats):
         return 0
-    return group.rank + -(K + group.rank) % 64  # cuBLAS is 5% slower on a ragged sum
+    return group.rank + -(summed + group.rank) % 64  # cuBLAS is 5% slower on a ragged sum

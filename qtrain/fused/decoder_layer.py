@@ -84,7 +84,7 @@ def _project(
         calibrated = [(group, policy.calibrations[name]) for name, group in groups.items()]
         return project_in_8_bits(x, calibrated, codes, norm, branch, backward_only)
 
-    out, stream = (x, x) if norm is None else add_and_norm(norm, x, branch)
+    out, stream = (x, x) if norm is None else add_and_norm(norm, x, branch, margin=True)
     first, *rest = groups.values()
     out = project(out, first, codes=codes)
     return project(out, rest[0], gated=True, backward_only=backward_only, codes=codes) if rest else out, stream

@@ -11,6 +11,7 @@ from qtrain.fused.loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from qtrain.fused.members import base_of, is_chained
 from qtrain.fused.policy import policy_of
 from qtrain.layers.linear import QuantLinear
+from qtrain_kernels.margin import MARGIN
 
 # PEFT's own layers save their inputs again, in float32, and DoRA its outputs too.
 _PLAIN_PATH_FACTOR = 4
@@ -41,8 +42,9 @@ class Footprint:
             for heads in (config.num_attention_heads, config.num_key_value_heads)
         )
 
-        attention_saved = 2 * hidden + 2 * q + 2 * kv + (q + kv) * hasattr(layer.self_attn, "q_norm")
-        mlp_saved = 2 * hidden + 2 * inner
+        norm_saved = 2 * hidden + MARGIN * size * (policy_of(model).compute == "exact")
+        attention_saved = norm_saved + 2 * q + 2 * kv + (q + kv) * hasattr(layer.self_attn, "q_norm")
+        mlp_saved = norm_saved + 2 * inner
         mlp_scratch, decoded_together = 3 * inner + hidden, 2
         if is_chained(gate := layer.mlp.gate_proj):
             decoded_together = 1 + (base_of(gate).W_q is getattr(base_of(layer.mlp.up_proj), "W_q", None))

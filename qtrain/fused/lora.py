@@ -16,8 +16,8 @@ from torch import Tensor
 
 from qtrain_kernels import lora_dropout
 from qtrain_kernels.eight_bit.cast import Rotated, cast
-from qtrain_kernels.eight_bit.gemm import multiply
-from qtrain_kernels.eight_bit.outer import outer
+from qtrain_kernels.eight_bit.gemm import LowRank, multiply
+from qtrain_kernels.eight_bit.outer import dense_outer, outer
 from qtrain_kernels.lora_backward import HIGHEST_RANK, lora_backward
 
 Operand = Tensor | Rotated
@@ -26,8 +26,8 @@ LARGE_GRADIENT_BYTES = 2**27  # below this, adding up the kernel's parts costs w
 
 
 class Base(Protocol):
-    def backward(self, grad: Tensor, addend: Tensor | None = None) -> Tensor:
-        """`grad @ W + addend`, which overwrites `addend`."""
+    def backward(self, grad: Tensor, low_rank: LowRank | None = None) -> Tensor:
+        """`grad @ W + left @ right.T`."""
 
 
 class Term(NamedTuple):
@@ -71,7 +71,7 @@ class StackedLora(NamedTuple):
     def grad_x(self, grad_down: Tensor, grad: Tensor, base: Base) -> Tensor:
         """The whole gradient of the input: LoRA's part plus the base's."""
         if self.seeds is None:
-            return base.backward(grad, grad_down @ self.A)
+            return base.backward(grad, (grad_down, self.A.T))
         return self.add_masked_grad_x(base.backward(grad), grad_down)
 
     def add_masked_grad_x(self, grad_x: Tensor, grad_down: Tensor) -> Tensor:
@@ -81,12 +81,12 @@ class StackedLora(NamedTuple):
 
     def grad_A(self, x: Operand, grad_down: Tensor) -> Tensor:
         if self.seeds is None:
-            return outer(grad_down, x, self.A.shape[1]) if isinstance(x, Rotated) else (grad_down.T @ x).float()
+            return outer(grad_down, x, self.A.shape[1]) if isinstance(x, Rotated) else dense_outer(grad_down, x)
         assert isinstance(x, Tensor)
         return torch.cat([lora_dropout.grad_A(x, grad_down[:, ranks], *mask) for ranks, mask in self._masks()])
 
     def grad_Bs(self, down: Tensor, grad: Operand) -> list[Tensor]:
-        grad_B = outer(down, grad, len(self.B)).T if isinstance(grad, Rotated) else (grad.T @ down).float()
+        grad_B = outer(down, grad, len(self.B)).T if isinstance(grad, Rotated) else dense_outer(grad, down)
         blocks = [(grad_B[term.outputs, term.ranks], term.scale) for term in self.terms]
         return [torch.mul(block, scale, out=block.new_empty(block.shape)) for block, scale in blocks]  # contiguous
 

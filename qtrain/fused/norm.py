@@ -11,15 +11,17 @@ from qtrain.layers.product import compute_dtype_of
 from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
 
 
-def add_and_norm(norm: nn.Module, x: Tensor, branch: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Return `norm(x + branch)` and `x + branch`.
+def add_and_norm(
+    norm: nn.Module, x: Tensor, branch: Tensor | None = None, margin: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Return `norm(x + branch)` and `x + branch`. Ask for a `margin` if projections will read the first.
 
     Carry the residual on from the second result, even with no branch: its gradient is then added inside the kernel.
     """
     if not is_plain_norm(norm):
         stream = x if branch is None else x + branch
         return norm(stream), stream
-    return _AddAndNorm.apply(x, branch, norm.weight, norm.variance_epsilon, compute_dtype_of(x))
+    return _AddAndNorm.apply(x, branch, norm.weight, norm.variance_epsilon, compute_dtype_of(x), margin)
 
 
 def is_plain_norm(norm: nn.Module) -> bool:
@@ -31,9 +33,9 @@ def is_plain_norm(norm: nn.Module) -> bool:
 class _AddAndNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+        ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype, margin: bool
     ) -> tuple[Tensor, Tensor]:
-        normed, stream, inv_rms = rms_norm(x.flatten(0, -2), _rows(branch), weight, eps, dtype)
+        normed, stream, inv_rms = rms_norm(x.flatten(0, -2), _rows(branch), weight, eps, dtype, margin)
         ctx.save_for_backward(stream, weight, inv_rms)
         ctx.set_materialize_grads(False)
         return normed.view(x.shape), stream.view(x.shape)
@@ -45,7 +47,7 @@ class _AddAndNorm(torch.autograd.Function):
         if grad_normed is not None:
             grad = rms_norm_backward(grad_normed.flatten(0, -2), _rows(grad_stream), *ctx.saved_tensors)
             grad = grad.view(grad_normed.shape)
-        return grad, grad if ctx.needs_input_grad[1] else None, None, None, None
+        return grad, grad if ctx.needs_input_grad[1] else None, None, None, None, None
 
 
 def _rows(tensor: Tensor | None) -> Tensor | None:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import qtrain
-from qtrain.fused import lora
+from qtrain.fused import base_product, lora
 from qtrain.training.planning import set_checkpointing
 from support.compare import relative_error
 from support.models import (
@@ -111,6 +111,19 @@ def test_large_gradients_are_read_once(any_device, tmp_path, monkeypatch):
     }
     model, dense = with_adapters(*twins(tmp_path, device=any_device), **options)
     assert_follows(qtrain.optimize(model), dense)
+
+
+@pytest.mark.parametrize(("rank", "products"), [(4, 5), (50, 3), (130, 0)])
+def test_lora_joins_the_large_products_where_their_margins_have_room(
+    rank, products, triton_device, tmp_path, monkeypatch
+):
+    found, widened = [], base_product.widened
+    monkeypatch.setattr(base_product, "widened", lambda *arguments: found.append(widened(*arguments)) or found[-1])
+    model, dense = with_adapters(*twins(tmp_path, device=triton_device, num_hidden_layers=1), r=rank)
+    for each in (model, dense):
+        each.enable_input_require_grads()
+    assert_follows(qtrain.optimize(model), dense)
+    assert sum(wide is not None for wide in found) == products
 
 
 def test_backward_twice_gives_the_same_gradients(any_device, tmp_path):

@@ -70,7 +70,7 @@ def test_down_projs_product_is_not_repeated(tmp_path):
 
     with Products():
         loss_and_gradients(planned(model, MemoryPlan(0, 2, 0)), input_ids=ids)
-    down, gate_up = (96, 64), (128, 192)  # gate_up's has rows for LoRA
+    down, gate_up = (96, 64), (128, 192)  # gate_up's has a margin
     assert (shapes.count(down), shapes.count(gate_up)) == (2, 4)
 
 

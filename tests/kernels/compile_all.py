@@ -16,10 +16,12 @@ from triton.backends.compiler import GPUTarget
 import qtrain_kernels
 from qtrain_kernels import (
     cross_entropy,
+    feedback,
     few_rows,
     grouped_int,
     lora_backward,
     lora_dropout,
+    margin,
     rms_norm,
     rope,
     swiglu,
@@ -59,6 +61,8 @@ def call_every_launcher(dtype):
     swiglu_lora.swiglu_and_down_backward_triton(x[:, :2048], x[:, :64], x, x[:, :2048])
     lora_backward.lora_backward_triton(x, x[:, :16], x.view(4096, 64)[:, :16])
     cross_entropy.cross_entropy_triton(x.view(2, -1), torch.zeros(2, dtype=torch.int64))
+    margin.pad_into_triton(tall, x.T[:64, :48])
+    feedback.round_to_grid_triton(x.float(), tall.float(), x[:1].half(), x[:1].byte(), 4)
 
     mask, A, down = (torch.zeros(1, dtype=torch.int32), 0.1), x[:32], x[:, :32]
     lora_dropout.down_triton(x, A, *mask)

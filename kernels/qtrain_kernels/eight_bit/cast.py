@@ -20,7 +20,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.runtime import (
+    Block,
+    Index,
+    Pointer,
+    ceil_div,
+    dispatch,
+    jit,
+    launch,
+    next_power_of_2,
+    tl,
+    with_dense_rows,
+)
 from qtrain_kernels.sylvester import sylvester
 
 ORDER = 64
@@ -100,7 +111,9 @@ def run_columns(first: Index, RUNS: tl.constexpr) -> Block:
 
 @jit
 def rotate(runs: Block, hadamard_ptr: Pointer) -> Block:
-    return tl.dot(runs.to(hadamard_ptr.dtype.element_ty), tl.load(hadamard_ptr + run_columns(0, 64)))
+    if hadamard_ptr is not None:
+        runs = tl.dot(runs.to(hadamard_ptr.dtype.element_ty), tl.load(hadamard_ptr + run_columns(0, 64)))
+    return runs.to(tl.float32)
 
 
 @jit
@@ -134,6 +147,7 @@ def store_codes(codes_ptr: Pointer, rotated: Block, scale: Block, mask: Block) -
 @jit
 def _cast_kernel(
     source_ptr: Pointer,
+    source_stride: Index,
     codes_ptr: Pointer,
     scales_ptr: Pointer,
     kept_ptr: Pointer,
@@ -146,13 +160,14 @@ def _cast_kernel(
     TILES: tl.constexpr,
 ) -> None:
     m, padded = tl.program_id(0).to(tl.int64), tl.cdiv(K, 64) * 64
+    row_ptr = source_ptr + m * source_stride
     if kept_ptr is not None:  # read now and stored last, so that the row's own loads need not wait
-        kept = READ(source_ptr, m, tl.load(channels_ptr + tl.arange(0, 16)), K)
+        kept = READ(row_ptr, tl.load(channels_ptr + tl.arange(0, 16)), K)
 
     peak = 0
     for tile in tl.static_range(TILES):
         k = run_columns(tile * RUNS * 64, RUNS)
-        rotated = rotate(without_kept(READ(source_ptr, m, k, K), is_kept_ptr, k, K), hadamard_ptr)
+        rotated = rotate(without_kept(READ(row_ptr, k, K), is_kept_ptr, k, K), hadamard_ptr)
         peak = tl.maximum(peak, peak_bits(rotated))
     scale = scale_of(peak, codes_ptr)
     tl.store(scales_ptr + m, scale)
@@ -160,15 +175,15 @@ def _cast_kernel(
 
     for tile in tl.static_range(TILES - 1):  # only the last tile is still in registers
         k = run_columns(tile * RUNS * 64, RUNS)
-        rotated = rotate(without_kept(READ(source_ptr, m, k, K), is_kept_ptr, k, K), hadamard_ptr)
+        rotated = rotate(without_kept(READ(row_ptr, k, K), is_kept_ptr, k, K), hadamard_ptr)
         store_codes(codes_ptr + m * padded + k, rotated, scale, k < padded)
     if kept_ptr is not None:
         tl.store(kept_ptr + m * 16 + tl.arange(0, 16), kept)
 
 
 @jit
-def _read_row(x_ptr: Pointer, m: Index, k: Block, K: Index) -> Block:
-    return tl.load(x_ptr + m * K + k, mask=k < K, other=0.0)
+def _read_row(row_ptr: Pointer, k: Block, K: Index) -> Block:
+    return tl.load(row_ptr + k, mask=k < K, other=0.0)
 
 
 def row_tiling(width: int) -> dict[str, Any]:
@@ -176,18 +191,19 @@ def row_tiling(width: int) -> dict[str, Any]:
     return {"RUNS": runs, "num_warps": 4 if runs <= 64 else 8}
 
 
-def cast_rows(source: Tensor, read: Any, width: int, scheme: Scheme) -> Rotated:
-    """Cast rows that are never stored: the `@jit` function `read(source_ptr, m, k, K)` gives row `m` at columns `k`,
-    and zeros past `K`."""
+def cast_rows(source: Tensor, read: Any, width: int, scheme: Scheme, rotates: bool = True) -> Rotated:
+    """Cast rows that are never stored: the `@jit` function `read(row_ptr, k, K)` makes columns `k` from a row of
+    `source`, and zeros past `K`."""
     out, tiling = Rotated.empty(source, width, scheme, source.dtype), row_tiling(width)
-    arguments = (*out.pointers(), hadamard(source.device, source.dtype), width)
+    source, rotation = with_dense_rows(source), hadamard(source.device, source.dtype) if rotates else None
+    arguments = (source, source.stride(0), *out.pointers(), rotation, width)
     tiles = ceil_div(width, tiling["RUNS"] * ORDER)
-    launch(_cast_kernel, (len(source),), source.contiguous(), *arguments, READ=read, TILES=tiles, **tiling)
+    launch(_cast_kernel, (len(source),), *arguments, READ=read, TILES=tiles, **tiling)
     return out
 
 
-def cast_triton(x: Tensor, scheme: Scheme) -> Rotated:
-    return cast_rows(x, _read_row, x.shape[1], scheme)
+def cast_triton(x: Tensor, scheme: Scheme, rotates: bool = True) -> Rotated:
+    return cast_rows(x, _read_row, x.shape[1], scheme, rotates)
 
 
 cast = dispatch(cast_reference, cast_triton)

@@ -20,8 +20,13 @@ _BLOCK_M, _BLOCK_R = 128, 32
 def outer(thin: Tensor, x: Rotated, width: int) -> Tensor:
     out = rotate_reference(_outer_of_codes(thin, x))[:, :width]
     if x.kept is not None and x.scheme.channels is not None:
-        out.index_add_(1, x.scheme.channels, (thin.T @ x.kept).float())
+        out.index_add_(1, x.scheme.channels, dense_outer(thin, x.kept))
     return out
+
+
+def dense_outer(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right` in float32, which only cuBLAS gives without rounding it first."""
+    return torch.mm(left.T, right, out_dtype=torch.float32) if left.is_cuda else (left.T @ right).float()
 
 
 def outer_of_codes_reference(thin: Tensor, x: Rotated) -> Tensor:

@@ -40,8 +40,8 @@ def swiglu_backward_and_cast_reference(grad: Tensor, gate_up: Tensor, scheme: Sc
 
 
 @jit
-def _read_activation(gate_up_ptr: Pointer, m: Index, k: Block, K: Index) -> Block:
-    return activation_at(gate_up_ptr, m, k, K, k < K)
+def _read_activation(row_ptr: Pointer, k: Block, K: Index) -> Block:
+    return activation_at(row_ptr, 0, k, K, k < K)
 
 
 @jit

@@ -103,8 +103,10 @@ def decode_reference(out: Tensor, codes: Codes) -> None:
 
 
 @jit
-def _twice_the_lanes(table_ptr: Pointer, rows: Block) -> Block:
-    return (tl.load(table_ptr + rows)[:, None, :] >> (4 * tl.arange(0, 8))[None, :, None] & 15) - 8
+def _lanes(table_ptr: Pointer, rows: Block) -> Block:
+    nibbles = tl.load(table_ptr + rows)[:, None, :] >> (4 * tl.arange(0, 8))[None, :, None] & 15
+    # The last bit of 2**22 is worth a half, which spares a slow conversion.
+    return (nibbles | 0x4A800000).to(tl.float32, bitcast=True) - (2.0**22 + 4)
 
 
 @jit
@@ -112,9 +114,9 @@ def _e8p12_vectors(table_ptr: Pointer, codes: Block) -> Block:
     """Worked out from 1 KiB: gathering from the whole table would read a cache sector for every code."""
     parity = (0x6996 >> ((codes ^ (codes >> 4)) & 15) & 1)[:, None, :]
     sign_bits = (0x02134657 >> (4 * tl.arange(0, 8)) & 7)[None, :, None]  # SIGN_BITS
-    twice = _twice_the_lanes(table_ptr, codes >> 8 & 255)
-    signed = tl.where((codes[:, None, :] ^ parity) >> sign_bits & 1 == 0, twice, -twice)
-    return signed.to(tl.float32) * 0.5 + tl.where(parity == 0, 0.25, -0.25)
+    signs = (codes[:, None, :] ^ parity) << (31 - sign_bits) & -(2**31)
+    signed = _lanes(table_ptr, codes >> 8 & 255).to(tl.int32, bitcast=True) ^ signs
+    return signed.to(tl.float32, bitcast=True) + tl.where(parity == 0, 0.25, -0.25)
 
 
 @jit
@@ -140,7 +142,7 @@ def _decode_tile(
     if BITS > 2:
         residual = tl.load(tensors[2] + offset, mask=inside, other=0).to(tl.int32)
         if BITS == 3:
-            values += _twice_the_lanes(tensors[3], residual).to(tl.float32) * (0.5 * RESIDUAL_SCALE)
+            values += _lanes(tensors[3], residual) * RESIDUAL_SCALE
         else:
             values += _e8p12_vectors(tensors[1], residual) * RESIDUAL_SCALE
     values = tl.reshape(values, (BLOCK_K, BLOCK_N)) * SCALE

@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain_kernels.eight_bit.cast import Rotated, Scheme, peak_bits, round_rows, scale_of, store_codes
+from qtrain_kernels.eight_bit.cast import Rotated, Scheme, cast_triton, peak_bits, round_rows, scale_of, store_codes
 from qtrain_kernels.runtime import (
     Block,
     Index,
@@ -184,12 +184,7 @@ def _transform_kernel(
         constants = left_ptr, before_ptr, after_ptr
 
     for row in tl.range(tl.program_id(0), M, tl.num_programs(0), num_stages=STAGES):
-        m, peak = tl.cast(row, tl.int64), 0
-        if row_scales_ptr is not None and LINES > BLOCK:  # only one tile fits in registers, so each is made twice
-            for first in range(0, LINES, BLOCK):
-                tile = _transformed_tile(x_ptr + m * x_stride, first, constants, right, VIEW, X_WINDOW)
-                peak = tl.maximum(peak, peak_bits(tile))
-
+        m = tl.cast(row, tl.int64)
         for first in range(0, LINES, BLOCK):
             tile = _transformed_tile(x_ptr + m * x_stride, first, constants, right, VIEW, X_WINDOW)
             column, inside = _columns(first, VIEW, OUT_WINDOW)
@@ -198,28 +193,41 @@ def _transform_kernel(
             if row_scales_ptr is None:
                 tl.store(out_ptr + m * out_stride + column, tile, mask=inside)
             else:
-                scale = scale_of(peak if LINES > BLOCK else peak_bits(tile), out_ptr)
+                scale = scale_of(peak_bits(tile), out_ptr)
                 tl.store(row_scales_ptr + m, scale)
                 store_codes(out_ptr + m * out_stride + column, tile, scale, inside)
+
+
+class _View(NamedTuple):
+    lines: int
+    columns: int
+    tile_lines: int
+    tile_columns: int
+
+
+def _view(x: Tensor, side: Side) -> _View:
+    # Only Hopper's shared memory holds two matrices and a row of 128 by 128. float32 runs without tensor cores.
+    edge = 32 if x.dtype == torch.float32 else 128 if card_of(x.device).has_descriptors else 64
+    columns = min(_squarest_columns(side), edge)
+    lines = side.size // columns
+    tile = [min(max(16, next_power_of_2(size)), edge) for size in (lines, columns)]  # 16 is tl.dot's least
+    return _View(lines, columns, *tile)
 
 
 def _transform_triton(
     x: Tensor, side: Side, out: Tensor, entering: bool, addend: Tensor | None = None, row_scales: Tensor | None = None
 ) -> None:
-    card = card_of(x.device)
-    # Only Hopper's shared memory holds two matrices and a row of 128 by 128. float32 runs without tensor cores.
-    edge = 32 if x.dtype == torch.float32 else 128 if card.has_descriptors else 64
-    columns = min(_squarest_columns(side), edge)
-    lines = side.size // columns
-    tile = [min(max(16, next_power_of_2(size)), edge) for size in (lines, columns)]  # 16 is tl.dot's least
-    is_large = tile[0] * tile[1] > 64 * 64
+    view = _view(x, side)
+    share = max(64 * 64, view.tile_lines * view.tile_columns) / 128**2  # of a processor
+    # Only with three stages does a row arrive during the work on the one before.
+    is_crowded = share == 1 and (addend is not None or view.lines > view.tile_lines)
 
     x, addend = with_dense_rows(x), None if addend is None else with_dense_rows(addend)
     vectors, windows = (side.signs, side.scales), ((side.first, side.width), (0, side.size))
     step = 1 if entering else -1
     launch(
         _transform_kernel,
-        (min(len(x), card.processors * (1 if is_large else 4)),),
+        (min(len(x), int(card_of(x.device).processors / share)),),
         x,
         x.stride(0),
         out,
@@ -227,13 +235,13 @@ def _transform_triton(
         addend,
         0 if addend is None else addend.expand_as(out).stride(0),
         row_scales,
-        *_halves(side, columns, entering, x.dtype),
+        *_halves(side, view.columns, entering, x.dtype),
         *vectors[::step],
         len(x),
-        (lines, columns, *tile),
+        tuple(view),
         *windows[::step],
-        STAGES=2 if is_large else 3,
-        num_warps=8 if is_large else 4,
+        STAGES=2 if is_crowded else 3,
+        num_warps=8 if share >= 0.5 else 4,
         num_stages=2,
     )
 
@@ -244,6 +252,8 @@ def enter_triton(x: Tensor, side: Side) -> Tensor:
 
 
 def enter_and_cast_triton(x: Tensor, side: Side, codes: torch.dtype) -> Rotated:
+    if (view := _view(x, side)).lines > view.tile_lines:  # the row's peak is known only after its last tile
+        return cast_triton(enter_triton(x, side), Scheme(codes), rotates=False)
     out = Rotated.empty(x, side.size, Scheme(codes), x.dtype)
     out.codes[:, side.size :].zero_()
     _transform_triton(x, side, out.codes, entering=True, row_scales=out.scales)
