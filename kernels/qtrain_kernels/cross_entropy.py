@@ -55,8 +55,8 @@ def _cross_entropy_kernel(
     loss = tl.where((target >= 0) & (target < N), log_total - (picked - largest), float("nan"))
     tl.store(losses_ptr + m, tl.where(target == IGNORED, 0.0, loss))
 
-    for first_n in range(0, N, BLOCK_N):  # from the end, which the cache still holds
-        n = (N - 1) // BLOCK_N * BLOCK_N - first_n + tl.arange(0, BLOCK_N)
+    for first_n in range(0, N, BLOCK_N):
+        n = first_n + tl.arange(0, BLOCK_N)
         logits = tl.load(logits_ptr + n, mask=n < N, other=0.0).to(tl.float32)
         grad = tl.exp(logits - largest - log_total) - tl.where(n == target, 1.0, 0.0)
         tl.store(logits_ptr + n, tl.where(target == IGNORED, 0.0, grad), mask=n < N)

@@ -85,8 +85,9 @@ def call_every_8_bit_launcher(dtype, codes):
     cast.cast_triton(wide, plain)
 
     tall, short, thin = (cast.Rotated.empty(torch.empty(rows), 128, keeping, dtype) for rows in (8192, 512, 32))
-    factor = torch.zeros(8192, 48, dtype=dtype)
-    gemm.multiply_triton(tall, tall, dtype, (factor, factor), factor[:, 0])
+    for rank in (96, 48):  # fetched in steps, and the most that is fetched at once
+        factor = torch.zeros(8192, rank, dtype=dtype)
+        gemm.multiply_triton(tall, tall, dtype, (factor, factor), factor[:, 0])
     gemm.multiply_triton(short, short, dtype, (factor[:512], factor[:512]))
     for rows in (tall, short):
         gemm.multiply_triton(rows, thin, dtype)

@@ -49,18 +49,15 @@ def _load_codes(
 
 
 @jit
-def _add_product(
-    out: Block, term: Pointer, m: Block, n: Block, M: Index, N: Index, RANK: tl.constexpr, BLOCK_R: tl.constexpr
-) -> Block:
+def _load_factors(
+    term: Pointer, m: Block, n: Block, M: Index, N: Index, first_r: Index, RANK: tl.constexpr, BLOCK_R: tl.constexpr
+) -> tuple[Block, Block]:
     left_ptr, left_stride_m, left_stride_r, right_ptr, right_stride_n, right_stride_r = term
-    for first_r in tl.static_range(0, RANK, BLOCK_R):
-        r = first_r + tl.arange(0, BLOCK_R)
-        left_offset = m[:, None] * left_stride_m + r[None, :] * left_stride_r
-        right_offset = n[None, :] * right_stride_n + r[:, None] * right_stride_r
-        left = tl.load(left_ptr + left_offset, mask=(m[:, None] < M) & (r[None, :] < RANK), other=0.0)
-        right = tl.load(right_ptr + right_offset, mask=(n[None, :] < N) & (r[:, None] < RANK), other=0.0)
-        out = tl.dot(left, right, out, input_precision="ieee")
-    return out
+    r = first_r + tl.arange(0, BLOCK_R)
+    left_offset = m[:, None] * left_stride_m + r[None, :] * left_stride_r
+    right_offset = n[None, :] * right_stride_n + r[:, None] * right_stride_r
+    left = tl.load(left_ptr + left_offset, mask=(m[:, None] < M) & (r[None, :] < RANK), other=0.0)
+    return left, tl.load(right_ptr + right_offset, mask=(n[None, :] < N) & (r[:, None] < RANK), other=0.0)
 
 
 @jit
@@ -78,35 +75,44 @@ def _multiply_kernel(
     N: Index,
     K: Index,
     RANK: tl.constexpr,
+    EARLY_RANK: tl.constexpr,
     IS_INT8: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    BLOCK_R: tl.constexpr,
     IS_PERSISTENT: tl.constexpr,
 ) -> None:
-    tiles_m, tiles_n = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    tiles_m, tiles_n, steps = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), tl.cdiv(K, BLOCK_K)
+    tl.assume(steps > 0)  # or a second loop is built for no steps, whose buffers overflow shared memory at high ranks
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=IS_PERSISTENT):
         # Tiles go down a band of rows before they go across, so those that run together share operands in the cache.
         tile_m, tile_n = tl.swizzle2d(tile // tiles_n, tile % tiles_n, tiles_m, tiles_n, 8)
         first_m, first_n = tile_m * BLOCK_M, tile_n * BLOCK_N
 
         sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if IS_INT8 else tl.float32)
-        for step in range(tl.cdiv(K, BLOCK_K)):
+        for step in range(steps):
             x = _load_codes(x_codes, first_m, step * BLOCK_K, M, K, BLOCK_M, BLOCK_K, DESCRIPTORS)
             w = _load_codes(w_codes, first_n, step * BLOCK_K, N, K, BLOCK_N, BLOCK_K, DESCRIPTORS)
             sums = tl.dot(x, tl.trans(w), sums, out_dtype=sums.dtype)
 
         m, n = first_m + tl.arange(0, BLOCK_M), first_n + tl.arange(0, BLOCK_N)
+        # The tensor cores idle from here on, so as much as fits is fetched at once and waited for once.
+        early: Block = ()
+        if kept is not None:
+            early += (_load_factors(kept, m, n, M, N, 0, 16, 16),)
+        for first_r in tl.static_range(0, EARLY_RANK, 16):
+            early += (_load_factors(low_rank, m, n, M, N, first_r, RANK, 16),)
+
         out = sums.to(tl.float32) * tl.load(x_scales_ptr + m, mask=m < M, other=0.0)[:, None]
         out *= tl.load(w_scales_ptr + n, mask=n < N, other=0.0)[None, :]
         if bias_ptr is not None:
             out += tl.load(bias_ptr + n, mask=n < N, other=0.0).to(tl.float32)[None, :]
-        if kept is not None:
-            out = _add_product(out, kept, m, n, M, N, 16, 16)
-        if low_rank is not None:
-            out = _add_product(out, low_rank, m, n, M, N, RANK, BLOCK_R)
+        for index in tl.static_range(len(early)):
+            out = tl.dot(early[index][0], early[index][1], out, input_precision="ieee")
+        for first_r in tl.static_range(EARLY_RANK, RANK, 32):
+            left, right = _load_factors(low_rank, m, n, M, N, first_r, RANK, 32)
+            out = tl.dot(left, right, out, input_precision="ieee")
 
         if out_descriptor is not None:
             # In halves, since a whole tile would not fit in shared memory beside the operands.
@@ -181,12 +187,12 @@ def multiply_triton(
         N,
         K,
         RANK=rank,
+        EARLY_RANK=rank if rank <= 48 else 0,
         IS_INT8=x.codes.dtype == torch.int8,
         DESCRIPTORS=descriptors,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
-        BLOCK_R=16 if rank <= 48 else 32,  # wider steps spill registers
         IS_PERSISTENT=tiling.is_persistent,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,

@@ -220,7 +220,7 @@ def _transform_triton(
     view = _view(x, side)
     share = max(64 * 64, view.tile_lines * view.tile_columns) / 128**2  # of a processor
     # Only with three stages does a row arrive during the work on the one before.
-    is_crowded = share == 1 and (addend is not None or view.lines > view.tile_lines)
+    is_crowded = share >= 0.5 and (addend is not None or view.lines > view.tile_lines)
 
     x, addend = with_dense_rows(x), None if addend is None else with_dense_rows(addend)
     vectors, windows = (side.signs, side.scales), ((side.first, side.width), (0, side.size))

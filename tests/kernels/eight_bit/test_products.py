@@ -11,7 +11,15 @@ from support.eight_bit import FP8, MODES, restore, scheme_for, skip_unless_it_ru
 
 @pytest.mark.parametrize(("dtype", "codes"), MODES, ids=str)
 @pytest.mark.parametrize(
-    ("M", "N", "K", "rank"), [(1, 5, 24, 0), (130, 32, 600, 0), (129, 257, 200, 3), (300, 520, 64, 80)]
+    ("M", "N", "K", "rank"),
+    [
+        (1, 5, 24, 0),
+        (130, 32, 600, 0),
+        (129, 257, 200, 3),
+        (300, 520, 64, 80),
+        (260, 260, 200, 48),
+        (260, 260, 200, 192),
+    ],
 )
 @pytest.mark.parametrize("descriptors", [False, True])
 def test_multiply(dtype, codes, M, N, K, rank, descriptors, any_device, monkeypatch):
