@@ -30,12 +30,15 @@ def packed_weight(bits: int, group_size: int, act_order: bool) -> grouped_int.Gr
     return grouped_int.GroupedCodes(words, normal(*zeros.shape).half(), zeros, groups, bits, group_size)
 
 
-def decode_case(bits: int, group_size: int, act_order: bool) -> Case:
+def decode_case(bits: int, group_size: int, act_order: bool, backward: bool = False) -> Case:
+    def scratch() -> Tensor:
+        return normal(INTERMEDIATE, HIDDEN).T if backward else normal(HIDDEN, INTERMEDIATE)
+
     return Case(
-        f"decode {bits}-bit, groups of {group_size}{', act-order' * act_order}",
+        f"decode {bits}-bit, groups of {group_size}{', act-order' * act_order}{', for backward' * backward}",
         grouped_int.decode_triton,
         grouped_int.decode_reference,
-        lambda: (normal(HIDDEN, INTERMEDIATE), packed_weight(bits, group_size, act_order)),
+        lambda: (scratch(), packed_weight(bits, group_size, act_order)),
     )
 
 
@@ -59,7 +62,7 @@ def decode_to_codes_case(scheme: cast.Scheme, backward: bool) -> Case:
 
 
 def cases_in_16_bits() -> Iterator[Case]:
-    four_bit = itertools.product([4], [128, 32], [False, True])
+    four_bit = itertools.product([4], [128, 32], [False, True], [False, True])
     yield from itertools.starmap(decode_case, [*four_bit, (2, 64, False), (3, 128, False), (8, 128, False)])
 
     heads, table = partial(normal, 4, 2048, 32, 128), partial(normal, 1, 2048, 128)

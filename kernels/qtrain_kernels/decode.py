@@ -20,8 +20,7 @@ class TileDecoder(NamedTuple):
     function: Any
     tensors: tuple[Tensor, ...]
     options: tuple[float, ...]
-    block_k: int
-    block_n: int
+    block: tuple[int, int]  # across the result's dense axis, and along it
     num_warps: int
 
 
@@ -37,10 +36,11 @@ def _decode_kernel(
     OPTIONS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    ALONG_K: tl.constexpr,
 ) -> None:
-    tiles_n = tl.cdiv(N, BLOCK_N)
-    first_k = tl.program_id(0) // tiles_n * BLOCK_K
-    first_n = tl.program_id(0) % tiles_n * BLOCK_N
+    index, tiles_k, tiles_n = tl.program_id(0), tl.cdiv(K, BLOCK_K), tl.cdiv(N, BLOCK_N)
+    first_k = (index % tiles_k if ALONG_K else index // tiles_n) * BLOCK_K
+    first_n = (index // tiles_k if ALONG_K else index % tiles_n) * BLOCK_N
     tile = DECODE_TILE(tensors, first_k, first_n, K, N, OPTIONS, BLOCK_K, BLOCK_N)
 
     k = first_k + tl.arange(0, BLOCK_K)[:, None]
@@ -50,10 +50,12 @@ def _decode_kernel(
 
 def decode_tiles(out: Tensor, decoder: TileDecoder) -> None:
     """Fill `out`, `[K, N]` with any strides, with the transposed weight."""
-    K, N = out.shape
+    (K, N), along_k = out.shape, out.stride(0) < out.stride(1)
+    # Most of the bytes are written, so tiles lie along `out`'s dense axis, and follow each other along it.
+    block_k, block_n = decoder.block[::-1] if along_k else decoder.block
     launch(
         _decode_kernel,
-        (ceil_div(K, decoder.block_k) * ceil_div(N, decoder.block_n),),
+        (ceil_div(K, block_k) * ceil_div(N, block_n),),
         out,
         *out.stride(),
         decoder.tensors,
@@ -61,7 +63,8 @@ def decode_tiles(out: Tensor, decoder: TileDecoder) -> None:
         N,
         DECODE_TILE=decoder.function,
         OPTIONS=decoder.options,
-        BLOCK_K=decoder.block_k,
-        BLOCK_N=decoder.block_n,
+        BLOCK_K=block_k,
+        BLOCK_N=block_n,
+        ALONG_K=along_k,
         num_warps=decoder.num_warps,
     )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.decode import TileDecoder
+from qtrain_kernels.runtime import uses_triton
 
 
 @dataclass(frozen=True)
@@ -60,17 +61,42 @@ class Weight(NamedTuple):
     tensors: Sequence[Tensor]
 
 
-def decode_transposed(weights: Sequence[Weight], dtype: torch.dtype, margins: tuple[int, int] = (0, 0)) -> Tensor:
+def decode_transposed(weights: Sequence[Weight], dtype: torch.dtype, spare_rows: int = 0) -> Tensor:
     """Weights that share an input, side by side as one `[in, total out]` matrix. Use it and let it go.
 
-    `margins` is how many rows to leave below them and columns after them, for the caller to fill.
+    Any `spare_rows` come below them, for the caller to fill.
     """
-    if not any(margins) and all(isinstance(weight.format, Dense) for weight in weights):
+    if not spare_rows and are_dense(weights):
         dense = [weight.tensors[0].to(dtype) for weight in weights]
         return (dense[0] if len(dense) == 1 else torch.cat(dense)).T
 
-    rows, widths = weights[0].format.in_features, [weight.format.out_features for weight in weights]
-    out = weights[0].tensors[0].new_empty(rows + margins[0], sum(widths) + margins[1], dtype=dtype)
-    for weight, columns in zip(weights, out[:rows, : sum(widths)].split(widths, dim=1), strict=True):
-        weight.format.decode_into(columns, weight.tensors)
+    (N, K), like = _joint_shape(weights), weights[0].tensors[0]
+    _decode_side_by_side((out := like.new_empty(K + spare_rows, N, dtype=dtype))[:K], weights)
     return out
+
+
+def decode_stacked(weights: Sequence[Weight], dtype: torch.dtype, spare_rows: int = 0) -> Tensor:
+    """The same for the backward product: one above another, as `[total out, in]`."""
+    if not spare_rows and are_dense(weights):
+        return decode_transposed(weights, dtype).T
+
+    (N, K), like = _joint_shape(weights), weights[0].tensors[0]
+    out = like.new_empty(N + spare_rows, K, dtype=dtype)
+    # cuBLAS is faster with dense rows, which cost the kernels little and the references a slow transposing copy.
+    out = out if uses_triton(out.device) else out.view(K, -1).T
+    _decode_side_by_side(out[:N].T, weights)
+    return out
+
+
+def are_dense(weights: Sequence[Weight]) -> bool:
+    return all(isinstance(weight.format, Dense) for weight in weights)
+
+
+def _joint_shape(weights: Sequence[Weight]) -> tuple[int, int]:
+    return sum(weight.format.out_features for weight in weights), weights[0].format.in_features
+
+
+def _decode_side_by_side(out: Tensor, weights: Sequence[Weight]) -> None:
+    widths = [weight.format.out_features for weight in weights]
+    for weight, columns in zip(weights, out.split(widths, dim=1), strict=True):
+        weight.format.decode_into(columns, weight.tensors)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain.formats.base import Dense, Weight, decode_transposed
+from qtrain.formats.base import Weight, are_dense, decode_stacked, decode_transposed
 from qtrain.formats.quip import Quip
 from qtrain.fused.branch import beside
 from qtrain.fused.group import Group
@@ -22,26 +22,45 @@ _MOST_TOKENS_BESIDE = 2048
 
 
 class Decoded(NamedTuple):
-    """One product, with the weights decoded side by side. `transposed` may have a margin along the summed axis."""
+    """One product with all the weights, decoded as its right operand. Rows below theirs are for LoRA's factor."""
 
-    transposed: Callable[[], Tensor]
+    decode: Callable[[], Tensor]
 
-    def forward(self, x: Tensor, low_rank: LowRank | None, bias: Tensor | None) -> Tensor:
-        return _multiply(x, self.transposed(), low_rank, bias)
+    def multiply(self, x: Tensor, low_rank: LowRank | None = None, bias: Tensor | None = None) -> Tensor:
+        right, K = self.decode(), x.shape[1]
+        if low_rank is None:
+            return F.linear(x, right[:K].T, bias)
+        if (wide := _widened_to_match(x, right)) is None:
+            return F.linear(*low_rank, bias).addmm_(x, right[:K])
+        pad_into(wide[:, K:], low_rank[0])
+        pad_into(right[K:].T, low_rank[1])
+        return F.linear(wide, right.T, bias)
 
-    def backward(self, grad: Tensor, low_rank: LowRank | None = None) -> Tensor:
-        return _multiply(grad, self.transposed().T, low_rank, None)
+
+class Chained(NamedTuple):
+    """A product for each stored matrix, between transforms of its own."""
+
+    chain: Callable[..., Tensor]  # forward or backward
+    weights: Sequence[Weight]
+    codes: torch.dtype | None
+
+    def multiply(self, x: Tensor, low_rank: LowRank | None = None, bias: Tensor | None = None) -> Tensor:
+        return self.chain(x, self.weights, bias if low_rank is None else F.linear(*low_rank, bias), self.codes)
 
 
-def _multiply(x: Tensor, right: Tensor, low_rank: LowRank | None, bias: Tensor | None) -> Tensor:
-    K = x.shape[1]
-    if low_rank is None:
-        return F.linear(x, right[:K].T, bias)
-    if (wide := _widened_to_match(x, right)) is None:
-        return F.linear(*low_rank, bias).addmm_(x, right[:K])
-    pad_into(wide[:, K:], low_rank[0])
-    pad_into(right[K:].T, low_rank[1])
-    return F.linear(wide, right.T, bias)
+def start_product(
+    group: Group, stored: Sequence[Tensor], like: Tensor, codes: torch.dtype | None, is_forward: bool
+) -> Decoded | Chained:
+    """Call it before LoRA's small products, which the decode may then run beside."""
+    weights = group.weights(stored)
+    if any(isinstance(form, Quip) for form in group.formats):
+        return Chained(chain_forward if is_forward else chain_backward, weights, codes)
+
+    summed, spare_rows = group.formats[0].in_features if is_forward else group.out_features, 0
+    if group.terms and not are_dense(weights):  # which are used where they lie
+        spare_rows = group.rank + -(summed + group.rank) % 64  # cuBLAS is 5% slower on a ragged sum
+    decode = partial(decode_transposed if is_forward else decode_stacked, weights, like.dtype, spare_rows)
+    return Decoded(beside(like.device, decode) if len(like) <= _MOST_TOKENS_BESIDE else decode)
 
 
 def _widened_to_match(x: Tensor, right: Tensor) -> Tensor | None:
@@ -51,35 +70,3 @@ def _widened_to_match(x: Tensor, right: Tensor) -> Tensor | None:
         return None
     wide = widened(x, len(right))
     return F.pad(x, (0, len(right) - K)) if wide is None and right.shape[1] > K else wide
-
-
-class Chained(NamedTuple):
-    """A product for each stored matrix, between transforms of its own."""
-
-    weights: Sequence[Weight]
-    codes: torch.dtype | None
-
-    def forward(self, x: Tensor, low_rank: LowRank | None, bias: Tensor | None) -> Tensor:
-        return chain_forward(x, self.weights, bias if low_rank is None else F.linear(*low_rank, bias), self.codes)
-
-    def backward(self, grad: Tensor, low_rank: LowRank | None = None) -> Tensor:
-        return chain_backward(grad, self.weights, None if low_rank is None else F.linear(*low_rank), self.codes)
-
-
-def start_product(
-    group: Group, stored: Sequence[Tensor], like: Tensor, codes: torch.dtype | None, is_forward: bool
-) -> Decoded | Chained:
-    """Call it before LoRA's small products, which the decode may then run beside."""
-    if any(isinstance(form, Quip) for form in group.formats):
-        return Chained(group.weights(stored), codes)
-    K, N = group.formats[0].in_features, group.out_features
-    margins = (_margin(group, K), 0) if is_forward else (0, _margin(group, N))
-    decode = partial(decode_transposed, group.weights(stored), like.dtype, margins)
-    return Decoded(beside(like.device, decode) if len(like) <= _MOST_TOKENS_BESIDE else decode)
-
-
-def _margin(group: Group, summed: int) -> int:
-    """For LoRA's factor. Dense weights get none, since they need no decoding into scratch memory."""
-    if not group.terms or all(isinstance(form, Dense) for form in group.formats):
-        return 0
-    return group.rank + -(summed + group.rank) % 64  # cuBLAS is 5% slower on a ragged sum

@@ -96,9 +96,9 @@ class _Product(NamedTuple):
         weight = self._start_weight(stored, Scheme(self.codes), backward=True) if x_needs_grad else None
         lora, grad_factors, grad_x = StackedLora(group.terms, A, B, seeds), [], None
         if group.terms:
-            grad_down = lora.grad_down(grad)
+            grad_down, grad_Bs = lora.grad_down_and_Bs(down, grad)
             grad_A = lora.grad_A(Rotated(codes, scales, kept, scheme) if x is None else x, grad_down)
-            grad_factors = lora.grad_factors(grad_A, lora.grad_Bs(down, grad))
+            grad_factors = lora.grad_factors(grad_A, grad_Bs)
 
         if weight is not None:
             rotated = grad if isinstance(grad, Rotated) else cast(grad, Scheme(self.codes))

@@ -26,7 +26,7 @@ LARGE_GRADIENT_BYTES = 2**27  # below this, adding up the kernel's parts costs w
 
 
 class Base(Protocol):
-    def backward(self, grad: Tensor, low_rank: LowRank | None = None) -> Tensor:
+    def multiply(self, grad: Tensor, low_rank: LowRank | None = None, /) -> Tensor:
         """`grad @ W + left @ right.T`."""
 
 
@@ -71,8 +71,8 @@ class StackedLora(NamedTuple):
     def grad_x(self, grad_down: Tensor, grad: Tensor, base: Base) -> Tensor:
         """The whole gradient of the input: LoRA's part plus the base's."""
         if self.seeds is None:
-            return base.backward(grad, (grad_down, self.A.T))
-        return self.add_masked_grad_x(base.backward(grad), grad_down)
+            return base.multiply(grad, (grad_down, self.A.T))
+        return self.add_masked_grad_x(base.multiply(grad), grad_down)
 
     def add_masked_grad_x(self, grad_x: Tensor, grad_down: Tensor) -> Tensor:
         for ranks, mask in self._masks():
@@ -90,9 +90,10 @@ class StackedLora(NamedTuple):
         blocks = [(grad_B[term.outputs, term.ranks], term.scale) for term in self.terms]
         return [torch.mul(block, scale, out=block.new_empty(block.shape)) for block, scale in blocks]  # contiguous
 
-    def grad_down_and_Bs(self, down: Tensor, grad: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def grad_down_and_Bs(self, down: Tensor, grad: Operand) -> tuple[Tensor, list[Tensor]]:
         """A gradient too large for the cache is read once for both."""
-        if grad.nbytes < LARGE_GRADIENT_BYTES or any(len(self.A[term.ranks]) > HIGHEST_RANK for term in self.terms):
+        is_thin = all(len(self.A[term.ranks]) <= HIGHEST_RANK for term in self.terms)
+        if isinstance(grad, Rotated) or grad.nbytes < LARGE_GRADIENT_BYTES or not is_thin:
             return self.grad_down(grad), self.grad_Bs(down, grad)
         grad_down, grad_Bs = torch.empty_like(down), []
         for outputs, ranks, scale, _ in self.terms:

@@ -70,7 +70,7 @@ class _Projection(torch.autograd.Function):
 
         if base is None:
             return x.new_zeros(()).expand(len(x), group.out_features)
-        return base.forward(x, (down, lora.B) if group.terms else None, bias)
+        return base.multiply(x, (down, lora.B) if group.terms else None, bias)
 
     @staticmethod
     @once_differentiable
@@ -88,13 +88,13 @@ class _Projection(torch.autograd.Function):
             elif not ctx.gated:
                 grad_A, grad_source = lora.grad_A(source, grad_down), lora.grad_x(grad_down, grad, base)
             elif _fits_in_swiglu(group):
-                grad_source, grad_A = swiglu_and_down_backward(base.backward(grad), grad_down, source, A)
+                grad_source, grad_A = swiglu_and_down_backward(base.multiply(grad), grad_down, source, A)
             else:
                 grad_source, x = swiglu_backward(lora.grad_x(grad_down, grad, base), source)
                 grad_A = lora.grad_A(x, grad_down)
             grad_factors = lora.grad_factors(grad_A, grad_Bs)
         elif base is not None:
-            grad_x = base.backward(grad)
+            grad_x = base.multiply(grad)
             grad_source = swiglu_backward(grad_x, source)[0] if ctx.gated else grad_x
 
         grad_bias = grad.sum(0) if bias_needs_grad else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from qtrain.formats.base import Weight, decode_transposed
+from qtrain.formats.base import Weight, decode_stacked, decode_transposed
 from qtrain.formats.quip import Quip, join_parts
 from qtrain_kernels.eight_bit.cast import Rotated, Scheme
 from qtrain_kernels.eight_bit.gemm import multiply
@@ -48,8 +48,7 @@ def _product(
     x: Tensor, weight: Weight, out: Tensor, addend: Tensor | None, eight_bits: torch.dtype | None, backward: bool
 ) -> None:
     if not isinstance(weight.format, Quip):  # a member of the group that was left dense
-        transposed = decode_transposed([weight], x.dtype)
-        right = transposed.T if backward else transposed
+        right = (decode_stacked if backward else decode_transposed)([weight], x.dtype)
         out.copy_(x @ right if addend is None else torch.addmm(addend, x, right))
         return
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtrain.formats.base import Weight, decode_transposed, format_from_spec
+from qtrain.formats.base import Weight, decode_stacked, decode_transposed, format_from_spec
 from qtrain.formats.quip import Quip
 from qtrain.layers.chain import chain_backward, chain_forward
 
@@ -25,8 +25,7 @@ def decode_and_multiply(x: Tensor, bias: Tensor | None, tensors: Sequence[Tensor
     weights = [Weight(format_from_spec(spec), tensors)]
     if isinstance(weights[0].format, Quip):
         return chain_backward(x, weights) if backward else chain_forward(x, weights, bias)
-    transposed = decode_transposed(weights, x.dtype)
-    right = transposed.T if backward else transposed
+    right = (decode_stacked if backward else decode_transposed)(weights, x.dtype)
     out = x.new_empty(len(x), right.shape[1])  # with `out=`, autocast leaves the dtype alone
     return torch.mm(x, right, out=out) if bias is None else torch.addmm(bias, x, right, out=out)
 

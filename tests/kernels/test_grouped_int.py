@@ -18,11 +18,11 @@ def stored(weight, group_size, act_order, device):
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("act_order", [False, True])
 @pytest.mark.parametrize(("inputs", "outputs", "group_size"), SHAPES)
-def test_decodes_exactly(bits, act_order, inputs, outputs, group_size, any_device):
-    weight = Gptq.random(outputs, inputs, bits, group_size, act_order)
-    out = torch.full((inputs, outputs), torch.nan, device=any_device)
-    decode(out, stored(weight, group_size, act_order, any_device))
-    assert torch.equal(out.T.cpu(), weight.dense())
+def test_decodes_exactly_along_either_axis(bits, act_order, inputs, outputs, group_size, any_device):
+    weight, nan = Gptq.random(outputs, inputs, bits, group_size, act_order), torch.tensor(torch.nan, device=any_device)
+    for out in (nan.repeat(inputs, outputs), nan.repeat(outputs, inputs).T):
+        decode(out, stored(weight, group_size, act_order, any_device))
+        assert torch.equal(out.T.cpu(), weight.dense())
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -87,7 +87,7 @@ def _multiply_kernel(
     tl.assume(steps > 0)  # or a second loop is built for no steps, whose buffers overflow shared memory at high ranks
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=IS_PERSISTENT):
         # Tiles go down a band of rows before they go across, so those that run together share operands in the cache.
-        tile_m, tile_n = tl.swizzle2d(tile // tiles_n, tile % tiles_n, tiles_m, tiles_n, 8)
+        tile_m, tile_n = tl.swizzle2d(tile // tiles_n, tile % tiles_n, tiles_m, tiles_n, 16)
         first_m, first_n = tile_m * BLOCK_M, tile_n * BLOCK_N
 
         sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if IS_INT8 else tl.float32)
