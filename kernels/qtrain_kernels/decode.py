@@ -20,7 +20,8 @@ class TileDecoder(NamedTuple):
     function: Any
     tensors: tuple[Tensor, ...]
     options: tuple[float, ...]
-    block: tuple[int, int]  # across the result's dense axis, and along it
+    block_k: int
+    block_n: int
     num_warps: int
 
 
@@ -50,12 +51,10 @@ def _decode_kernel(
 
 def decode_tiles(out: Tensor, decoder: TileDecoder) -> None:
     """Fill `out`, `[K, N]` with any strides, with the transposed weight."""
-    (K, N), along_k = out.shape, out.stride(0) < out.stride(1)
-    # Most of the bytes are written, so tiles lie along `out`'s dense axis, and follow each other along it.
-    block_k, block_n = decoder.block[::-1] if along_k else decoder.block
+    K, N = out.shape
     launch(
         _decode_kernel,
-        (ceil_div(K, block_k) * ceil_div(N, block_n),),
+        (ceil_div(K, decoder.block_k) * ceil_div(N, decoder.block_n),),
         out,
         *out.stride(),
         decoder.tensors,
@@ -63,8 +62,8 @@ def decode_tiles(out: Tensor, decoder: TileDecoder) -> None:
         N,
         DECODE_TILE=decoder.function,
         OPTIONS=decoder.options,
-        BLOCK_K=block_k,
-        BLOCK_N=block_n,
-        ALONG_K=along_k,
+        BLOCK_K=decoder.block_k,
+        BLOCK_N=decoder.block_n,
+        ALONG_K=out.stride(0) < out.stride(1),  # most of the bytes are written, so tiles follow `out`'s dense axis
         num_warps=decoder.num_warps,
     )

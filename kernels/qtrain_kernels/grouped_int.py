@@ -99,10 +99,10 @@ def _decode_tile(
 def tile_decoder(weight: GroupedCodes) -> TileDecoder:
     tensors, options = (weight.words, weight.scales, weight.zeros), (weight.bits, weight.group_size)
     # Of 18 shapes tried on an H100, this was within 1% of the best both with and without act-order.
-    block, num_warps = (32, 128), 4
+    shape = {"block_k": 32, "block_n": 128, "num_warps": 4}
     if weight.groups is None:
-        return TileDecoder(_decode_tile, tensors, options, block, num_warps)
-    return TileDecoder(_decode_tile, (*tensors, weight.groups), (weight.bits, 0), block, num_warps)
+        return TileDecoder(_decode_tile, tensors, options, **shape)
+    return TileDecoder(_decode_tile, (*tensors, weight.groups), (weight.bits, 0), **shape)
 
 
 def decode_triton(out: Tensor, weight: GroupedCodes) -> None:

@@ -157,7 +157,7 @@ def tile_decoder(codes: Codes, to_integers: bool = False) -> TileDecoder:
     if codes.residual is not None:
         tensors = (*tensors, codes.residual, known.packed_e81b)
     options = (codes.bits, codes.residual_scale, codes.scale, to_integers)
-    return TileDecoder(_decode_tile, tensors, options, block=(64, 128), num_warps=4)
+    return TileDecoder(_decode_tile, tensors, options, block_k=128, block_n=64, num_warps=4)
 
 
 def decode_triton(out: Tensor, codes: Codes) -> None:
