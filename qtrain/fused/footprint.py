@@ -42,14 +42,15 @@ class Footprint:
             for heads in (config.num_attention_heads, config.num_key_value_heads)
         )
 
-        norm_saved = 2 * hidden + MARGIN * size * (policy_of(model).compute == "exact")
+        norms_write_codes = policy_of(model).compute != "exact" and not is_chained(layer.mlp.gate_proj)
+        norm_saved = 2 * hidden + (0 if norms_write_codes else MARGIN * size)
         attention_saved = norm_saved + 2 * q + 2 * kv + (q + kv) * hasattr(layer.self_attn, "q_norm")
         mlp_saved = norm_saved + 2 * inner
         mlp_scratch, decoded_together = 3 * inner + hidden, 2
         if is_chained(gate := layer.mlp.gate_proj):
             decoded_together = 1 + (base_of(gate).W_q is getattr(base_of(layer.mlp.up_proj), "W_q", None))
             mlp_scratch += hidden + decoded_together * inner  # one matrix's rows, between their two transforms
-        elif policy_of(model).compute != "exact":
+        elif norms_write_codes:
             mlp_saved += inner // 2  # the activation's codes
         factor = 1 if is_all_fused else _PLAIN_PATH_FACTOR
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from qtrain_kernels import lora_dropout
-from support.compare import assert_rounded_once, strided
+from support.compare import assert_rounded_once, rows_apart, strided
 
 
 def seed_on(device, value=1234):
@@ -19,8 +19,9 @@ def test_products_use_one_mask(dtype, rows, width, rank, any_device, request):
     mask = (seed_on(any_device), 0.3)
     keep = lora_dropout.keep_mask(x, *mask).double()
 
-    assert_rounded_once(lora_dropout.down(strided(x), A, *mask), (x * keep) @ A.double().T)
-    assert_rounded_once(lora_dropout.grad_A(x, grad_down, *mask), grad_down.double().T @ (x * keep))
+    for stored in (strided(x), rows_apart(x)):
+        assert_rounded_once(lora_dropout.down(stored, A, *mask), (x * keep) @ A.double().T)
+        assert_rounded_once(lora_dropout.grad_A(stored, grad_down, *mask), grad_down.double().T @ (x * keep))
     if rank <= 32 or dtype == torch.float32:  # a larger rank is added, and so rounded, in several parts
         expected = grad_x + grad_down.double() @ A.double() * keep
         lora_dropout.add_grad_x(grad_x, grad_down, A, *mask)

@@ -13,7 +13,7 @@ def test_matches_autograd(dtype, shape, residual, any_device):
     weight = torch.randn(shape[1], device=any_device).to(dtype)
     originals = [tensor.clone() for tensor in (x, branch, grad_normed, grad_stream)]
 
-    normed, stream, inv_rms = rms_norm(x, branch if residual else None, weight, 1e-5, dtype)
+    normed, stream, inv_rms = rms_norm(x, branch if residual else None, weight, 1e-5, dtype, margin=residual)
     grad = rms_norm_backward(grad_normed, grad_stream if residual else None, stream, weight, inv_rms)
 
     exact_stream = stream.double().requires_grad_()

@@ -13,6 +13,11 @@ def relative_error(actual, expected):
     return float((actual.double().cpu() - expected.double().cpu()).norm() / expected.double().norm())
 
 
+def rows_apart(matrix):
+    """The same values, with others between the rows."""
+    return torch.nn.functional.pad(matrix, (0, 5), value=77)[:, :-5]
+
+
 def strided(tensor):
     """The same values, in memory that is dense along no axis."""
     return torch.stack([tensor, torch.full_like(tensor, 77)], dim=-1)[..., 0]

@@ -168,7 +168,7 @@ def _transform_kernel(
     before_ptr: Pointer,
     after_ptr: Pointer,
     M: Index,
-    VIEW: tl.constexpr,  # a row's lines and columns, and a tile's
+    VIEW: tl.constexpr,
     X_WINDOW: tl.constexpr,
     OUT_WINDOW: tl.constexpr,
     STAGES: tl.constexpr,
@@ -199,6 +199,8 @@ def _transform_kernel(
 
 
 class _View(NamedTuple):
+    """A row as a matrix, and the part of it that a program holds."""
+
     lines: int
     columns: int
     tile_lines: int
@@ -219,7 +221,7 @@ def _transform_triton(
 ) -> None:
     view = _view(x, side)
     share = max(64 * 64, view.tile_lines * view.tile_columns) / 128**2  # of a processor
-    # Only with three stages does a row arrive during the work on the one before.
+    # With three stages a row arrives during the work on the one before, but an addend or more tiles take that room.
     is_crowded = share >= 0.5 and (addend is not None or view.lines > view.tile_lines)
 
     x, addend = with_dense_rows(x), None if addend is None else with_dense_rows(addend)

@@ -6,7 +6,7 @@ import torch
 from qtrain_kernels.eight_bit.cast import Scheme, cast
 from qtrain_kernels.eight_bit.norm import norm_and_cast
 from qtrain_kernels.eight_bit.swiglu import swiglu_and_cast, swiglu_backward_and_cast
-from support.compare import assert_rounded_once, relative_error, strided
+from support.compare import assert_rounded_once, relative_error, rows_apart, strided
 from support.eight_bit import MODES, assert_is_cast_of, restore, scheme_for, skip_unless_it_runs
 
 # Less than a run, ragged, whole runs, and more than one program holds.
@@ -24,7 +24,7 @@ def mode(request, any_device):
 def test_cast(width, keeps, mode):
     device, dtype, codes = mode
     x = (torch.randn(3, width, device=device) * torch.tensor([[1e-2], [1.0], [1e3]], device=device)).to(dtype)
-    assert_is_cast_of(cast(strided(x), scheme_for(codes, width, device, keeps)), x, dtype)
+    assert_is_cast_of(cast((strided if keeps else rows_apart)(x), scheme_for(codes, width, device, keeps)), x, dtype)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
