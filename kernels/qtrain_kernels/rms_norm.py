@@ -16,7 +16,7 @@ from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, laun
 
 
 def _empty_normed(x: Tensor, dtype: torch.dtype, margin: bool) -> Tensor:
-    return empty_with_margin(x, *x.shape, dtype=dtype) if margin else x.new_empty(x.shape, dtype=dtype)
+    return empty_with_margin(x, len(x), x.shape[1], dtype) if margin else x.new_empty(x.shape, dtype=dtype)
 
 
 def rms_norm_reference(

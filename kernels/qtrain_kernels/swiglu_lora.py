@@ -121,8 +121,9 @@ def swiglu_and_down_backward_triton(
 ) -> tuple[Tensor, Tensor]:
     M, (R, K), tiling = len(gate_up), A.shape, _tiling(A)
     out, parts = empty_with_margin(A, M, 2 * K), A.new_empty(ceil_div(M, _STRETCH), R, K, dtype=torch.float32)
-    arguments = (*(tensor.contiguous() for tensor in (grad, grad_down, gate_up, A)), out, parts, out.stride(0), M, K, R)
-    launch(_swiglu_and_down_backward_kernel, (ceil_div(K, _BLOCK_K), len(parts)), *arguments, **tiling)
+    tensors = (*(tensor.contiguous() for tensor in (grad, grad_down, gate_up, A)), out, parts)
+    grid = ceil_div(K, _BLOCK_K), len(parts)
+    launch(_swiglu_and_down_backward_kernel, grid, *tensors, out.stride(0), M, K, R, **tiling)
     return out, parts.sum(0)
 
 

@@ -196,9 +196,9 @@ def cast_rows(source: Tensor, read: Any, width: int, scheme: Scheme, rotates: bo
     `source`, and zeros past `K`."""
     out, tiling = Rotated.empty(source, width, scheme, source.dtype), row_tiling(width)
     source, rotation = with_dense_rows(source), hadamard(source.device, source.dtype) if rotates else None
-    arguments = (source, source.stride(0), *out.pointers(), rotation, width)
+    arguments = (source.stride(0), *out.pointers(), rotation, width)
     tiles = ceil_div(width, tiling["RUNS"] * ORDER)
-    launch(_cast_kernel, (len(source),), *arguments, READ=read, TILES=tiles, **tiling)
+    launch(_cast_kernel, (len(source),), source, *arguments, READ=read, TILES=tiles, **tiling)
     return out
 
 
