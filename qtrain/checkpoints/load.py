@@ -119,6 +119,7 @@ def _rounded_weights(
             dense = tensors.take_floats(f"{name}.weight", module.weight.shape).to(device)
             with located(name):
                 weight = round_to_nearest(out_by_in(module, dense), *ROUNDINGS[quantize])
+            del dense  # or it would last while the next one is read
             yield name, weight
 
 

@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM
 
 import qtrain
 from qtrain import QtrainError, QuantLinear
+from qtrain.checkpoints import load
+from qtrain.checkpoints.tensors import Tensors
 from support.compare import relative_error
 from support.gptq import edited_json, edited_tensors, write_gptq_folder
 from support.models import random_ids, tiny_model
@@ -58,21 +60,23 @@ def test_dtype_and_generation_defaults(folder, device):
     assert qtrain.load(folder, device=device).dtype == (torch.float32 if device.type == "cpu" else torch.bfloat16)
 
 
-@pytest.mark.gpu
-def test_rounding_holds_one_dense_layer_at_a_time(tmp_path, monkeypatch):
+def test_rounding_holds_one_dense_layer_at_a_time(device, tmp_path, monkeypatch):
     tiny_model(num_hidden_layers=8).save_pretrained(tmp_path)
-    moved, move = [], torch.Tensor.to
+    rounded, take, round_to_nearest = [], Tensors.take_floats, load.round_to_nearest
 
-    def recording(tensor, *args, **kwargs):
-        result = move(tensor, *args, **kwargs)
-        if result.is_cuda and not tensor.is_cuda and tensor.shape == (96, 64):
-            assert all(reference() is None for reference in moved)
-            moved.append(weakref.ref(result))
-        return result
+    def checked_take(*arguments):
+        assert all(reference() is None for reference in rounded)
+        return take(*arguments)
 
-    monkeypatch.setattr(torch.Tensor, "to", recording)
-    qtrain.load(tmp_path, "int4", device="cuda")
-    assert len(moved) == 16
+    def noted_rounding(dense, *options):
+        assert dense.device.type == device.type
+        rounded.append(weakref.ref(dense))
+        return round_to_nearest(dense, *options)
+
+    monkeypatch.setattr(Tensors, "take_floats", checked_take)
+    monkeypatch.setattr(load, "round_to_nearest", noted_rounding)
+    qtrain.load(tmp_path, "int4", device=device)
+    assert len(rounded) == 8 * 7
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])

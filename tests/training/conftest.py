@@ -24,6 +24,8 @@ def train(tmp_path, dense_twin):
     """Runs `qtrain train` on a tiny GPTQ model, and returns the run's folder."""
     defaults = {"model": tmp_path / "model", "data": write_rows(tmp_path / "data.jsonl", sums(10))}
     defaults |= {"dtype": "float32", "lora_rank": 4, "learning_rate": 0.01, "max_length": 128}
+    if torch.cuda.is_available():  # `auto` goes by a timing, which on so small a model is a toss-up
+        defaults["compute"] = "exact"
 
     def run(name, *bare_flags, **settings):
         qtrain_command("train", *bare_flags, **defaults | settings, output_dir=tmp_path / name)
