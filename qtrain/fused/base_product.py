@@ -57,7 +57,7 @@ def start_product(
         return Chained(chain_forward if is_forward else chain_backward, weights, codes)
 
     summed, spare_rows = group.formats[0].in_features if is_forward else group.out_features, 0
-    if group.terms and not are_dense(weights):  # which are used where they lie
+    if group.terms and not are_dense(weights):  # spare rows would cost those a transposing copy
         spare_rows = group.rank + -(summed + group.rank) % 64  # cuBLAS is 5% slower on a ragged sum
     decode = partial(decode_transposed if is_forward else decode_stacked, weights, like.dtype, spare_rows)
     return Decoded(beside(like.device, decode) if len(like) <= _MOST_TOKENS_BESIDE else decode)

@@ -33,6 +33,7 @@ def project(
         if gated:
             gate, up = x.chunk(2, dim=-1)
             x = F.silu(gate) * up
+        x = x.contiguous()  # others' code may not expect a margin
         return torch.cat([member(x) for member in members], dim=-1)
 
     dtype = compute_dtype_of(x)

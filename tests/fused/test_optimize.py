@@ -101,6 +101,15 @@ def test_a_users_hook_still_runs(models, name):
     assert_same_gradients(*(loss_and_gradients(model, input_ids=ids) for model in models))
 
 
+@pytest.mark.parametrize("name", ["self_attn.q_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj"])
+def test_a_hook_gets_its_input_contiguous(models, name):
+    seen, model = [], models[0]
+    hooked = model.get_submodule(f"base_model.model.model.layers.1.{name}")
+    hooked.register_forward_pre_hook(lambda _, args: seen.append(args[0].is_contiguous()))
+    loss_and_gradients(model, input_ids=random_ids())
+    assert seen == [True]
+
+
 def test_what_stays_unfused_is_said_once(tmp_path):
     model, _ = with_adapters(*twins(tmp_path), use_dora=True, modules_to_save=["input_layernorm"])
     with pytest.warns(UserWarning, match="DoRA.*trained norms") as caught:

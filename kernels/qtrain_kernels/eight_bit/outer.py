@@ -25,8 +25,10 @@ def outer(thin: Tensor, x: Rotated, width: int) -> Tensor:
 
 
 def dense_outer(left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right` in float32, which only cuBLAS gives without rounding it first."""
-    return torch.mm(left.T, right, out_dtype=torch.float32) if left.is_cuda else (left.T @ right).float()
+    """`left.T @ right` in float32. Only cuBLAS gives that without rounding it first, and only from Ampere on."""
+    if left.is_cuda and card_of(left.device).capability >= (8, 0):
+        return torch.mm(left.T, right, out_dtype=torch.float32)
+    return (left.T @ right).float()
 
 
 def outer_of_codes_reference(thin: Tensor, x: Rotated) -> Tensor:
