@@ -12,9 +12,9 @@ LAYERS, QUERY_HEADS, KEY_HEADS, HEAD_SIZE, TOKENS = 32, 32, 8, 128, 4096
 GRADIENT_BYTES = 4 * 41_943_040
 
 # Measured on one H100; docs/performance.md has the commands.
-SECONDS_PER_TOKEN = 0.305 / 8192  # 4x2048:keep, less its attention
-SECONDS_PER_PAIR = 1.76 / 32768**2  # attention's kernels at 1x32768, with one forward pass
-CAST_SECONDS_PER_VALUE = {"none": 8 / 3.02e12, "fp8": 285e-6 / 2**27, "int8": 318e-6 / 2**27}  # `none` copies twice
+SECONDS_PER_TOKEN = 0.300 / 8192  # 4x2048:keep, less its attention
+SECONDS_PER_PAIR = 1.77 / 32768**2  # attention's kernels at 1x32768, with one forward pass
+CAST_SECONDS_PER_VALUE = {"none": 8 / 3.02e12, "fp8": 284e-6 / 2**27, "int8": 315e-6 / 2**27}  # `none` copies twice
 
 # Assumed: bytes a second out of each GPU.
 LINKS = {"NVLink, 300 GB/s": 300e9, "PCIe, 20 GB/s": 20e9, "Ethernet, 25 Gb/s": 25e9 / 8}

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -35,13 +37,14 @@ def test_a_replayed_run_follows_an_eager_one(dtype, train, tmp_path, monkeypatch
 
 @pytest.mark.gpu
 def test_auto_times_and_records_a_run_with_parked_layers(train, capsys):
-    losses = metrics(train("run", dtype="bfloat16", gradient_checkpointing=True, max_steps=12))
+    losses = metrics(train("run", compute="auto", dtype="bfloat16", gradient_checkpointing=True, max_steps=12))
     printed = capsys.readouterr().err
     assert "parked in host memory" in printed and "CUDA graphs are on" in printed and "times the speed" in printed
     assert losses[12] < losses[1] - 1
 
 
 def test_a_resumed_run_keeps_autos_choice_and_the_kept_channels(train, tolerance, monkeypatch, capsys):
+    train = partial(train, compute="auto")
     monkeypatch.setattr(trial, "_speedup", lambda model, tokens: 2.0)
     unbroken = train("unbroken", max_steps=4)
     train("broken", max_steps=2)
