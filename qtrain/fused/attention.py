@@ -1,6 +1,7 @@
 """Rotary embedding and causal attention within documents. Tensors are `[B, S, heads, D]`."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
+from qtrain.fused.attention_memo import LEAST_SPAN, AttentionMemo
 from qtrain.fused.documents import Documents
 from qtrain_kernels.margin import empty_with_margin
 from qtrain_kernels.rope import rope
@@ -45,11 +47,21 @@ class SplitAndRotate(torch.autograd.Function):
         return grad_qkv, None, None, None
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None) -> Tensor:
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Documents,
+    scale: float,
+    window: int | None,
+    memo: AttentionMemo | None = None,
+) -> Tensor:
     """With a `window`, each token sees that many tokens, itself included."""
     longest = documents.longest
     if window is not None and window >= longest:
         window = None
+    if memo and (window or longest) >= LEAST_SPAN:
+        return memo.run(partial(attend, documents=documents, scale=scale, window=window), q, k, v)
     if documents.offsets is None and window is None:
         return _attend_rows(q, k, v, scale, None)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qtrain.fused.attention import SplitAndRotate
+from qtrain.fused.attention_memo import AttentionMemo
 from qtrain.fused.eight_bit import project_in_8_bits
 from qtrain.fused.members import has_hooks, is_chained, obstacle_to_fusing
 from qtrain.fused.norm import add_and_norm
@@ -16,7 +17,7 @@ from qtrain.fused.projection import project
 from qtrain.fused.recompute import Recomputed
 from qtrain.fused.swap import Forward
 
-Attend = Callable[..., Tensor]  # from q, k, v, `scale` and `window`
+Attend = Callable[..., Tensor]  # from q, k, v, `scale`, `window` and `memo`
 
 
 def decoder_layer_forward(
@@ -29,26 +30,27 @@ def decoder_layer_forward(
     (hidden,), policy = args, policy_of(layer)
     cos, sin = kwargs["position_embeddings"]
     attention = partial(_attention, layer, attend, cos, sin)
-    if policy.recompute_tile and layer.training and torch.is_grad_enabled():
+    if policy.recomputation and layer.training and torch.is_grad_enabled():
         trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
         if trained or hidden.requires_grad:
-            halves = (lambda x: torch.add(*attention(x)), partial(mlp, layer))
-            return Recomputed.apply(*halves, policy.recompute_tile, policy.parking, hidden, *trained)
-    return mlp(layer, *attention(hidden))
+            return Recomputed.apply(attention, partial(mlp, layer), policy.recomputation, hidden, *trained)
+    return torch.add(*mlp(layer, *attention(hidden)))
 
 
-def mlp(layer: Any, hidden: Tensor, branch: Tensor | None = None, backward_only: bool = False) -> Tensor:
-    """The layer's second half, from `hidden + branch` to its output."""
+def mlp(layer: Any, hidden: Tensor, branch: Tensor | None = None, backward_only: bool = False) -> tuple[Tensor, Tensor]:
+    """Return `hidden + branch` and what the layer's second half adds to it."""
     block, norm = layer.mlp, layer.post_attention_layernorm
     if has_hooks(block):
         normed, hidden = add_and_norm(norm, hidden, branch)
-        return hidden + block(normed)
+        return hidden, block(normed)
     groups = {"gate_up": [block.gate_proj, block.up_proj], "down": [block.down_proj]}
     out, hidden = _project(layer, groups, hidden, norm, branch, backward_only)
-    return hidden + out
+    return hidden, out
 
 
-def _attention(layer: Any, attend: Attend, cos: Tensor, sin: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+def _attention(
+    layer: Any, attend: Attend, cos: Tensor, sin: Tensor, hidden: Tensor, memo: AttentionMemo | None = None
+) -> tuple[Tensor, Tensor]:
     """Return `hidden` and what the layer's first half adds to it."""
     block, config = layer.self_attn, layer.self_attn.config
     heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
@@ -63,7 +65,7 @@ def _attention(layer: Any, attend: Attend, cos: Tensor, sin: Tensor, hidden: Ten
 
     # Qwen sets a window layer by layer, Mistral for the whole model.
     window = config.sliding_window if config.model_type == "mistral" else getattr(block, "sliding_window", None)
-    out = attend(q, k, v, scale=block.scaling, window=window)
+    out = attend(q, k, v, scale=block.scaling, window=window, memo=memo)
     return hidden, _project(layer, {"o": [block.o_proj]}, out.flatten(2))[0]
 
 

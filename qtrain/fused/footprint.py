@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch.distributed as dist
 
 from qtrain.distributed.units import held_bytes
+from qtrain.fused.attention_memo import LEAST_SPAN
 from qtrain.fused.host_embedding import can_move_embedding
 from qtrain.fused.loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from qtrain.fused.members import base_of, is_chained
@@ -27,14 +28,15 @@ class Footprint:
     hidden: int
     attention_saved: int
     attention_scratch: int
+    attention_result: int  # 0 where rows are too short for saving it to pay
     mlp_saved: int
     mlp_scratch: int
     weight_scratch: int
     loss_scratch: int
 
     @classmethod
-    def of(cls, model: Any, tokens: int, is_all_fused: bool, gathered: int = 0) -> Self:
-        """`gathered` is the most bytes that a sharded model holds of other ranks' weights."""
+    def of(cls, model: Any, tokens: int, is_all_fused: bool, gathered: int = 0, length: int = 0) -> Self:
+        """`gathered` is the most bytes that a sharded model holds of other ranks' weights; `length` a whole row's."""
         config, size, layer = model.config, model.dtype.itemsize, model.model.layers[0]
         hidden, inner = config.hidden_size * size, config.intermediate_size * size
         q, kv = (
@@ -65,6 +67,7 @@ class Footprint:
             hidden=hidden,
             attention_saved=factor * attention_saved,
             attention_scratch=6 * q + 2 * kv,
+            attention_result=(q + 4 * config.num_attention_heads) * (length >= LEAST_SPAN),
             mlp_saved=factor * mlp_saved,
             mlp_scratch=factor * mlp_scratch,
             weight_scratch=decoded_together * config.hidden_size * inner,
@@ -76,18 +79,21 @@ class Footprint:
         """What every plan holds from its first step to its last."""
         return self.resident - self.spare
 
-    def peak(self, kept: int, recomputed: int, parked: int, tile: int) -> int:
+    def saved_to_recompute(self, saves_attention: bool) -> int:
+        return self.tokens * (self.hidden + saves_attention * self.attention_result)
+
+    def peak(self, kept: int, recomputed: int, parked: int, tile: int, saves_attention: bool) -> int:
         """The layers that keep their activations are the last ones, so those are gone before any is recomputed."""
-        stream = self.tokens * self.hidden
+        stream, saved = self.tokens * self.hidden, self.saved_to_recompute(saves_attention)
         loss = 3 * stream + self.loss_scratch
         kept_layer = self.tokens * (self.attention_saved + self.mlp_saved)
         kept_scratch = stream + self.tokens * max(self.mlp_scratch, self.attention_scratch) + self.weight_scratch
         with_kept = kept * kept_layer + max(loss, kept_scratch if kept else 0)
 
         tile_scratch = min(tile, self.tokens) * (self.mlp_saved + self.mlp_scratch) + self.weight_scratch
-        recomputing = self.tokens * self.attention_saved + (3 + bool(parked)) * stream
+        recomputing = self.tokens * self.attention_saved + 3 * stream + bool(parked) * saved
         recomputing += max(tile_scratch, self.tokens * self.attention_scratch)
-        return self.resident + recomputed * stream + max(with_kept, recomputing if recomputed + parked else 0)
+        return self.resident + recomputed * saved + max(with_kept, recomputing if recomputed + parked else 0)
 
 
 def _spare_bytes(model: Any) -> int:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -15,6 +15,7 @@ from qtrain.fused.footprint import Footprint
 from qtrain.fused.host_embedding import HostEmbedding, can_move_embedding
 from qtrain.fused.parking import Parking
 from qtrain.fused.policy import policy_of
+from qtrain.fused.recompute import Recomputation
 
 GIB = 2**30
 # Each tile decodes the MLP's weights again, which 8,192 tokens hide. The smaller ones are a last resort.
@@ -31,16 +32,17 @@ class MemoryPlan:
     kept: int
     tile: int = _TILES[0]
     is_lean: bool = False  # with no CUDA graph, and the embedding on the host if it can be
+    saves_attention: bool = False  # whether the layers that recompute hold attention's result with their input
 
     def peak(self, footprint: Footprint) -> int:
-        return footprint.peak(self.kept, self.recomputed, self.parked, self.tile) - self.is_lean * footprint.spare
+        peak = footprint.peak(self.kept, self.recomputed, self.parked, self.tile, self.saves_attention)
+        return peak - self.is_lean * footprint.spare
 
     def apply(self, model: Any) -> None:
         policy_of(model).parking = parking = Parking(model.device) if self.parked else None
         for index, layer in enumerate(model.model.layers):
-            policy = policy_of(layer)
-            policy.parking = parking if index < self.parked else None
-            policy.recompute_tile = self.tile if index < self.parked + self.recomputed else None
+            how = Recomputation(self.tile, parking if index < self.parked else None, self.saves_attention)
+            policy_of(layer).recomputation = how if index < self.parked + self.recomputed else None
         if self.is_lean and can_move_embedding(model):
             model.model.embed_tokens = HostEmbedding(model.model.embed_tokens)
             torch.cuda.empty_cache()  # or small tensors would split its block, and pin it
@@ -56,6 +58,8 @@ class MemoryPlan:
             f"{first[0]} layers {first[1].replace('them', 'their activations')}",
             *(f"{n} {way}" for n, way in rest),
         ]
+        if self.parked + self.recomputed and self.saves_attention:
+            parts.append("attention is not repeated")
         if self.parked + self.recomputed and footprint.tokens > self.tile:
             parts.append(f"the MLP takes {self.tile} tokens at a time")
         if isinstance(model.model.embed_tokens, HostEmbedding):
@@ -70,19 +74,13 @@ def choose_plan(model: Any, footprint: Footprint, memory_gib: float | None, leas
     """
     free = _free_bytes(model, footprint.lasting)
     budget = free if memory_gib is None else min(free, memory_gib * GIB)
-    layers, parkable = len(model.model.layers), 0
+    host = 0
     if model.device.type == "cuda":
         # The host's allocator rounds pinned buffers up to a power of two.
-        share = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        parkable = min(layers, share // (2 * footprint.tokens * footprint.hidden))
-    ranks = from_every_rank((budget, free, footprint, parkable))
+        host = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // 2
+    ranks = from_every_rank((budget, free, footprint, host))
     budget, free, footprint, _ = min(ranks, key=lambda rank: rank[0] - rank[2].resident)
-    parkable = min(rank[3] for rank in ranks)
-
-    plans = [
-        *([] if least else _fastest_first(layers, parkable)),
-        *_last_resorts(layers, parkable, footprint.spare > 0),
-    ]
+    plans = list(_fastest_first(len(model.model.layers), footprint, min(rank[3] for rank in ranks), least))
     if plan := next((plan for plan in plans if plan.peak(footprint) <= budget), None):
         return plan
 
@@ -98,7 +96,22 @@ def choose_plan(model: Any, footprint: Footprint, memory_gib: float | None, leas
     raise QtrainError(f"{need} GiB, but {limit}. Lower {remedy}")
 
 
-def _fastest_first(layers: int, parkable: int) -> Iterator[MemoryPlan]:
+def _fastest_first(layers: int, footprint: Footprint, host: int, least: bool) -> Iterator[MemoryPlan]:
+    """`host` is the bytes that can be parked. A long attention's result spares more time than as many other bytes."""
+    if footprint.attention_result:
+        parkable = min(layers, host // footprint.saved_to_recompute(saves_attention=True))
+        if not least:
+            yield from (replace(plan, saves_attention=True) for plan in _keeping_less_and_less(layers, parkable))
+        if not least or parkable == layers:
+            yield MemoryPlan(parkable, layers - parkable, 0, saves_attention=True)
+
+    parkable = min(layers, host // footprint.saved_to_recompute(saves_attention=False))
+    if not least:
+        yield from _keeping_less_and_less(layers, parkable)
+    yield from _last_resorts(layers, parkable, footprint.spare > 0)
+
+
+def _keeping_less_and_less(layers: int, parkable: int) -> Iterator[MemoryPlan]:
     for kept in range(layers, 0, -1):
         yield MemoryPlan(0, layers - kept, kept)
     for parked in range(parkable):

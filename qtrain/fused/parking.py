@@ -1,4 +1,6 @@
-"""Holds layers' inputs in pinned host memory between the two passes. The copies run beside the layers' own work."""
+"""Holds what layers save in pinned host memory between the two passes. The copies run beside the layers' own work."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,45 +11,54 @@ class Parking:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._copies = device, torch.cuda.Stream(device)
-        self._buffers: list[Tensor] = []
-        self._parked: list[Tensor] = []
-        self._leaving: Tensor | None = None  # held until its copy is done, or its memory would be reused too soon
-        self._arriving: Tensor | None = None
+        self._buffers: dict[tuple[int, int], Tensor] = {}
+        self._parked: list[list[Tensor]] = []
+        self._leaving: Sequence[Tensor] = ()  # held until their copy is done, or their memory would be reused too soon
+        self._arriving: list[Tensor] = []
 
     def clear(self) -> None:
         """Forget a pass that never ran backward."""
         if self._parked:
             self._join()
-        self._parked, self._arriving = [], None
+        self._parked, self._arriving = [], []
 
-    def park(self, tensor: Tensor) -> Tensor:
-        depth = len(self._parked)
-        if depth == len(self._buffers) or len(self._buffers[depth]) < tensor.nbytes:
-            self._buffers[depth : depth + 1] = [torch.empty(tensor.nbytes, dtype=torch.uint8, pin_memory=True)]
-        self._parked.append(self._buffers[depth][: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
-        self._leaving = self._start_copy(self._parked[-1], tensor.contiguous())[1]
+    def park(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        self._parked.append([self._host_twin(slot, tensor) for slot, tensor in enumerate(tensors)])
+        self._start_copies(self._parked[-1], tensors)
+        self._leaving = tensors
         return self._parked[-1]
 
-    def fetch(self, parked: Tensor) -> Tensor:
-        """Return the last tensor parked, and start on the one before."""
+    def fetch(self, parked: list[Tensor]) -> list[Tensor]:
+        """Return the last tensors parked, and start on those before."""
         assert self._parked and self._parked[-1] is parked, "a later pass has taken this one's place"
-        tensor = self._start_fetch() if self._arriving is None else self._arriving
+        tensors = self._arriving or self._start_fetch()
         self._join()
         self._parked.pop()
-        self._arriving = self._start_fetch() if self._parked else None
-        return tensor
+        self._arriving = self._start_fetch() if self._parked else []
+        return tensors
 
-    def _start_fetch(self) -> Tensor:
-        return self._start_copy(torch.empty_like(self._parked[-1], device=self._device), self._parked[-1])[0]
+    def _host_twin(self, slot: int, tensor: Tensor) -> Tensor:
+        """With the same order in memory, on which attention's backward kernels count."""
+        place = len(self._parked), slot
+        if place not in self._buffers or len(self._buffers[place]) < tensor.nbytes:
+            self._buffers[place] = torch.empty(tensor.nbytes, dtype=torch.uint8, pin_memory=True)
+        strides = torch.empty_like(tensor, device="meta").stride()
+        return self._buffers[place][: tensor.nbytes].view(tensor.dtype).as_strided(tensor.shape, strides)
 
-    def _start_copy(self, target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    def _start_fetch(self) -> list[Tensor]:
+        tensors = [torch.empty_like(parked, device=self._device) for parked in self._parked[-1]]
+        self._start_copies(tensors, self._parked[-1])
+        return tensors
+
+    def _start_copies(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         self._join()
         with torch.cuda.stream(self._copies):
-            return target.copy_(source, non_blocking=True), source
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
 
     def _join(self) -> None:
         """Each stream waits for what the other has queued."""
         work = torch.cuda.current_stream(self._device)
         self._copies.wait_stream(work)
         work.wait_stream(self._copies)
-        self._leaving = None
+        self._leaving = ()

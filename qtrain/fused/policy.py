@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from qtrain.errors import QtrainError
 from qtrain.fused.calibration import Calibration
 from qtrain.fused.parking import Parking
+from qtrain.fused.recompute import Recomputation
 from qtrain_kernels.runtime import card_of
 
 CODES = {"exact": None, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -22,8 +23,8 @@ class Policy:
 
     compute: str = "exact"
     calibrations: defaultdict[str, Calibration] = field(default_factory=lambda: defaultdict(Calibration))
-    recompute_tile: int | None = None  # the MLP's tokens at a time, if the layer saves only its input
-    parking: Parking | None = None  # where that input waits, if not on the device
+    recomputation: Recomputation | None = None  # a layer's, unless it keeps its activations
+    parking: Parking | None = None  # the model's, if any layer parks
     is_replayed: bool = False  # whether passes will run as CUDA graphs
 
 

@@ -1,4 +1,4 @@
-"""A layer that saves only its input, and runs again in the backward pass.
+"""A layer that saves little more than its input, and runs again in the backward pass.
 
 It does two things that torch's checkpointing cannot. The MLP goes forward and back a tile of tokens at a time, so its
 wide activations never exist for a whole long sequence. And its last product is not repeated: no gradient reads it.
@@ -6,63 +6,71 @@ wide activations never exist for a whole long sequence. And its last product is 
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from qtrain.fused.attention_memo import AttentionMemo
 from qtrain.fused.parking import Parking
+
+Half = Callable[..., tuple[Tensor, Tensor]]  # of a layer: returns the stream, and what is to be added to it
+
+
+class Recomputation(NamedTuple):
+    tile: int  # the MLP's tokens at a time
+    parking: Parking | None  # where what is saved waits, if not on the device
+    saves_attention: bool
 
 
 class Recomputed(torch.autograd.Function):
-    """`mlp(attention(hidden))`, where both add their own residual. `trained` is every parameter that they train."""
+    """The sum of `mlp(*attention(hidden))`. `trained` is every parameter that they train."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        attention: Callable[[Tensor], Tensor],
-        mlp: Callable[..., Tensor],
-        tile: int,
-        parking: Parking | None,
-        hidden: Tensor,
-        *trained: Tensor,
-    ) -> Tensor:
-        ctx.attention, ctx.mlp, ctx.tile, ctx.parking, ctx.trained = attention, mlp, tile, parking, trained
-        ctx.conditions = Conditions(hidden)
-        if parking:
-            ctx.parked = parking.park(hidden)
+    def forward(ctx: Any, attention: Half, mlp: Half, how: Recomputation, hidden: Tensor, *trained: Tensor) -> Tensor:
+        ctx.attention, ctx.mlp, ctx.how, ctx.trained = attention, mlp, how, trained
+        ctx.conditions, ctx.memo = Conditions(hidden), AttentionMemo() if how.saves_attention else None
+        halfway = attention(hidden, memo=ctx.memo)
+        saved = [hidden, *(ctx.memo.take_results() if ctx.memo else ())]
+        if how.parking:
+            ctx.parked = how.parking.park(saved)
         else:
-            ctx.save_for_backward(hidden)
-        return _join([mlp(rows) for rows in attention(hidden).flatten(0, 1).split(tile)]).view(hidden.shape)
+            ctx.save_for_backward(*saved)
+        return _join([torch.add(*mlp(*rows)) for rows in _tiles(halfway, how.tile)]).view(hidden.shape)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden = ctx.parking.fetch(ctx.parked) if ctx.parking else ctx.saved_tensors[0]
-        hidden = hidden.detach().requires_grad_(ctx.needs_input_grad[4])
+        hidden, *results = ctx.how.parking.fetch(ctx.parked) if ctx.how.parking else ctx.saved_tensors
+        hidden = hidden.detach().requires_grad_(ctx.needs_input_grad[3])
+        if ctx.memo:
+            ctx.memo.start_second_pass(results)
         totals: list[Tensor | None] = [None] * len(ctx.trained)
 
-        def back_through(out: Tensor, grad_out: Tensor, x: Tensor) -> Any:
+        def back_through(addends: Sequence[Tensor], grad_sum: Tensor, x: Tensor) -> Any:
+            if not (addends := [addend for addend in addends if addend.requires_grad]):
+                return None
             inputs = [*ctx.trained, x] if x.requires_grad else ctx.trained
-            grads = torch.autograd.grad(out, inputs, grad_out, allow_unused=True)
+            grads = torch.autograd.grad(addends, inputs, [grad_sum] * len(addends), allow_unused=True)
             for index, (total, part) in enumerate(zip(totals, grads, strict=False)):
                 if part is not None:
                     totals[index] = part if total is None else total + part
             return grads[-1] if x.requires_grad else None
 
+        def back_through_mlp(stream: Tensor, branch: Tensor, grad_rows: Tensor) -> Tensor:
+            addends = ctx.conditions.run(ctx.mlp, stream.requires_grad_(), branch=branch, backward_only=True)
+            return back_through(addends, grad_rows, stream)
+
         with ctx.conditions.same_random_numbers():
-            stream, grad_tiles = ctx.conditions.run(ctx.attention, hidden), []
-            for rows, grad_rows in zip(
-                *(t.detach().flatten(0, 1).split(ctx.tile) for t in (stream, grad)), strict=True
-            ):
-                out = ctx.conditions.run(ctx.mlp, rows.requires_grad_(), backward_only=True)
-                grad_tiles.append(back_through(out, grad_rows, rows))
-        grad_stream = _join(grad_tiles).view(stream.shape)
-        del out, grad_tiles
-        grad_hidden = back_through(stream, grad_stream, hidden) if stream.requires_grad else None
-        return None, None, None, None, grad_hidden, *totals
+            halfway = ctx.conditions.run(ctx.attention, hidden, memo=ctx.memo)
+            grad_halfway = _join([back_through_mlp(*rows) for rows in _tiles([*halfway, grad], ctx.how.tile)])
+        return None, None, None, back_through(halfway, grad_halfway.view(grad.shape), hidden), *totals
+
+
+def _tiles(tensors: Sequence[Tensor], tile: int) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(tensor.detach().flatten(0, 1).split(tile) for tensor in tensors), strict=True)
 
 
 def _join(tiles: Sequence[Tensor]) -> Tensor:
@@ -79,7 +87,7 @@ class Conditions:
         is_captured = like.is_cuda and torch.cuda.is_current_stream_capturing()
         self._generators = None if is_captured else (torch.get_rng_state(), *get_device_states(like))
 
-    def run(self, function: Callable[..., Tensor], x: Tensor, **options: Any) -> Tensor:
+    def run(self, function: Half, x: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
         with torch.enable_grad(), torch.autocast(self._kind, **self._autocast):  # type: ignore[arg-type]
             return function(x, **options)
 

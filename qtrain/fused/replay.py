@@ -34,7 +34,7 @@ def obstacle_to_replay(adapted: nn.Module, tokens: int) -> str | None:
         return "packed attention has no kernel for this dtype and GPU"
     if model.model.rotary_emb.rope_type in ("dynamic", "longrope"):
         return "the rotary frequencies depend on the batch"
-    recomputed = [layer for layer in model.model.layers if policy_of(layer).recompute_tile]
+    recomputed = [layer for layer in model.model.layers if policy_of(layer).recomputation]
     if any(adapter.dropout for layer in recomputed for part in layer.modules() for adapter in adapters_of(part)):
         return "a graph cannot rewind dropout for recomputation"
     return None

@@ -81,7 +81,8 @@ def _gradient(model: Any, batch: Pass) -> Tensor:
 
     x, saved = batch.hidden.detach(), []
     for module, forward in stages:
-        saved.append((x.cpu() if policy_of(module).parking else x, Conditions(x)))
+        how = policy_of(module).recomputation
+        saved.append((x.cpu() if how and how.parking else x, Conditions(x)))
         x = while_whole(module, x, partial(output, forward, x)).detach()
 
     assert batch.target_count is not None
@@ -113,7 +114,7 @@ def _speedup(model: Any, tokens: int) -> float:
 
         def both_ways() -> None:
             rows = x.detach().requires_grad_()
-            _backward(mlp(layer, rows), [rows], x)
+            _backward(torch.add(*mlp(layer, rows)), [rows], x)
 
         milliseconds = []
         for compute in ("exact", "int8"):

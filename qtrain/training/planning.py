@@ -27,11 +27,11 @@ logger = logging.getLogger(__name__)
 def prepare(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, rows: int, length: int) -> Replay | None:
     """For batches of at most `rows` by `length` tokens. Every rank takes the same decisions."""
     accelerator, model = replicas.accelerator, language_model_of(adapted)
-    length = ceil_div(length, settings.sequence_parallel)
+    whole_length, length = length, ceil_div(length, settings.sequence_parallel)
     gathered = replicas.place(adapted.train())
     if is_optimized(model):
         set_compute(model, policy_of(model).compute)  # only now can that ask the GPU what it has
-    plan, is_lean = _plan_memory(adapted, settings, rows * length, gathered)
+    plan, is_lean = _plan_memory(adapted, settings, rows * length, whole_length, gathered)
     obstacle = "memory is too short" if is_lean else _obstacle(replicas, adapted, settings, rows * length)
     obstacle = next(filter(None, from_every_rank(obstacle)), None)
     logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {obstacle}' if obstacle else 'on'}.")
@@ -58,11 +58,13 @@ def _obstacle(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, t
     return None if settings.packing else "only packed batches have a fixed shape"
 
 
-def _plan_memory(adapted: nn.Module, settings: TrainSettings, tokens: int, gathered: int) -> tuple[str, bool]:
+def _plan_memory(
+    adapted: nn.Module, settings: TrainSettings, tokens: int, length: int, gathered: int
+) -> tuple[str, bool]:
     """Return the plan in words, and whether it is a lean one."""
     model = language_model_of(adapted)
     if is_optimized(model):
-        footprint = Footprint.of(model, tokens, is_all_fused=not unfused_parts(model), gathered=gathered)
+        footprint = Footprint.of(model, tokens, not unfused_parts(model), gathered, length)
         plan = choose_plan(model, footprint, settings.memory_gib, least=settings.gradient_checkpointing)
         plan.apply(model)
         return plan.describe(model, footprint), plan.is_lean

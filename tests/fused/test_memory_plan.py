@@ -9,17 +9,44 @@ import qtrain
 from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
 from qtrain.errors import QtrainError
 from qtrain.formats.quip import quip_weight, side
-from qtrain.fused import memory_plan
+from qtrain.fused import attention, memory_plan
 from qtrain.fused.footprint import Footprint
 from qtrain.fused.memory_plan import GIB, MemoryPlan, choose_plan
 from qtrain.fused.optimize import language_model_of
 from qtrain_kernels.quip.codebook import Codes
-from support.models import MIXED_GROUP, assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
+from support.compare import relative_error
+from support.models import (
+    MIXED_GROUP,
+    assert_same_gradients,
+    joined,
+    loss_and_gradients,
+    random_ids,
+    twins,
+    with_adapters,
+)
 
 
 def planned(model, plan, compute="exact"):
     plan.apply(language_model_of(qtrain.optimize(model, compute)))
     return model
+
+
+def pretend_gpu(monkeypatch, model, gib, host_gib):
+    monkeypatch.setattr(type(model), "device", torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 20 * GIB)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: gib / 80)
+    monkeypatch.setattr(memory_plan.psutil, "virtual_memory", lambda: SimpleNamespace(available=host_gib * GIB))
+
+
+class Calls(torch.utils._python_dispatch.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen.append((function.name(), args))
+        return function(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize(
@@ -60,18 +87,72 @@ def test_recomputing_meets_the_same_dropout_and_autocast(compute, device, tmp_pa
 
 
 def test_down_projs_product_is_not_repeated(tmp_path):
-    model, ids, shapes = with_adapters(*twins(tmp_path))[0], random_ids(1, 8), []
-
-    class Products(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function in (torch.ops.aten.addmm_.default, torch.ops.aten.mm.default):
-                shapes.append(tuple(args[-1].shape))
-            return function(*args, **kwargs or {})
-
-    with Products():
+    model, ids = with_adapters(*twins(tmp_path))[0], random_ids(1, 8)
+    with Calls() as calls:
         loss_and_gradients(planned(model, MemoryPlan(0, 2, 0)), input_ids=ids)
+    shapes = [tuple(args[-1].shape) for name, args in calls.seen if name in ("aten::addmm_", "aten::mm")]
     down, gate_up = (96, 64), (128, 192)  # gate_up's has a margin
     assert (shapes.count(down), shapes.count(gate_up)) == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "positions", "options"),
+    [
+        ("llama", {}, range(256), {}),
+        ("llama", {}, [*range(100), *range(156)], {}),
+        ("mistral", {"sliding_window": 16}, range(256), {}),
+        ("qwen3", {}, range(256), {"target_modules": ["down_proj"]}),
+    ],
+    ids=["rows", "packed", "window", "frozen-attention"],
+)
+@pytest.mark.parametrize("parked", [0, 2])
+def test_a_saved_attention_runs_once_and_changes_no_gradient(
+    family, config, positions, options, parked, device, tmp_path, monkeypatch
+):
+    if parked and device.type != "cuda":
+        pytest.skip("parking needs a CUDA device")
+    monkeypatch.setattr(attention, "LEAST_SPAN", 16)
+    model, dense = with_adapters(*twins(tmp_path, family, device=device, **config), **options)
+    inputs = {"input_ids": random_ids(2, 256), "position_ids": torch.tensor([list(positions)] * 2)}
+
+    def run(plan, dtype):
+        """float32 and bfloat16 reach different kernels."""
+        with Calls() as calls, torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            result = loss_and_gradients(planned(model, plan), **inputs)
+        return result, sum("att" in name and "backward" not in name for name, _ in calls.seen)
+
+    for dtype in (torch.bfloat16, torch.float32):
+        repeated, calls_if_repeated = run(MemoryPlan(parked, 2 - parked, 0), dtype)
+        saved, calls = run(MemoryPlan(parked, 2 - parked, 0, saves_attention=True), dtype)
+        assert calls_if_repeated == 2 * calls > 0
+        assert relative_error(joined(saved[1]), joined(repeated[1])) < (5e-3 if dtype == torch.bfloat16 else 1e-5)
+    if list(positions) == list(range(256)):
+        assert_same_gradients(saved, loss_and_gradients(dense, input_ids=inputs["input_ids"]))
+
+
+def test_attention_over_short_documents_is_repeated(tmp_path):
+    model = planned(with_adapters(*twins(tmp_path))[0], MemoryPlan(0, 2, 0, saves_attention=True))
+    with Calls() as calls:
+        loss_and_gradients(model, input_ids=random_ids())
+    assert sum("att" in name and "backward" not in name for name, _ in calls.seen) == 4
+
+
+@pytest.mark.parametrize(
+    ("length", "host_gib", "gpu_gib", "least", "parked", "saves"),
+    [
+        (32768, 64, 80, True, 32, True),
+        (32768, 20, 80, True, 32, False),
+        (2048, 64, 80, True, 32, False),
+        (32768, 64, 80, False, 0, True),
+        (32768, 0, 34, False, 0, False),
+    ],
+)
+def test_long_rows_save_attention_where_there_is_room(length, host_gib, gpu_gib, least, parked, saves, monkeypatch):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    model = build_skeleton(LlamaConfig(**sizes, num_hidden_layers=32), torch.bfloat16).to(torch.bfloat16)
+    pretend_gpu(monkeypatch, qtrain.optimize(model.requires_grad_(False)), gpu_gib, host_gib)
+    plan = choose_plan(model, Footprint.of(model, 32768, True, length=length), None, least)
+    assert (plan.parked, plan.saves_attention) == (parked, saves)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
@@ -137,11 +218,7 @@ def test_the_plan_for_a_70b_model_at_2_bits_under_a_cap_of_23_gib(monkeypatch):
             model.model.set_submodule(name, qtrain.QuantLinear(weight, None, torch.bfloat16))
         qtrain.optimize(peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")))
 
-    monkeypatch.setattr(type(model), "device", torch.device("cuda"))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 * GIB, 80 * GIB))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 20 * GIB)
-    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 23 / 80)
-    monkeypatch.setattr(memory_plan.psutil, "virtual_memory", lambda: SimpleNamespace(available=16 * GIB))
+    pretend_gpu(monkeypatch, model, gib=23, host_gib=16)
     footprint = Footprint.of(model, 2048, is_all_fused=True)
     plan = choose_plan(model, footprint, None, least=False)
     assert plan == MemoryPlan(80, 0, 0, is_lean=True)
