@@ -108,7 +108,7 @@ def print_profile(update: Callable[[Step], Update], step: Step) -> None:
 def run_workload(replicas: Replicas, adapted: nn.Module, workload: str, name: str, profile: bool) -> None:
     batch, length = map(int, re.findall(r"\d+", workload))
     settings = dataclasses.replace(SETTINGS, gradient_checkpointing=workload.endswith("ckpt"))
-    update = partial(train_step, replicas, replay=prepare(replicas, adapted, settings, batch, length))
+    update = partial(train_step, replicas, replay=prepare(replicas, adapted, settings, batch, length, length))
     try:
         result = measure(update, batch, length)
     except torch.OutOfMemoryError:

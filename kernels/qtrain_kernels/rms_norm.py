@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.margin import empty_with_margin
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl, with_dense_rows
 
 
-def _empty_normed(x: Tensor, dtype: torch.dtype, margin: bool) -> Tensor:
+def _empty_like(x: Tensor, dtype: torch.dtype, margin: bool) -> Tensor:
     return empty_with_margin(x, len(x), x.shape[1], dtype) if margin else x.new_empty(x.shape, dtype=dtype)
 
 
@@ -25,17 +25,22 @@ def rms_norm_reference(
     """Return `normed` in `dtype`, `stream` and `inv_rms`."""
     stream = x if branch is None else (x.float() + branch).to(x.dtype)
     inv_rms = (stream.float().square().mean(-1) + eps).rsqrt()
-    return _empty_normed(x, dtype, margin).copy_(stream * inv_rms[:, None] * weight), stream, inv_rms
+    return _empty_like(x, dtype, margin).copy_(stream * inv_rms[:, None] * weight), stream, inv_rms
 
 
 def rms_norm_backward_reference(
-    grad_normed: Tensor, grad_stream: Tensor | None, stream: Tensor, weight: Tensor, inv_rms: Tensor
+    grad_normed: Tensor,
+    grad_stream: Tensor | None,
+    stream: Tensor,
+    weight: Tensor,
+    inv_rms: Tensor,
+    margin: bool = False,
 ) -> Tensor:
     """Return the gradient of `x`, which is also that of `branch`."""
     unit = stream * inv_rms[:, None]
     grad_unit = grad_normed.float() * weight
     grad = (grad_unit - unit * (grad_unit * unit).mean(-1, keepdim=True)) * inv_rms[:, None]
-    return (grad if grad_stream is None else grad + grad_stream).to(stream.dtype)
+    return _empty_like(stream, stream.dtype, margin).copy_(grad if grad_stream is None else grad + grad_stream)
 
 
 @jit
@@ -74,10 +79,12 @@ def _rms_norm_kernel(
 def _rms_norm_backward_kernel(
     grad_normed_ptr: Pointer,
     grad_stream_ptr: Pointer,
+    grad_stream_stride: Index,
     stream_ptr: Pointer,
     weight_ptr: Pointer,
     inv_rms_ptr: Pointer,
     grad_ptr: Pointer,
+    grad_stride: Index,
     M: Index,
     K: Index,
     BLOCK_M: tl.constexpr,
@@ -93,8 +100,8 @@ def _rms_norm_backward_kernel(
     grad_unit = tl.load(grad_normed_ptr + offset, mask=inside, other=0.0).to(tl.float32) * weight
     grad = (grad_unit - unit * (tl.sum(grad_unit * unit, axis=1, keep_dims=True) / K)) * inv_rms
     if grad_stream_ptr is not None:
-        grad += tl.load(grad_stream_ptr + offset, mask=inside, other=0.0).to(tl.float32)
-    tl.store(grad_ptr + offset, grad, mask=inside)
+        grad += tl.load(grad_stream_ptr + m * grad_stream_stride + k, mask=inside, other=0.0).to(tl.float32)
+    tl.store(grad_ptr + m * grad_stride + k, grad, mask=inside)
 
 
 def _tiling(M: int, K: int) -> tuple[tuple[int], dict[str, int]]:
@@ -109,7 +116,7 @@ def rms_norm_triton(
     x = stream = x.contiguous()
     if branch is not None:
         branch, stream = branch.contiguous(), torch.empty_like(x)
-    normed, inv_rms = _empty_normed(x, dtype, margin), x.new_empty(len(x), dtype=torch.float32)
+    normed, inv_rms = _empty_like(x, dtype, margin), x.new_empty(len(x), dtype=torch.float32)
     outputs = (normed, normed.stride(0), stream, inv_rms)
     grid, tiles = _tiling(*x.shape)
     launch(_rms_norm_kernel, grid, x, branch, weight.contiguous(), *outputs, eps, *x.shape, **tiles)
@@ -117,12 +124,18 @@ def rms_norm_triton(
 
 
 def rms_norm_backward_triton(
-    grad_normed: Tensor, grad_stream: Tensor | None, stream: Tensor, weight: Tensor, inv_rms: Tensor
+    grad_normed: Tensor,
+    grad_stream: Tensor | None,
+    stream: Tensor,
+    weight: Tensor,
+    inv_rms: Tensor,
+    margin: bool = False,
 ) -> Tensor:
-    inputs = [t if t is None else t.contiguous() for t in (grad_stream, stream, weight, inv_rms)]
-    grad = stream.new_empty(stream.shape)
+    residual = (None, 0) if grad_stream is None else (rows := with_dense_rows(grad_stream), rows.stride(0))
+    inputs = (grad_normed.contiguous(), *residual, stream.contiguous(), weight.contiguous(), inv_rms.contiguous())
+    grad = _empty_like(stream, stream.dtype, margin)
     grid, tiles = _tiling(*stream.shape)
-    launch(_rms_norm_backward_kernel, grid, grad_normed.contiguous(), *inputs, grad, *stream.shape, **tiles)
+    launch(_rms_norm_backward_kernel, grid, *inputs, grad, grad.stride(0), *stream.shape, **tiles)
     return grad
 
 

@@ -28,15 +28,15 @@ class Footprint:
     hidden: int
     attention_saved: int
     attention_scratch: int
-    attention_result: int  # 0 where rows are too short for saving it to pay
+    attention_result: int  # 0 where documents are too short for saving it to pay
     mlp_saved: int
     mlp_scratch: int
     weight_scratch: int
     loss_scratch: int
 
     @classmethod
-    def of(cls, model: Any, tokens: int, is_all_fused: bool, gathered: int = 0, length: int = 0) -> Self:
-        """`gathered` is the most bytes that a sharded model holds of other ranks' weights; `length` a whole row's."""
+    def of(cls, model: Any, tokens: int, is_all_fused: bool, gathered: int = 0, longest: int = 0) -> Self:
+        """A sharded model holds up to `gathered` bytes of other ranks' weights. No document exceeds `longest`."""
         config, size, layer = model.config, model.dtype.itemsize, model.model.layers[0]
         hidden, inner = config.hidden_size * size, config.intermediate_size * size
         q, kv = (
@@ -67,7 +67,7 @@ class Footprint:
             hidden=hidden,
             attention_saved=factor * attention_saved,
             attention_scratch=6 * q + 2 * kv,
-            attention_result=(q + 4 * config.num_attention_heads) * (length >= LEAST_SPAN),
+            attention_result=(q + 4 * config.num_attention_heads) * (longest >= LEAST_SPAN),
             mlp_saved=factor * mlp_saved,
             mlp_scratch=factor * mlp_scratch,
             weight_scratch=decoded_together * config.hidden_size * inner,

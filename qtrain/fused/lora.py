@@ -19,6 +19,7 @@ from qtrain_kernels.eight_bit.cast import Rotated, cast
 from qtrain_kernels.eight_bit.gemm import LowRank, multiply
 from qtrain_kernels.eight_bit.outer import dense_outer, outer
 from qtrain_kernels.lora_backward import HIGHEST_RANK, lora_backward
+from qtrain_kernels.lora_stack import Factors, stack_into
 
 Operand = Tensor | Rotated
 
@@ -48,11 +49,10 @@ class StackedLora(NamedTuple):
     @classmethod
     def stack(cls, terms: Sequence[Term], factors: Sequence[Tensor], out_features: int, dtype: torch.dtype) -> Self:
         """`factors` is each term's A and then its B."""
-        rank = terms[-1].ranks.stop
-        A = (torch.cat(list(factors[0::2])) if len(terms) > 1 else factors[0]).to(dtype)
-        B = A.new_zeros(out_features, rank)
-        for term, factor in zip(terms, factors[1::2], strict=True):
-            torch.mul(factor, term.scale, out=B[term.outputs, term.ranks])
+        rank, like = terms[-1].ranks.stop, factors[0]
+        A, B = like.new_empty(rank, like.shape[1], dtype=dtype), like.new_empty(out_features, rank, dtype=dtype)
+        pairs = zip(terms, factors[0::2], factors[1::2], strict=True)
+        stack_into(A, B, [Factors(a, b, term.scale, term.outputs.start, term.ranks.start) for term, a, b in pairs])
         seeds = None
         if any(term.dropout for term in terms):
             # From the device's generator, which checkpointing rewinds: recomputation then draws the same masks.

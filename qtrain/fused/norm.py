@@ -38,6 +38,7 @@ class _AddAndNorm(torch.autograd.Function):
         normed, stream, inv_rms = rms_norm(x.flatten(0, -2), _rows(branch), weight, eps, dtype, margin)
         ctx.save_for_backward(stream, weight, inv_rms)
         ctx.set_materialize_grads(False)
+        ctx.margin = margin and branch is not None  # the branch's own projection reads the gradient
         return normed.view(x.shape), stream.view(x.shape)
 
     @staticmethod
@@ -45,7 +46,7 @@ class _AddAndNorm(torch.autograd.Function):
     def backward(ctx: Any, grad_normed: Tensor | None, grad_stream: Tensor | None) -> tuple[Tensor | None, ...]:
         grad = grad_stream
         if grad_normed is not None:
-            grad = rms_norm_backward(grad_normed.flatten(0, -2), _rows(grad_stream), *ctx.saved_tensors)
+            grad = rms_norm_backward(grad_normed.flatten(0, -2), _rows(grad_stream), *ctx.saved_tensors, ctx.margin)
             grad = grad.view(grad_normed.shape)
         return grad, grad if ctx.needs_input_grad[1] else None, None, None, None, None
 

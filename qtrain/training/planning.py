@@ -24,14 +24,16 @@ from qtrain_kernels.runtime import ceil_div, uses_triton
 logger = logging.getLogger(__name__)
 
 
-def prepare(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, rows: int, length: int) -> Replay | None:
-    """For batches of at most `rows` by `length` tokens. Every rank takes the same decisions."""
+def prepare(
+    replicas: Replicas, adapted: nn.Module, settings: TrainSettings, rows: int, length: int, longest: int
+) -> Replay | None:
+    """For batches of at most `rows` by `length` tokens, and examples of at most `longest`. All ranks decide alike."""
     accelerator, model = replicas.accelerator, language_model_of(adapted)
-    whole_length, length = length, ceil_div(length, settings.sequence_parallel)
+    length = ceil_div(length, settings.sequence_parallel)
     gathered = replicas.place(adapted.train())
     if is_optimized(model):
         set_compute(model, policy_of(model).compute)  # only now can that ask the GPU what it has
-    plan, is_lean = _plan_memory(adapted, settings, rows * length, whole_length, gathered)
+    plan, is_lean = _plan_memory(adapted, settings, rows * length, longest, gathered)
     obstacle = "memory is too short" if is_lean else _obstacle(replicas, adapted, settings, rows * length)
     obstacle = next(filter(None, from_every_rank(obstacle)), None)
     logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {obstacle}' if obstacle else 'on'}.")
@@ -59,12 +61,12 @@ def _obstacle(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, t
 
 
 def _plan_memory(
-    adapted: nn.Module, settings: TrainSettings, tokens: int, length: int, gathered: int
+    adapted: nn.Module, settings: TrainSettings, tokens: int, longest: int, gathered: int
 ) -> tuple[str, bool]:
     """Return the plan in words, and whether it is a lean one."""
     model = language_model_of(adapted)
     if is_optimized(model):
-        footprint = Footprint.of(model, tokens, not unfused_parts(model), gathered, length)
+        footprint = Footprint.of(model, tokens, not unfused_parts(model), gathered, longest)
         plan = choose_plan(model, footprint, settings.memory_gib, least=settings.gradient_checkpointing)
         plan.apply(model)
         return plan.describe(model, footprint), plan.is_lean

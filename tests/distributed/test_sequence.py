@@ -98,8 +98,10 @@ def check_batches(folder, family):
     set_checkpointing(model, True)
     assert_same_gradients(averaged(model, input_ids=ids, position_ids=positions), expected, 1e-5)
     set_checkpointing(model, False)
-    MemoryPlan(0, 2, 0, tile=5).apply(model.get_base_model())
-    assert_same_gradients(averaged(model, input_ids=ids, position_ids=positions), expected, 1e-5)
+    for saves_attention in (False, True):
+        MemoryPlan(0, 2, 0, tile=5, saves_attention=saves_attention).apply(model.get_base_model())
+        with mock.patch("qtrain.fused.attention.LEAST_SPAN", 1):
+            assert_same_gradients(averaged(model, input_ids=ids, position_ids=positions), expected, 1e-5)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

@@ -113,7 +113,7 @@ def test_large_gradients_are_read_once(any_device, tmp_path, monkeypatch):
     assert_follows(qtrain.optimize(model), dense)
 
 
-@pytest.mark.parametrize(("rank", "products"), [(4, 5), (50, 3), (130, 0)])
+@pytest.mark.parametrize(("rank", "products"), [(4, 6), (50, 4), (130, 0)])
 def test_lora_joins_the_large_products_where_their_margins_have_room(
     rank, products, triton_device, tmp_path, monkeypatch
 ):

@@ -151,7 +151,7 @@ def test_long_rows_save_attention_where_there_is_room(length, host_gib, gpu_gib,
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     model = build_skeleton(LlamaConfig(**sizes, num_hidden_layers=32), torch.bfloat16).to(torch.bfloat16)
     pretend_gpu(monkeypatch, qtrain.optimize(model.requires_grad_(False)), gpu_gib, host_gib)
-    plan = choose_plan(model, Footprint.of(model, 32768, True, length=length), None, least)
+    plan = choose_plan(model, Footprint.of(model, 32768, True, longest=length), None, least)
     assert (plan.parked, plan.saves_attention) == (parked, saves)
 
 

@@ -21,6 +21,7 @@ from qtrain_kernels import (
     grouped_int,
     lora_backward,
     lora_dropout,
+    lora_stack,
     margin,
     rms_norm,
     rope,
@@ -61,6 +62,8 @@ def call_every_launcher(dtype):
     swiglu_lora.swiglu_and_down_backward_triton(x[:, :2048], x[:, :64], x, x[:, :2048])
     lora_backward.lora_backward_triton(x, x[:, :16], x.view(4096, 64)[:, :16])
     cross_entropy.cross_entropy_triton(x.view(2, -1), torch.zeros(2, dtype=torch.int64))
+    adapters = [lora_stack.Factors(x[:16].float(), tall[:, :16].float(), 2.0, 0, first) for first in (0, 16)]
+    lora_stack.stack_into_triton(x[:32], tall[:, :32], adapters)
     margin.pad_into_triton(tall, x.T[:64, :48])
     feedback.round_to_grid_triton(x.float(), tall.float(), x[:1].half(), x[:1].byte(), 4)
 

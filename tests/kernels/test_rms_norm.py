@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from qtrain_kernels.margin import widened
 from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
 from support.compare import FLOATS, assert_rounded_once, strided
 
@@ -14,7 +15,7 @@ def test_matches_autograd(dtype, shape, residual, any_device):
     originals = [tensor.clone() for tensor in (x, branch, grad_normed, grad_stream)]
 
     normed, stream, inv_rms = rms_norm(x, branch if residual else None, weight, 1e-5, dtype, margin=residual)
-    grad = rms_norm_backward(grad_normed, grad_stream if residual else None, stream, weight, inv_rms)
+    grad = rms_norm_backward(grad_normed, grad_stream if residual else None, stream, weight, inv_rms, margin=residual)
 
     exact_stream = stream.double().requires_grad_()
     exact = torch.nn.functional.rms_norm(exact_stream, shape[1:], weight.double(), 1e-5)
@@ -23,6 +24,14 @@ def test_matches_autograd(dtype, shape, residual, any_device):
     assert_rounded_once(normed, exact.detach())
     assert_rounded_once(grad, exact_stream.grad + grad_stream * residual)
     assert all(map(torch.equal, originals, (x, branch, grad_normed, grad_stream)))
+
+
+def test_the_residual_gradient_may_have_a_margin(any_device):
+    x, grad_normed = torch.randn(2, 5, 24, device=any_device)
+    saved = x, torch.ones(24, device=any_device), x.square().mean(-1).rsqrt()
+    once = rms_norm_backward(grad_normed, None, *saved, margin=True)
+    assert widened(once, 25) is not None
+    torch.testing.assert_close(rms_norm_backward(grad_normed, once, *saved), 2 * once)
 
 
 def test_a_float32_stream_stays_float32_under_16_bit_products(any_device):

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from qtrain.fused import trial
+from qtrain.fused import footprint, memory_plan, trial
 from qtrain.training import run
 from support.replay import replay_on_the_cpu
 from support.runs import metrics, write_model
@@ -57,6 +57,14 @@ def test_a_resumed_run_keeps_autos_choice_and_the_kept_channels(train, tolerance
     (state,), (expected,) = (torch.load(out / "checkpoint-4" / "state.pt")["compute"] for out in (resumed, unbroken))
     assert state["compute"] == "int8" and state["kept_channels"][1].keys() == {"qkv", "o", "gate_up", "down"}
     torch.testing.assert_close(state["kept_channels"], expected["kept_channels"])
+
+
+@pytest.mark.parametrize(("least_span", "saves"), [(1, True), (200, False)])
+def test_the_examples_and_not_the_packed_rows_decide_on_saving_attention(least_span, saves, train, monkeypatch, capsys):
+    monkeypatch.setattr(footprint, "LEAST_SPAN", least_span)
+    monkeypatch.setattr(memory_plan, "_keeping_less_and_less", lambda layers, _: [memory_plan.MemoryPlan(0, layers, 0)])
+    train("run", max_length=256, max_steps=1)
+    assert ("attention is not repeated" in capsys.readouterr().err) == saves
 
 
 def test_a_run_that_cannot_fit_stops_before_it_writes(train, tmp_path):

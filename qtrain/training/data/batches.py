@@ -61,10 +61,11 @@ class Batching:
     def epochs(self, examples: Sequence[Example], seed: int | None) -> Iterator[list[list[PackedRow]]]:
         return (self.arrange(examples, seed, epoch) for epoch in itertools.count())
 
-    def largest_shape(self, examples: Sequence[Example]) -> tuple[int, int]:
-        """Bounds on any batch's rows and length."""
+    def largest_shape(self, examples: Sequence[Example]) -> tuple[int, int, int]:
+        """Bounds on any batch's rows, its length and its longest example."""
         lengths = [len(example.ids) for example in examples]
-        return min(self.batch_size, len(lengths)), min(self.max_length, (sum if self.packing else max)(lengths))
+        length = min(self.max_length, (sum if self.packing else max)(lengths))
+        return min(self.batch_size, len(lengths)), length, max(lengths)
 
     def step(self, rows: list[PackedRow]) -> Step:
         groups = _chunks(rows, self.batch_size)
