@@ -42,24 +42,23 @@ def _cross_entropy_kernel(
     m = tl.program_id(0).to(tl.int64)
     logits_ptr += m * N
     target = tl.load(targets_ptr + m)
+    picked = tl.load(logits_ptr + target, mask=(target >= 0) & (target < N), other=float("nan")).to(tl.float32)
 
-    largest, total, picked = -float("inf"), 0.0, 0.0
+    largest, total = -float("inf"), 0.0
     for first_n in range(0, N, BLOCK_N):
         n = first_n + tl.arange(0, BLOCK_N)
-        logits = tl.load(logits_ptr + n, mask=n < N, other=-float("inf")).to(tl.float32)
+        logits = tl.load(logits_ptr + n, mask=n < N, other=-float("inf"), eviction_policy="evict_last").to(tl.float32)
         new_largest = tl.maximum(largest, tl.max(logits))
         total = total * tl.exp(largest - new_largest) + tl.sum(tl.exp(logits - new_largest))
         largest = new_largest
-        picked += tl.sum(tl.where(n == target, logits, 0.0))
     log_total = tl.log(total)  # kept apart from `largest`, beside which it would lose digits
-    loss = tl.where((target >= 0) & (target < N), log_total - (picked - largest), float("nan"))
-    tl.store(losses_ptr + m, tl.where(target == IGNORED, 0.0, loss))
+    tl.store(losses_ptr + m, tl.where(target == IGNORED, 0.0, log_total - (picked - largest)))
 
-    for first_n in range(0, N, BLOCK_N):
-        n = first_n + tl.arange(0, BLOCK_N)
-        logits = tl.load(logits_ptr + n, mask=n < N, other=0.0).to(tl.float32)
+    for done in range(0, N, BLOCK_N):  # from the row's end, which the cache is likeliest to hold still
+        n = (N - 1) // BLOCK_N * BLOCK_N - done + tl.arange(0, BLOCK_N)
+        logits = tl.load(logits_ptr + n, mask=n < N, other=0.0, eviction_policy="evict_first").to(tl.float32)
         grad = tl.exp(logits - largest - log_total) - tl.where(n == target, 1.0, 0.0)
-        tl.store(logits_ptr + n, tl.where(target == IGNORED, 0.0, grad), mask=n < N)
+        tl.store(logits_ptr + n, tl.where(target == IGNORED, 0.0, grad), mask=n < N, eviction_policy="evict_first")
 
 
 def cross_entropy_triton(logits: Tensor, targets: Tensor) -> Tensor:

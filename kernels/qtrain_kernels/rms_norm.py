@@ -132,10 +132,12 @@ def rms_norm_backward_triton(
     margin: bool = False,
 ) -> Tensor:
     residual = (None, 0) if grad_stream is None else (rows := with_dense_rows(grad_stream), rows.stride(0))
-    inputs = (grad_normed.contiguous(), *residual, stream.contiguous(), weight.contiguous(), inv_rms.contiguous())
+    inputs = (*residual, stream.contiguous(), weight.contiguous(), inv_rms.contiguous())
     grad = _empty_like(stream, stream.dtype, margin)
     grid, tiles = _tiling(*stream.shape)
-    launch(_rms_norm_backward_kernel, grid, *inputs, grad, grad.stride(0), *stream.shape, **tiles)
+    launch(
+        _rms_norm_backward_kernel, grid, grad_normed.contiguous(), *inputs, grad, grad.stride(0), *stream.shape, **tiles
+    )
     return grad
 
 

@@ -46,7 +46,10 @@ class _AddAndNorm(torch.autograd.Function):
     def backward(ctx: Any, grad_normed: Tensor | None, grad_stream: Tensor | None) -> tuple[Tensor | None, ...]:
         grad = grad_stream
         if grad_normed is not None:
-            grad = rms_norm_backward(grad_normed.flatten(0, -2), _rows(grad_stream), *ctx.saved_tensors, ctx.margin)
+            stream, weight, inv_rms = ctx.saved_tensors
+            grad = rms_norm_backward(
+                grad_normed.flatten(0, -2), _rows(grad_stream), stream, weight, inv_rms, ctx.margin
+            )
             grad = grad.view(grad_normed.shape)
         return grad, grad if ctx.needs_input_grad[1] else None, None, None, None, None
 
