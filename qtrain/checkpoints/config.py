@@ -1,17 +1,31 @@
 """A checkpoint's settings: the architecture, the quantization and the generation defaults."""
 
+from collections.abc import Callable
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
+from qtrain.checkpoints.awq import AwqSettings
+from qtrain.checkpoints.compressed_tensors import CompressedTensorsSettings
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gptq import GptqSettings
 from qtrain.checkpoints.quip_for_all import QuipForAllSettings
 from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.errors import QtrainError
 
-Quantization = GptqSettings | QuipForAllSettings | OfficialQuipSettings
+Quantization = GptqSettings | AwqSettings | CompressedTensorsSettings | QuipForAllSettings | OfficialQuipSettings
+
+# By quant_method.
+_PARSERS: dict[str, Callable[[dict[str, Any]], Quantization]] = {
+    "gptq": GptqSettings.parse,
+    "awq": AwqSettings.parse,
+    "compressed-tensors": CompressedTensorsSettings.parse,
+    "quip": QuipForAllSettings.parse,
+}
+_SIDE_FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
+# Old files have no quant_method, and are known by a key of their own. Without one they are GPTQ.
+_TELLING_KEYS = {"codebook": "quip", "w_bit": "awq", "load_in_4bit": "bitsandbytes", "load_in_8bit": "bitsandbytes"}
 
 
 def read_config(folder: Folder) -> tuple[PreTrainedConfig, Quantization | None]:
@@ -36,14 +50,14 @@ def _take_quantization(folder: Folder, fields: dict[str, Any]) -> Quantization |
     official, block = (_take_object(fields, name) for name in ("quip_params", "quantization_config"))
     if official:
         return OfficialQuipSettings.parse(official, fields.get("_name_or_path"))
-    block = block or folder.read_json("quantization_config.json") or {}
-    if (method := str(block.get("quant_method", "quip" if "codebook" in block else "gptq")).lower()) == "quip":
-        return QuipForAllSettings.parse(block)
-    if method != "gptq":
-        raise QtrainError(f"the quantization method {method!r} is not supported; qtrain reads GPTQ and QuIP#")
-    # Early AutoGPTQ wrote only the side file; later tools write both, and the side file can say more.
-    block = (folder.read_json("quantize_config.json") or {}) | block
-    return GptqSettings.parse(block) if block else None
+    if not (block := block or next(filter(None, map(folder.read_json, _SIDE_FILES)), {})):
+        return None
+    guess = next((method for key, method in _TELLING_KEYS.items() if key in block), "gptq")
+    if (method := str(block.get("quant_method") or guess).lower()) not in _PARSERS:
+        raise QtrainError(f"the quantization method {method!r} is not supported; qtrain reads {', '.join(_PARSERS)}")
+    if method == "gptq":  # later tools write both the block and the side file, which can say more
+        block = (folder.read_json("quantize_config.json") or {}) | block
+    return _PARSERS[method](block)
 
 
 def _take_object(fields: dict[str, Any], name: str) -> dict[str, Any]:

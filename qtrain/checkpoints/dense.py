@@ -10,6 +10,8 @@ from qtrain.checkpoints.skeleton import is_spare
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.errors import QtrainError
 
+_PACKED_SUFFIXES = (".qweight", ".Qidxs", ".weight_packed", ".weight.absmax", ".weight_scale_inv")
+
 
 def fill(
     model: PreTrainedModel,
@@ -43,10 +45,8 @@ def fill(
 
 def refuse_packed(tensors: Tensors) -> None:
     """For a checkpoint whose settings name no quantization."""
-    if packed := [name for name in tensors.remaining() if name.endswith((".qweight", ".Qidxs"))]:
-        raise QtrainError(
-            f"{packed[0]} is in the checkpoint, but there is no quantization_config or quantize_config.json"
-        )
+    if packed := [name for name in tensors.remaining() if name.endswith(_PACKED_SUFFIXES)]:
+        raise QtrainError(f"{packed[0]} is in the checkpoint, but config.json has no quantization_config")
 
 
 def refuse_unplaced(model: PreTrainedModel, names: Iterable[str]) -> None:

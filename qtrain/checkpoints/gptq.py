@@ -69,12 +69,8 @@ class GptqSettings:
 
     def read_weights(self, tensors: Tensors, shapes: Shapes) -> Iterator[tuple[str, Weight]]:
         for module, shape in shapes.items():
-            if f"{module}.qweight" in tensors:
-                if f"{module}.weight" in tensors:
-                    raise QtrainError(f"{module}.qweight is in the checkpoint, but so is {module}.weight")
+            if tensors.holds_packed(module, "qweight", "qzeros", "scales"):
                 yield module, _read_weight(tensors, module, shape, self)
-            elif f"{module}.scales" in tensors:
-                raise QtrainError(f"the checkpoint has no tensor {module}.qweight")
 
     def overrides(self, module: str) -> dict[str, Any]:
         for pattern, overrides in self.dynamic.items():

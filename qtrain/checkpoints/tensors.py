@@ -1,6 +1,7 @@
 """A checkpoint's tensors by name, read one at a time from a single file or from shards."""
 
 import functools
+import json
 import pickle
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from qtrain.errors import QtrainError
 
 _SUFFIXES = (".safetensors", ".bin", ".pt")
 _NOT_WEIGHTS = ("adapter_", "training_args", "optimizer", "scheduler")
+_LARGEST_HEADER = 100_000_000  # bytes; safetensors' own limit
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 Shapes = dict[str, tuple[int, int]]  # each linear layer's `[out, in]`
@@ -38,10 +40,23 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._readers
 
-    def take(self, name: str) -> Tensor:
+    def holds_packed(self, module: str, *keys: str) -> bool:
+        """Whether `module` is quantized, and not left dense. One of a format's tensors is enough to tell."""
+        if not (found := [name for key in keys if (name := f"{module}.{key}") in self]):
+            return False
+        if f"{module}.weight" in self:
+            raise QtrainError(f"{found[0]} is in the checkpoint, but so is {module}.weight")
+        return True
+
+    def peek(self, name: str) -> Tensor:
         if name not in self._readers:
             raise QtrainError(f"the checkpoint has no tensor {name}")
-        return self._readers.pop(name)()
+        return self._readers[name]()
+
+    def take(self, name: str) -> Tensor:
+        tensor = self.peek(name)
+        del self._readers[name]
+        return tensor
 
     def take_optional(self, name: str) -> Tensor | None:
         return self.take(name) if name in self else None
@@ -61,11 +76,14 @@ class Tensors:
             raise QtrainError(f"{name} is {tensor.dtype}, a storage that qtrain does not read")
         return tensor
 
-    def take_reals(self, name: str, shape: Sequence[int]) -> Tensor:
-        """Finite numbers, as float32."""
-        if not (tensor := self.take_floats(name, shape).float()).isfinite().all():
+    def take_finite(self, name: str, shape: Sequence[int]) -> Tensor:
+        if not (tensor := self.take_floats(name, shape)).isfinite().all():
             raise QtrainError(f"{name} holds NaN or infinity; the checkpoint is damaged")
         return tensor
+
+    def take_reals(self, name: str, shape: Sequence[int]) -> Tensor:
+        """Finite numbers, as float32."""
+        return self.take_finite(name, shape).float()
 
     def remaining(self) -> list[str]:
         return sorted(self._readers)
@@ -108,8 +126,26 @@ def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
         raise QtrainError(f"{path.name} is damaged or holds more than tensors; qtrain runs no pickled code") from error
-    except (SafetensorError, RuntimeError, EOFError, OSError) as error:
+    except SafetensorError as error:
+        raise QtrainError(f"{path.name} is damaged or incomplete: {_where_it_ends(path) or error}") from error
+    except (RuntimeError, EOFError, OSError) as error:
         raise QtrainError(f"{path.name} is damaged or incomplete: {error}") from error
     if not isinstance(state, dict):
         raise QtrainError(f"{path.name} does not hold named tensors")
     return {name: tensor.detach for name, tensor in state.items() if isinstance(tensor, Tensor)}
+
+
+def _where_it_ends(path: Path) -> str | None:
+    """For a safetensors file that was cut off after its header. The library does not say where."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        data_start = 8 + int.from_bytes(file.read(8), "little")
+        if data_start > min(size, _LARGEST_HEADER):
+            return None
+        header = file.read(data_start - 8)
+    try:
+        ends = {name: entry["data_offsets"][1] for name, entry in json.loads(header).items() if name != "__metadata__"}
+        lost = sorted((data_start + end, name) for name, end in ends.items() if data_start + end > size)
+    except (ValueError, LookupError, TypeError, AttributeError):  # the header itself is damaged
+        return None
+    return f"it is cut off in the tensor {lost[0][1]}, after {size:,} of {lost[-1][0]:,} bytes" if lost else None
