@@ -17,6 +17,7 @@ from qtrain.training import run_folder
 from qtrain.training.settings import (
     EvalSettings,
     GenerateSettings,
+    InspectSettings,
     MergeSettings,
     QuantizeSettings,
     ShowDataSettings,
@@ -33,6 +34,7 @@ _COMMANDS: dict[str, tuple[type, str, str]] = {
     "generate": (GenerateSettings, "qtrain.training.commands", "generate"),
     "merge": (MergeSettings, "qtrain.training.commands", "merge_adapter"),
     "quantize": (QuantizeSettings, "qtrain.training.quantizing", "quantize"),
+    "inspect": (InspectSettings, "qtrain.training.inspecting", "inspect"),
 }
 
 

@@ -20,6 +20,7 @@ from torch import Tensor
 from qtrain_kernels.bit_packing import unpack
 from qtrain_kernels.decode import TileDecoder, decode_tiles
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
+from qtrain_kernels.tiles import groups_of_tile, load_codes, minus, spread
 
 
 class GroupedCodes(NamedTuple):
@@ -47,28 +48,6 @@ def decode_reference(out: Tensor, weight: GroupedCodes) -> None:
 
 
 @jit
-def _load_codes(
-    words_ptr: Pointer, first_k: Index, n: Block, K: Index, N: Index, BITS: tl.constexpr, BLOCK_K: tl.constexpr
-) -> Block:
-    if 32 % BITS == 0:
-        # Each word is read once and spread over the rows that it holds.
-        PER_WORD: tl.constexpr = 32 // BITS
-        row = first_k // PER_WORD + tl.arange(0, BLOCK_K // PER_WORD)[:, None]
-        words = tl.load(words_ptr + row.to(tl.int64) * N + n, mask=(row * PER_WORD < K) & (n < N), other=0)
-        codes = words[:, None, :] >> (tl.arange(0, PER_WORD) * BITS)[None, :, None]
-        codes = tl.reshape(codes, (BLOCK_K, n.shape[1]))
-    else:
-        k = first_k + tl.arange(0, BLOCK_K)[:, None]
-        shift = k * BITS % 32
-        low_ptr = words_ptr + (k * BITS // 32).to(tl.int64) * N + n
-        inside = (k < K) & (n < N)
-        low = tl.load(low_ptr, mask=inside, other=0).to(tl.uint32, bitcast=True)
-        high = tl.load(low_ptr + N, mask=inside & (shift + BITS > 32), other=0)
-        codes = (low >> shift.to(tl.uint32)).to(tl.int32, bitcast=True) | (high << ((32 - shift) % 32))
-    return codes & ((1 << BITS) - 1)
-
-
-@jit
 def _decode_tile(
     tensors: Pointer,
     first_k: Index,
@@ -81,19 +60,18 @@ def _decode_tile(
 ) -> Block:
     BITS: tl.constexpr = OPTIONS[0]
     GROUP_SIZE: tl.constexpr = OPTIONS[1]  # 0: read each input's group from tensors[3]
-    k = first_k + tl.arange(0, BLOCK_K)[:, None]
     n = first_n + tl.arange(0, BLOCK_N)[None, :]
 
     if GROUP_SIZE == 0:
+        k = first_k + tl.arange(0, BLOCK_K)[:, None]
         group = tl.load(tensors[3] + k, mask=k < K, other=0)
-    elif GROUP_SIZE % BLOCK_K == 0:
-        group = first_k // GROUP_SIZE  # one row of scales serves the whole tile
     else:
-        group = tl.minimum(k, K - 1) // GROUP_SIZE
+        group = groups_of_tile(first_k, K, GROUP_SIZE, BLOCK_K)
     offset = group.to(tl.int64) * N + n
     scale = tl.load(tensors[1] + offset, mask=n < N, other=0.0).to(tl.float32)
-    zero = tl.load(tensors[2] + offset, mask=n < N, other=0).to(tl.int32)
-    return (_load_codes(tensors[0], first_k, n, K, N, BITS, BLOCK_K) - zero).to(tl.float32) * scale
+    zero = tl.load(tensors[2] + offset, mask=n < N, other=0).to(tl.float32)
+    codes = load_codes(tensors[0], first_k, n, K, N, BITS, BLOCK_K)
+    return minus(codes, spread(zero, BLOCK_K)) * spread(scale, BLOCK_K)
 
 
 def tile_decoder(weight: GroupedCodes) -> TileDecoder:

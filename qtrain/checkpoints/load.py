@@ -2,7 +2,7 @@
 
 import os
 import types
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,29 +12,28 @@ from transformers import PreTrainedModel
 from qtrain.checkpoints.config import read_config, read_generation_config
 from qtrain.checkpoints.dense import fill, refuse_packed, refuse_unplaced
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes, out_by_in, tensor_renamer
+from qtrain.checkpoints.rounding import parse_rounding, rounded_weights
+from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes, tensor_renamer
 from qtrain.checkpoints.tensors import Tensors, weight_files
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
-from qtrain.formats.grouped_int import round_to_nearest
 from qtrain.layers.linear import QuantLinear
 
-# Bits and group size. At 4 bits, groups of 64 lose more than NF4 does (docs/checkpoints.md).
-ROUNDINGS = {"int4": (4, 32), "int8": (8, 128)}
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 def load(
     source: str | os.PathLike[str],
-    quantize: str | None = None,
+    quantize: str | Mapping[str, str | None] | None = None,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
 ) -> PreTrainedModel:
-    """Load a GPTQ, QuIP# or dense causal language model, frozen and in evaluation mode.
+    """Load a quantized or dense causal language model, frozen and in evaluation mode.
 
     Args:
         source: a Hub id or a folder.
-        quantize: "int4" or "int8", to round a dense checkpoint's linear layers as they load. The head stays dense.
+        quantize: "int4", "int8", "nf4" or "fp8", to round a dense checkpoint's linear layers, but for the head, as they
+            load. Or rules by module name, such as `{"down_proj": "int8", "layers.0": None, "*": "nf4"}`.
         dtype: for activations and for whatever is not quantized. By default float32 on a CPU, and on a GPU bfloat16
             if it has that, else float16.
         device: by default this process's GPU, if there is one.
@@ -48,20 +47,19 @@ def load(
 
 def load_through(
     source: str | os.PathLike[str],
-    quantize: str | None,
+    quantize: str | Mapping[str, str | None] | None,
     dtype: torch.dtype | str | None,
     worker: torch.device,
     device: torch.device,
 ) -> PreTrainedModel:
     """`worker` rounds the layers, one at a time, and `device` keeps them."""
-    if quantize is not None and quantize not in ROUNDINGS:
-        raise QtrainError(f"quantize is {quantize!r}; choose 'int4', 'int8' or None")
+    rounding = parse_rounding(quantize)
     dtype = resolve_dtype(dtype, worker)
 
     with located(source):
         folder = Folder(source)
         config, settings = read_config(folder)
-        if settings and quantize:
+        if settings and rounding:
             raise QtrainError(f"this checkpoint is quantized already; leave out quantize={quantize!r}")
         model = build_skeleton(config, dtype)
         tensors = Tensors.open(weight_files(folder, settings.file_stem if settings else None), tensor_renamer(model))
@@ -71,14 +69,14 @@ def load_through(
             weights = settings.read_weights(tensors, linear_shapes(model))
         else:
             refuse_packed(tensors)
-            weights = _rounded_weights(model, tensors, quantize, worker) if quantize else iter(())
+            weights = rounded_weights(model, tensors, rounding, worker) if rounding else iter(())
         for name, weight in weights:
             _replace_linear(model, name, weight, tensors, dtype, device)
         fill(model, tensors, dtype, device)
         refuse_unplaced(model, tensors.remaining())
         model.generation_config = read_generation_config(folder) or model.generation_config
 
-    if settings or quantize:
+    if settings or rounding:
         model.save_pretrained = types.MethodType(_save_adapter_only, model)
     return model.to(device).eval()
 
@@ -109,18 +107,6 @@ def resolve_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torc
     if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
         raise QtrainError(f"dtype is {dtype!r}; choose bfloat16, float16 or float32")
     return DTYPES[name]
-
-
-def _rounded_weights(
-    model: PreTrainedModel, tensors: Tensors, quantize: str, device: torch.device
-) -> Iterator[tuple[str, Weight]]:
-    for name in linear_shapes(model):
-        if (module := model.get_submodule(name)) is not model.get_output_embeddings():
-            dense = tensors.take_floats(f"{name}.weight", module.weight.shape).to(device)
-            with located(name):
-                weight = round_to_nearest(out_by_in(module, dense), *ROUNDINGS[quantize])
-            del dense  # or it would last while the next one is read
-            yield name, weight
 
 
 def _replace_linear(

@@ -23,6 +23,11 @@ class Format(ABC):
 
     @property
     @abstractmethod
+    def name(self) -> str:
+        """For people to read."""
+
+    @property
+    @abstractmethod
     def tensor_names(self) -> tuple[str, ...]: ...
 
     @abstractmethod
@@ -47,6 +52,10 @@ def format_from_spec(spec: str) -> Format:
 @dataclass(frozen=True)
 class Dense(Format):
     """An ordinary `[out, in]` weight, so that one can sit in a group beside quantized ones."""
+
+    @property
+    def name(self) -> str:
+        return "dense"
 
     @property
     def tensor_names(self) -> tuple[str, ...]:

@@ -26,6 +26,11 @@ class GroupedInt(Format):
     scale_dtype: str
 
     @property
+    def name(self) -> str:
+        groups = "per channel" if self.group_size == self.in_features else f"groups of {self.group_size}"
+        return f"int{self.bits}, {groups}{', act-order' * self.act_order}"
+
+    @property
     def tensor_names(self) -> tuple[str, ...]:
         return ("qweight", "scale_bytes", "zeros", "g_idx") if self.act_order else ("qweight", "scale_bytes", "zeros")
 

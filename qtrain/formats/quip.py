@@ -42,6 +42,10 @@ class Quip(Format):
     first_output: int = 0  # among the stored matrix's, which may serve several layers
 
     @property
+    def name(self) -> str:
+        return f"QuIP# {CODEBOOKS[self.bits]}"
+
+    @property
     def tensor_names(self) -> tuple[str, ...]:
         optional = {
             "residual_codes": self.bits > 2,

@@ -1,19 +1,18 @@
 """The quantized linear layer."""
 
-from collections.abc import Callable
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from qtrain.errors import QtrainError
-from qtrain.formats.base import Dense, Weight, decode_transposed
+from qtrain.formats.base import Dense, Weight
 from qtrain.formats.gptq import read_gptq
-from qtrain.layers.guards import FrozenParameter, WeightGuard
+from qtrain.layers.packed import Packed
 from qtrain.layers.product import FrozenProduct, compute_dtype_of
 
 
-class QuantLinear(nn.Linear):
+class QuantLinear(Packed, nn.Linear):  # type: ignore[misc]
     """A frozen linear layer whose weight stays packed. Build one with `from_gptq`.
 
     It computes in its input's dtype, or autocast's. The packed tensors are integer Parameters, so they move, save and
@@ -21,15 +20,9 @@ class QuantLinear(nn.Linear):
     """
 
     def __init__(self, weight: Weight, bias: Tensor | None, compute_dtype: torch.dtype) -> None:
-        nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
+        super().__init__(weight, compute_dtype)
         self.in_features, self.out_features = weight.format.in_features, weight.format.out_features
-        self.compute_dtype = compute_dtype  # PEFT reads this name to choose the adapters' dtype
-        self._format, self._spec = weight.format, weight.format.to_spec()
-        self._tensor_names = weight.format.tensor_names
-        for name, tensor in zip(self._tensor_names, weight.tensors, strict=True):
-            # Layers that read parts of one matrix are given the same Parameters.
-            frozen = tensor if isinstance(tensor, FrozenParameter) else FrozenParameter(tensor, requires_grad=False)
-            self.register_parameter(name, frozen)
+        self._spec = weight.format.to_spec()
         if bias is not None and bias.shape != (self.out_features,):
             raise QtrainError(f"bias has shape {list(bias.shape)}, but the layer has {self.out_features} outputs")
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
@@ -69,27 +62,6 @@ class QuantLinear(nn.Linear):
         bias = None if self.bias is None else self.bias.to(dtype)
         out = FrozenProduct.apply(x.reshape(-1, self.in_features).to(dtype), bias, self._spec, *self._tensors())
         return out.view(*x.shape[:-1], self.out_features)
-
-    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The weight that the layer computes with, `[out, in]`, in `dtype` or else the layer's own."""
-        return decode_transposed([stored_weight(self)], dtype or self.compute_dtype).T.contiguous()
-
-    @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        return WeightGuard((self.out_features, self.in_features), self.compute_dtype, self.W_q.device)
-
-    @property
-    def W_q(self) -> Tensor:
-        """For PEFT: DoRA calls `dequantize()` on layers that have this attribute."""
-        return getattr(self, self._tensor_names[0])
-
-    def _tensors(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self._tensor_names]
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # `to()` and `half()` come through here; follow them as a dense weight would.
-        self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device=self.W_q.device)).dtype
-        return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
         return f"{self._format}, bias={self.bias is not None}"

@@ -7,6 +7,7 @@ from datetime import date
 from typing import Literal
 
 from qtrain.errors import QtrainError
+from qtrain.rules import Rules
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -14,9 +15,10 @@ STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @dataclass(kw_only=True)
 class ModelSettings:
     model: str | None = None
-    """A Hub id or a folder. By default the adapter's base, or else SmolLM2-135M-Instruct."""
-    quantize: Literal["auto", "int4", "int8", "none"] = "auto"
-    """How to round a dense model as it loads. auto: int4 for training, and what an adapter was trained on after."""
+    """A Hub id, a folder or a .gguf file. By default the adapter's base, or else SmolLM2-135M-Instruct."""
+    quantize: str = "auto"
+    """How to round a dense model as it loads: int4, int8, nf4, fp8, none, or rules such as down_proj=int8,nf4.
+    auto: int4 for training, and what an adapter was trained on after."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """auto: float32 on a CPU, bfloat16 on a GPU that has it, else float16. For merge, the checkpoint's own."""
 
@@ -24,6 +26,8 @@ class ModelSettings:
         for name, value in vars(self).items():
             if value == "":  # as an unset shell variable gives; taking the default would hide that
                 raise QtrainError(f"{name} is empty")
+        if self.quantize != "auto":
+            Rules.parse("quantize", self.quantize, ("int4", "int8", "nf4", "fp8", "none"))
         if not 0 <= getattr(self, "seed", 0) < 2**31:
             raise QtrainError(f"seed must be at least 0 and below {2**31}")
 
@@ -115,6 +119,9 @@ class TrainSettings(DataSettings):
 
     compute: Literal["auto", "exact", "int8", "fp8"] = "auto"
     """The products' precision. auto: int8 where the first batch shows it to be faster and accurate, else exact."""
+    backend: str = "auto"
+    """How quantized layers multiply: auto, decode, fused, fp8, stream, cpu, torch, or rules such as mlp=stream,auto.
+    stream keeps them in the host's memory, for a model larger than the GPU's."""
     memory_gib: float | None = None
     """Plan to allocate no more than this on each device. By default, what is free."""
     gradient_checkpointing: bool = False
@@ -190,6 +197,10 @@ class GenerateSettings(AdapterSettings):
     """0 always takes the likeliest token."""
     seed: int = 0
     """For sampling."""
+    backend: str = "auto"
+    """How quantized layers multiply: auto, decode, fused, fp8, stream, cpu, torch, or rules such as mlp=cpu,auto."""
+    prefill: str | None = None
+    """The same for the prompt, if that is to differ, as in --backend cpu --prefill stream."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -203,6 +214,14 @@ class MergeSettings(AdapterSettings):
 
     output_dir: str
     """Must be new or empty."""
+
+
+@dataclass(kw_only=True)
+class InspectSettings:
+    """Print a checkpoint's formats, sizes and bits per weight."""
+
+    model: str
+    """A Hub id, a folder or a .gguf file."""
 
 
 @dataclass(kw_only=True)

@@ -1,0 +1,71 @@
+"""E4M3 values with a scale for each block of the matrix. The last block in either direction may be short.
+
+    codes    uint8 [N, K]   a sign, four bits of exponent and three of mantissa; never NaN
+    scales   float32 [ceil(N / block_rows), ceil(K / block_columns)]
+
+    W[n, k] = value(codes[n, k]) * scales[n // block_rows, k // block_columns]
+
+Both are contiguous.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtrain_kernels.decode import TileDecoder, decode_tiles
+from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
+from qtrain_kernels.tiles import groups_of_tile, spread
+
+
+class Fp8Blocks(NamedTuple):
+    codes: Tensor
+    scales: Tensor
+    block_rows: int
+    block_columns: int
+
+
+def decode_reference(out: Tensor, weight: Fp8Blocks) -> None:
+    """Fill `out`, `[K, N]`, with the transposed weight."""
+    K, N = out.shape
+    n, k = torch.arange(N, device=out.device), torch.arange(K, device=out.device)
+    scales = weight.scales[:, k // weight.block_columns][n // weight.block_rows]
+    out.copy_(scales.mul_(weight.codes.view(torch.float8_e4m3fn).float()).T)
+
+
+@jit
+def _decode_tile(
+    tensors: Pointer,
+    first_k: Index,
+    first_n: Index,
+    K: Index,
+    N: Index,
+    OPTIONS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> Block:
+    BLOCK_ROWS: tl.constexpr = OPTIONS[0]
+    BLOCK_COLUMNS: tl.constexpr = OPTIONS[1]
+    k = first_k + tl.arange(0, BLOCK_K)[:, None]
+    n = first_n + tl.arange(0, BLOCK_N)[None, :]
+    block = n // BLOCK_ROWS * tl.cdiv(K, BLOCK_COLUMNS) + groups_of_tile(first_k, K, BLOCK_COLUMNS, BLOCK_K)
+    scale = tl.load(tensors[1] + block, mask=n < N, other=0.0)
+
+    # Ampere has no FP8 type. In a float16, the same bits are worth 256 times less, subnormals included.
+    codes = tl.load(tensors[0] + n.to(tl.int64) * K + k, mask=(k < K) & (n < N), other=0).to(tl.int16)
+    values = (codes << 7 & ~0x4000).to(tl.float16, bitcast=True)
+    return values.to(tl.float32) * spread(scale * 256, BLOCK_K)
+
+
+def tile_decoder(weight: Fp8Blocks) -> TileDecoder:
+    tensors = (weight.codes.view(torch.int8), weight.scales)  # signed, so that widening copies the sign upwards
+    return TileDecoder(_decode_tile, tensors, weight[2:], block_k=128, block_n=64, num_warps=4)
+
+
+def decode_triton(out: Tensor, weight: Fp8Blocks) -> None:
+    decode_tiles(out, tile_decoder(weight))
+
+
+decode = dispatch(decode_reference, decode_triton)

@@ -1,0 +1,46 @@
+"""FP8 values with a scale for each block. `qtrain_kernels.block_fp8.decode` gives the layout.
+
+Both are held as integers, so that no cast changes them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtrain.errors import QtrainError
+from qtrain.formats.base import Format, Weight
+from qtrain_kernels.block_fp8 import decode
+from qtrain_kernels.decode import TileDecoder
+
+
+@dataclass(frozen=True)
+class BlockFp8(Format):
+    block_rows: int
+    block_columns: int
+
+    @property
+    def name(self) -> str:
+        return f"FP8, blocks of {self.block_rows}x{self.block_columns}"
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        return "codes", "scale_bits"
+
+    def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
+        decode.decode(out, self.blocks(tensors))
+
+    def tile_decoder(self, tensors: Sequence[Tensor]) -> TileDecoder:
+        return decode.tile_decoder(self.blocks(tensors))
+
+    def blocks(self, tensors: Sequence[Tensor]) -> decode.Fp8Blocks:
+        return decode.Fp8Blocks(tensors[0], tensors[1].view(torch.float32), self.block_rows, self.block_columns)
+
+
+def block_fp8_weight(codes: Tensor, scales: Tensor, block: tuple[int, int]) -> Weight:
+    """From E4M3 `[out, in]` codes, and a scale for each `block` of that many outputs and inputs."""
+    codes = codes.contiguous().view(torch.uint8)
+    if (codes | 0x80).max() == 0xFF:
+        raise QtrainError("weight holds NaN; the checkpoint is damaged")
+    return Weight(BlockFp8(len(codes), codes.shape[1], *block), [codes, scales.float().contiguous().view(torch.int32)])

@@ -1,0 +1,113 @@
+"""GGUF's twelve block types, read into the planes that `qtrain_kernels.gguf` describes. They take the file's size."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtrain.errors import QtrainError
+from qtrain.formats.base import Format, Weight
+from qtrain_kernels import gguf
+from qtrain_kernels.bit_packing import pack
+from qtrain_kernels.decode import TileDecoder
+from qtrain_kernels.gguf import Layout
+
+# Each type's layout, and the bytes of its block's parts, in the file's order.
+BLOCK_TYPES = {
+    "Q4_0": (Layout(32, 32, 4, zero=8), {"d": 2, "low": 16}),
+    "Q4_1": (Layout(32, 32, 4, has_mins=True), {"d": 2, "m": 2, "low": 16}),
+    "Q5_0": (Layout(32, 32, 4, 1, zero=16), {"d": 2, "high": 4, "low": 16}),
+    "Q5_1": (Layout(32, 32, 4, 1, has_mins=True), {"d": 2, "m": 2, "high": 4, "low": 16}),
+    "Q8_0": (Layout(32, 32, 8, zero=128), {"d": 2, "low": 32}),
+    "IQ4_NL": (Layout(32, 32, 4, uses_table=True), {"d": 2, "low": 16}),
+    "Q2_K": (Layout(256, 16, 2, scale_bits=4, has_mins=True), {"scales": 16, "low": 64, "d": 2, "m": 2}),
+    "Q3_K": (Layout(256, 16, 2, 1, 4, 6, 32), {"high": 32, "low": 64, "scales": 12, "d": 2}),
+    "Q4_K": (Layout(256, 32, 4, scale_bits=6, has_mins=True), {"d": 2, "m": 2, "scales": 12, "low": 128}),
+    "Q5_K": (Layout(256, 32, 4, 1, 0, 6, has_mins=True), {"d": 2, "m": 2, "scales": 12, "high": 32, "low": 128}),
+    "Q6_K": (Layout(256, 16, 4, 2, 32, 8, 128), {"low": 128, "high": 64, "scales": 16, "d": 2}),
+    "IQ4_XS": (Layout(256, 32, 4, 0, 0, 6, 32, uses_table=True), {"d": 2, "scales": 6, "low": 128}),
+}
+_WEIGHTS_AT_ONCE = 2**24
+
+
+@dataclass(frozen=True)
+class Gguf(Format):
+    kind: str
+
+    @property
+    def name(self) -> str:
+        return f"GGUF {self.kind}"
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        return tuple(BLOCK_TYPES[self.kind][0].planes)
+
+    def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
+        gguf.decode(out, self._planes(tensors))
+
+    def tile_decoder(self, tensors: Sequence[Tensor]) -> TileDecoder:
+        return gguf.tile_decoder(self._planes(tensors))
+
+    def rows(self, tensors: Sequence[Tensor], outputs: Tensor) -> Weight:
+        """The weight of those outputs alone."""
+        picked = [plane.index_select(1, outputs) for plane in tensors]
+        return Weight(dataclasses.replace(self, out_features=len(outputs)), picked)
+
+    def _planes(self, tensors: Sequence[Tensor]) -> gguf.Planes:
+        return gguf.Planes(BLOCK_TYPES[self.kind][0], dict(zip(self.tensor_names, tensors, strict=True)))
+
+
+def gguf_weight(kind: str, rows: Tensor) -> Weight:
+    """From a file's bytes, uint8 `[out, bytes in a row]`."""
+    layout, parts = BLOCK_TYPES[kind]
+    blocks, rest = divmod(rows.shape[1], block_bytes := sum(parts.values()))
+    if rest or not rows.numel():
+        raise QtrainError(f"its rows of {rows.shape[1]} bytes are not whole {kind} blocks of {block_bytes}")
+    form = Gguf(len(rows), blocks * layout.block_size, kind)
+
+    pieces = []
+    for piece in rows.split(max(1, _WEIGHTS_AT_ONCE // form.in_features)):
+        fields = _read_fields(kind, piece.reshape(-1, block_bytes))
+        by_input = {name: field.reshape(len(piece), -1).T for name, field in fields.items()}
+        pieces.append([pack(by_input[name], bits) for name, (bits, _) in layout.planes.items()])
+    return Weight(form, [torch.cat(plane, dim=1) for plane in zip(*pieces, strict=True)])
+
+
+def _read_fields(kind: str, blocks: Tensor) -> dict[str, Tensor]:
+    """Each plane's unsigned fields in the inputs' order, a row to a block."""
+    layout, sizes = BLOCK_TYPES[kind]
+    parts = dict(zip(sizes, blocks.split(list(sizes.values()), dim=1), strict=True))
+    fields = {name: parts[name][:, 0].int() | parts[name][:, 1].int() << 8 for name in ("d", "m") if name in parts}
+    if any((bits & 0x7C00 == 0x7C00).any() for bits in fields.values()):
+        raise QtrainError("a block's scale is NaN or infinity; the file is damaged")
+    if "m" in fields and "scales" in parts:
+        fields["m"] ^= 0x8000  # these types subtract it
+
+    run = 64 if kind == "Q6_K" else 32 if kind.endswith("_K") else 16
+    fields["low"] = parts["low"] ^ 0x80 if kind == "Q8_0" else _interleaved(parts["low"], layout.low_bits, run)
+    if "high" in parts:
+        fields["high"] = _interleaved(parts["high"], layout.high_bits, 32 if kind.endswith("_K") else 1)
+    return fields | (_read_scales(kind, parts["scales"]) if "scales" in parts else {})
+
+
+def _read_scales(kind: str, stored: Tensor) -> dict[str, Tensor]:
+    if kind == "Q2_K":
+        return {"scales": stored & 15, "mins": stored >> 4}
+    if kind == "Q3_K":
+        return {"scales": _interleaved(stored[:, :8], 4, 8) | _interleaved(stored[:, 8:], 2, 4) << 4}
+    if kind == "Q6_K":
+        return {"scales": stored ^ 0x80}
+    if kind == "IQ4_XS":
+        return {"scales": _interleaved(stored[:, 2:], 4, 1) | _interleaved(stored[:, :2], 2, 1) << 4}
+    # The first four of each are whole. The others have a nibble in the last bytes, and their top bits above the first.
+    scales, mins, nibbles = stored.split(4, dim=1)
+    pairs = {"scales": (scales, nibbles & 15), "mins": (mins, nibbles >> 4)}
+    return {name: torch.cat([first & 63, low | first >> 6 << 4], dim=1) for name, (first, low) in pairs.items()}
+
+
+def _interleaved(stored: Tensor, bits: int, run: int) -> Tensor:
+    """Each `run` of bytes gives all their lowest fields, then all their next, and so on."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=stored.device)[:, None]
+    return (stored.unflatten(1, (-1, 1, run)) >> shifts & 2**bits - 1).flatten(1)

@@ -1,0 +1,30 @@
+"""The quantized embedding."""
+
+import torch
+from torch import Tensor, nn
+
+from qtrain.formats.base import Weight, decode_stacked
+from qtrain.formats.gguf import Gguf
+from qtrain.layers.packed import Packed
+
+
+class QuantEmbedding(Packed, nn.Embedding):  # type: ignore[misc]
+    """A frozen table that stays packed; only the rows that are asked for are decoded. PEFT wraps it unaided."""
+
+    _format: Gguf
+
+    def __init__(self, weight: Weight, compute_dtype: torch.dtype, padding_idx: int | None = None) -> None:
+        super().__init__(weight, compute_dtype)
+        self.num_embeddings, self.embedding_dim = weight.format.out_features, weight.format.in_features
+        self.padding_idx, self.max_norm, self.norm_type = padding_idx, None, 2.0
+        self.scale_grad_by_freq = self.sparse = False
+
+    @torch.compiler.disable
+    def forward(self, ids: Tensor) -> Tensor:
+        if not ids.numel():
+            return ids.new_empty(*ids.shape, self.embedding_dim, dtype=self.compute_dtype)
+        rows = decode_stacked([self._format.rows(self._tensors(), ids.flatten())], self.compute_dtype)
+        return rows.contiguous().view(*ids.shape, self.embedding_dim)
+
+    def extra_repr(self) -> str:
+        return str(self._format)

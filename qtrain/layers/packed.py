@@ -1,0 +1,48 @@
+"""What the quantized linear layer and the quantized embedding share: a frozen weight that stays packed."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from qtrain.formats.base import Weight, decode_transposed
+from qtrain.layers.guards import FrozenParameter, WeightGuard
+
+
+class Packed(nn.Module):
+    """The tensors are integer Parameters, so they move, save and shard with the module, and no cast changes them."""
+
+    def __init__(self, weight: Weight, compute_dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)  # not that of a subclass's other base, which would allocate a dense weight
+        self.compute_dtype = compute_dtype  # PEFT reads this name to choose the adapters' dtype
+        self._format, self._tensor_names = weight.format, weight.format.tensor_names
+        for name, tensor in zip(self._tensor_names, weight.tensors, strict=True):
+            # Layers that read one matrix are given the same Parameters.
+            frozen = tensor if isinstance(tensor, FrozenParameter) else FrozenParameter(tensor, requires_grad=False)
+            self.register_parameter(name, frozen)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The weight that the layer computes with, `[out, in]`, in `dtype` or else the layer's own."""
+        return decode_transposed([Weight(self._format, self._tensors())], dtype or self.compute_dtype).T.contiguous()
+
+    @property
+    def weight(self) -> Tensor:
+        return WeightGuard((self._format.out_features, self._format.in_features), self.compute_dtype, self._device)
+
+    @property
+    def W_q(self) -> Tensor:
+        """For PEFT: DoRA calls `dequantize()` on layers that have this attribute."""
+        return getattr(self, self._tensor_names[0])
+
+    @property
+    def _device(self) -> torch.device:
+        return self.W_q.device
+
+    def _tensors(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self._tensor_names]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `to()` and `half()` come through here; follow them as a dense weight would.
+        self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device=self._device)).dtype
+        return super()._apply(fn, recurse)

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from qtrain import QtrainError
+from qtrain.formats.base import decode_stacked, decode_transposed
+from qtrain.formats.gguf import BLOCK_TYPES, gguf_weight
+from qtrain.layers.embedding import QuantEmbedding
+from support.shared import fixture_folder
+
+
+def blocks(kind):
+    stored = load_file(fixture_folder("gguf-blocks.safetensors"))
+    return stored[f"{kind}.raw"], stored[f"{kind}.expected"]
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+def test_each_block_type_gives_ggmls_values_and_keeps_the_files_size(kind, any_device):
+    raw, expected = blocks(kind)
+    weight = gguf_weight(kind, raw.to(any_device))
+    assert torch.equal(decode_transposed([weight], torch.float32).T.cpu(), expected)
+    assert torch.equal(decode_stacked([weight], torch.float32).cpu(), expected)
+    assert sum(plane.nbytes for plane in weight.tensors) == raw.nbytes
+
+
+@pytest.mark.parametrize("kind", ["Q5_0", "Q4_K"])
+def test_an_odd_number_of_blocks_and_one_output_past_a_tile(kind, any_device):
+    raw, expected = blocks(kind)
+    size, block_bytes = BLOCK_TYPES[kind][0].block_size, sum(BLOCK_TYPES[kind][1].values())
+    picked = torch.randint(expected.numel() // size, (129, 3))
+    weight = gguf_weight(kind, raw.view(-1, block_bytes)[picked].flatten(1).to(any_device))
+    assert torch.equal(decode_stacked([weight], torch.float32).cpu(), expected.view(-1, size)[picked].flatten(1))
+
+
+@pytest.mark.parametrize("ids", [[[3, 0, 3], [1, 2, 0]], [2], [[]]])
+def test_an_embedding_decodes_the_rows_that_are_asked_for(ids, any_device):
+    (raw, expected), ids = blocks("Q6_K"), torch.tensor(ids, dtype=torch.long)
+    embedding = QuantEmbedding(gguf_weight("Q6_K", raw), torch.bfloat16).to(any_device, torch.float32)
+    assert torch.equal(embedding(ids.to(any_device)).cpu(), expected[ids])
+
+
+def test_damaged_blocks_are_refused():
+    with pytest.raises(QtrainError, match="not whole Q4_0 blocks of 18"):
+        gguf_weight("Q4_0", torch.zeros(2, 20, dtype=torch.uint8))
+    with pytest.raises(QtrainError, match="NaN or infinity"):
+        gguf_weight("Q4_0", torch.full((2, 18), 0xFC, dtype=torch.uint8))
