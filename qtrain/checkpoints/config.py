@@ -7,6 +7,8 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from qtrain.checkpoints.awq import AwqSettings
+from qtrain.checkpoints.bitsandbytes import BitsandbytesSettings
+from qtrain.checkpoints.block_fp8 import BlockFp8Settings
 from qtrain.checkpoints.compressed_tensors import CompressedTensorsSettings
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gptq import GptqSettings
@@ -14,13 +16,23 @@ from qtrain.checkpoints.quip_for_all import QuipForAllSettings
 from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.errors import QtrainError
 
-Quantization = GptqSettings | AwqSettings | CompressedTensorsSettings | QuipForAllSettings | OfficialQuipSettings
+Quantization = (
+    GptqSettings
+    | AwqSettings
+    | CompressedTensorsSettings
+    | BitsandbytesSettings
+    | BlockFp8Settings
+    | QuipForAllSettings
+    | OfficialQuipSettings
+)
 
 # By quant_method.
 _PARSERS: dict[str, Callable[[dict[str, Any]], Quantization]] = {
     "gptq": GptqSettings.parse,
     "awq": AwqSettings.parse,
     "compressed-tensors": CompressedTensorsSettings.parse,
+    "bitsandbytes": BitsandbytesSettings.parse,
+    "fp8": BlockFp8Settings.parse,
     "quip": QuipForAllSettings.parse,
 }
 _SIDE_FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")

@@ -48,6 +48,11 @@ class Tensors:
             raise QtrainError(f"{found[0]} is in the checkpoint, but so is {module}.weight")
         return True
 
+    def tie(self, names: Sequence[str]) -> None:
+        """Let each name be taken on its own, although the checkpoint may hold their one tensor under only one."""
+        if stored := [self._readers[name] for name in names if name in self]:
+            self._readers = dict.fromkeys(names, stored[0]) | self._readers
+
     def peek(self, name: str) -> Tensor:
         if name not in self._readers:
             raise QtrainError(f"the checkpoint has no tensor {name}")

@@ -7,12 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain.errors import QtrainError
 from qtrain.formats.base import Format, Weight
 from qtrain_kernels.block_fp8 import decode
 from qtrain_kernels.decode import TileDecoder
+
+_LARGEST = torch.finfo(torch.float8_e4m3fn).max
+_NEGLIGIBLE = 1e-30  # a block below this rounds to zeros, and its scale stays within float32's range
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,18 @@ def block_fp8_weight(codes: Tensor, scales: Tensor, block: tuple[int, int]) -> W
     if (codes | 0x80).max() == 0xFF:
         raise QtrainError("weight holds NaN; the checkpoint is damaged")
     return Weight(BlockFp8(len(codes), codes.shape[1], *block), [codes, scales.float().contiguous().view(torch.int32)])
+
+
+def round_to_fp8(dense: Tensor, block: tuple[int, int] = (128, 128)) -> Weight:
+    """Quantize an `[out, in]` weight, giving each block's largest magnitude the largest code.
+
+    Only correctly rounded operations are used, so every device gives the same bytes.
+    """
+    if not dense.isfinite().all():
+        raise QtrainError("the weight holds NaN or infinity; the checkpoint is damaged")
+    (N, K), (rows, columns) = dense.shape, block
+    blocks = F.pad(dense.float(), (0, -K % columns, 0, -N % rows)).unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    absmax = blocks.abs().amax((1, 3), keepdim=True)
+    gains = torch.where(absmax > _NEGLIGIBLE, absmax.reciprocal() * _LARGEST, 1.0)
+    codes = (blocks * gains).clamp_(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
+    return block_fp8_weight(codes.flatten(2).flatten(0, 1)[:N, :K], gains.reciprocal()[:, 0, :, 0], block)

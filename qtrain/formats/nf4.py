@@ -9,13 +9,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from qtrain.errors import QtrainError
 from qtrain.formats.base import Format, Weight
 from qtrain_kernels import nf4
 from qtrain_kernels.bit_packing import pack
 from qtrain_kernels.decode import TileDecoder
 from qtrain_kernels.nf4 import Nested
+
+_BLOCK_SIZE, _NESTED_BLOCK_SIZE = 64, 256
+# Quantiles of the normal distribution (QLoRA, appendix E).
+_NF4_TABLE = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+# The scales' table spans seven decades, each cut into twice as many equal steps as the one below it.
+_STEPS = [(0.1 + 0.9 * (i + 0.5) / 2**decade) * 10.0 ** (decade - 6) for decade in range(7) for i in range(2**decade)]
+_NESTED_TABLE = (*(-step for step in reversed(_STEPS)), 0.0, *_STEPS, 1.0)
 
 
 @dataclass(frozen=True)
@@ -57,3 +70,33 @@ def nf4_weight(
     rest = [part.contiguous() for part in (table, scales, *(nested[:3] if nested else ()))]
     tensors = [pack(codes.T, 4), *(part if part.dtype == torch.uint8 else part.view(torch.int32) for part in rest)]
     return Weight(Nf4(N, K, kind, block_size, nested.span if nested else 0), tensors)
+
+
+def round_to_nf4(dense: Tensor) -> Weight:
+    """Quantize an `[out, in]` weight as bitsandbytes does with double quantization.
+
+    Every device gives the same bytes: each operation is correctly rounded, and the one sum is of integers.
+    """
+    if not dense.isfinite().all():
+        raise QtrainError("the weight holds NaN or infinity; the checkpoint is damaged")
+    table, nested_table = (torch.tensor(values, device=dense.device) for values in (_NF4_TABLE, _NESTED_TABLE))
+    codes, absmax = _round_blocks(dense.flatten(), table, _BLOCK_SIZE)
+    offset = absmax.new_tensor([_mean(absmax)])
+    scale_codes, nested_scales = _round_blocks(absmax - offset, nested_table, _NESTED_BLOCK_SIZE)
+    nested = Nested(nested_table, nested_scales, offset, _BLOCK_SIZE * _NESTED_BLOCK_SIZE)
+    return nf4_weight("nf4", codes.view(dense.shape), table, scale_codes, _BLOCK_SIZE, nested)
+
+
+def _round_blocks(values: Tensor, table: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+    """Each value's nearest entry in the sorted `table`, and each block's largest magnitude."""
+    blocks = F.pad(values.float(), (0, -len(values) % block_size)).view(-1, block_size)
+    absmax = blocks.abs().amax(1)
+    scaled = blocks * absmax.clamp(min=torch.finfo(torch.float32).tiny).reciprocal()[:, None]
+    codes = torch.bucketize(scaled, (table[:-1] + table[1:]) * 0.5, out_int32=True)
+    return codes.flatten()[: len(values)].to(torch.uint8), absmax
+
+
+def _mean(magnitudes: Tensor) -> float:
+    """In fixed point, since a sum of floats depends on the order in which a device adds them."""
+    unit = 2.0 ** (math.frexp(magnitudes.max())[1] - 32)
+    return int((magnitudes.double() * (1 / unit)).round().long().sum()) * unit / len(magnitudes)
