@@ -11,11 +11,15 @@ from transformers.utils import cached_file
 from qtrain.errors import QtrainError
 
 
+def expand_home(source: str | os.PathLike[str]) -> str:
+    return str(Path(source).expanduser()) if str(source).startswith("~") else os.fspath(source)
+
+
 class Folder:
     """Files are fetched by name, as they are needed: repositories often hold the weights in several forms."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        self.source = str(Path(source).expanduser()) if str(source).startswith("~") else os.fspath(source)
+        self.source = expand_home(source)
         if Path(self.source).is_file():
             raise QtrainError("this is a file; give the checkpoint's folder, which holds config.json")
 

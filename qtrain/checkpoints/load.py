@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qtrain.checkpoints.config import read_config, read_generation_config
-from qtrain.checkpoints.dense import fill, refuse_packed, refuse_unplaced
-from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.checkpoint import open_checkpoint
+from qtrain.checkpoints.dense import fill, refuse_unplaced
+from qtrain.checkpoints.gguf_source import is_gguf as is_gguf
 from qtrain.checkpoints.rounding import parse_rounding, rounded_weights
-from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes, tensor_renamer
-from qtrain.checkpoints.tensors import Tensors, weight_files
+from qtrain.checkpoints.skeleton import build_skeleton
+from qtrain.checkpoints.tensors import Tensors
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
+from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -31,7 +32,7 @@ def load(
     """Load a quantized or dense causal language model, frozen and in evaluation mode.
 
     Args:
-        source: a Hub id or a folder.
+        source: a Hub id, a folder, or a .gguf file, which on the Hub is "owner/repository/file.gguf".
         quantize: "int4", "int8", "nf4" or "fp8", to round a dense checkpoint's linear layers, but for the head, as they
             load. Or rules by module name, such as `{"down_proj": "int8", "layers.0": None, "*": "nf4"}`.
         dtype: for activations and for whatever is not quantized. By default float32 on a CPU, and on a GPU bfloat16
@@ -57,26 +58,19 @@ def load_through(
     dtype = resolve_dtype(dtype, worker)
 
     with located(source):
-        folder = Folder(source)
-        config, settings = read_config(folder)
-        if settings and rounding:
+        checkpoint = open_checkpoint(source)
+        if checkpoint.is_quantized and rounding:
             raise QtrainError(f"this checkpoint is quantized already; leave out quantize={quantize!r}")
-        model = build_skeleton(config, dtype)
-        tensors = Tensors.open(weight_files(folder, settings.file_stem if settings else None), tensor_renamer(model))
-
-        # Any linear may have been left dense, so each is decided by the tensors that it has.
-        if settings:
-            weights = settings.read_weights(tensors, linear_shapes(model))
-        else:
-            refuse_packed(tensors)
-            weights = rounded_weights(model, tensors, rounding, worker) if rounding else iter(())
-        for name, weight in weights:
-            _replace_linear(model, name, weight, tensors, dtype, device)
+        model = build_skeleton(checkpoint.config, dtype)
+        packed, tensors = checkpoint.read(model, worker)
+        for name, weight in rounded_weights(model, tensors, rounding, worker) if rounding else packed:
+            model.set_submodule(name, _packed_layer(model, name, weight, tensors, dtype).to(device))
+        _record_tie(model)
         fill(model, tensors, dtype, device)
         refuse_unplaced(model, tensors.remaining())
-        model.generation_config = read_generation_config(folder) or model.generation_config
+        model.generation_config = checkpoint.generation_config() or model.generation_config
 
-    if settings or rounding:
+    if checkpoint.is_quantized or rounding:
         model.save_pretrained = types.MethodType(_save_adapter_only, model)
     return model.to(device).eval()
 
@@ -109,12 +103,22 @@ def resolve_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torc
     return DTYPES[name]
 
 
-def _replace_linear(
-    model: PreTrainedModel, name: str, weight: Weight, tensors: Tensors, dtype: torch.dtype, device: torch.device
-) -> None:
-    if (module := model.get_submodule(name)) is model.get_output_embeddings():
-        model.config.tie_word_embeddings = False
-    model.set_submodule(name, QuantLinear(weight, _take_bias(tensors, name, module, dtype), dtype).to(device))
+def _packed_layer(model: PreTrainedModel, name: str, weight: Weight, tensors: Tensors, dtype: torch.dtype) -> nn.Module:
+    if isinstance(module := model.get_submodule(name), nn.Embedding):
+        return QuantEmbedding(weight, dtype, module.padding_idx)
+    return QuantLinear(weight, _take_bias(tensors, name, module, dtype), dtype)
+
+
+def _record_tie(model: PreTrainedModel) -> None:
+    """A packed head is tied only if it has the embedding's own tensors. `tie_weights` must look for those."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if not isinstance(head, QuantLinear):
+        return
+    model.config.tie_word_embeddings = isinstance(embedding, QuantEmbedding) and head.W_q is embedding.W_q
+    if model.config.tie_word_embeddings:
+        paths = {module: path for path, module in model.named_modules()}
+        ties = {f"{paths[head]}.{name}": f"{paths[embedding]}.{name}" for name, _ in embedding.named_parameters()}
+        model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
 
 
 def _take_bias(tensors: Tensors, name: str, module: nn.Module, dtype: torch.dtype) -> Tensor | None:

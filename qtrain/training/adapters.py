@@ -18,7 +18,8 @@ from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.folder import Folder
 from qtrain.errors import QtrainError, located
-from qtrain.layers.linear import QuantLinear
+from qtrain.layers.embedding import QuantEmbedding
+from qtrain.layers.packed import Packed
 from qtrain.training.data.encoding import Example
 from qtrain.training.settings import TrainSettings
 
@@ -32,7 +33,7 @@ def add_adapters(base: PreTrainedModel, settings: TrainSettings, token_ids: Sequ
         _modules_named(base, name, "target_modules")
     for name in settings.modules_to_save:
         modules = _modules_named(base, name, "modules_to_save")
-        if any(isinstance(part, QuantLinear) for module in modules for part in module.modules()):
+        if any(isinstance(part, Packed) for module in modules for part in module.modules()):
             raise QtrainError(f"modules_to_save names {name}, which is quantized and cannot be trained in full")
 
     config = LoraConfig(
@@ -65,7 +66,8 @@ def untrained_tokens(
     Their embeddings are zero or, having all had the same gradient, point the same way as another's. In SmolLM2-135M
     the cosine is 0.9998 or more for the chat tokens, and 0.993 or less once it has been tuned on them.
     """
-    embedding = base.get_input_embeddings().weight
+    table = base.get_input_embeddings()
+    embedding = table.dequantize() if isinstance(table, QuantEmbedding) else table.weight
     used = np.zeros(max(len(tokenizer), len(embedding)), dtype=bool)
     for example in examples:
         used[example.ids] = True
@@ -78,9 +80,15 @@ def untrained_tokens(
     has_twin = ((directions @ directions.T).fill_diagonal_(0) > 0.999).any(dim=1)
     is_zero = rows.norm(dim=1) < 0.01 * embedding.norm(dim=1).median()
     found = [token for token, untrained in zip(added, has_twin | is_zero, strict=True) if untrained and used[token]]
+    fault = f"The model never learnt the tokens {', '.join(tokenizer.convert_ids_to_tokens(found))}"
+    if found and isinstance(table, QuantEmbedding):
+        logger.warning(
+            f"{fault}, and its embedding is quantized, so their rows cannot be trained: it may never tell them apart, "
+            "or end its turn. Use an instruction-tuned model, a file whose token_embd is F16, or no chat template."
+        )
+        return []
     if found:
-        names = ", ".join(tokenizer.convert_ids_to_tokens(found))
-        logger.info(f"The model never learnt the tokens {names}, so their embeddings are trained too.")
+        logger.info(f"{fault}, so their embeddings are trained too.")
     return found
 
 
@@ -157,6 +165,6 @@ def _token_rows(base: PreTrainedModel, ids: Sequence[int], settings: TrainSettin
             f"rows of {embedding} cannot be trained on their own while the tied {head} is; "
             f"add {embedding} to modules_to_save"
         )
-    if base.config.tie_word_embeddings or isinstance(base.get_output_embeddings(), QuantLinear):
+    if base.config.tie_word_embeddings or isinstance(base.get_output_embeddings(), Packed):
         untouched = [name for name in untouched if name != head]
     return {name: list(ids) for name in untouched if ids} or None

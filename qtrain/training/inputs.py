@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
+from qtrain.checkpoints.checkpoint import open_checkpoint
 from qtrain.checkpoints.config import read_config
 from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
 from qtrain.checkpoints.load import default_device, load_through
 from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.errors import QtrainError, located
@@ -44,14 +46,14 @@ def resolve(settings: Settings) -> Settings:
     if not model:
         raise QtrainError(f"{adapter} does not name its base; pass --model")
     with located(model):
-        config, quantization = read_config(Folder(model))
+        checkpoint = open_checkpoint(model)
 
     paths = {name: getattr(settings, name, None) for name in ("adapter", "data", "eval_data", "chat_template")}
     changes: dict[str, Any] = {name: _absolute(path) for name, path in (paths | {"model": model}).items() if path}
     if settings.quantize == "auto":
-        changes["quantize"] = "none" if quantization else _default_rounding(settings, adapter)
+        changes["quantize"] = "none" if checkpoint.is_quantized else _default_rounding(settings, adapter)
     if isinstance(settings, DataSettings):
-        changes["max_length"] = _max_length(settings, config)
+        changes["max_length"] = _max_length(settings, checkpoint.config)
     return dataclasses.replace(settings, **changes)
 
 
@@ -76,10 +78,9 @@ def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     adapter, template = getattr(settings, "adapter", None), getattr(settings, "chat_template", None)
     tokenizer = _tokenizer(adapter if adapter and _has_tokenizer(adapter) else _tokenizer_home(settings.model))
     if template:
-        is_file = Path(template).is_file() or Path(template).suffix in (".jinja", ".j2", ".txt")
-        tokenizer.chat_template = (
-            Path(template).read_text("utf-8-sig") if is_file else _tokenizer(template).chat_template
-        )
+        path = Path(template)
+        is_file = path.suffix in (".jinja", ".j2", ".txt") or (path.is_file() and not is_gguf(path))
+        tokenizer.chat_template = path.read_text("utf-8-sig") if is_file else _tokenizer(template).chat_template
         if not tokenizer.chat_template:
             raise QtrainError(f"chat_template is {template}, which holds no template")
     return tokenizer
@@ -129,14 +130,20 @@ def _has_tokenizer(source: str) -> bool:
 def _tokenizer_home(model: str | None) -> str:
     """The official QuIP# layout leaves the tokenizer with the model that it was made from."""
     assert model is not None, "resolve the settings first"
-    quantization = read_config(Folder(model))[1]
+    quantization = None if is_gguf(model) else read_config(Folder(model))[1]
     if not isinstance(quantization, OfficialQuipSettings) or not quantization.original_model or _has_tokenizer(model):
         return model
     logger.info(f"{model} has no tokenizer; until you copy one in, that of {quantization.original_model} serves.")
     return quantization.original_model
 
 
-def _tokenizer(source: str | None) -> PreTrainedTokenizerBase:
+def _tokenizer(source: str) -> PreTrainedTokenizerBase:
+    with located(source):
+        if is_gguf(source):
+            require_gguf_package()
+            from qtrain.checkpoints.gguf import GgufCheckpoint
+
+            return GgufCheckpoint(source).tokenizer()
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -148,4 +155,6 @@ def _tokenizer(source: str | None) -> PreTrainedTokenizerBase:
 
 def _absolute(source: str) -> str:
     path = Path(source).expanduser()
+    if path.suffix == ".gguf" and path.is_file():  # the Hub's cache links each part of a split model to a blob
+        return str(path.parent.resolve() / path.name)
     return str(path.resolve()) if path.exists() else source

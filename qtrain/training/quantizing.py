@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.checkpoints.load import default_device, resolve_dtype
 from qtrain.errors import QtrainError, located
 from qtrain.quantize.gptq import Gptq
@@ -40,6 +41,8 @@ def quantize(settings: QuantizeSettings) -> None:
     settings, device = inputs.resolve(settings), default_device()
     assert settings.model is not None
     with located(settings.model):
+        if is_gguf(settings.model):
+            raise QtrainError("qtrain quantize does not read GGUF files; give the dense model's folder")
         source = Source(settings.model, resolve_dtype(None if settings.dtype == "auto" else settings.dtype, device))
     tokenizer = inputs.load_tokenizer(settings)
     calibration, held_out = _choose_windows(settings, Encoder(tokenizer, settings.template_date))

@@ -1,0 +1,55 @@
+"""What a checkpoint supplies to a model, whether it is a folder of safetensors or a GGUF file."""
+
+import os
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from qtrain.checkpoints.config import read_config, read_generation_config
+from qtrain.checkpoints.dense import refuse_packed
+from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
+from qtrain.checkpoints.skeleton import linear_shapes, tensor_renamer
+from qtrain.checkpoints.tensors import Tensors, weight_files
+from qtrain.formats.base import Weight
+
+
+class Checkpoint(Protocol):
+    config: PreTrainedConfig
+    is_quantized: bool
+
+    def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[Iterator[tuple[str, Weight]], Tensors]:
+        """For the skeleton `model`: the packed weights by module, and the tensors that are left once those are read."""
+
+    def generation_config(self) -> GenerationConfig | None: ...
+
+
+def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+    """Reads no weights yet."""
+    if not is_gguf(source):
+        return FolderCheckpoint(Folder(source))
+    require_gguf_package()
+    from qtrain.checkpoints.gguf import GgufCheckpoint
+
+    return GgufCheckpoint(source)
+
+
+class FolderCheckpoint:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.config, self.settings = read_config(folder)
+        self.is_quantized = self.settings is not None
+
+    def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[Iterator[tuple[str, Weight]], Tensors]:
+        files = weight_files(self.folder, self.settings.file_stem if self.settings else None)
+        tensors = Tensors.open(files, tensor_renamer(model))
+        if not self.settings:
+            refuse_packed(tensors)
+            return iter(()), tensors
+        # Any linear may have been left dense, so each is decided by the tensors that it has.
+        return self.settings.read_weights(tensors, linear_shapes(model)), tensors
+
+    def generation_config(self) -> GenerationConfig | None:
+        return read_generation_config(self.folder)
