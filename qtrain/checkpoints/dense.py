@@ -1,6 +1,6 @@
 """Fills a skeleton's empty parameters from a checkpoint's ordinary tensors."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,20 @@ def fill(
     device: torch.device,
     only: Container[str] | None = None,
 ) -> None:
+    for placeholder, names, stored in read_dense(model, tensors, only):
+        value = _placed(stored, placeholder, dtype, device)
+        for name in names:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, value)
+
+    if not getattr(model.config, "tie_word_embeddings", True):
+        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+
+
+def read_dense(
+    model: PreTrainedModel, tensors: Tensors, only: Container[str] | None = None
+) -> Iterator[tuple[Tensor, list[str], Tensor]]:
+    """Each empty placeholder, the names that share a tensor for it, and that tensor as it is stored."""
     aliases: dict[Tensor, list[str]] = {}  # tied weights are one placeholder under several names
     for name, placeholder in model.state_dict(keep_vars=True).items():
         is_empty = placeholder.is_meta or (not isinstance(placeholder, nn.Parameter) and name in tensors)
@@ -30,17 +44,11 @@ def fill(
         take = tensors.take_floats if placeholder.is_floating_point() else tensors.take_shaped
         stored = {name: take(name, placeholder.shape) for name in [n for n in names if n in tensors] or names}
         first = next(iter(stored.values()))
-        shared = _placed(first, placeholder, dtype, device)
-        for name in names:
-            value = shared
-            if name in stored and stored[name] is not first and not torch.equal(stored[name], first):
-                # The head was trained apart from the embedding, whatever the config says.
-                value, model.config.tie_word_embeddings = _placed(stored[name], placeholder, dtype, device), False
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, value)
-
-    if not getattr(model.config, "tie_word_embeddings", True):
-        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+        apart = [name for name, tensor in stored.items() if tensor is not first and not torch.equal(tensor, first)]
+        yield placeholder, [name for name in names if name not in apart], first
+        for name in apart:  # the head was trained apart from the embedding, whatever the config says
+            model.config.tie_word_embeddings = False
+            yield placeholder, [name], stored[name]
 
 
 def refuse_packed(tensors: Tensors) -> None:

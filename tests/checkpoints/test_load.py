@@ -7,8 +7,9 @@ from transformers import AutoModelForCausalLM
 
 import qtrain
 from qtrain import QtrainError, QuantLinear
-from qtrain.checkpoints import load
+from qtrain.checkpoints.rounding import ROUNDINGS
 from qtrain.checkpoints.tensors import Tensors
+from qtrain.layers.linear import stored_weight
 from support.compare import relative_error
 from support.gptq import edited_json, edited_tensors, write_gptq_folder
 from support.models import random_ids, tiny_model
@@ -26,12 +27,41 @@ def test_dense_and_rounded_models_follow_transformers(family, tied, tmp_path):
     dense, ids = tiny_model(family, tie_word_embeddings=tied), random_ids()
     dense.save_pretrained(tmp_path)
     expected = dense(ids).logits.detach()
-    for quantize, tolerance in [(None, 1e-6), ("int8", 0.03), ("int4", 0.4)]:
+    for quantize, tolerance in [(None, 1e-6), ("int8", 0.03), ("int4", 0.4), ("nf4", 0.4), ("fp8", 0.15)]:
         model = qtrain.load(tmp_path, quantize, device="cpu")
         assert relative_error(model(ids).logits, expected) < tolerance
         assert (model.get_output_embeddings().weight is model.get_input_embeddings().weight) == tied
         assert not model.training and not any(p.requires_grad or p.is_meta for p in model.parameters())
         assert any(isinstance(module, QuantLinear) for module in model.modules()) == (quantize is not None)
+
+
+@pytest.mark.parametrize(
+    "rules", ["down_proj=int8, layers.0=none, nf4", {"down_proj": "int8", "layers.0": None, "*": "nf4"}]
+)
+def test_the_first_rule_that_matches_chooses_a_format(folder, rules):
+    model = qtrain.load(folder, rules, device="cpu")
+    expected = {
+        "model.layers.0.mlp.down_proj": "int8",
+        "model.layers.0.mlp.up_proj": "dense",
+        "model.layers.1.mlp.up_proj": "NF4",
+        "lm_head": "dense",
+    }
+    for name, form in expected.items():
+        assert stored_weight(model.get_submodule(name)).format.name.startswith(form)
+
+
+@pytest.mark.parametrize("stored", ["apart", "model.embed_tokens.weight", "lm_head.weight"])
+def test_a_head_that_a_rule_names_is_rounded_and_the_embedding_is_not(stored, tmp_path):
+    dense, ids = tiny_model(tie_word_embeddings=stored != "apart", num_hidden_layers=1), random_ids()
+    dense.save_pretrained(tmp_path)
+    if stored != "apart":
+        with edited_tensors(tmp_path) as tensors:
+            tensors[stored] = tensors.pop("model.embed_tokens.weight")
+    model = qtrain.load(tmp_path, "lm_head=int8", device="cpu")
+    model.tie_weights()
+    assert [name for name, module in model.named_modules() if isinstance(module, QuantLinear)] == ["lm_head"]
+    assert torch.equal(model.model.embed_tokens.weight, dense.model.embed_tokens.weight)
+    assert 0 < relative_error(model(ids).logits, dense(ids).logits.detach()) < 0.01
 
 
 def test_a_checkpoint_saved_without_its_head(tmp_path):
@@ -62,19 +92,19 @@ def test_dtype_and_generation_defaults(folder, device):
 
 def test_rounding_holds_one_dense_layer_at_a_time(device, tmp_path, monkeypatch):
     tiny_model(num_hidden_layers=8).save_pretrained(tmp_path)
-    rounded, take, round_to_nearest = [], Tensors.take_floats, load.round_to_nearest
+    rounded, take, round_to_nearest = [], Tensors.take_floats, ROUNDINGS["int4"]
 
     def checked_take(*arguments):
         assert all(reference() is None for reference in rounded)
         return take(*arguments)
 
-    def noted_rounding(dense, *options):
+    def noted_rounding(dense):
         assert dense.device.type == device.type
         rounded.append(weakref.ref(dense))
-        return round_to_nearest(dense, *options)
+        return round_to_nearest(dense)
 
     monkeypatch.setattr(Tensors, "take_floats", checked_take)
-    monkeypatch.setattr(load, "round_to_nearest", noted_rounding)
+    monkeypatch.setitem(ROUNDINGS, "int4", noted_rounding)
     qtrain.load(tmp_path, "int4", device=device)
     assert len(rounded) == 8 * 7
 
@@ -110,7 +140,13 @@ def test_mixtures_of_experts_are_refused(family, experts, tmp_path):
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("model.safetensors", lambda data: data[:-100], "model.safetensors is damaged"),
+        (
+            "model.safetensors",
+            lambda data: data[:-300],
+            r"damaged.*cut off in the tensor model\.layers\.1\.self_attn\.v",
+        ),
+        ("model.safetensors", lambda data: data[:100], "model.safetensors is damaged"),
+        ("model.safetensors", lambda data: data[:9] + data[10:], "model.safetensors is damaged"),
         ("model.safetensors", None, "no weights file"),
         ("config.json", lambda data: data[:-9], "config.json is not valid JSON"),
         ("config.json", lambda data: data.replace(b'"llama"', b'"alpaca"'), "model_type 'alpaca'"),
@@ -158,6 +194,7 @@ def test_bad_arguments_are_refused(folder, tmp_path):
     write_gptq_folder(tiny_model(), tmp_path / "gptq")
     for arguments, message in [
         ((folder, "int5"), "quantize is 'int5'"),
+        ((folder, "up=int8,nf4"), "quantize names up, but"),
         ((folder, None, None, "auto"), "device is 'auto'"),
         ((folder, None, torch.int8), "dtype is"),
         ((tmp_path / "gptq", "int4"), "quantized already"),
