@@ -32,7 +32,7 @@ _COMMANDS: dict[str, tuple[type, str, str]] = {
     "data": (ShowDataSettings, "qtrain.training.commands", "show_data"),
     "eval": (EvalSettings, "qtrain.training.commands", "evaluate"),
     "generate": (GenerateSettings, "qtrain.training.commands", "generate"),
-    "merge": (MergeSettings, "qtrain.training.commands", "merge_adapter"),
+    "merge": (MergeSettings, "qtrain.training.merging", "merge_adapter"),
     "quantize": (QuantizeSettings, "qtrain.training.quantizing", "quantize"),
     "inspect": (InspectSettings, "qtrain.training.inspecting", "inspect"),
 }

@@ -42,4 +42,4 @@ def test_a_prompt_stays_text(prompt):
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
-    assert "A Hub id or a folder" in capsys.readouterr().out
+    assert "A Hub id, a folder or a .gguf file" in " ".join(capsys.readouterr().out.split())

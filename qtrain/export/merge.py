@@ -1,6 +1,7 @@
 """Merges adapters into a dense copy of the base."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from qtrain.checkpoints.load import resolve_dtype
 from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.errors import QtrainError, located
 from qtrain.fused.optimize import language_model_of, learns_a_prompt
+from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear
+from qtrain.layers.packed import Packed
 
 
 @torch.no_grad()
@@ -27,23 +30,14 @@ def merge(model: nn.Module, dtype: torch.dtype | str | None = None) -> PreTraine
         model: a PEFT model over a quantized or dense base, or a base alone.
         dtype: bfloat16, float16 or float32; by default the model's.
     """
-    if learns_a_prompt(model):
-        raise QtrainError("a learned prompt is not a change of weights, so it cannot be merged; keep the adapter")
-    source = language_model_of(model)
+    source = mergeable_model(model)
     embedding = source.get_input_embeddings().weight
     dtype = resolve_dtype(dtype or source.config.dtype or embedding.dtype, embedding.device)
 
-    config = copy.deepcopy(source.config)
-    tied, config.tie_word_embeddings = getattr(config, "tie_word_embeddings", False), False
-    dense = build_skeleton(config, dtype)
-    for name, target in dense.named_modules():
-        if names := [key for key in target.state_dict() if "." not in key]:
-            with located(name):
-                _fill(target, names, _effective(source.get_submodule(name)), dtype)
-
-    # Training the head or the embedding parts them; a tie in the saved config would then drop the head.
-    if tied and torch.equal(dense.get_output_embeddings().weight, dense.get_input_embeddings().weight):
-        config.tie_word_embeddings = True
+    dense = untied_skeleton(source, dtype)
+    fill_merged(dense.named_modules(), source, dtype)
+    if stays_tied(source, dense):
+        dense.config.tie_word_embeddings = True
         dense.all_tied_weights_keys = dense.get_expanded_tied_weights_keys(all_submodels=True)
         dense.tie_weights()
     dense.generation_config = copy.deepcopy(source.generation_config)
@@ -54,9 +48,35 @@ def merge(model: nn.Module, dtype: torch.dtype | str | None = None) -> PreTraine
     return dense.to(embedding.device).eval()
 
 
+def mergeable_model(model: nn.Module) -> PreTrainedModel:
+    if learns_a_prompt(model):
+        raise QtrainError("a learned prompt is not a change of weights, so it cannot be merged; keep the adapter")
+    return language_model_of(model)
+
+
+def untied_skeleton(source: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    config = copy.deepcopy(source.config)
+    config.tie_word_embeddings = False
+    return build_skeleton(config, dtype).eval()
+
+
+def fill_merged(targets: Iterable[tuple[str, nn.Module]], source: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Give each of a skeleton's modules its own tensors, from the module of that name in `source`."""
+    for name, target in targets:
+        if names := [key for key in target.state_dict() if "." not in key]:
+            with located(name):
+                _fill(target, names, _effective(source.get_submodule(name)), dtype)
+
+
+def stays_tied(source: PreTrainedModel, dense: PreTrainedModel) -> bool:
+    """Training the head or the embedding parts them; a tie in the saved config would then drop the head."""
+    tied = getattr(source.config, "tie_word_embeddings", False)
+    return tied and torch.equal(dense.get_output_embeddings().weight, dense.get_input_embeddings().weight)
+
+
 def _effective(module: nn.Module) -> nn.Module:
     """A plain layer that computes what `module` does. PEFT does its own merging, on a float32 copy."""
-    if isinstance(module, QuantLinear):
+    if isinstance(module, Packed):
         return _decoded(module)
     if not isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
         return module
@@ -77,13 +97,16 @@ def _effective(module: nn.Module) -> nn.Module:
 
 
 def _float32_copy(module: nn.Module) -> Any:
-    stand_ins: dict[int, object] = {id(p): _decoded(p) for p in module.modules() if isinstance(p, QuantLinear)}
+    stand_ins: dict[int, object] = {id(p): _decoded(p) for p in module.modules() if isinstance(p, Packed)}
     # A layer's record of its arguments is only read, and can hold views of tied factors, which deepcopy refuses.
     stand_ins |= {id(p.kwargs): p.kwargs for p in module.modules() if "kwargs" in vars(p)}
     return copy.deepcopy(module, stand_ins).float()
 
 
-def _decoded(layer: QuantLinear) -> nn.Linear:
+def _decoded(layer: Packed) -> nn.Linear | nn.Embedding:
+    if isinstance(layer, QuantEmbedding):
+        return nn.Embedding.from_pretrained(layer.dequantize(torch.float32), padding_idx=layer.padding_idx)
+    assert isinstance(layer, QuantLinear)
     dense = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
     dense.weight = nn.Parameter(layer.dequantize(torch.float32))
     if layer.bias is not None:

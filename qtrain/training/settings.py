@@ -20,7 +20,7 @@ class ModelSettings:
     """How to round a dense model as it loads: int4, int8, nf4, fp8, none, or rules such as down_proj=int8,nf4.
     auto: int4 for training, and what an adapter was trained on after."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """auto: float32 on a CPU, bfloat16 on a GPU that has it, else float16. For merge, the checkpoint's own."""
+    """auto: float32 on a CPU, bfloat16 on a GPU that has it, else float16. A dense merge keeps the checkpoint's."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -209,11 +209,32 @@ class GenerateSettings(AdapterSettings):
 
 
 @dataclass(kw_only=True)
-class MergeSettings(AdapterSettings):
-    """Write a dense model with the adapter merged in."""
+class MergeSettings(DataSettings, AdapterSettings):
+    """Write the model with its adapter merged in: dense, in the base's own format, or for llama.cpp."""
 
     output_dir: str
     """Must be new or empty."""
+    format: Literal["dense", "source", "gguf", "gguf-lora"] = "dense"
+    """source: the kind of checkpoint that was loaded. gguf: a GGUF base, merged. gguf-lora: the adapter alone."""
+    gguf_type: str | None = None
+    """As llama.cpp names it, such as Q8_0 or Q4_K_M. By default each tensor keeps the type that it has."""
+
+    data: str | None = None
+    """Calibration text for source and gguf, in any form that training takes. The training data serves best."""
+    windows: int = 32
+    """How many stretches of max_length tokens to calibrate on."""
+    seed: int = 0
+    """For drawing them from all over the data, and for rounding."""
+    eval_data: str | None = None
+    """The data on which to measure how much of the adapter's gain is kept. By default, other examples of data."""
+    eval_split: str = "test"
+    """The split of eval_data, if that is a Hub data set."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_at_least(self, 1, "windows")
+        if self.format == "gguf-lora" and not self.adapter:
+            raise QtrainError("the format gguf-lora holds only an adapter; pass --adapter")
 
 
 @dataclass(kw_only=True)

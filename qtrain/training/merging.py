@@ -1,0 +1,176 @@
+"""What `qtrain merge` does: writes the merged model in some format, and measures what its rounding lost."""
+
+import gc
+import json
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from qtrain.checkpoints.checkpoint import open_checkpoint
+from qtrain.checkpoints.load import DTYPES, is_gguf
+from qtrain.checkpoints.rounding import parse_rounding
+from qtrain.errors import QtrainError
+from qtrain.export.gguf_lora import write_gguf_lora
+from qtrain.export.gguf_model import write_gguf_model
+from qtrain.export.merge import merge
+from qtrain.fused.optimize import is_optimized, optimize
+from qtrain.training import inputs, run_folder
+from qtrain.training.data.batches import Batching
+from qtrain.training.data.encoding import Encoder, Example
+from qtrain.training.inference import stop_tokens, summed_loss
+from qtrain.training.settings import MergeSettings
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_ROUNDING_ERROR = 0.2  # relative; running in bfloat16 costs a few hundredths
+_PROBE = "A merged model should give the same logits as its base with the adapter. This sentence checks it."
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 8, 100  # without eval_data, one example in so many is held out, up to so many
+_GGUF_MODEL, _GGUF_LORA = "model.gguf", "adapter.gguf"
+
+
+@torch.no_grad()
+def merge_adapter(settings: MergeSettings) -> None:
+    folder = Path(settings.output_dir).expanduser()
+    run_folder.require_replaceable(folder)
+    max_length = settings.max_length
+    settings = _resolve_format(inputs.resolve(settings))
+    tokenizer = inputs.load_tokenizer(settings)
+    if settings.format == "dense":
+        _write_dense(settings, tokenizer, folder)
+    elif settings.format == "gguf-lora":
+        with run_folder.staged(folder) as staging:
+            write_gguf_lora(inputs.load_adapted(settings, "float32", "cpu"), staging / _GGUF_LORA)
+        print(f"Wrote {folder / _GGUF_LORA}")
+    else:
+        calibration, held_out = _choose_text(settings, Encoder(tokenizer, settings.template_date), max_length)
+        try:
+            _write_quantized(settings, tokenizer, calibration, held_out, folder)
+        except torch.OutOfMemoryError as error:
+            raise QtrainError(
+                "the GPU has no room to merge or measure this model, so nothing was written. Free it, or hide it with "
+                "CUDA_VISIBLE_DEVICES= to work on the CPU"
+            ) from error
+
+
+def _resolve_format(settings: MergeSettings) -> MergeSettings:
+    assert settings.model is not None
+    if settings.format == "source" and is_gguf(settings.model):
+        settings = replace(settings, format="gguf")
+    elif settings.format == "source" and not _is_quantized(settings):
+        logger.info("The base is dense, so the merged model is too.")
+        settings = replace(settings, format="dense")
+    used = {"source": ("data", "eval_data"), "gguf": ("data", "eval_data", "gguf_type")}.get(settings.format, ())
+    for name in ("data", "eval_data", "gguf_type"):
+        if getattr(settings, name) and name not in used:
+            raise QtrainError(f"{name} is set, but the format {settings.format} has no use for it")
+    return settings
+
+
+def _is_quantized(settings: MergeSettings) -> bool:
+    assert settings.model is not None
+    return open_checkpoint(settings.model).is_quantized or parse_rounding(settings.quantize) is not None
+
+
+def _write_dense(settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    assert settings.model is not None
+    stored = open_checkpoint(settings.model).config.dtype
+    dtype = DTYPES.get(settings.dtype, stored if stored in DTYPES.values() else torch.float32)
+
+    # On the CPU, since the dense model of a base that just fits a GPU does not. In float32, so as to round once.
+    model = inputs.load_adapted(settings, "float32", "cpu")
+    dense = merge(model, dtype)
+    probe = tokenizer(_PROBE, return_tensors="pt")["input_ids"]
+    expected = model(input_ids=probe).logits
+    difference = dense(input_ids=probe).logits - expected
+    gap = difference.abs().max()
+    if not difference.norm() < _LARGEST_ROUNDING_ERROR * expected.norm():
+        raise QtrainError(f"the merged logits are off by up to {gap:.2g}, so nothing was written; try --dtype float32")
+    dense.generation_config.eos_token_id = stop_tokens(dense, tokenizer)
+
+    with run_folder.staged(folder) as staging:
+        dense.save_pretrained(staging)
+        tokenizer.save_pretrained(staging)
+    name = str(dtype).removeprefix("torch.")
+    print(f"Wrote {folder} in {name}. Largest logit gap to the unmerged model in float32: {gap:.2g}")
+
+
+def _write_quantized(
+    settings: MergeSettings,
+    tokenizer: PreTrainedTokenizerBase,
+    calibration: Tensor | None,
+    held_out: list[Example],
+    folder: Path,
+) -> None:
+    assert settings.model is not None
+    result = _GGUF_MODEL if settings.format == "gguf" else ""
+    with run_folder.staged(folder) as staging:
+        if settings.format == "gguf":
+            text = None if calibration is None else tokenizer.decode(calibration.flatten().tolist())
+            model = inputs.load_adapted(settings, "float32", "cpu")
+            write_gguf_model(model, settings.model, staging / result, settings.gguf_type, text, tokenizer.chat_template)
+            del model
+        else:
+            raise QtrainError("the format source can be written only for a GGUF base")
+        written = replace(settings, model=str(staging / result), quantize="none", adapter=None)
+        report = _measure(settings, written, held_out)
+    logger.info(f"Wrote {folder / result}.")
+    print(json.dumps(report))
+
+
+def _measure(settings: MergeSettings, written: MergeSettings, held_out: list[Example]) -> dict[str, float | None]:
+    if not held_out:
+        inputs.load_base(written, device="cpu")  # it must at least load
+        logger.warning("Nothing was measured. With --eval_data, the report says how much of the gain was kept.")
+        return dict.fromkeys(("loss_base", "loss_adapter", "loss_merged", "gain_kept"))
+
+    merged, base = _loss(written, held_out), _loss(replace(settings, adapter=None), held_out)
+    adapted = _loss(settings, held_out) if settings.adapter else base
+    if not all(map(math.isfinite, (base, adapted, merged))):
+        raise QtrainError(
+            f"the loss is {base:.4g} for the base, {adapted:.4g} with the adapter and {merged:.4g} merged, so nothing "
+            "was written; if the adapter is sound, use dtype bfloat16 or float32"
+        )
+    if adapted >= base:
+        logger.warning("The adapter does not lower the loss on this data, so there is no gain to keep a share of.")
+    kept = (base - merged) / (base - adapted) if adapted < base else None
+    return {"loss_base": base, "loss_adapter": adapted, "loss_merged": merged, "gain_kept": kept}
+
+
+def _loss(settings: MergeSettings, examples: list[Example]) -> float:
+    """As `qtrain eval` gives it. Each model is loaded on its own, so the device holds one at a time."""
+    gc.collect()  # a quantized model refers to itself, through its `save_pretrained`
+    model = optimize(inputs.load_adapted(settings))
+    length = max(settings.max_length or 0, *(len(example.ids) for example in examples))
+    total = summed_loss(model, examples, Batching(length, packing=is_optimized(model)))
+    return total.item() / sum(example.targets for example in examples)
+
+
+def _choose_text(
+    settings: MergeSettings, encoder: Encoder, max_length: int | None
+) -> tuple[Tensor | None, list[Example]]:
+    """The windows to calibrate on, and the examples to measure on. `max_length` is as the user gave it."""
+    held_out = []
+    if settings.eval_data:
+        as_data = replace(settings, data=settings.eval_data, data_split=settings.eval_split, max_length=max_length)
+        held_out = inputs.load_examples(inputs.resolve(as_data), encoder)
+    if not settings.data:
+        return None, held_out
+
+    examples = inputs.load_examples(settings, encoder)
+    examples = [examples[index] for index in np.random.default_rng(settings.seed).permutation(len(examples))]
+    spare = min(math.ceil(len(examples) / _HELD_OUT_SHARE), _MOST_HELD_OUT, len(examples) - 1)
+    if spare and not settings.eval_data:
+        examples, held_out = examples[:-spare], examples[-spare:]
+        logger.info(f"Measuring on {spare} examples of data, which calibration does not see but training may have.")
+    ids = torch.from_numpy(np.concatenate([example.ids for example in examples]))
+    assert settings.max_length is not None
+    length = min(settings.max_length, len(ids))
+    windows = ids[: min(settings.windows, len(ids) // length) * length].view(-1, length).long()
+    logger.info(f"Calibrating on {len(windows)} windows of {length} tokens.")
+    return windows, held_out
