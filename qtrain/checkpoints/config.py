@@ -14,7 +14,7 @@ from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gptq import GptqSettings
 from qtrain.checkpoints.quip_for_all import QuipForAllSettings
 from qtrain.checkpoints.quip_official import OfficialQuipSettings
-from qtrain.errors import QtrainError
+from qtrain.errors import QtrainError, located
 
 Quantization = (
     GptqSettings
@@ -62,8 +62,16 @@ def _take_quantization(folder: Folder, fields: dict[str, Any]) -> Quantization |
     official, block = (_take_object(fields, name) for name in ("quip_params", "quantization_config"))
     if official:
         return OfficialQuipSettings.parse(official, fields.get("_name_or_path"))
-    if not (block := block or next(filter(None, map(folder.read_json, _SIDE_FILES)), {})):
-        return None
+    if block:
+        return _parse_quantization(folder, block)
+    for name in _SIDE_FILES:
+        if side_block := folder.read_json(name):
+            with located(name):
+                return _parse_quantization(folder, side_block)
+    return None
+
+
+def _parse_quantization(folder: Folder, block: dict[str, Any]) -> Quantization:
     guess = next((method for key, method in _TELLING_KEYS.items() if key in block), "gptq")
     if (method := str(block.get("quant_method") or guess).lower()) not in _PARSERS:
         raise QtrainError(f"the quantization method {method!r} is not supported; qtrain reads {', '.join(_PARSERS)}")

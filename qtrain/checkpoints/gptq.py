@@ -41,7 +41,7 @@ class GptqSettings:
     @classmethod
     def parse(cls, config: dict[str, Any]) -> Self:
         """Unknown keys are ignored: the tools add some with every release."""
-        declared = {config[key] for key in ("checkpoint_format", "format") if config.get(key)} or {"gptq"}
+        declared = {str(config[key]) for key in ("checkpoint_format", "format") if config.get(key)} or {"gptq"}
         if config.get("is_marlin_format"):
             declared = {"marlin"}
         if unsupported := declared.difference(CHECKPOINT_FORMATS):
@@ -53,7 +53,13 @@ class GptqSettings:
         if (bits := config.get("bits")) not in BIT_WIDTHS:
             raise QtrainError(f"bits is {bits!r}, but the supported GPTQ widths are 2, 3, 4 and 8")
 
-        writers = (config.get("meta") or {}).get("quantizer")
+        meta, dynamic = config.get("meta") or {}, config.get("dynamic") or {}
+        if not isinstance(meta, dict):
+            raise QtrainError(f"meta is {meta!r}, not a JSON object")
+        if not isinstance(dynamic, dict) or not all(isinstance(rule or {}, dict) for rule in dynamic.values()):
+            raise QtrainError("dynamic must map each pattern to a JSON object")
+
+        writers = meta.get("quantizer")
         version = re.search(r"gptqmodel:(\d+(?:\.\d+)*)", str(writers))
         return cls(
             bits=int(config["bits"]),
@@ -64,7 +70,7 @@ class GptqSettings:
             file_stem=config.get("model_file_base_name") or f"gptq_model-{bits}bit-{config.get('group_size')}g",
             names_its_writer=bool(writers),
             gptqmodel_version=tuple(map(int, version[1].split("."))) if version else None,
-            dynamic=config.get("dynamic") or {},
+            dynamic=dynamic,
         )
 
     def read_weights(self, tensors: Tensors, shapes: Shapes) -> Iterator[tuple[str, Weight]]:
@@ -89,7 +95,9 @@ def _read_weight(tensors: Tensors, module: str, shape: tuple[int, int], settings
     out_features, in_features = shape
     with located(module):
         overrides = settings.overrides(module)
-        bits = _bits_from_shape(qweight, shape, overrides.get("bits", settings.bits))
+        if (declared := overrides.get("bits", settings.bits)) not in BIT_WIDTHS:
+            raise QtrainError(f"dynamic gives it {declared!r} bits, but the supported GPTQ widths are 2, 3, 4 and 8")
+        bits = _bits_from_shape(qweight, shape, int(declared))
         if scales.ndim != 2 or scales.shape[1] != out_features:
             raise QtrainError(f"scales has shape {list(scales.shape)}, not [groups, {out_features}]")
         if g_idx is None or g_idx.numel() == 0:

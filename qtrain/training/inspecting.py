@@ -49,7 +49,8 @@ def inspect(settings: InspectSettings) -> None:
 
 def _read(checkpoint: Checkpoint, model: PreTrainedModel) -> Iterator[Stored]:
     packed, tensors = checkpoint.read(model, torch.device("cpu"))
-    dense_names, biases = set(model.state_dict()), set()
+    dense_names = set(model.state_dict())
+    biases: set[str] = set()
     # Layers that share tensors come one after another. They are tied, or each has a part of the matrix.
     for _, sharers in itertools.groupby(packed, key=lambda pair: id(pair[1].tensors[0])):
         layers = dict(sharers)

@@ -129,6 +129,9 @@ def test_zero_points_that_autogptq_may_have_damaged_get_a_warning(tmp_path):
         ({"bits": 6}, "bits is 6"),
         ({"quant_method": "hqq"}, "hqq"),
         ({"dynamic": {"(": {}}}, "regular expression"),
+        ({"dynamic": {".*": 8}}, "dynamic must map"),
+        ({"dynamic": {".*": {"bits": 6}}}, "dynamic gives it 6 bits"),
+        ({"meta": "gptqmodel"}, "meta is"),
     ],
 )
 def test_unsupported_settings_are_refused_by_name(settings, message, tmp_path):
