@@ -101,11 +101,15 @@ def _parse(path: Path, *version: int) -> GgufFile:
         tensor.name: GgufTensor(
             tensor.tensor_type.name,
             tuple(reversed(tensor.shape.tolist())),
-            functools.partial(np.fromfile, path, np.uint8, tensor.n_bytes, offset=tensor.data_offset),
+            functools.partial(_read_bytes, path, tensor.data_offset, tensor.n_bytes),
         )
         for tensor in reader.tensors
     }
     return GgufFile(fields, tensors)
+
+
+def _read_bytes(path: Path, start: int, count: int) -> NDArray[np.uint8]:
+    return np.fromfile(path, np.uint8, count, offset=start)
 
 
 class _Reader(GGUFReader):

@@ -1,6 +1,7 @@
 """Runs llama.cpp's programs, which alone can encode K-quants and round with calibration."""
 
 import logging
+import math
 import re
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ logger = logging.getLogger(__name__)
 QUANTIZER, CALIBRATOR = "llama-quantize", "llama-imatrix"
 
 _OWN_FLAGS = {EMBEDDING: "--token-embedding-type", HEAD: "--output-tensor-type"}
-_WINDOW = 256  # tokens; llama-imatrix wants text for two
+_WINDOW = 256  # tokens
 
 
 def is_installed(program: str) -> bool:
@@ -36,7 +37,8 @@ def requantize(model: Path, recipe: str, kinds: Mapping[str, str], calibration_t
 
 def _importance(model: Path, text: str) -> Path:
     text_file, result = model.with_name("calibration.txt"), model.with_name("importance.gguf")
-    text_file.write_bytes(text.encode())
+    copies = math.ceil(2 * _WINDOW / max(len(text.split()), 1))  # it fails on less than two windows
+    text_file.write_bytes("\n".join([text] * copies).encode())
     logger.info(f"Measuring which inputs matter with {CALIBRATOR}.")
     options = ["--ctx-size", str(_WINDOW), "--no-ppl", "--parse-special", "--no-escape"]
     _run(CALIBRATOR, "--model", model, "--file", text_file, "--output", result, *options)
