@@ -20,7 +20,7 @@ from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.errors import QtrainError, located
 from qtrain.export.gguf_tools import CALIBRATOR, QUANTIZER, is_installed, requantize
 from qtrain.export.gguf_writing import ENCODED_TYPES, encoded, scalar, write_file
-from qtrain.export.merge import _effective
+from qtrain.export.merge import fill_merged
 from qtrain.fused.optimize import language_model_of
 from qtrain.layers.packed import Packed
 
@@ -75,19 +75,19 @@ def write_merged(
 
 
 def _merged_tensors(model: PreTrainedModel, checkpoint: GgufCheckpoint) -> dict[str, _Merged]:
+    skeleton = build_skeleton(copy.deepcopy(checkpoint.config), torch.float32)
+
     def merged(name: str, key: str) -> _Merged:
         path, _, attribute = name.rpartition(".")
-        module, original = model.get_submodule(path), checkpoint.file.tensors[key]
-        is_untouched = isinstance(module, Packed) and original.kind not in FLOAT_TYPES
-        return _Merged(original, partial(values, module, attribute, key), is_untouched)
+        original = checkpoint.file.tensors[key]
+        is_untouched = isinstance(model.get_submodule(path), Packed) and original.kind not in FLOAT_TYPES
+        return _Merged(original, partial(values, path, attribute, key), is_untouched)
 
-    def values(module: nn.Module, attribute: str, key: str) -> Tensor:
-        if isinstance(module, Packed) and attribute == "weight":
-            return to_file_order(key, module.dequantize(torch.float32), model.config)
-        return to_file_order(key, getattr(_effective(module), attribute).detach().float(), model.config)
+    def values(path: str, attribute: str, key: str) -> Tensor:
+        fill_merged([(path, layer := copy.deepcopy(skeleton.get_submodule(path)))], model, torch.float32)
+        return to_file_order(key, getattr(layer, attribute).detach(), model.config)
 
-    names = checkpoint.stored_names(build_skeleton(copy.deepcopy(checkpoint.config), torch.float32))
-    tensors = {key: merged(name, key) for name, key in names.items()}
+    tensors = {key: merged(name, key) for name, key in checkpoint.stored_names(skeleton).items()}
     if HEAD not in tensors:  # training the head or the embedding parts them
         head, embedding = merged("lm_head.weight", EMBEDDING), tensors[EMBEDDING]
         if not (head.is_untouched and embedding.is_untouched) and not torch.equal(head.values(), embedding.values()):
