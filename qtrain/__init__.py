@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from qtrain.checkpoints.load import load
     from qtrain.export.merge import merge
     from qtrain.fused.optimize import optimize
+    from qtrain.fused.phases import set_phase
     from qtrain.layers.linear import QuantLinear
 
-__all__ = ["QtrainError", "QuantLinear", "load", "merge", "optimize"]
+__all__ = ["QtrainError", "QuantLinear", "load", "merge", "optimize", "set_phase"]
 
 # Imported on first use, so that `QuantLinear` and `qtrain --help` do not wait for transformers.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "load": "qtrain.checkpoints.load",
     "merge": "qtrain.export.merge",
     "optimize": "qtrain.fused.optimize",
+    "set_phase": "qtrain.fused.phases",
 }
 
 

@@ -14,14 +14,19 @@ import time
 from pathlib import Path
 
 import torch
-from random_models import METHODS, SHAPES, write_random_checkpoint
+from random_models import SHAPES, write_random_checkpoint
 from transformers import LlamaConfig
 
 import qtrain
 from qtrain.quantize.gptq import Gptq
 from qtrain.quantize.pipeline import Job
+from qtrain.quantize.quip import Quip
 from qtrain.quantize.source import Source
 
+METHODS: dict[str, Gptq | Quip] = {
+    "gptq4": Gptq(4, 128, act_order=False, symmetric=False, damping=0.01),
+    "quip2": Quip(2, damping=0.01),
+}
 CONFIG = LlamaConfig(**SHAPES["8b"] | {"num_hidden_layers": 1, "vocab_size": 8192})
 WINDOWS, LENGTH = 128, 2048
 # With the dense weights. Not of the logits, since a random block amplifies any error.
@@ -39,7 +44,7 @@ def least_cosine(quantized: Path, dense: Path) -> float:
 
 
 def main(scratch: Path) -> None:
-    write_random_checkpoint(dense := scratch / "dense", CONFIG, None)
+    write_random_checkpoint(dense := scratch / "dense", CONFIG)
     calibration, held_out = torch.randint(CONFIG.vocab_size, (WINDOWS + 1, LENGTH)).split(WINDOWS)
     for name, method in METHODS.items():
         method = dataclasses.replace(method, act_order=True) if isinstance(method, Gptq) else method

@@ -16,16 +16,14 @@ import logging
 import re
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from random_models import METHODS, SHAPES, VOCABULARY, write_random_checkpoint
+from random_models import BASES, SHAPES, VOCABULARY, random_model
 from torch import nn
 from transformers import LlamaConfig
 
@@ -67,10 +65,10 @@ def cosine_with_plain_path(model: nn.Module, depth: int | None) -> float:
     return torch.cosine_similarity(gradients[0], gradients[1], dim=0).item()
 
 
-def check_gradient(model: nn.Module, compute: str) -> None:
+def check_gradient(model: nn.Module, compute: str, backend: str) -> None:
     shallow, whole = (cosine_with_plain_path(model, depth) for depth in (2, None))
     print(f"{compute} gradient's cosine: {shallow:.5f} over two layers, {whole:.5f} over all", file=sys.stderr)
-    if not shallow > LEAST_COSINE[compute]:
+    if not shallow > LEAST_COSINE["fp8" if backend == "fp8" else compute]:
         sys.exit("the fused gradient is wrong")
 
 
@@ -105,16 +103,20 @@ def print_profile(update: Callable[[Step], Update], step: Step) -> None:
         print(f"{kernel.device_time_total / 1e3:8.1f} ms {kernel.count:5} x {kernel.key[:100]}", file=sys.stderr)
 
 
-def run_workload(replicas: Replicas, adapted: nn.Module, workload: str, name: str, profile: bool) -> None:
+def run_workload(
+    replicas: Replicas, adapted: nn.Module, workload: str, name: str, arguments: argparse.Namespace
+) -> None:
     batch, length = map(int, re.findall(r"\d+", workload))
-    settings = dataclasses.replace(SETTINGS, gradient_checkpointing=workload.endswith("ckpt"))
+    settings = dataclasses.replace(
+        SETTINGS, gradient_checkpointing=workload.endswith("ckpt"), backend=arguments.backend
+    )
     update = partial(train_step, replicas, replay=prepare(replicas, adapted, settings, batch, length, length))
     try:
         result = measure(update, batch, length)
     except torch.OutOfMemoryError:
         result = {"error": "out of memory"}
-    print(json.dumps({"peer": name, "workload": workload, **result}), flush=True)
-    if profile and "error" not in result:
+    print(json.dumps({"peer": name, "backend": arguments.backend, "workload": workload, **result}), flush=True)
+    if arguments.profile and "error" not in result:
         print_profile(update, random_step(batch, length))
     replicas.accelerator.unwrap_model(replicas.model, keep_fp32_wrapper=False).zero_grad()
     vars(adapted).pop("_is_accelerate_prepared", None)  # or the next workload would get no autocast
@@ -125,17 +127,16 @@ def cap_allocator(gib: float | None) -> None:
     torch.cuda.set_per_process_memory_fraction(gib * 2**30 / torch.cuda.mem_get_info()[1] if gib else 1.0)
 
 
-def run_base(replicas: Replicas, folder: Path, base: str, arguments: argparse.Namespace) -> None:
-    if not (folder / METHODS[base].side_file).exists():
-        write_random_checkpoint(folder, LlamaConfig(**SHAPES[arguments.shape]), METHODS[base])
+def run_base(replicas: Replicas, base: str, arguments: argparse.Namespace) -> None:
     cap_allocator(arguments.cap_gib)
-    adapted = add_adapters(qtrain.load(folder, dtype=SETTINGS.dtype), SETTINGS).train()
+    adapted = add_adapters(random_model(LlamaConfig(**SHAPES[arguments.shape]), base), SETTINGS)
+    qtrain.set_phase(adapted, "train", backend=arguments.backend)
     for compute in arguments.compute:
         cap_allocator(None)  # the plain path needs more
-        check_gradient(qtrain.optimize(adapted, compute), compute)
+        check_gradient(qtrain.optimize(adapted, compute), compute, arguments.backend)
         cap_allocator(arguments.cap_gib)
         for workload in arguments.workloads:
-            run_workload(replicas, adapted, workload, f"qtrain-{base}-{compute}", arguments.profile)
+            run_workload(replicas, adapted, workload, f"qtrain-{base}-{compute}", arguments)
             replicas.close()
 
 
@@ -143,10 +144,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="+", metavar="BATCHxLENGTH:MODE")
     parser.add_argument("--compute", nargs="+", choices=list(LEAST_COSINE), default=["exact", "int8"])
-    parser.add_argument("--base", nargs="+", choices=list(METHODS), default=["gptq4"])
+    parser.add_argument("--base", nargs="+", choices=list(BASES), default=["gptq4"])
     parser.add_argument("--shape", choices=list(SHAPES), default="8b")
     parser.add_argument("--cap_gib", type=float, help="the most that the allocator may take")
-    parser.add_argument("--checkpoints", type=Path, help="keep the random models in this folder, and reuse them")
+    parser.add_argument("--backend", default="auto", help="as the trainer's")
     parser.add_argument("--profile", action="store_true", help="also list one step's kernels by time")
     arguments = parser.parse_args()
     if bad := [text for text in arguments.workloads if not re.fullmatch(r"\d+x\d+:(keep|ckpt)", text)]:
@@ -157,10 +158,9 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("qtrain").setLevel(logging.INFO)  # for the plan
     replicas = start(SETTINGS)
-    with tempfile.TemporaryDirectory() as scratch:
-        for base in arguments.base:
-            run_base(replicas, (arguments.checkpoints or Path(scratch)) / f"{arguments.shape}-{base}", base, arguments)
-            gc.collect()
+    for base in arguments.base:
+        run_base(replicas, base, arguments)
+        gc.collect()
 
 
 if __name__ == "__main__":

@@ -1,23 +1,31 @@
-"""Checkpoints with random weights and the shapes of real models, for the benchmarks.
+"""Models with random weights and the shapes of real ones, for the benchmarks.
 
 Weights have the spread that transformers gives them: a GPU's speed depends on the values that it multiplies.
 """
 
-import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
-from transformers import LlamaConfig
+from torch import Tensor, nn
+from transformers import LlamaConfig, PreTrainedModel
 
-from qtrain.checkpoints.skeleton import build_skeleton
+from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
+from qtrain.formats.base import Weight
+from qtrain.formats.block_fp8 import round_to_fp8
+from qtrain.formats.gguf import BLOCK_TYPES, Gguf
 from qtrain.formats.grouped_int import round_to_nearest
-from qtrain.quantize.gptq import Gptq
-from qtrain.quantize.quip import Quip, draw_transform
+from qtrain.formats.nf4 import round_to_nf4
+from qtrain.formats.quip import quip_weight, side
+from qtrain.layers.embedding import QuantEmbedding
+from qtrain.layers.linear import QuantLinear
+from qtrain.quantize.quip import draw_transform
 from qtrain_kernels.bit_packing import pack
+from qtrain_kernels.quip.codebook import Codes
 
-VOCABULARY, SPREAD, GROUP_SIZE = 128256, 0.02, 128
+VOCABULARY, SPREAD = 128256, 0.02
 _LLAMA_3 = {"num_key_value_heads": 8, "vocab_size": VOCABULARY, "max_position_embeddings": 131072, "rope_theta": 5e5}
 SHAPES = {
     "8b": _LLAMA_3
@@ -25,36 +33,70 @@ SHAPES = {
     "70b": _LLAMA_3
     | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
 }
-METHODS: dict[str, Gptq | Quip] = {
-    "gptq4": Gptq(4, GROUP_SIZE, act_order=False, symmetric=False, damping=0.01),
-    "quip2": Quip(2, damping=0.01),
+
+
+def normal(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=SPREAD)
+
+
+def _random_quip(dense: Tensor) -> Weight:
+    """At 2 bits. The codebook's values have a root mean square of 1.1."""
+    rows, columns = dense.shape
+    drawn = [draw_transform(width, torch.default_generator, dense.device) for width in (columns, rows)]
+    inputs, outputs = (side(signs, len(signs), factor) for signs, factor in drawn)
+    codes = torch.randint(-(2**15), 2**15, (rows, columns // 8), dtype=torch.int16, device="cuda")
+    return quip_weight(inputs, Codes(codes, scale=SPREAD / 1.1), outputs)
+
+
+def _k_quant(dense: Tensor, kind: str) -> Weight:
+    """Q4_K or Q6_K, with steps of about the size that llama.cpp would choose."""
+    (N, K), layout = dense.shape, BLOCK_TYPES[kind][0]
+    largest = 2 ** (layout.low_bits + layout.high_bits) - 1
+    codes = (dense.T * (largest / 5 / SPREAD) + (layout.zero or largest / 2)).round_().clamp_(0, largest).byte()
+    scales = torch.randint(36, 45, (K // layout.group_size, N), device="cuda")
+    d = torch.full((K // layout.block_size, N), 5 * SPREAD / largest / 40, device="cuda")
+    fields = {"low": codes & 15, "high": codes >> 4, "scales": scales + layout.scale_zero, "mins": scales}
+    fields |= {name: real.half().view(torch.int16).int() & 0xFFFF for name, real in [("d", d), ("m", -largest / 2 * d)]}
+    return Weight(Gguf(N, K, kind), [pack(fields[name], bits) for name, (bits, _) in layout.planes.items()])
+
+
+# AWQ and compressed-tensors' W4A16 load into the same format as gptq4, and W8A16 into that of gptq8.
+BASES: dict[str, Callable[[Tensor], Weight]] = {
+    "gptq4": partial(round_to_nearest, bits=4, group_size=128),
+    "gptq8": partial(round_to_nearest, bits=8, group_size=128),
+    "quip2": _random_quip,
+    "nf4": round_to_nf4,
+    "fp8": round_to_fp8,
+    "gguf": partial(_k_quant, kind="Q4_K"),
 }
 
 
-def write_random_checkpoint(folder: Path, config: LlamaConfig, method: Gptq | Quip | None) -> None:
-    """Dense, if there is no `method`."""
-    tensors: dict[str, Tensor] = {}
-    for name, placeholder in build_skeleton(config, torch.bfloat16).named_parameters():
-        weight = torch.ones_like(placeholder, dtype=torch.bfloat16, device="cuda")
-        stored = {"weight": weight.normal_(std=SPREAD) if weight.ndim == 2 else weight}
-        if method and name.endswith("_proj.weight"):
-            stored = _rounded(weight, method.bits) if isinstance(method, Gptq) else _random_codes(*weight.shape)
-        tensors |= {name.removesuffix("weight") + key: tensor.contiguous().cpu() for key, tensor in stored.items()}
+def random_model(config: LlamaConfig, base: str) -> PreTrainedModel:
+    """On the GPU. "gguf" is like Q4_K_M: the head and half the v and down projections are Q6_K, and the rest Q4_K."""
+    model = build_skeleton(config, torch.bfloat16)
+    for name, shape in linear_shapes(model).items():
+        is_finer = name == "lm_head" or (name.endswith(("v_proj", "down_proj")) and int(name.split(".")[2]) % 2)
+        if base == "gguf" or name != "lm_head":
+            weight = _k_quant(normal(*shape), "Q6_K") if base == "gguf" and is_finer else BASES[base](normal(*shape))
+            model.set_submodule(name, QuantLinear(weight, None, torch.bfloat16))
+    if base == "gguf":
+        model.model.embed_tokens = QuantEmbedding(BASES[base](normal(VOCABULARY, config.hidden_size)), torch.bfloat16)
+    return filled(model)
+
+
+def filled(model: PreTrainedModel) -> PreTrainedModel:
+    """Give whatever is still empty its dense values."""
+    for module in model.modules():
+        if (empty := module._parameters.get("weight")) is not None and empty.is_meta:
+            module.weight = nn.Parameter(_dense_like(empty), requires_grad=False)
+    return model.cuda().eval()
+
+
+def write_random_checkpoint(folder: Path, config: LlamaConfig) -> None:
+    placeholders = build_skeleton(config, torch.bfloat16).named_parameters()
     config.save_pretrained(folder)
-    save_file(tensors, folder / "model.safetensors")
-    if method:
-        (folder / method.side_file).write_text(json.dumps(method.to_config([])))
+    save_file({name: _dense_like(empty).cpu() for name, empty in placeholders}, folder / "model.safetensors")
 
 
-def _rounded(weight: Tensor, bits: int) -> dict[str, Tensor]:
-    words, scale_bytes, zeros = round_to_nearest(weight, bits, GROUP_SIZE).tensors
-    return {"qweight": words, "scales": scale_bytes.view(torch.float16), "qzeros": pack(zeros.T, bits).T}
-
-
-def _random_codes(rows: int, columns: int) -> dict[str, Tensor]:
-    """At 2 bits. The codebook's values have a root mean square of 1.1."""
-    (SU, had_left), (SV, had_right) = (draw_transform(width, torch.default_generator) for width in (columns, rows))
-    codes = torch.randint(-(2**15), 2**15, (rows, columns // 8), dtype=torch.int16, device="cuda")
-    stored = {"Qidxs": codes, "SU": SU, "SV": SV, "Wscale": torch.tensor(SPREAD / 1.1)}
-    factors = {"had_left": had_left, "had_right": had_right}
-    return stored | {name: factor for name, factor in factors.items() if factor is not None}
+def _dense_like(empty: Tensor) -> Tensor:
+    return normal(*empty.shape) if empty.ndim == 2 else torch.ones_like(empty, dtype=torch.bfloat16, device="cuda")

@@ -45,14 +45,16 @@ def checked_tensors(case: Case) -> list[Tensor]:
     return touched[0]
 
 
-def seconds_per_call(work: Callable[..., Any], make_arguments: Callable[[], tuple[Any, ...]]) -> float:
-    argument_sets = [make_arguments() for _ in range(TENSOR_SETS)]
+def seconds_per_call(
+    work: Callable[..., Any], make_arguments: Callable[[], tuple[Any, ...]], sets: int = TENSOR_SETS
+) -> float:
+    argument_sets = [make_arguments() for _ in range(sets)]
     work(*argument_sets[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for arguments in argument_sets * ROUNDS:
             work(*arguments)
-    return median_seconds(graph.replay) / (TENSOR_SETS * ROUNDS)
+    return median_seconds(graph.replay) / (sets * ROUNDS)
 
 
 def median_seconds(work: Callable[[], object]) -> float:

@@ -1,4 +1,4 @@
-"""The product of a few rows with a weight of any format, given its tile decoder: `x @ W.T`, `[M, K]` to `[M, N]`.
+"""The product of a few rows with a weight of any format, given its tile decoder: `x @ W.T + bias`.
 
 With so few rows the time goes into reading the weight, so each tile is multiplied where it is decoded. The reference
 is decoding to `x`'s dtype and then multiplying, and both use the same rounded weight.
@@ -6,14 +6,26 @@ is decoding to `x`'s dtype and then multiplying, and both use the same rounded w
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from qtrain_kernels.decode import TileDecoder
-from qtrain_kernels.runtime import Index, Pointer, card_of, ceil_div, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, card_of, ceil_div, jit, launch, next_power_of_2, tl
 
-MOST_ROWS = 31
-_BLOCK_N = 64
+MOST_ROWS = 31  # beyond this, decoding first is as fast
+_SUMS_AT_ONCE = 512
+
+
+@jit
+def _in_thread_order(rows: Block, RUN: tl.constexpr) -> Block:
+    """Tensor cores give each of four threads two inputs in every eight. The sum's order is free, so both operands are
+    shuffled to give a thread `RUN` neighbours, whose codes share a word and whose scale is the same."""
+    ROWS: tl.constexpr = rows.shape[0]
+    INPUTS: tl.constexpr = rows.shape[1]
+    runs = tl.reshape(rows, (ROWS, INPUTS // (4 * RUN), 4, RUN // 2, 2))
+    return tl.reshape(tl.permute(runs, (0, 1, 3, 2, 4)), (ROWS, INPUTS))
 
 
 @jit
@@ -22,37 +34,70 @@ def _few_rows_kernel(
     parts_ptr: Pointer,
     tensors: Pointer,
     M: Index,
-    K: Index,
-    N: Index,
+    K: tl.constexpr,
+    N: tl.constexpr,
     DECODE_TILE: tl.constexpr,
     OPTIONS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    RUN: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     first_n, part = tl.program_id(0) * BLOCK_N, tl.program_id(1)
-    m = tl.arange(0, BLOCK_M)[None, :]
+    m = tl.program_id(2).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     # The weight is the left operand, which tensor cores take straight from registers.
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for step in range(part, tl.cdiv(K, BLOCK_K), tl.num_programs(1)):
-        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
+    for step in tl.range(part, tl.cdiv(K, BLOCK_K), tl.num_programs(1), num_stages=STAGES):
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         x = tl.load(x_ptr + m * K + k, mask=(m < M) & (k < K), other=0.0)
-        tile = DECODE_TILE(tensors, step * BLOCK_K, first_n, K, N, OPTIONS, BLOCK_K, BLOCK_N)
-        sums = tl.dot(tl.trans(tile.to(x.dtype)), x, sums, input_precision="ieee")
-    n = first_n + tl.arange(0, BLOCK_N)[:, None]
-    tl.store(parts_ptr + (part * M + m) * N + n, sums, mask=(m < M) & (n < N))
+        tile = tl.trans(DECODE_TILE(tensors, step * BLOCK_K, first_n, K, N, OPTIONS, BLOCK_K, BLOCK_N).to(x.dtype))
+        sums = tl.dot(_in_thread_order(tile, RUN), tl.trans(_in_thread_order(x, RUN)), sums, input_precision="ieee")
+    n = first_n + tl.arange(0, BLOCK_N)[None, :]
+    tl.store(parts_ptr + (part * M + m) * N + n, tl.trans(sums), mask=(m < M) & (n < N))
 
 
-def multiply_few_rows(x: Tensor, decoder: TileDecoder, N: int) -> Tensor:
-    (M, K), tiles = x.shape, ceil_div(N, _BLOCK_N)
-    assert M <= MOST_ROWS
-    block_k = 32 if x.dtype == torch.float32 else 128
-    # The inputs are shared out until every processor is busy. Summing the parts afterwards keeps the order fixed.
-    wanted = ceil_div(4 * card_of(x.device).processors, tiles)
-    parts = x.new_empty(min(wanted, ceil_div(K, block_k)), M, N, dtype=torch.float32)
+@jit
+def _add_parts_kernel(
+    out_ptr: Pointer,
+    parts_ptr: Pointer,
+    bias_ptr: Pointer,
+    size: Index,
+    N: Index,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts_ptr + part * size + index, mask=index < size, other=0.0)
+    if bias_ptr is not None:
+        total += tl.load(bias_ptr + index % N).to(tl.float32)
+    tl.store(out_ptr + index, total, mask=index < size)
+
+
+class Tiling(NamedTuple):
+    block_k: int = 128
+    block_n: int = 64
+    run: int = 8
+    stages: int = 3
+    num_warps: int = 4
+    programs_per_processor: int = 6
+
+
+def multiply_few_rows(
+    x: Tensor, decoder: TileDecoder, N: int, bias: Tensor | None = None, tiling: Tiling | None = None
+) -> Tensor:
+    tiling = tiling or (Tiling(32, stages=1) if x.dtype == torch.float32 else Tiling())
+    (M, K), out = x.shape, x.new_empty(len(x), N)
+    block_m = min(32, max(16, next_power_of_2(M)))
+    tiles, steps, row_blocks = ceil_div(N, tiling.block_n), ceil_div(K, tiling.block_k), ceil_div(M, block_m)
+    # The inputs are shared out until every processor is busy. Adding the parts afterwards keeps the order fixed.
+    wanted = ceil_div(tiling.programs_per_processor * card_of(x.device).processors, tiles * max(1, row_blocks))
+    parts = x.new_empty(ceil_div(steps, ceil_div(steps, wanted)), M, N, dtype=torch.float32)
     launch(
         _few_rows_kernel,
-        (tiles, len(parts) if M else 0),
+        (tiles, len(parts), row_blocks),
         x.contiguous(),
         parts,
         decoder.tensors,
@@ -61,8 +106,13 @@ def multiply_few_rows(x: Tensor, decoder: TileDecoder, N: int) -> Tensor:
         N,
         DECODE_TILE=decoder.function,
         OPTIONS=decoder.options,
-        BLOCK_M=16 if M <= 16 else 32,
-        BLOCK_K=block_k,
-        BLOCK_N=_BLOCK_N,
+        BLOCK_M=block_m,
+        BLOCK_K=tiling.block_k,
+        BLOCK_N=tiling.block_n,
+        RUN=tiling.run,
+        STAGES=tiling.stages,
+        num_warps=tiling.num_warps,
     )
-    return parts.sum(0).to(x.dtype)
+    arguments = (parts, bias if bias is None else bias.contiguous(), M * N, N)
+    launch(_add_parts_kernel, (ceil_div(M * N, _SUMS_AT_ONCE),), out, *arguments, PARTS=len(parts), BLOCK=_SUMS_AT_ONCE)
+    return out

@@ -21,7 +21,7 @@ from torch import Tensor
 from qtrain_kernels.bit_packing import unpack
 from qtrain_kernels.decode import TileDecoder, decode_tiles
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
-from qtrain_kernels.tiles import fields_at, groups_of_tile, load_codes, look_up, minus, spread
+from qtrain_kernels.tiles import UNIT, fields_at, groups_of_tile, load_codes, look_up_codes, spread
 
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -112,18 +112,21 @@ def _decode_tile(
     group = groups_of_tile(first_k, K, GROUP_SIZE, BLOCK_K)
     block = groups_of_tile(first_k, K, BLOCK_SIZE, BLOCK_K)  # as `group`, or else one for all the tile
 
-    codes = load_codes(low_ptr, first_k, n, K, N, LOW_BITS, BLOCK_K)
-    if HIGH_BITS:
-        codes |= load_codes(high_ptr, first_k, n, K, N, HIGH_BITS, BLOCK_K) << LOW_BITS
     step = _float16_at(d_ptr, block, n, N)
     if SCALE_BITS:
-        step *= minus(fields_at(scales_ptr, group, n, N, SCALE_BITS), SCALE_ZERO)
-    values = (look_up(table_ptr, codes) if USES_TABLE else minus(codes, ZERO)) * spread(step, BLOCK_K)
+        step *= fields_at(scales_ptr, group, n, N, SCALE_BITS) - SCALE_ZERO
+    if USES_TABLE:
+        values = look_up_codes(table_ptr, low_ptr, first_k, n, K, N, BLOCK_K) * spread(step, BLOCK_K)
+    else:
+        codes = load_codes(low_ptr, first_k, n, K, N, LOW_BITS, BLOCK_K) - ZERO * UNIT
+        if HIGH_BITS:
+            codes += load_codes(high_ptr, first_k, n, K, N, HIGH_BITS, BLOCK_K) * (1 << LOW_BITS)
+        values = codes * spread(step * (1 / UNIT), BLOCK_K)
 
     if HAS_MINS:
         least = _float16_at(m_ptr, block, n, N)
         if SCALE_BITS:
-            least *= minus(fields_at(mins_ptr, group, n, N, SCALE_BITS), 0)
+            least *= fields_at(mins_ptr, group, n, N, SCALE_BITS)
         values += spread(least, BLOCK_K)
     return values
 

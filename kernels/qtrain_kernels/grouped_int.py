@@ -20,7 +20,7 @@ from torch import Tensor
 from qtrain_kernels.bit_packing import unpack
 from qtrain_kernels.decode import TileDecoder, decode_tiles
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
-from qtrain_kernels.tiles import groups_of_tile, load_codes, minus, spread
+from qtrain_kernels.tiles import UNIT, groups_of_tile, load_codes, spread
 
 
 class GroupedCodes(NamedTuple):
@@ -71,7 +71,7 @@ def _decode_tile(
     scale = tl.load(tensors[1] + offset, mask=n < N, other=0.0).to(tl.float32)
     zero = tl.load(tensors[2] + offset, mask=n < N, other=0).to(tl.float32)
     codes = load_codes(tensors[0], first_k, n, K, N, BITS, BLOCK_K)
-    return minus(codes, spread(zero, BLOCK_K)) * spread(scale, BLOCK_K)
+    return (codes - spread(zero * UNIT, BLOCK_K)) * spread(scale * (1 / UNIT), BLOCK_K)
 
 
 def tile_decoder(weight: GroupedCodes) -> TileDecoder:

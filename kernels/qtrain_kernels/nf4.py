@@ -20,7 +20,7 @@ from torch import Tensor
 from qtrain_kernels.bit_packing import unpack
 from qtrain_kernels.decode import TileDecoder, decode_tiles
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
-from qtrain_kernels.tiles import groups_of_tile, load_codes, look_up, spread
+from qtrain_kernels.tiles import groups_of_tile, look_up_codes, spread
 
 
 class Nested(NamedTuple):
@@ -72,14 +72,14 @@ def _decode_tile(
     scale = tl.load(tensors[2] + group.to(tl.int64) * N + n, mask=n < N, other=0)
     if SPAN:
         run = (n.to(tl.int64) * K + group * GROUP_SIZE) // SPAN
-        scale = look_up(tensors[3], scale.to(tl.int32)) * tl.load(tensors[4] + run, mask=n < N, other=0.0)
+        scale = tl.load(tensors[3] + scale.to(tl.int32)) * tl.load(tensors[4] + run, mask=n < N, other=0.0)
         scale += tl.load(tensors[5])
-    return look_up(tensors[1], load_codes(tensors[0], first_k, n, K, N, 4, BLOCK_K)) * spread(scale, BLOCK_K)
+    return look_up_codes(tensors[1], tensors[0], first_k, n, K, N, BLOCK_K) * spread(scale, BLOCK_K)
 
 
 def tile_decoder(weight: TableCodes) -> TileDecoder:
-    tensors, nested = (weight.words, weight.table, weight.scales), weight.nested
-    tensors, span = ((*tensors, *nested[:3]), nested.span) if nested else (tensors, 0)
+    nested, span = (weight.nested[:3], weight.nested.span) if weight.nested else ((), 0)
+    tensors = (weight.words, weight.table, weight.scales, *nested)
     return TileDecoder(_decode_tile, tensors, (weight.group_size, span), block_k=64, block_n=64, num_warps=4)
 
 

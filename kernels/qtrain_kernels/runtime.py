@@ -34,18 +34,36 @@ Operation = TypeVar("Operation", bound=Callable[..., Any])
 TRITON_DEVICES = ("cuda",)
 
 _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
+_references_only = ContextVar("references_only", default=False)
 
 
 def jit(function: Callable[..., Any]) -> Any:
     return triton.jit(function) if triton else function
 
 
+def constant(value: object) -> Any:
+    """A global that kernels may read."""
+    return tl.constexpr(value) if tl else value
+
+
+IS_INTERPRETED = constant(bool(triton and triton.knobs.runtime.interpret))
+
+
 def uses_triton(device: torch.device) -> bool:
-    if device.type not in TRITON_DEVICES:
+    if device.type not in TRITON_DEVICES or _references_only.get():
         return False
     if triton is None:
         warnings.warn("Triton is not installed, so qtrain runs its slower PyTorch code on the GPU.", stacklevel=1)
     return triton is not None
+
+
+@contextlib.contextmanager
+def references_only() -> Iterator[None]:
+    token = _references_only.set(True)
+    try:
+        yield
+    finally:
+        _references_only.reset(token)
 
 
 def dispatch(reference: Operation, kernel: Operation) -> Operation:

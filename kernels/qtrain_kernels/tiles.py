@@ -3,7 +3,9 @@ input its group's value. `n` is a row of output indices, and every result has a 
 
 from __future__ import annotations
 
-from qtrain_kernels.runtime import Block, Index, Pointer, jit, tl
+from qtrain_kernels.runtime import IS_INTERPRETED, Block, Index, Pointer, constant, jit, tl
+
+UNIT = constant(2.0**-23)
 
 
 @jit
@@ -22,25 +24,100 @@ def fields_at(words_ptr: Pointer, index: Block, n: Block, N: Index, BITS: tl.con
 
 
 @jit
-def load_codes(
-    words_ptr: Pointer, first_k: Index, n: Block, K: Index, N: Index, BITS: tl.constexpr, BLOCK_K: tl.constexpr
-) -> Block:
-    if 32 % BITS == 0:
-        # Each word is read once and spread over the rows that it holds.
-        PER_WORD: tl.constexpr = 32 // BITS
-        row = first_k // PER_WORD + tl.arange(0, BLOCK_K // PER_WORD)[:, None]
-        words = tl.load(words_ptr + row.to(tl.int64) * N + n, mask=(row * PER_WORD < K) & (n < N), other=0)
-        codes = words[:, None, :] >> (tl.arange(0, PER_WORD) * BITS)[None, :, None]
-        codes = tl.reshape(codes, (BLOCK_K, n.shape[1])) & ((1 << BITS) - 1)
+def _joined(source: Block, READ: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr) -> Block:
+    if STEP == COUNT:
+        values = READ(source, FIRST, COUNT)
     else:
-        codes = fields_at(words_ptr, tl.minimum(first_k + tl.arange(0, BLOCK_K)[:, None], K - 1), n, N, BITS)
-    return codes
+        even = _joined(source, READ, FIRST, 2 * STEP, COUNT)
+        values = tl.join(even, _joined(source, READ, FIRST + STEP, 2 * STEP, COUNT))
+    return values
 
 
 @jit
-def minus(codes: Block, zero: Block) -> Block:
-    """`codes - zero` in float32. The last bit of 2**23 is worth 1, which spares a conversion for each code."""
-    return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (zero + 2.0**23)
+def expand(source: Block, READ: tl.constexpr, COUNT: tl.constexpr) -> Block:
+    """Turn each row of `source`, one tensor or several, into `COUNT`: the i-th is `READ(source, i, COUNT)`.
+
+    They are joined two by two. With an `arange` for i, the compiler would not decode in the tensor cores' registers.
+    """
+    values = _joined(source, READ, 0, 1, COUNT)
+    ROWS: tl.constexpr = values.shape[0]
+    OUTPUTS: tl.constexpr = values.shape[1]
+    return tl.reshape(tl.permute(tl.reshape(values, (ROWS, OUTPUTS, COUNT)), (0, 2, 1)), (ROWS * COUNT, OUTPUTS))
+
+
+@jit
+def real_field(word: Block, FIRST: tl.constexpr, BITS: tl.constexpr) -> Block:
+    """Times `UNIT`. Masked where it lies, a field is a subnormal float32, which spares a shift and a conversion."""
+    SHIFT: tl.constexpr = FIRST % 16
+    subnormal = (word >> (FIRST - SHIFT) & ((1 << BITS) - 1) << SHIFT).to(tl.float32, bitcast=True)
+    return subnormal * 2.0 ** (126 - SHIFT)
+
+
+@jit
+def _real_code(words: Block, INDEX: tl.constexpr, COUNT: tl.constexpr) -> Block:
+    BITS: tl.constexpr = 32 * len(words) // COUNT
+    FIRST: tl.constexpr = INDEX * BITS % 32
+    word = words[INDEX * BITS // 32].to(tl.uint32, bitcast=True)
+    if FIRST + BITS > 32:
+        code = real_field(word >> FIRST | words[INDEX * BITS // 32 + 1] << (32 - FIRST), 0, BITS)
+    else:
+        code = real_field(word, FIRST, BITS)
+    return code
+
+
+@jit
+def _nibble_and_above(words: Block, INDEX: tl.constexpr, COUNT: tl.constexpr) -> Block:
+    return words[0] >> 4 * INDEX
+
+
+@jit
+def _load_runs(
+    words_ptr: Pointer, first_k: Index, n: Block, K: Index, N: Index, BITS: tl.constexpr, BLOCK_K: tl.constexpr
+) -> Block:
+    """A run is the fewest words that end with a code. Return a tensor for each of a run's words."""
+    WORDS: tl.constexpr = 1 if 32 % BITS == 0 else BITS
+    CODES: tl.constexpr = 32 * WORDS // BITS
+    first_row = (first_k // CODES + tl.arange(0, BLOCK_K // CODES)[:, None]) * WORDS
+    words: Block = ()
+    for index in tl.static_range(WORDS):
+        row = first_row + index
+        words += (tl.load(words_ptr + row.to(tl.int64) * N + n, mask=(row * 32 < K * BITS) & (n < N), other=0),)
+    return words
+
+
+@jit
+def load_codes(
+    words_ptr: Pointer, first_k: Index, n: Block, K: Index, N: Index, BITS: tl.constexpr, BLOCK_K: tl.constexpr
+) -> Block:
+    """The tile's codes times `UNIT`, in float32."""
+    words = _load_runs(words_ptr, first_k, n, K, N, BITS, BLOCK_K)
+    return expand(words, _real_code, 32 * len(words) // BITS)
+
+
+@jit
+def look_up_codes(
+    table_ptr: Pointer, words_ptr: Pointer, first_k: Index, n: Block, K: Index, N: Index, BLOCK_K: tl.constexpr
+) -> Block:
+    """The values of the tile's 4-bit codes, from a float32 table."""
+    codes = expand(_load_runs(words_ptr, first_k, n, K, N, 4, BLOCK_K), _nibble_and_above, 8)
+    if IS_INTERPRETED:
+        values = tl.load(table_ptr + (codes & 15))
+    else:
+        # Each thread of a warp holds one entry. A `tl.load` would send the tile through shared memory and back.
+        values = tl.inline_asm_elementwise(
+            """{
+            .reg .u32 lane; .reg .u64 address; .reg .b32 entry;
+            mov.u32 lane, %laneid; and.b32 lane, lane, 15; mad.wide.u32 address, lane, 4, $1;
+            ld.global.nc.b32 entry, [address];
+            shfl.sync.idx.b32 $0, entry, $2, 31, 0xffffffff;
+            }""",
+            "=r,l,r",
+            [table_ptr.to(tl.int64), codes],
+            tl.float32,
+            is_pure=True,
+            pack=1,
+        )
+    return values
 
 
 @jit
@@ -58,8 +135,3 @@ def spread(values: Block, BLOCK_K: tl.constexpr) -> Block:
         repeated = tl.broadcast_to(values[:, None, :], (GROUPS, BLOCK_K // GROUPS, values.shape[1]))
         values = tl.reshape(repeated, (BLOCK_K, values.shape[1]))
     return values
-
-
-@jit
-def look_up(table_ptr: Pointer, codes: Block) -> Block:
-    return tl.load(table_ptr + codes)

@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import patch_environment
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from qtrain.checkpoints.skeleton import decoder_layers
 
@@ -42,6 +43,10 @@ class Replicas:
         self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.optimizer = make_optimizer(list(self.trained.values()))
         uses_ddp = not (self.has_hooks or is_replayed)
+        if uses_ddp:  # which would try to broadcast weights that a back end keeps on the host
+            device, named = self.accelerator.device.type, model.named_parameters(remove_duplicate=False)
+            elsewhere = [name for name, parameter in named if parameter.device.type != device]
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, elsewhere)
         with patch_environment(accelerate_bypass_device_map="true"):  # or DDP would take the local rank for the GPU
             self.model = self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=not uses_ddp)
 

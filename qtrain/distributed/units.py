@@ -23,6 +23,10 @@ def is_zero3_sharded(module: nn.Module) -> bool:
     return hasattr(module, "ds_id")
 
 
+def is_sharded(parameter: Tensor) -> bool:
+    return isinstance(parameter, DTensor) or hasattr(parameter, "ds_id")
+
+
 def _ask_for_input_gradient(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """A leaf's gradients are reduced once its input has one. If the input needs none, as above a frozen embedding,
     DeepSpeed reduces them before they have been computed."""

@@ -79,7 +79,8 @@ def _read_fields(kind: str, blocks: Tensor) -> dict[str, Tensor]:
     """Each plane's unsigned fields in the inputs' order, a row to a block."""
     layout, sizes = BLOCK_TYPES[kind]
     parts = dict(zip(sizes, blocks.split(list(sizes.values()), dim=1), strict=True))
-    fields = {name: parts[name][:, 0].int() | parts[name][:, 1].int() << 8 for name in ("d", "m") if name in parts}
+    halves = {name: part.int() for name, part in parts.items() if name in ("d", "m")}
+    fields: dict[str, Tensor] = {name: pair[:, 0] | pair[:, 1] << 8 for name, pair in halves.items()}
     if any((bits & 0x7C00 == 0x7C00).any() for bits in fields.values()):
         raise QtrainError("a block's scale is NaN or infinity; the file is damaged")
     if "m" in fields and "scales" in parts:
@@ -110,4 +111,4 @@ def _read_scales(kind: str, stored: Tensor) -> dict[str, Tensor]:
 def _interleaved(stored: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` of bytes gives all their lowest fields, then all their next, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=stored.device)[:, None]
-    return (stored.unflatten(1, (-1, 1, run)) >> shifts & 2**bits - 1).flatten(1)
+    return (stored.unflatten(1, (-1, 1, run)) >> shifts & (1 << bits) - 1).flatten(1)

@@ -2,6 +2,7 @@
 would round away against a result that was already rounded."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain.formats.base import Weight, are_dense, decode_stacked, decode_transposed
-from qtrain.formats.quip import Quip
 from qtrain.fused.branch import beside
 from qtrain.fused.group import Group
-from qtrain.layers.chain import chain_backward, chain_forward
+from qtrain.layers.backends import multiply, stands_alone
+from qtrain.layers.one_by_one import Members, backward_one_by_one, forward_one_by_one
+from qtrain_kernels.block_fp8.product import BLOCK
 from qtrain_kernels.eight_bit.gemm import LowRank
 from qtrain_kernels.margin import pad_into, widened
 
@@ -37,30 +39,51 @@ class Decoded(NamedTuple):
         return F.linear(wide, right.T, bias)
 
 
-class Chained(NamedTuple):
-    """A product for each stored matrix, between transforms of its own."""
+class OneByOne(NamedTuple):
+    """A product for each stored matrix."""
 
-    chain: Callable[..., Tensor]  # forward or backward
-    weights: Sequence[Weight]
+    product: Callable[..., Tensor]  # forward or backward
+    members: Members
     codes: torch.dtype | None
 
     def multiply(self, x: Tensor, low_rank: LowRank | None = None, bias: Tensor | None = None) -> Tensor:
-        return self.chain(x, self.weights, bias if low_rank is None else F.linear(*low_rank, bias), self.codes)
+        return self.product(x, self.members, bias if low_rank is None else F.linear(*low_rank, bias), self.codes)
+
+
+class InFp8(NamedTuple):
+    """One native product with all the weights. Rounding `x` costs more accuracy than adding LoRA's term afterwards."""
+
+    weight: Weight
+    backward: bool
+
+    def multiply(self, x: Tensor, low_rank: LowRank | None = None, bias: Tensor | None = None) -> Tensor:
+        out = multiply(x, self.weight, "fp8", bias, self.backward)
+        return out if low_rank is None else out.addmm_(low_rank[0], low_rank[1].T)
 
 
 def start_product(
     group: Group, stored: Sequence[Tensor], like: Tensor, codes: torch.dtype | None, is_forward: bool
-) -> Decoded | Chained:
+) -> Decoded | OneByOne | InFp8:
     """Call it before LoRA's small products, which the decode may then run beside."""
-    weights = group.weights(stored)
-    if any(isinstance(form, Quip) for form in group.formats):
-        return Chained(chain_forward if is_forward else chain_backward, weights, codes)
+    weights, backends = group.weights(stored, like.device), [backend.name for backend in group.backends]
+    if set(backends) == {"fp8"} and all(form.out_features % BLOCK == 0 for form in group.formats[:-1]):
+        return InFp8(_stacked_blocks(weights), not is_forward)
+    if any(map(stands_alone, group.formats, backends)):
+        members = list(zip(weights, backends, strict=True))
+        return OneByOne(forward_one_by_one if is_forward else backward_one_by_one, members, codes)
 
     summed, spare_rows = group.formats[0].in_features if is_forward else group.out_features, 0
     if group.terms and not are_dense(weights):  # spare rows would cost those a transposing copy
         spare_rows = group.rank + -(summed + group.rank) % 64  # cuBLAS is 5% slower on a ragged sum
     decode = partial(decode_transposed if is_forward else decode_stacked, weights, like.dtype, spare_rows)
     return Decoded(beside(like.device, decode) if len(like) <= _MOST_TOKENS_BESIDE else decode)
+
+
+def _stacked_blocks(weights: Sequence[Weight]) -> Weight:
+    if len(weights) == 1:
+        return weights[0]
+    codes, scales = (torch.cat(parts) for parts in zip(*(weight.tensors for weight in weights), strict=True))
+    return Weight(replace(weights[0].format, out_features=len(codes)), [codes, scales])
 
 
 def _widened_to_match(x: Tensor, right: Tensor) -> Tensor | None:

@@ -31,18 +31,23 @@ class Calibration:
             self._schemes[codes, device] = Scheme(codes).keeping(self.channels.to(device), width)
         return self._schemes[codes, device]
 
-    def cast_weight(self, weights: Sequence[Weight], scheme: Scheme, dtype: torch.dtype, backward: bool) -> Rotated:
-        """The rows of the group's `W`, or of `W.T` if `backward`. Use them and let them go."""
-        stored = [tensor for weight in weights for tensor in weight.tensors]
+    def cast_weight(
+        self, weights: Sequence[Weight], stored: Sequence[Tensor], scheme: Scheme, dtype: torch.dtype, backward: bool
+    ) -> Rotated:
+        """The rows of the group's `W`, or of `W.T` if `backward`. Use them and let them go.
+
+        `stored` is the layers' own tensors, of which `weights` may hold passing copies.
+        """
+        device = weights[0].tensors[0].device
         # Scales that outlived their weight would overflow its codes. Loading a state dict changes the versions.
-        identity = (scheme.dtype, dtype, stored[0].device, [(id(tensor), tensor._version) for tensor in stored])
+        identity = (scheme.dtype, dtype, device, [(id(tensor), tensor._version) for tensor in stored])
         if backward in self._row_constants and self._row_constants[backward][0] == identity:
             _, scales, kept = self._row_constants[backward]
             return Rotated(_decode_and_cast(weights, scales, scheme, dtype, backward), scales, kept, scheme)
 
         transposed = decode_transposed(weights, dtype)
         rows = cast(transposed if backward else transposed.T, scheme)
-        if uses_triton(transposed.device) and _decodes_straight_to_codes(weights):
+        if uses_triton(device) and _decodes_straight_to_codes(weights):
             self._row_constants[backward] = identity, rows.scales, rows.kept
         return rows
 

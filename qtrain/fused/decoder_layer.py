@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qtrain.fused.attention import SplitAndRotate
 from qtrain.fused.attention_memo import AttentionMemo
 from qtrain.fused.eight_bit import project_in_8_bits
-from qtrain.fused.members import has_hooks, is_chained, obstacle_to_fusing
+from qtrain.fused.members import has_hooks, multiplies_alone, obstacle_to_fusing
 from qtrain.fused.norm import add_and_norm
 from qtrain.fused.policy import CODES, policy_of
 from qtrain.fused.projection import project
@@ -82,7 +82,7 @@ def _project(
     # Evaluation stays exact: it should measure the model that will be served.
     codes = CODES[policy.compute] if layer.training or torch.is_grad_enabled() else None
     members = [member for group in groups.values() for member in group]
-    if codes and not any(obstacle_to_fusing(member) or is_chained(member) for member in members):
+    if codes and not any(obstacle_to_fusing(member) or multiplies_alone(member) for member in members):
         calibrated = [(group, policy.calibrations[name]) for name, group in groups.items()]
         return project_in_8_bits(x, calibrated, codes, norm, branch, backward_only)
 

@@ -72,7 +72,7 @@ class _Product(NamedTuple):
         """Return the output, and what `backward` needs. Given `x` in 16 bits, LoRA reads it in 16."""
         group = self.group
         bias, factors, stored = group.split(tensors[self.tensors])
-        weight = None if backward_only else self._start_weight(stored, scheme, backward=False)
+        weight = None if backward_only else self._start_weight(stored, x.device, scheme, backward=False)
         low_rank = None
         saved: list[Any] = [None] * 8
         if group.terms:
@@ -93,7 +93,7 @@ class _Product(NamedTuple):
         """Return the gradients of `x` and of the tensors."""
         group = self.group
         x, codes, scales, kept, down, A, B, seeds, *stored = saved
-        weight = self._start_weight(stored, Scheme(self.codes), backward=True) if x_needs_grad else None
+        weight = self._start_weight(stored, grad.device, Scheme(self.codes), backward=True) if x_needs_grad else None
         lora, grad_factors, grad_x = StackedLora(group.terms, A, B, seeds), [], None
         if group.terms:
             grad_down, grad_Bs = lora.grad_down_and_Bs(down, grad)
@@ -109,9 +109,11 @@ class _Product(NamedTuple):
         grad_bias = grad.sum(0) if bias_needs_grad and isinstance(grad, Tensor) else None
         return grad_x, [grad_bias, *grad_factors, *[None] * len(stored)]
 
-    def _start_weight(self, stored: Sequence[Tensor], scheme: Scheme, backward: bool) -> Callable[[], Rotated]:
-        weights = self.group.weights(stored)
-        return beside(stored[0].device, lambda: self.calibration.cast_weight(weights, scheme, self.dtype, backward))
+    def _start_weight(
+        self, stored: Sequence[Tensor], device: torch.device, scheme: Scheme, backward: bool
+    ) -> Callable[[], Rotated]:
+        weights = self.group.weights(stored, device)
+        return beside(device, lambda: self.calibration.cast_weight(weights, stored, scheme, self.dtype, backward))
 
 
 class _Block(torch.autograd.Function):

@@ -9,7 +9,8 @@ from qtrain.distributed.units import held_bytes
 from qtrain.fused.attention_memo import LEAST_SPAN
 from qtrain.fused.host_embedding import can_move_embedding
 from qtrain.fused.loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
-from qtrain.fused.members import base_of, is_chained
+from qtrain.fused.members import base_of, multiplies_alone
+from qtrain.fused.placement import hosted_tensors
 from qtrain.fused.policy import policy_of
 from qtrain.layers.linear import QuantLinear
 from qtrain_kernels.margin import MARGIN
@@ -44,12 +45,12 @@ class Footprint:
             for heads in (config.num_attention_heads, config.num_key_value_heads)
         )
 
-        norms_write_codes = policy_of(model).compute != "exact" and not is_chained(layer.mlp.gate_proj)
+        norms_write_codes = policy_of(model).compute != "exact" and not multiplies_alone(layer.mlp.gate_proj)
         norm_saved = 2 * hidden + (0 if norms_write_codes else MARGIN * size)
         attention_saved = norm_saved + 2 * q + 2 * kv + (q + kv) * hasattr(layer.self_attn, "q_norm")
         mlp_saved = norm_saved + 2 * inner
         mlp_scratch, decoded_together = 3 * inner + hidden, 2
-        if is_chained(gate := layer.mlp.gate_proj):
+        if multiplies_alone(gate := layer.mlp.gate_proj):
             decoded_together = 1 + (base_of(gate).W_q is getattr(base_of(layer.mlp.up_proj), "W_q", None))
             mlp_scratch += hidden + decoded_together * inner  # one matrix's rows, between their two transforms
         elif norms_write_codes:
@@ -62,7 +63,8 @@ class Footprint:
         return cls(
             tokens,
             resident=gathered
-            + sum(held_bytes(weight) * (5 if weight.requires_grad else 1) for weight in model.parameters()),
+            + sum(held_bytes(weight) * (5 if weight.requires_grad else 1) for weight in model.parameters())
+            - _bytes_on_host(model),
             spare=_spare_bytes(model) if model.device.type == "cuda" and not gathered else 0,
             hidden=hidden,
             attention_saved=factor * attention_saved,
@@ -94,6 +96,15 @@ class Footprint:
         recomputing = self.tokens * self.attention_saved + 3 * stream + bool(parked) * saved
         recomputing += max(tile_scratch, self.tokens * self.attention_scratch)
         return self.resident + recomputed * saved + max(with_kept, recomputing if recomputed + parked else 0)
+
+
+def _bytes_on_host(model: Any) -> int:
+    """Less what a stream holds on the device: two layers, and the head while it is used."""
+
+    def hosted(module: Any) -> int:
+        return sum(tensor.nbytes for tensor in hosted_tensors(module))
+
+    return hosted(model.model) - 2 * max(map(hosted, model.model.layers)) if model.device.type == "cuda" else 0
 
 
 def _spare_bytes(model: Any) -> int:

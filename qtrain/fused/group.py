@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from qtrain.formats.base import Format, Weight
 from qtrain.fused.lora import Term
 from qtrain.fused.members import adapters_of, base_of
-from qtrain.layers.linear import stored_weight
+from qtrain.layers.backends import Backend
+from qtrain.layers.linear import backend_of, stored_weight
 
 
 class Group(NamedTuple):
     """It holds no tensor. Those go through autograd in one list: the bias, each term's A and B, the stored weights."""
 
     formats: list[Format]
+    backends: list[Backend]
     terms: list[Term]
 
     @classmethod
@@ -25,7 +27,8 @@ class Group(NamedTuple):
         weights = [stored_weight(base) for base in bases]
         terms, factors = _lora_terms(members)
         stored = [tensor for weight in weights for tensor in weight.tensors]
-        return cls([weight.format for weight in weights], terms), [_joint_bias(bases, like, dtype), *factors, *stored]
+        group = cls([weight.format for weight in weights], [backend_of(base) for base in bases], terms)
+        return group, [_joint_bias(bases, like, dtype), *factors, *stored]
 
     @property
     def out_features(self) -> int:
@@ -44,9 +47,13 @@ class Group(NamedTuple):
         first_stored = 1 + 2 * len(self.terms)
         return tensors[0], tensors[1:first_stored], tensors[first_stored:]
 
-    def weights(self, stored: Sequence[Tensor]) -> list[Weight]:
+    def weights(self, stored: Sequence[Tensor], device: torch.device) -> list[Weight]:
+        """Ready for a product with rows on `device`."""
         tensors = iter(stored)
-        return [Weight(form, list(itertools.islice(tensors, len(form.tensor_names)))) for form in self.formats]
+        return [
+            Weight(form, backend.fetch(list(itertools.islice(tensors, len(form.tensor_names))), device))
+            for form, backend in zip(self.formats, self.backends, strict=True)
+        ]
 
 
 def _lora_terms(members: Sequence[nn.Module]) -> tuple[list[Term], list[Tensor]]:

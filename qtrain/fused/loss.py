@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from qtrain.formats.base import Weight, decode_transposed
 from qtrain.fused.members import adapters_of, base_of, obstacle_to_fusing
 from qtrain.fused.swap import Forward
-from qtrain.layers.linear import stored_weight
+from qtrain.layers.backends import DECODING
+from qtrain.layers.linear import backend_of, stored_weight
 from qtrain.layers.product import compute_dtype_of
 from qtrain_kernels.cross_entropy import IGNORED, cross_entropy
 
@@ -35,7 +36,8 @@ def head_forward(
 
     if not kwargs and is_frozen_linear(head):
         needs_grad = torch.is_grad_enabled() and hidden.requires_grad
-        weight = stored_weight(base_of(head))
+        form, tensors = stored_weight(base := base_of(head))
+        weight = Weight(form, backend_of(base).fetch(tensors, hidden.device))
         return _FrozenHeadLoss.apply(hidden.to(compute_dtype_of(hidden)), targets, weight, chunk, needs_grad)
 
     def chunk_loss(rows: Tensor, row_targets: Tensor) -> Tensor:
@@ -46,7 +48,9 @@ def head_forward(
 
 
 def is_frozen_linear(head: nn.Module) -> bool:
-    return obstacle_to_fusing(head, check_hooks=False) is None and not adapters_of(head) and base_of(head).bias is None
+    if obstacle_to_fusing(head, check_hooks=False) or adapters_of(head):
+        return False
+    return base_of(head).bias is None and backend_of(base_of(head)).name in DECODING
 
 
 class _FrozenHeadLoss(torch.autograd.Function):

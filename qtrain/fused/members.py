@@ -8,8 +8,8 @@ from typing import NamedTuple
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from qtrain.formats.quip import Quip
 from qtrain.fused.swap import stock_class
+from qtrain.layers.backends import stands_alone
 from qtrain.layers.linear import QuantLinear
 
 
@@ -55,16 +55,18 @@ def obstacle_to_fusing(module: nn.Module, check_hooks: bool = True) -> str | Non
     return None
 
 
-def is_chained(module: nn.Module) -> bool:
-    """Whether its product transforms the rows, and so cannot share their cast with another's."""
-    return isinstance(base := base_of(module), QuantLinear) and isinstance(base._format, Quip)
+def multiplies_alone(module: nn.Module) -> bool:
+    """Whether its product is its own, and so cannot share a cast of the rows with another's."""
+    return isinstance(base := base_of(module), QuantLinear) and stands_alone(base._format, base._backend.name)
 
 
 def has_hooks(module: nn.Module) -> bool:
     hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    # transformers leaves idle hooks behind once it has been asked for attention maps.
+    # transformers leaves idle hooks behind once it has been asked for attention maps, and ours is only for ZeRO-3.
     owners = {getattr(hook, "__module__", None) for kind in hooks for hook in kind.values()}
-    return bool(owners - {"transformers.utils.output_capturing"}) or "forward" in vars(module)
+    return bool(owners - {"transformers.utils.output_capturing", "qtrain.distributed.units"}) or "forward" in vars(
+        module
+    )
 
 
 def _active_adapters(module: nn.Module) -> list[str]:

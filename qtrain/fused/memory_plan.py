@@ -88,7 +88,7 @@ def choose_plan(model: Any, footprint: Footprint, memory_gib: float | None, leas
     if footprint.lasting > budget:
         need, remedy = (
             f"the model and its adapters need {footprint.lasting / GIB:.2f}",
-            "lora_rank, or use a smaller model, or shard this one over more GPUs",
+            "lora_rank, or use a smaller model, or shard this one over more GPUs, or pass --backend stream",
         )
     else:
         need = f"a batch of {footprint.tokens} tokens needs at least {plans[-1].peak(footprint) / GIB:.2f}"

@@ -49,6 +49,14 @@ def set_compute(language_model: Any, compute: str) -> None:
         policy_of(layer).compute = settled
 
 
+def release_constants(model: nn.Module) -> None:
+    """Free what the 8-bit products hold on the device. The channels that they keep stay the same."""
+    for module in model.modules():
+        calibrations = policy_of(module).calibrations if "_qtrain_policy" in vars(module) else {}
+        for name, known in calibrations.items():
+            calibrations[name] = Calibration(None if known.channels is None else known.channels.cpu())
+
+
 def compute_state(language_model: Any) -> dict[str, Any]:
     """What training has settled, and a resumed run must keep."""
     channels: list[dict[str, Tensor]] = [

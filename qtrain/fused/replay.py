@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,9 @@ from qtrain.fused.documents import Documents
 from qtrain.fused.loss import is_frozen_linear
 from qtrain.fused.members import adapters_of
 from qtrain.fused.optimize import is_optimized, language_model_of, unfused_parts
+from qtrain.fused.placement import hosted_layers, streams_of
 from qtrain.fused.policy import policy_of
+from qtrain.layers.embedding import QuantEmbedding
 from qtrain_kernels.cross_entropy import IGNORED
 from qtrain_kernels.runtime import next_power_of_2, uses_triton
 
@@ -20,20 +23,28 @@ MOST_TOKENS = 16384  # beyond this the GPU is the slower one
 _LEAST_CAPACITY = 32
 
 
-def obstacle_to_replay(adapted: nn.Module, tokens: int) -> str | None:
-    model = language_model_of(adapted)
+def obstacle_to_any_graph(model: Any) -> str | None:
     if not (model.device.type == "cuda" and uses_triton(model.device)):
         return "they need a GPU"
+    if getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", None) in ("dynamic", "longrope"):
+        return "the rotary frequencies depend on the batch"
+    if any(layer._backend.name == "cpu" for layer in hosted_layers(model)):
+        return "some layers multiply on the CPU"
+    return None
+
+
+def obstacle_to_replay(adapted: nn.Module, tokens: int) -> str | None:
+    model = language_model_of(adapted)
+    if obstacle := obstacle_to_any_graph(model):
+        return obstacle
     if tokens > MOST_TOKENS:
         return "a batch this long does not wait on Python"
     if not is_optimized(model) or unfused_parts(model):
         return "parts of the model are on the plain path"
-    if type(model.model.embed_tokens) is not nn.Embedding or not is_frozen_linear(model.lm_head):
+    if type(model.model.embed_tokens) not in (nn.Embedding, QuantEmbedding) or not is_frozen_linear(model.lm_head):
         return "the embedding or the head is being trained"
     if not has_flash_kernel(model.dtype, model.model.layers[0].self_attn.head_dim, model.device):
         return "packed attention has no kernel for this dtype and GPU"
-    if model.model.rotary_emb.rope_type in ("dynamic", "longrope"):
-        return "the rotary frequencies depend on the batch"
     recomputed = [layer for layer in model.model.layers if policy_of(layer).recomputation]
     if any(adapter.dropout for layer in recomputed for part in layer.modules() for adapter in adapters_of(part)):
         return "a graph cannot rewind dropout for recomputation"
@@ -47,7 +58,7 @@ class Replay:
     """
 
     def __init__(self, model: nn.Module, rows: int, length: int) -> None:
-        self._model, self._shape = model, (rows, length)
+        self._model, self._shape, self._streams = model, (rows, length), streams_of(model)
         self._trained = trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         sizes = [parameter.numel() for parameter in trained]
         self.gradients = trained[0].new_zeros(sum(sizes))
@@ -93,6 +104,8 @@ class Replay:
         loss = self._model(**inputs, documents=documents, use_cache=False).loss
         gradients = torch.autograd.grad(loss * weight, self._trained, materialize_grads=True)
         torch._foreach_add_(self._totals, gradients)  # a few launches, where `backward` makes one for each parameter
+        for stream in self._streams:
+            stream.release()
         return loss.detach()
 
 

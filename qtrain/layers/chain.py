@@ -1,12 +1,10 @@
 """Products with QuIP# weights, which transform the rows and not the weight. Each weight has transforms of its own."""
 
-from collections.abc import Iterator, Sequence
-
 import torch
 from torch import Tensor
 
-from qtrain.formats.base import Weight, decode_stacked, decode_transposed
-from qtrain.formats.quip import Quip, join_parts
+from qtrain.formats.base import Weight
+from qtrain.formats.quip import Quip
 from qtrain_kernels.eight_bit.cast import Rotated, Scheme
 from qtrain_kernels.eight_bit.gemm import multiply
 from qtrain_kernels.few_rows import MOST_ROWS, multiply_few_rows
@@ -16,53 +14,34 @@ from qtrain_kernels.quip.hadamard import Side
 from qtrain_kernels.runtime import uses_triton
 
 
-def chain_forward(
-    x: Tensor, weights: Sequence[Weight], addend: Tensor | None = None, eight_bits: torch.dtype | None = None
-) -> Tensor:
-    """`x @ W.T + addend`, with the outputs side by side. `addend` is a row, or a matrix that is overwritten."""
-    width = sum(weight.format.out_features for weight in weights)
-    out = addend if addend is not None and addend.ndim == 2 else x.new_empty(len(x), width)
-    for weight, columns in _with_columns(weights):
-        _product(x, weight, out[:, columns], None if addend is None else addend[..., columns], eight_bits, False)
-    return out
+def takes_few_rows(x: Tensor, backend: str, backward: bool) -> bool:
+    """Whether one kernel is to decode and multiply."""
+    is_wanted = backend == "fused" or (backend != "decode" and len(x) <= MOST_ROWS)
+    return is_wanted and not backward and uses_triton(x.device)
 
 
-def chain_backward(
-    grad: Tensor, weights: Sequence[Weight], addend: Tensor | None = None, eight_bits: torch.dtype | None = None
-) -> Tensor:
-    """`grad @ W + addend`, which overwrites `addend`."""
-    out = grad.new_empty(len(grad), weights[0].format.in_features) if addend is None else addend
-    for weight, columns in _with_columns(weights):
-        _product(grad[:, columns], weight, out, addend, eight_bits, True)
-        addend = out
-    return out
-
-
-def _with_columns(weights: Sequence[Weight]) -> Iterator[tuple[Weight, slice]]:
-    first = 0
-    for weight in join_parts(weights):
-        yield weight, slice(first, first := first + weight.format.out_features)
-
-
-def _product(
-    x: Tensor, weight: Weight, out: Tensor, addend: Tensor | None, eight_bits: torch.dtype | None, backward: bool
+def multiply_chain(
+    x: Tensor,
+    weight: Weight,
+    backend: str,
+    out: Tensor,
+    addend: Tensor | None,
+    eight_bits: torch.dtype | None,
+    backward: bool,
 ) -> None:
-    if not isinstance(weight.format, Quip):  # a member of the group that was left dense
-        right = (decode_stacked if backward else decode_transposed)([weight], x.dtype)
-        out.copy_(x @ right if addend is None else torch.addmm(addend, x, right))
-        return
-
+    """Fill `out` with `x @ W.T + addend`, or `x @ W + addend` if `backward`."""
+    assert isinstance(weight.format, Quip)
     inputs, codes, outputs = weight.format.chain(weight.tensors)
     first, last = (outputs, inputs) if backward else (inputs, outputs)
     if eight_bits:
         inner = _times_codes_in_8_bits(x, first, codes, eight_bits, backward)
     else:
-        inner = _times_codes(hadamard.enter(x, first), codes, backward)
+        inner = _times_codes(hadamard.enter(x, first), codes, backend, backward)
     hadamard.leave(inner, last, out, addend)
 
 
-def _times_codes(x: Tensor, codes: Codes, backward: bool) -> Tensor:
-    if not backward and len(x) <= MOST_ROWS and uses_triton(x.device):
+def _times_codes(x: Tensor, codes: Codes, backend: str, backward: bool) -> Tensor:
+    if takes_few_rows(x, backend, backward):
         return multiply_few_rows(x, codebook.tile_decoder(codes), len(codes.main))
     codebook.decode((matrix := x.new_empty(codes.shape)).T, codes)
     right = matrix if backward else matrix.T

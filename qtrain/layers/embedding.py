@@ -8,7 +8,7 @@ from qtrain.formats.gguf import Gguf
 from qtrain.layers.packed import Packed
 
 
-class QuantEmbedding(Packed, nn.Embedding):  # type: ignore[misc]
+class QuantEmbedding(Packed, nn.Embedding):  # type: ignore[override]
     """A frozen table that stays packed; only the rows that are asked for are decoded. PEFT wraps it unaided."""
 
     _format: Gguf

@@ -1,5 +1,6 @@
 """The quantized linear layer."""
 
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor, nn
 from qtrain.errors import QtrainError
 from qtrain.formats.base import Dense, Weight
 from qtrain.formats.gptq import read_gptq
+from qtrain.layers.backends import Backend
 from qtrain.layers.packed import Packed
 from qtrain.layers.product import FrozenProduct, compute_dtype_of
 
 
-class QuantLinear(Packed, nn.Linear):  # type: ignore[misc]
+class QuantLinear(Packed, nn.Linear):  # type: ignore[override]
     """A frozen linear layer whose weight stays packed. Build one with `from_gptq`.
 
     It computes in its input's dtype, or autocast's. The packed tensors are integer Parameters, so they move, save and
@@ -23,6 +25,7 @@ class QuantLinear(Packed, nn.Linear):  # type: ignore[misc]
         super().__init__(weight, compute_dtype)
         self.in_features, self.out_features = weight.format.in_features, weight.format.out_features
         self._spec = weight.format.to_spec()
+        self._backend = self._decoding_backend = Backend()  # the second for calls of one token
         if bias is not None and bias.shape != (self.out_features,):
             raise QtrainError(f"bias has shape {list(bias.shape)}, but the layer has {self.out_features} outputs")
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
@@ -60,8 +63,19 @@ class QuantLinear(Packed, nn.Linear):  # type: ignore[misc]
             raise QtrainError(f"expected floats of shape [..., {self.in_features}], got {x.dtype} {list(x.shape)}")
         dtype = compute_dtype_of(x)
         bias = None if self.bias is None else self.bias.to(dtype)
-        out = FrozenProduct.apply(x.reshape(-1, self.in_features).to(dtype), bias, self._spec, *self._tensors())
+        backend = self._decoding_backend if x.ndim == 1 or x.shape[-2] == 1 else self._backend
+        rows = x.reshape(-1, self.in_features).to(dtype)
+        out = FrozenProduct.apply(rows, bias, self._spec, backend, *self._tensors())
         return out.view(*x.shape[:-1], self.out_features)
+
+    @property
+    def _device(self) -> torch.device:
+        return self._backend.place.stream.device if self._backend.place else self.W_q.device
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A weight that is kept on the host stays there."""
+        kept = set(self._tensors()) if self._backend.place else set()
+        return super()._apply(lambda tensor: tensor if tensor in kept else fn(tensor), recurse)
 
     def extra_repr(self) -> str:
         return f"{self._format}, bias={self.bias is not None}"
@@ -72,3 +86,8 @@ def stored_weight(layer: nn.Linear) -> Weight:
     if isinstance(layer, QuantLinear):
         return Weight(layer._format, layer._tensors())
     return Weight(Dense(layer.out_features, layer.in_features), [layer.weight])
+
+
+def backend_of(layer: nn.Module) -> Backend:
+    """For whole sequences."""
+    return layer._backend if isinstance(layer, QuantLinear) else Backend()

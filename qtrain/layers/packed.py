@@ -24,7 +24,8 @@ class Packed(nn.Module):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight that the layer computes with, `[out, in]`, in `dtype` or else the layer's own."""
-        return decode_transposed([Weight(self._format, self._tensors())], dtype or self.compute_dtype).T.contiguous()
+        weight = Weight(self._format, [tensor.to(self._device) for tensor in self._tensors()])
+        return decode_transposed([weight], dtype or self.compute_dtype).T.contiguous()
 
     @property
     def weight(self) -> Tensor:

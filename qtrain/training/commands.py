@@ -5,8 +5,12 @@ import json
 import numpy as np
 from accelerate.utils import set_seed
 
+from qtrain.checkpoints.load import default_device
 from qtrain.fused.optimize import is_optimized, optimize
+from qtrain.fused.phases import set_phase
+from qtrain.fused.placement import keeps_any_on_host
 from qtrain.training import inputs
+from qtrain.training.adapters import load_adapter
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder
 from qtrain.training.inference import answer, summed_loss
@@ -39,6 +43,9 @@ def generate(settings: GenerateSettings) -> None:
     tokenizer = inputs.load_tokenizer(settings)
     encoder = Encoder(tokenizer)
     prompt = encoder.encode_prompt(settings.prompt) if settings.raw else encoder.encode_question(settings.prompt)
-    model = inputs.load_adapted(settings)
+    on_host = keeps_any_on_host(backend=settings.backend, prefill=settings.prefill)
+    base = inputs.load_base(settings, on_host=on_host)
+    model = load_adapter(base, settings.adapter) if settings.adapter else base
+    set_phase(model, "generate", backend=settings.backend, prefill=settings.prefill, device=default_device())
     set_seed(settings.seed)
     print(answer(model, tokenizer, prompt, settings.max_new_tokens, settings.temperature))

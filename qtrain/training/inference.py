@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from qtrain.errors import QtrainError
+from qtrain.fused.decoding import options_for_replay
 from qtrain.fused.optimize import is_optimized, language_model_of
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Example
@@ -41,16 +42,19 @@ def answer(
         raise QtrainError(f"the prompt has {len(prompt)} tokens, which fill all this model's positions")
     greedy = {"do_sample": False, "repetition_penalty": 1.0}
     sampling = {"do_sample": True, "temperature": temperature} if temperature else greedy
+    max_new_tokens = int(min(max_new_tokens, room))
+    replay = options_for_replay(language_model_of(model), len(prompt) + max_new_tokens)
     with _evaluating(model):
         output = model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
-            max_new_tokens=min(max_new_tokens, room),
+            max_new_tokens=max_new_tokens,
             eos_token_id=stop_tokens(model, tokenizer),
             pad_token_id=tokenizer.eos_token_id,
             use_cache=True,
             synced_gpus=in_step and torch.distributed.get_world_size() > 1,
             **sampling,
+            **replay,
         )
     return tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True)
 

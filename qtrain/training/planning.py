@@ -14,6 +14,8 @@ from qtrain.errors import QtrainError
 from qtrain.fused.footprint import Footprint
 from qtrain.fused.memory_plan import choose_plan
 from qtrain.fused.optimize import is_optimized, language_model_of, unfused_parts
+from qtrain.fused.phases import set_phase
+from qtrain.fused.placement import keeps_any_on_host
 from qtrain.fused.policy import policy_of, set_compute
 from qtrain.fused.rehearsal import rehearse
 from qtrain.fused.replay import Replay, obstacle_to_replay
@@ -30,7 +32,7 @@ def prepare(
     """For batches of at most `rows` by `length` tokens, and examples of at most `longest`. All ranks decide alike."""
     accelerator, model = replicas.accelerator, language_model_of(adapted)
     length = ceil_div(length, settings.sequence_parallel)
-    gathered = replicas.place(adapted.train())
+    gathered = _place(replicas, adapted, settings.backend)
     if is_optimized(model):
         set_compute(model, policy_of(model).compute)  # only now can that ask the GPU what it has
     plan, is_lean = _plan_memory(adapted, settings, rows * length, longest, gathered)
@@ -46,6 +48,15 @@ def prepare(
             while_whole(adapted, torch.empty(0, device=accelerator.device), partial(rehearse, model, rows, length))
         logger.info(f"The kernels were ready in {time.perf_counter() - started:.1f} s.")
     return None if obstacle else Replay(replicas.model, rows, length)
+
+
+def _place(replicas: Replicas, adapted: nn.Module, backend: str) -> int:
+    """Return the most bytes that gathering weights will add."""
+    if replicas.has_hooks and keeps_any_on_host(backend=backend):
+        raise QtrainError(f"backend is {backend}, but {replicas.name} keeps the weights on the devices; use DDP")
+    gathered = replicas.place(adapted) if replicas.shards_base else 0
+    set_phase(adapted, "train", backend=backend, device=replicas.accelerator.device)
+    return gathered
 
 
 def _obstacle(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, tokens: int) -> str | None:

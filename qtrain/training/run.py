@@ -13,6 +13,7 @@ from qtrain.distributed.agreement import failing_together, from_every_rank, requ
 from qtrain.distributed.sequence import enable_sequence_parallel, split_of
 from qtrain.errors import QtrainError
 from qtrain.fused.optimize import is_optimized, language_model_of, optimize
+from qtrain.fused.placement import keeps_any_on_host
 from qtrain.training import inputs, launch, run_folder
 from qtrain.training.adapters import add_adapters, restore_adapter, save_adapter, untrained_tokens
 from qtrain.training.data.batches import Batching, Step
@@ -74,7 +75,8 @@ class Run:
         self.fingerprint = fingerprint(self.examples)
 
         dtype, device = launch.choose_dtype(settings), self.accelerator.device
-        base = inputs.load_base(settings, dtype, device, on_host=self.replicas.shards_base)
+        on_host = keeps_any_on_host(backend=settings.backend) or self.replicas.shards_base
+        base = inputs.load_base(settings, dtype, device, on_host)
         set_seed(settings.seed)
         self.adapted = add_adapters(base, settings, untrained_tokens(base, self.tokenizer, self.examples))
         optimize(self.adapted, settings.compute)

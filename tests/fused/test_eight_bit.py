@@ -142,8 +142,9 @@ def test_a_groups_weight_decodes_straight_to_codes(dtype, codes, backward, layou
             layers[0].load_state_dict(state)
         weights = [stored_weight(member) for member in layers]
         exact = decode_transposed(weights, torch.float32)
+        stored = [tensor for weight in weights for tensor in weight.tensors]
         assert_is_cast_of(
-            calibration.cast_weight(weights, scheme, dtype, backward), exact if backward else exact.T, dtype
+            calibration.cast_weight(weights, stored, scheme, dtype, backward), exact if backward else exact.T, dtype
         )
 
 

@@ -62,7 +62,7 @@ def check_norm(out, x, branch, weight, eps, dtype, scheme):
     assert_is_cast_of(out[0], rms_norm(x, branch, weight, eps, torch.float32)[0], dtype)
 
 
-def check_weight(out, calibration, weights, scheme, dtype, backward):
+def check_weight(out, calibration, weights, stored, scheme, dtype, backward):
     transposed = decode_transposed(weights, torch.float32)
     assert_is_cast_of(out, transposed if backward else transposed.T, dtype)
 

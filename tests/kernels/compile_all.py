@@ -14,21 +14,26 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import qtrain_kernels
+from qtrain.formats.gguf import BLOCK_TYPES
 from qtrain_kernels import (
     cross_entropy,
     feedback,
     few_rows,
+    gguf,
     grouped_int,
     lora_backward,
     lora_dropout,
     lora_stack,
     margin,
+    nf4,
     rms_norm,
     rope,
     swiglu,
     swiglu_lora,
     wire,
 )
+from qtrain_kernels.block_fp8 import decode as block_fp8
+from qtrain_kernels.block_fp8 import product as fp8_product
 from qtrain_kernels.eight_bit import cast, decode, gemm, norm, outer
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
 from qtrain_kernels.quip import codebook, hadamard, search
@@ -126,6 +131,22 @@ def call_every_quip_launcher(dtype):
     search.nearest_triton(torch.zeros(64, 8))
 
 
+def call_every_format():
+    x, reals = torch.zeros(16, 4096, dtype=torch.bfloat16), torch.zeros(256)
+    words, octets = reals.int(), reals.byte()
+    decoders = [
+        grouped_int.tile_decoder(grouped_int.GroupedCodes(words, reals, octets, words, 3, 128)),
+        nf4.tile_decoder(nf4.TableCodes(words, reals, octets, 64, nf4.Nested(reals, reals, reals, 16384))),
+        block_fp8.tile_decoder(block_fp8.Fp8Blocks(octets, reals, 128, 128)),
+    ]
+    for layout, _ in map(BLOCK_TYPES.get, ["Q5_K", "IQ4_NL"]):  # between them, every plane and both kinds of value
+        decoders.append(gguf.tile_decoder(gguf.Planes(layout, dict.fromkeys(layout.planes, words))))
+    for decoder in decoders:
+        few_rows.multiply_few_rows(x, decoder, 4096, x[0])
+    if CAPABILITY == 90:
+        fp8_product.cast_triton(x)
+
+
 def main():
     compiled, run = set(), triton.JITFunction.run
 
@@ -143,11 +164,13 @@ def main():
         call_every_8_bit_launcher(dtype, torch.int8)
         call_the_codecs(dtype)
         call_every_quip_launcher(dtype)
+    call_every_format()
     if CAPABILITY >= 89:
         call_every_8_bit_launcher(torch.bfloat16, torch.float8_e4m3fn)
 
     names = [module.name for module in pkgutil.walk_packages(qtrain_kernels.__path__, "qtrain_kernels.")]
     defined = {name for module in names for name in vars(importlib.import_module(module)) if name.endswith("_kernel")}
+    defined -= set() if CAPABILITY == 90 else {"_cast_runs_kernel"}  # its product is Hopper's alone
     assert compiled == defined, f"never compiled: {defined - compiled}"
     print(*sorted(compiled))
 

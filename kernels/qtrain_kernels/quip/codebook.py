@@ -24,6 +24,7 @@ from torch import Tensor
 
 from qtrain_kernels.decode import TileDecoder, decode_tiles
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
+from qtrain_kernels.tiles import UNIT, expand, real_field
 
 SIGN_BITS = (7, 5, 6, 4, 3, 1, 2, 0)  # QuIP-for-all's numbering
 CLOSED_ROWS = 227  # so many rows of magnitudes hold every permutation of each other
@@ -103,20 +104,23 @@ def decode_reference(out: Tensor, codes: Codes) -> None:
 
 
 @jit
-def _lanes(table_ptr: Pointer, rows: Block) -> Block:
-    nibbles = tl.load(table_ptr + rows)[:, None, :] >> (4 * tl.arange(0, 8))[None, :, None] & 15
-    # The last bit of 2**22 is worth a half, which spares a slow conversion.
-    return (nibbles | 0x4A800000).to(tl.float32, bitcast=True) - (2.0**22 + 4)
+def _lane(nibbles: Block, LANE: tl.constexpr, COUNT: tl.constexpr) -> Block:
+    return real_field(nibbles, 4 * LANE, 4) * (0.5 / UNIT) - 4
+
+
+@jit
+def _signed_lane(vector: Block, LANE: tl.constexpr, COUNT: tl.constexpr) -> Block:
+    magnitudes, signs, shift = vector
+    sign = signs << (31 - (0x02134657 >> 4 * LANE & 7)) & -(2**31)  # SIGN_BITS
+    return (_lane(magnitudes, LANE, COUNT).to(tl.int32, bitcast=True) ^ sign).to(tl.float32, bitcast=True) + shift
 
 
 @jit
 def _e8p12_vectors(table_ptr: Pointer, codes: Block) -> Block:
     """Worked out from 1 KiB: gathering from the whole table would read a cache sector for every code."""
-    parity = (0x6996 >> ((codes ^ (codes >> 4)) & 15) & 1)[:, None, :]
-    sign_bits = (0x02134657 >> (4 * tl.arange(0, 8)) & 7)[None, :, None]  # SIGN_BITS
-    signs = (codes[:, None, :] ^ parity) << (31 - sign_bits) & -(2**31)
-    signed = _lanes(table_ptr, codes >> 8 & 255).to(tl.int32, bitcast=True) ^ signs
-    return signed.to(tl.float32, bitcast=True) + tl.where(parity == 0, 0.25, -0.25)
+    parity = 0x6996 >> ((codes ^ (codes >> 4)) & 15) & 1
+    vector = (tl.load(table_ptr + (codes >> 8 & 255)), codes ^ parity, tl.where(parity == 0, 0.25, -0.25))
+    return expand(vector, _signed_lane, 8)
 
 
 @jit
@@ -142,10 +146,10 @@ def _decode_tile(
     if BITS > 2:
         residual = tl.load(tensors[2] + offset, mask=inside, other=0).to(tl.int32)
         if BITS == 3:
-            values += _lanes(tensors[3], residual) * RESIDUAL_SCALE
+            values += expand(tl.load(tensors[3] + residual), _lane, 8) * RESIDUAL_SCALE
         else:
             values += _e8p12_vectors(tensors[1], residual) * RESIDUAL_SCALE
-    values = tl.reshape(values, (BLOCK_K, BLOCK_N)) * SCALE
+    values *= SCALE
     if TO_INTEGERS:
         values = tl.floor(values + 0.5)
     return values

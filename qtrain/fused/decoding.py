@@ -1,0 +1,104 @@
+"""Replays `generate`'s one-token steps as a CUDA graph. At batch 1, Python takes many times as long as the GPU.
+
+With a static cache, transformers asks the model for a compiled call, and in the phase "generate" it is given this one.
+"""
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from transformers.cache_utils import Cache, StaticLayer
+
+from qtrain.distributed.units import is_sharded
+from qtrain.fused.members import has_hooks
+from qtrain.fused.optimize import obstacle_to_fusing_model
+from qtrain.fused.placement import hosted_layers
+from qtrain.fused.replay import obstacle_to_any_graph, run_and_record
+
+
+def replay_decoding(model: Any, is_on: bool) -> None:
+    vars(model).pop("get_compiled_call", None)
+    if is_on:
+        model.get_compiled_call = types.MethodType(_decoding_call, model)
+
+
+def options_for_replay(model: Any, length: int) -> dict[str, Any]:
+    """For `generate`, up to that length, if its steps can be replayed. A sliding window is left to the mask."""
+    if "get_compiled_call" not in vars(model) or _obstacle(model):
+        return {}
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by release
+    return {name: Cache(layers=[StaticLayer(length) for _ in model.model.layers]), "cache_implementation": None}
+
+
+def _obstacle(model: Any) -> str | None:
+    if obstacle := obstacle_to_fusing_model(model) or obstacle_to_any_graph(model):
+        return obstacle
+    if any(map(has_hooks, model.modules())) or any(map(is_sharded, model.parameters())):
+        return "a graph would not run the model's hooks"
+    if hosted_layers(model):
+        return "the weights are on the host"
+    return None
+
+
+def _decoding_call(model: Any, compile_config: object = None) -> Callable[..., Any]:
+    if obstacle := _obstacle(model):
+        warnings.warn(f"generate runs without a CUDA graph: {obstacle}.", stacklevel=1)
+        return model
+    return _Step(model)
+
+
+class _Step:
+    """It lasts for one call of `generate`, and so does the graph's memory."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._inputs: list[Any] = []
+        self._signature: Any = None
+        self._replay: Callable[[], Tensor] | None = None
+
+    def __call__(self, **arguments: Any) -> Any:
+        leaves, structure = tree_flatten(arguments)
+        if obstacle := _obstacle_in(arguments):
+            warnings.warn(f"generate runs without a CUDA graph: {obstacle}.", stacklevel=1)
+            return self._model(**arguments)
+
+        # Beam search gives the cache new tensors, so their addresses count too.
+        addresses = [layer.keys.data_ptr() for layer in _cache_in(arguments).layers]
+        signature = structure, [leaf.shape if torch.is_tensor(leaf) else leaf for leaf in leaves], addresses
+        if signature != self._signature:  # recorded only once it comes again
+            self._signature, self._replay = signature, None
+            self._output = self._model(**arguments)
+            return self._output
+        if self._replay is None:
+            self._inputs = [leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
+            step = functools.partial(_logits, self._model, tree_unflatten(self._inputs, structure))
+            self._output.logits, self._replay = run_and_record(step, self._model.device)
+            return self._output
+        for kept, leaf in zip(self._inputs, leaves, strict=True):
+            if torch.is_tensor(leaf):
+                kept.copy_(leaf)
+        self._output.logits = self._replay()
+        return self._output
+
+
+def _logits(model: Any, arguments: dict[str, Any]) -> Tensor:
+    return model(**arguments).logits
+
+
+def _cache_in(arguments: dict[str, Any]) -> Any:
+    return next(value for value in arguments.values() if isinstance(value, Cache))
+
+
+def _obstacle_in(arguments: dict[str, Any]) -> str | None:
+    cache = _cache_in(arguments)
+    if cache.offloading or any(type(layer) is not StaticLayer for layer in cache.layers):
+        return "the cache slides or is offloaded"
+    if arguments.get("output_attentions") or arguments.get("output_hidden_states"):
+        return "more than the logits is asked for"
+    return None if all(layer.is_initialized for layer in cache.layers) else "the prompt comes in chunks"

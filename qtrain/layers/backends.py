@@ -1,0 +1,70 @@
+"""The ways to multiply with a stored weight. All use the same weight, and only "fp8" rounds the other operand."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtrain.formats.base import Format, Weight, decode_stacked, decode_transposed
+from qtrain.formats.block_fp8 import BlockFp8
+from qtrain.formats.quip import Quip
+from qtrain.layers.chain import multiply_chain, takes_few_rows
+from qtrain.layers.streaming import Place
+from qtrain_kernels.block_fp8 import product as fp8
+from qtrain_kernels.few_rows import multiply_few_rows
+from qtrain_kernels.runtime import card_of, references_only
+
+BACKENDS = ("auto", "decode", "fused", "fp8", "stream", "cpu", "torch")
+ON_HOST = ("stream", "cpu")
+DECODING = ("auto", "decode", "stream")  # given many rows, these decode the weight and call cuBLAS
+
+
+class Backend(NamedTuple):
+    name: str = "auto"
+    place: Place | None = None  # where the tensors are kept on the host
+
+    def fetch(self, tensors: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
+        """A weight's tensors, ready for a product with rows on `device`. Use them and let them go."""
+        return self.place.fetch(tensors, device) if self.place and self.name != "cpu" else tensors
+
+
+def obstacle_to_backend(name: str, form: Format, device: torch.device) -> str | None:
+    if name != "fp8":
+        return None
+    if not isinstance(form, BlockFp8) or (form.block_rows, form.block_columns) != (fp8.BLOCK, fp8.BLOCK):
+        return f"fp8 needs FP8 in blocks of 128x128, and this layer is {form.name}"
+    if device.type == "cuda" and card_of(device).capability[0] != 9:
+        return "fp8 needs a Hopper GPU, such as an H100; auto decodes the same weights on any other"
+    return None
+
+
+def stands_alone(form: Format, backend: str) -> bool:
+    """Whether its product is not that of its decoded weight, which a group's members can share."""
+    return isinstance(form, Quip) or backend not in DECODING
+
+
+def multiply(x: Tensor, weight: Weight, backend: str, addend: Tensor | None = None, backward: bool = False) -> Tensor:
+    """`x @ W.T + addend` in new memory, or `x @ W + addend` if `backward`. `addend` is a row or a matrix."""
+    form, tensors = weight
+    if backend == "cpu":
+        out = multiply(x.cpu(), weight, "decode", None, backward).to(x.device)
+        return out if addend is None else out.add_(addend)
+    if backend == "torch":
+        with references_only():
+            return multiply(x, weight, "decode", addend, backward)
+    if backend == "fp8":
+        assert isinstance(form, BlockFp8)
+        out = fp8.multiply(x, form.blocks(tensors), backward)
+        return out if addend is None else out.add_(addend)
+
+    is_row = addend is None or addend.ndim == 1
+    if is_row and takes_few_rows(x, backend, backward) and (decoder := form.tile_decoder(tensors)):
+        return multiply_few_rows(x, decoder, form.out_features, addend)
+    out = x.new_empty(len(x), form.in_features if backward else form.out_features)
+    if isinstance(form, Quip):
+        multiply_chain(x, weight, backend, out, addend, None, backward)
+        return out
+    right = (decode_stacked if backward else decode_transposed)([weight], x.dtype)
+    # With `out=`, autocast leaves the dtype alone.
+    return torch.mm(x, right, out=out) if addend is None else torch.addmm(addend, x, right, out=out)

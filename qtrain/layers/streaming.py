@@ -1,0 +1,84 @@
+"""Weights that stay in the host's memory, and reach the device one layer ahead of their use.
+
+Products ask for their tensors, and the direction of travel follows from the order in which they do. So no hook is
+needed, and a backward pass, a recomputation or a call out of turn all get the right weights.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Copies = dict[tuple[int, int], Tensor]  # by the original's address and version
+
+
+class Stream:
+    """The device holds two of the `layers` at most: the one at work, and the next."""
+
+    def __init__(self, layers: Sequence[Sequence[Tensor]], device: torch.device) -> None:
+        self._layers, self.device = layers, device
+        self._held: dict[int, Copies] = {}
+        self._current, self._is_copying = -1, False
+
+    def copies_of(self, index: int) -> Copies:
+        if index != self._current:
+            following = index + 1 if index > self._current or index == 0 else index - 1
+            if following == len(self._layers):
+                following = index - 1  # the backward pass will want it again
+            self._current = index
+            self._keep_only(index, following)
+            self._start(index)
+            self._join()
+            self._start(following)
+        return self._held[index]
+
+    def release(self) -> None:
+        """Free the device. A pass that becomes a CUDA graph must end so, since a replay does not pass through here."""
+        self._keep_only()
+        self._current = -1
+
+    def _keep_only(self, *indices: int) -> None:
+        self._join()  # or memory could be reused while a copy still fills it
+        self._held = {index: copies for index, copies in self._held.items() if index in indices}
+
+    def _start(self, index: int) -> None:
+        if index in self._held or index < 0:
+            return
+        originals, runtime = self._layers[index], torch.get_device_module(self.device)
+        with torch.inference_mode(False):  # they may outlast the call
+            self._held[index] = {_key(tensor): torch.empty_like(tensor, device=self.device) for tensor in originals}
+        _copy_queue(self.device).wait_stream(runtime.current_stream(self.device))  # for that memory's last user
+        with runtime.stream(_copy_queue(self.device)):
+            for tensor in originals:
+                self._held[index][_key(tensor)].copy_(tensor, non_blocking=True)
+        self._is_copying = True
+
+    def _join(self) -> None:
+        if self._is_copying:
+            torch.get_device_module(self.device).current_stream(self.device).wait_stream(_copy_queue(self.device))
+        self._is_copying = False
+
+
+class Place(NamedTuple):
+    """One module's place in a stream. Outside the decoder layers it has no index, and is copied when it is used."""
+
+    stream: Stream
+    layer: int | None
+
+    def fetch(self, tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+        copies = {} if self.layer is None or device != self.stream.device else self.stream.copies_of(self.layer)
+        found = [copies.get(_key(tensor)) for tensor in tensors]
+        pairs = zip(tensors, found, strict=True)
+        return [tensor.to(device, non_blocking=True) if copy is None else copy for tensor, copy in pairs]
+
+
+def _key(tensor: Tensor) -> tuple[int, int]:
+    """Not its identity, which checkpointing does not keep."""
+    return tensor.data_ptr(), tensor._version
+
+
+@functools.cache
+def _copy_queue(device: torch.device) -> Any:
+    return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()

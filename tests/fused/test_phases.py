@@ -1,0 +1,226 @@
+import copy
+import gc
+import itertools
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+import qtrain
+from qtrain import QtrainError, set_phase
+from qtrain.fused import decoding
+from qtrain.fused.placement import hosted_tensors, streams_of
+from qtrain.fused.replay import Replay
+from qtrain.layers import product
+from qtrain.layers.streaming import Stream
+from qtrain.training.inference import answer
+from qtrain.training.planning import set_checkpointing
+from support.compare import relative_error
+from support.models import (
+    MIXED_GROUP,
+    assert_same_gradients,
+    loss_and_gradients,
+    quip_twins,
+    random_ids,
+    tiny_model,
+    trained,
+    twins,
+    with_adapters,
+)
+from support.tokenizer import tiny_tokenizer
+
+
+@pytest.fixture
+def models(tmp_path, device):
+    return with_adapters(*twins(tmp_path, layouts=MIXED_GROUP, device=device, num_hidden_layers=4))
+
+
+@pytest.fixture
+def backends_used(monkeypatch):
+    """Each product's rows, back end and the device of its weight."""
+    used, multiply = [], product.multiply
+
+    def watched(x, weight, backend, *rest):
+        used.append((len(x), backend, weight.tensors[0].device.type))
+        return multiply(x, weight, backend, *rest)
+
+    monkeypatch.setattr(product, "multiply", watched)
+    return used
+
+
+def test_any_order_of_phases_gives_the_same_model(models, device):  # B4 and B5
+    (model, dense), ids = models, random_ids()
+    expected, parameters = loss_and_gradients(dense, input_ids=ids), list(model.parameters())
+    set_phase(qtrain.optimize(model), "generate", backend="cpu")
+    for phase in itertools.chain(*itertools.product(["train", "generate", "unloaded"], repeat=2)):
+        assert set_phase(model, phase) is model
+        if phase == "unloaded":
+            assert all(parameter.is_cpu for parameter in model.parameters())
+            for inputs in [{"input_ids": ids}, {"inputs_embeds": torch.zeros(1, 2, 64)}]:
+                with pytest.raises(QtrainError, match="the model is unloaded"):
+                    model(**inputs)
+        else:
+            assert (model.training, model.device.type) == (phase == "train", device.type)
+            assert bool(hosted_tensors(model)) == (phase == "generate")
+            assert_same_gradients(loss_and_gradients(model, input_ids=ids), expected)
+    assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))  # for an optimizer
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["auto", "stream"])
+def test_unloading_frees_the_gpu(backend, tmp_path):  # B5
+    def train_and_unload():
+        model, _ = with_adapters(*twins(tmp_path, device="cuda"))
+        loss_and_gradients(set_phase(qtrain.optimize(model, "int8"), "train", backend=backend), input_ids=random_ids())
+        return set_phase(model, "unloaded")
+
+    train_and_unload()  # cuBLAS's workspace and the kernels' tables stay
+    gc.collect()
+    before, model = torch.cuda.memory_allocated(), train_and_unload()
+    assert torch.cuda.memory_allocated() == before
+    assert loss_and_gradients(set_phase(model, "train"), input_ids=random_ids())[0].isfinite()
+
+
+@pytest.mark.parametrize("prefill", [None, "stream"])  # B6
+def test_prefill_and_decoding_have_their_own_back_ends(prefill, models, device, backends_used):
+    (model, dense), ids = models, random_ids(1, 5)
+    set_phase(set_phase(model, "generate", backend="cpu", prefill=prefill), "train")
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
+    text = set_phase(model, "generate").generate(input_ids=ids.to(device), **options)
+    assert torch.equal(text.cpu(), dense.generate(input_ids=ids, **options))
+    assert set(backends_used) == {(5, "stream", device.type) if prefill else (5, "cpu", "cpu"), (1, "cpu", "cpu")}
+
+
+@pytest.mark.gpu
+def test_each_phase_has_its_own_device(tmp_path):
+    (model, dense), ids = with_adapters(*twins(tmp_path, device="cuda")), random_ids()
+    set_phase(model, "generate", device="cpu")
+    for phase, device in [("train", "cuda"), ("unloaded", "cpu"), ("generate", "cpu"), ("train", "cuda")]:
+        assert {parameter.device.type for parameter in set_phase(model, phase).parameters()} == {device}
+    assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
+
+
+def test_rules_choose_by_module(models, backends_used):
+    (model, dense), ids = models, random_ids()
+    set_phase(model, "train", backend={"layers.0.mlp": "cpu", "q_proj": "torch", "layers.[12]": "stream"})
+    expected = loss_and_gradients(dense, input_ids=ids)
+    with torch.no_grad():
+        model(input_ids=ids.to(model.device))
+    first, second = (["torch", *[rest] * 2, *[mlp] * 3] for rest, mlp in [("auto", "cpu"), ("stream", "stream")])
+    assert [backend for _, backend, _ in backends_used] == [*first, *second, *second, "torch", *["auto"] * 5]
+    assert_same_gradients(loss_and_gradients(qtrain.optimize(model), input_ids=ids), expected)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_streaming_runs_one_layer_ahead_and_holds_two(is_fused, checkpointing, models, monkeypatch):
+    (model, dense), ids, held, copies_of = models, random_ids(), [], Stream.copies_of
+
+    def watched(stream, index):
+        was_ready, copies = index in stream._held, copies_of(stream, index)
+        held.append((index, was_ready, sorted(stream._held)))
+        return copies
+
+    monkeypatch.setattr(Stream, "copies_of", watched)
+    set_checkpointing(
+        set_phase(qtrain.optimize(model) if is_fused else model, "train", backend="stream"), checkpointing
+    )
+    model.to(model.device)
+    assert all(tensor.is_cpu for tensor in hosted_tensors(model))
+    assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
+    visits = [layers for (_, layers), _ in itertools.groupby(held, key=lambda visit: visit[::2])]
+    assert visits == [[0, 1], [1, 2], [2, 3], [2, 3], [1, 2], [0, 1], [0, 1]]
+    assert all(was_ready for _, was_ready, _ in held[1:])
+
+
+def test_a_streamed_model_can_be_copied_and_reloaded(models, tmp_path):
+    (model, _), ids = models, random_ids()
+    other, dense = with_adapters(*twins(tmp_path / "other", layouts=MIXED_GROUP, num_hidden_layers=4))
+    twin = copy.deepcopy(set_phase(model, "train", backend="stream"))
+    loss_and_gradients(twin, input_ids=ids)  # leaves the first layers' old weights on the device
+    twin.load_state_dict(other.state_dict())
+    assert_same_gradients(loss_and_gradients(twin, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compute", ["exact", "int8"])
+def test_a_streamed_pass_replays_as_a_graph(compute, tmp_path):
+    model, _ = with_adapters(*twins(tmp_path, device="cuda", dtype=torch.bfloat16, num_hidden_layers=5))
+    resident = copy.deepcopy(qtrain.optimize(model, compute))
+    replays = [Replay(each, 2, 16) for each in (set_phase(model, "train", backend="stream"), resident)]
+    for _ in range(4):
+        ids, weight = random_ids(2, 16), torch.ones((), device="cuda")
+        losses = [replay({"input_ids": ids, "labels": ids}, weight) for replay in replays]
+        assert relative_error(*losses) < 1e-5 and relative_error(replays[0].gradients, replays[1].gradients) < 1e-2
+        assert not streams_of(model).pop()._held and trained(model)
+
+
+@pytest.fixture
+def recordings(device, monkeypatch):
+    """On a CPU, a stand-in that sees only the tensors that it first saw, as a graph would."""
+    made, record = [], decoding.run_and_record
+    if device.type == "cpu":
+        record = lambda work, device: (work(), work)  # noqa: E731
+        monkeypatch.setattr(decoding, "obstacle_to_any_graph", lambda model: None)
+        monkeypatch.setattr(GenerationConfig, "__init__", _compiling_on_any_device(GenerationConfig.__init__))
+    monkeypatch.setattr(decoding, "run_and_record", lambda *arguments: made.append(1) or record(*arguments))
+    return made
+
+
+def _compiling_on_any_device(initialize):
+    from transformers import CompileConfig
+
+    def patched(config, **options):
+        initialize(config, **options)
+        config.compile_config = CompileConfig()
+        config.compile_config._compile_all_devices = True
+
+    return patched
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_an_answer_is_replayed(family, tmp_path, device, recordings):
+    (model, dense), tokenizer = with_adapters(*twins(tmp_path, family, device=device)), tiny_tokenizer()
+    dense.generation_config.disable_compile, prompt = True, random_ids(1, 7)[0].tolist()
+    set_phase(qtrain.optimize(model) if family == "qwen3" else model, "generate")
+    assert answer(model, tokenizer, prompt, 12) == answer(dense, tokenizer, prompt, 12)
+    assert len(recordings) == 1
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_users_own_generate_with_padding_and_beams(beams, tmp_path, device, recordings):
+    model, dense = with_adapters(*quip_twins(tmp_path, device=device))
+    inputs = {"input_ids": random_ids(2, 6), "attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1], [1] * 6])}
+    options = {"max_new_tokens": 8, "min_new_tokens": 8, "num_beams": beams, "pad_token_id": 0}
+    expected, inputs = dense.generate(**inputs, **options), {name: x.to(device) for name, x in inputs.items()}
+    text = set_phase(model, "generate").generate(**inputs, **options, cache_implementation="static")
+    assert torch.equal(text.cpu(), expected) and (recordings or beams > 1)
+
+
+@pytest.mark.parametrize(
+    ("phase", "options", "message"),
+    [
+        ("eval", {}, "phase is 'eval'"),
+        ("train", {"backend": "marlin"}, "backend is 'marlin'; choose from auto"),
+        ("train", {"backend": {"qproj": "cpu"}}, "backend names qproj, but the layers"),
+        ("train", {"backend": "auto,mlp=cpu"}, "rule for mlp comes too late"),
+        ("train", {"backend": "fp8"}, "q_proj: the back end fp8 needs FP8 in blocks of 128x128"),
+        ("train", {"backend": "q_proj=stream"}, "k_proj shares its matrix"),
+        ("train", {"prefill": "auto"}, "prefill is for the phase 'generate'"),
+        ("train", {"device": "gpu"}, "device is 'gpu'"),
+        ("unloaded", {"device": "cpu"}, "no backend or device"),
+    ],
+)
+def test_a_bad_call_changes_nothing(phase, options, message, tmp_path):
+    model, _ = quip_twins(tmp_path, "official")
+    with pytest.raises(QtrainError, match=message):
+        set_phase(model, phase, **options)
+    assert not model.training and not hosted_tensors(model)
+    assert set_phase(model, "train")(random_ids()).logits.isfinite().all()
+
+
+def test_a_dense_model_has_phases_but_no_back_ends():
+    model = set_phase(set_phase(tiny_model(), "unloaded"), "generate")
+    assert model(random_ids()).logits.isfinite().all()
+    with pytest.raises(QtrainError, match="this model has none"):
+        set_phase(model, "train", backend="stream")
