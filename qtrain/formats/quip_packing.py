@@ -39,6 +39,21 @@ def unpack_official(packed: Tensor, bits: int) -> tuple[Tensor, Tensor | None]:
     return _untile(main), None if bits == 2 else rest.view(torch.uint8) if bits == 3 else _untile(rest)
 
 
+def pack_official(main: Tensor, residual: Tensor | None) -> Tensor:
+    parts = [codes.contiguous() for codes in (main, residual) if codes is not None]
+    return torch.cat([codes.view(torch.int64) if codes.dtype == torch.uint8 else _tile(codes) for codes in parts], 1)
+
+
+def _tile(codes: Tensor) -> Tensor:
+    """The inverse of `_untile`."""
+    rows, slots = len(codes), torch.arange(4, device=codes.device)
+    fours = codes.view(rows // 16, 8, 2, -1, 4, 2).permute(0, 3, 1, 4, 5, 2).reshape(-1, 4).int()
+    low = _renumbered_low_bytes().argsort().to(codes.device)[fours & 0xFF]
+    for shift, mask in [(12, 0x000F000F), (6, 0x03030303), (3, 0x11111111)]:
+        low = (low | low << shift).bitwise_and_(mask)
+    return ((fours >> 8 & 0xFF) << 8 * slots | low << 32 + slots).sum(1).view(rows, -1)
+
+
 def _untile(words: Tensor) -> Tensor:
     """A word holds four codes: their high bytes, and then their low bytes' bits, interleaved."""
     high = words.view(torch.uint8).view(-1, 8)[:, :4]

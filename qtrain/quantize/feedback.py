@@ -32,6 +32,10 @@ class Feedback:
         return torch.cat(codes)
 
 
+def diagonal_blocks(matrix: Tensor, size: int) -> Tensor:
+    return matrix.reshape(-1, size, len(matrix) // size, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+
+
 def _corrections(hessian: Tensor, damping: float, step: int) -> Tensor:
     """The upper Cholesky factor of the inverse Hessian, scaled so that its diagonal blocks are the identity.
 
@@ -48,7 +52,7 @@ def _corrections(hessian: Tensor, damping: float, step: int) -> Tensor:
     del lower
 
     # Dividing block columns here is dividing block rows of the inverse.
-    inverses = torch.linalg.inv(upper.reshape(blocks, step, blocks, step).diagonal(dim1=0, dim2=2).permute(2, 0, 1))
+    inverses = torch.linalg.inv(diagonal_blocks(upper, step))
     upper = torch.einsum("kbi,bij->kbj", upper.unflatten(1, (blocks, step)), inverses)
     upper = upper.flatten(1)  # apart, since each step copies a matrix that can take gigabytes
     identity = torch.eye(len(upper), device=upper.device)

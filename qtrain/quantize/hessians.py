@@ -11,7 +11,7 @@ from qtrain.errors import QtrainError
 from qtrain.quantize.blockwise import BlockCall
 
 
-class _Reached(Exception):
+class Reached(Exception):
     """Ends a block's forward pass at the layer that is being watched."""
 
 
@@ -41,11 +41,11 @@ def hessian_at(call: BlockCall, layer: nn.Module, windows: Sequence[Tensor]) -> 
         x = args[0].flatten(0, -2).float()
         total = x.new_zeros(x.shape[1], x.shape[1]) if total is None else total
         total.addmm_(x.T, x, alpha=1 / (len(x) * len(windows)))
-        raise _Reached
+        raise Reached
 
     with layer.register_forward_pre_hook(add):
         for hidden in windows:
-            with contextlib.suppress(_Reached):
+            with contextlib.suppress(Reached):
                 call(hidden)
     assert total is not None
     if not total.diagonal().isfinite().all():

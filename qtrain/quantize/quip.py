@@ -45,10 +45,10 @@ class Quip:
         transforms = (draw_transform(width, random, weight.device) for width in weight.shape)
         (out_signs, out_factor), (in_signs, in_factor) = transforms
         inputs, outputs = side(in_signs, len(in_signs), in_factor), side(out_signs, len(out_signs), out_factor)
-        target = _both_sides(weight, outputs, inputs)
+        target = both_sides(weight, outputs, inputs)
         scale = (target.square().mean().sqrt() / _GAINS[self.bits]).half().clamp(min=2**-24)
 
-        feedback = Feedback(target.div_(scale), _both_sides(hessian, inputs, inputs), self.damping, 8)
+        feedback = Feedback(target.div_(scale), both_sides(hessian, inputs, inputs), self.damping, 8)
         round_panel = partial(round_in_steps, step=8, nearest=self._nearest)
         main, residual = feedback.round(0, len(hessian), round_panel).permute(2, 1, 0)
         residual = None if self.bits == 2 else residual.to(torch.uint8) if self.bits == 3 else residual
@@ -62,8 +62,7 @@ class Quip:
         residual = main = nearest(vectors)
         values = look_up(main)
         if self.bits > 2:
-            rest = (vectors - values) / RESIDUAL_SCALES[self.bits]
-            residual = nearest(rest) if self.bits == 4 else _nearest_in_e81b(rest)
+            residual = nearest_residual((vectors - values) / RESIDUAL_SCALES[self.bits], self.bits)
             values.add_(look_up(residual), alpha=RESIDUAL_SCALES[self.bits])
         return torch.stack([main, residual], dim=1)[None], values.T
 
@@ -77,10 +76,12 @@ def draw_transform(
     return signs.to(device, torch.float16), factor.to(device, torch.float16) if order > 1 else None
 
 
-def _both_sides(matrix: Tensor, rows: Side, columns: Side) -> Tensor:
+def both_sides(matrix: Tensor, rows: Side, columns: Side) -> Tensor:
     return enter_reference(enter_reference(matrix, columns).T, rows).T
 
 
-def _nearest_in_e81b(vectors: Tensor) -> Tensor:
+def nearest_residual(vectors: Tensor, bits: int) -> Tensor:
+    if bits == 4:
+        return nearest(vectors)
     table = tables(vectors.device).e81b
     return torch.addmm(table.square().sum(1), vectors, table.T, alpha=-2).argmin(1).to(torch.uint8)

@@ -13,17 +13,21 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from qtrain.checkpoints.checkpoint import open_checkpoint
-from qtrain.checkpoints.load import DTYPES, is_gguf
+from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.load import DTYPES, default_device, is_gguf
 from qtrain.checkpoints.rounding import parse_rounding
 from qtrain.errors import QtrainError
 from qtrain.export.gguf_lora import write_gguf_lora
 from qtrain.export.gguf_model import write_gguf_model
 from qtrain.export.merge import merge
+from qtrain.export.source_format import write_source_format
 from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.training import inputs, run_folder
+from qtrain.training.adapters import load_adapter
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.inference import stop_tokens, summed_loss
+from qtrain.training.quantizing import _copy_tokenizer
 from qtrain.training.settings import MergeSettings
 
 logger = logging.getLogger(__name__)
@@ -107,20 +111,56 @@ def _write_quantized(
     held_out: list[Example],
     folder: Path,
 ) -> None:
-    assert settings.model is not None
     result = _GGUF_MODEL if settings.format == "gguf" else ""
     with run_folder.staged(folder) as staging:
-        if settings.format == "gguf":
-            text = None if calibration is None else tokenizer.decode(calibration.flatten().tolist())
-            model = inputs.load_adapted(settings, "float32", "cpu")
-            write_gguf_model(model, settings.model, staging / result, settings.gguf_type, text, tokenizer.chat_template)
-            del model
-        else:
-            raise QtrainError("the format source can be written only for a GGUF base")
+        (_write_gguf if settings.format == "gguf" else _write_source)(
+            settings, tokenizer, calibration, staging / result
+        )
         written = replace(settings, model=str(staging / result), quantize="none", adapter=None)
         report = _measure(settings, written, held_out)
     logger.info(f"Wrote {folder / result}.")
     print(json.dumps(report))
+
+
+def _write_gguf(
+    settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, calibration: Tensor | None, path: Path
+) -> None:
+    assert settings.model is not None
+    text = None if calibration is None else tokenizer.decode(calibration.flatten().tolist())
+    model = inputs.load_adapted(settings, "float32", "cpu")
+    write_gguf_model(model, settings.model, path, settings.gguf_type, text, tokenizer.chat_template)
+
+
+def _write_source(
+    settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, calibration: Tensor | None, folder: Path
+) -> None:
+    assert settings.model is not None
+    if calibration is None and settings.adapter:
+        logger.warning(
+            "Rounding stochastically, which adds noise. To calibrate instead, pass the training data as --data."
+        )
+    base = inputs.load_base(settings, "float32", on_host=True)
+    generation, stops = base.generation_config, stop_tokens(base, tokenizer)
+    model = load_adapter(base, settings.adapter) if settings.adapter else base
+    write_source_format(model, settings.model, folder, calibration, default_device(), settings.seed)
+
+    if stops not in (generation.eos_token_id, [generation.eos_token_id]):
+        fields = Folder(folder).read_json("generation_config.json") or generation.to_diff_dict()
+        (folder / "generation_config.json").write_text(json.dumps(fields | {"eos_token_id": stops}, indent=2), "utf-8")
+    if _is_the_bases_own(tokenizer, settings):
+        _copy_tokenizer(tokenizer, Folder(settings.model), folder)
+    else:
+        tokenizer.save_pretrained(folder)
+
+
+def _is_the_bases_own(tokenizer: PreTrainedTokenizerBase, settings: MergeSettings) -> bool:
+    """Its files can then be copied, and whatever could read the base can read them."""
+    assert settings.model is not None
+    if not Folder(settings.model).find("tokenizer_config.json"):
+        return False
+    own = inputs.load_tokenizer(replace(settings, adapter=None, chat_template=None))
+    ours, theirs = ((each.get_vocab(), each.special_tokens_map, each.chat_template) for each in (tokenizer, own))
+    return ours == theirs
 
 
 def _measure(settings: MergeSettings, written: MergeSettings, held_out: list[Example]) -> dict[str, float | None]:

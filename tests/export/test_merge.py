@@ -101,3 +101,19 @@ def test_an_adapter_bias_with_no_place_is_refused(tmp_path):
         model, _ = with_adapters(*twins(tmp_path), lora_bias=True)
     with pytest.raises(QtrainError, match="q_proj: PEFT cannot merge"):
         qtrain.merge(model)
+
+
+@pytest.mark.parametrize(
+    ("targets", "stays_tied"), [(["q_proj"], True), (["embed_tokens"], False), (["lm_head"], False)]
+)
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_a_packed_embedding_that_is_also_the_head(targets, stays_tied, device, tmp_path):
+    from support.gguf_files import write_gguf  # skips without the gguf package
+
+    write_gguf(path := tmp_path / "model.gguf", tie_word_embeddings=True)
+    model = peft.get_peft_model(qtrain.load(path, None, "float32", device), peft.LoraConfig(target_modules=targets))
+    for parameter in trained(model).values():
+        parameter.data.normal_(0, 0.05)
+    merged, ids = reloaded(qtrain.merge(model), tmp_path / "merged"), random_ids()
+    assert merged.config.tie_word_embeddings == stays_tied
+    assert relative_error(logits(merged, ids), logits(model, ids.to(device))) < 1e-4

@@ -1,0 +1,91 @@
+"""Writes a base's checkpoint again with its adapters merged. What they leave alone is copied."""
+
+import json
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from qtrain.checkpoints.checkpoint import FolderCheckpoint
+from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.skeleton import tensor_renamer
+from qtrain.checkpoints.tensors import Tensors, weight_files
+from qtrain.errors import QtrainError
+from qtrain.export.layouts import stored_codes
+from qtrain.export.merge import mergeable_model, untied_skeleton
+from qtrain.export.requantize import Merged, quantized_layers, requantize
+from qtrain.export.rounded import rounded_settings, rounded_tensors
+from qtrain.export.shards import Replacements, copy_shards, index_name
+from qtrain.layers.linear import stored_weight
+
+_SETTINGS_FILES = (
+    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("quantization_config.json", "quantize_config.json", "quant_config.json"),
+)
+
+
+def write_source_format(
+    model: nn.Module, source: str, destination: Path, windows: Tensor | None, device: torch.device, seed: int = 0
+) -> None:
+    """Fill the folder `destination` with all but the tokenizer.
+
+    Args:
+        model: a quantized or rounded base, with any adapters, in float32 on the CPU.
+        source: what it was loaded from.
+        destination: an empty folder.
+        windows: token ids to calibrate on, `[windows, length]`. Without them, rounding is stochastic.
+        device: where to round.
+        seed: for stochastic rounding.
+    """
+    base, checkpoint = mergeable_model(model), FolderCheckpoint(Folder(source))
+    folder, settings, skeleton = checkpoint.folder, checkpoint.settings, untied_skeleton(base, torch.float32)
+    files = {name: content for name in _SETTINGS_FILES if (content := folder.read_json(name))}
+    config, dtype = files["config.json"], str(checkpoint.config.dtype or torch.float32).removeprefix("torch.")
+    if settings is None:  # first, since it may refuse
+        formats = {name: stored_weight(layer).format for name, layer in quantized_layers(skeleton, base).items()}
+        config["quantization_config"] = rounded_settings(skeleton, formats, dtype)
+
+    merged = requantize(skeleton, base, windows, device, seed)
+    stem, rename = settings.file_stem if settings else "model", tensor_renamer(skeleton)
+    stored = Tensors.open(paths := weight_files(folder, stem), rename)
+    replacements = _dense_replacements(merged, stored, _table_names(skeleton))
+    for module, weight in merged.packed.items():
+        if settings is None:
+            replacements[f"{module}.weight"] = rounded_tensors(weight, dtype)
+        elif module in merged.changed:
+            name, codes = stored_codes(settings, module, weight, stored)
+            replacements[name] = {name.rpartition(".")[2]: codes}
+    index = copy_shards(paths, rename, replacements, destination)
+
+    if name_of_index := index_name(folder, paths, stem):
+        files[name_of_index] = index
+    config.pop("auto_map", None)  # it names code that was neither run nor copied
+    if getattr(checkpoint.config, "tie_word_embeddings", False) and not merged.is_tied:
+        for fields in (config, config.get("text_config") or {}):
+            fields["tie_word_embeddings"] = False
+    for name, content in files.items():
+        (destination / name).write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+
+
+def _dense_replacements(merged: Merged, stored: Tensors, tables: list[str]) -> Replacements:
+    replacements = {}
+    for name, value in merged.dense.items():
+        if name in stored:
+            if torch.equal(value, (old := stored.peek(name)).to(value.dtype)):
+                continue
+        elif name in tables and not merged.is_tied:  # a tied checkpoint holds only one of the two
+            old = stored.peek(next(table for table in tables if table in stored))
+        else:
+            continue
+        if not (new := value.to(old.dtype)).isfinite().all():
+            raise QtrainError(
+                f"{name} holds NaN, or is too large for {old.dtype}, once merged; is the adapter damaged?"
+            )
+        replacements[name] = {name.rpartition(".")[2]: new}
+    return replacements
+
+
+def _table_names(model: PreTrainedModel) -> list[str]:
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [f"{name}.weight" for name, module in model.named_modules() if module in tables]

@@ -1,0 +1,86 @@
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from qtrain.checkpoints.folder import Folder
+from support.runs import qtrain_command, sums, write_model, write_rows
+
+
+@pytest.fixture
+def printed(capsys):
+    """Runs a command, and returns its JSON line and its log."""
+
+    def run(command, **settings):
+        capsys.readouterr()
+        qtrain_command(command, dtype="float32", **settings)
+        out, log = capsys.readouterr()
+        return json.loads(out), log
+
+    return run
+
+
+def test_the_report_gives_the_losses_that_eval_does(train, printed, tmp_path):
+    run, rows = train("run", max_steps=6), write_rows(tmp_path / "held_out.jsonl", sums(14)[10:])
+    merge = {"adapter": run, "format": "source", "data": tmp_path / "data.jsonl", "max_length": 128}
+    report, _ = printed("merge", **merge, eval_data=rows, output_dir=tmp_path / "merged")
+    base, adapted, merged = (
+        printed("eval", **model, data=rows)[0]["loss"]
+        for model in ({"model": tmp_path / "model"}, {"adapter": run}, {"model": tmp_path / "merged"})
+    )
+    kept = (base - merged) / (base - adapted)
+    expected = {"loss_base": base, "loss_adapter": adapted, "loss_merged": merged, "gain_kept": kept}
+    assert report == pytest.approx(expected, rel=1e-4) and kept > 0.8
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        assert (tmp_path / "merged" / name).read_bytes() == (tmp_path / "model" / name).read_bytes()
+
+    report, log = printed("merge", **merge, output_dir=tmp_path / "measured on data")
+    assert report["gain_kept"] > 0.8 and "Measuring on 2 examples of data" in log
+
+
+def test_with_no_data_it_says_so_and_keeps_the_runs_template_and_stops(train, printed, tmp_path):
+    (tmp_path / "model" / "generation_config.json").write_text('{"eos_token_id": 0}')
+    template = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    (tmp_path / "own.jinja").write_text(template)
+    run = train("run", max_steps=1, chat_template=tmp_path / "own.jinja")
+    report, log = printed("merge", adapter=run, format="source", output_dir=tmp_path / "merged")
+    assert report == dict.fromkeys(["loss_base", "loss_adapter", "loss_merged", "gain_kept"])
+    assert "Rounding stochastically" in log and "Nothing was measured" in log
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == template
+    assert Folder(tmp_path / "merged").read_json("generation_config.json") == {"eos_token_id": [0, 2]}
+
+
+def test_a_base_alone_has_no_gain_to_keep(printed, tmp_path):
+    write_model(tmp_path / "dense", gptq=False)
+    settings = {"model": tmp_path / "dense", "quantize": "nf4", "eval_data": write_rows(tmp_path / "a.jsonl", sums(2))}
+    report, log = printed("merge", **settings, format="source", output_dir=tmp_path / "merged")
+    assert report["loss_merged"] == report["loss_base"] and report["gain_kept"] is None and "no gain" in log
+
+
+def test_source_means_gguf_for_a_gguf_base(train, printed, tmp_path):
+    from support.gguf_files import write_gguf  # skips without the gguf package
+
+    write_gguf(base := tmp_path / "base.gguf")
+    run = train("run", model=base, max_steps=3)
+    settings = {"adapter": run, "eval_data": tmp_path / "data.jsonl", "gguf_type": "Q8_0"}
+    assert printed("merge", **settings, format="source", output_dir=tmp_path / "merged")[0]["gain_kept"] > 0.9
+    qtrain_command("merge", adapter=run, format="gguf-lora", output_dir=tmp_path / "lora")
+    assert [Folder(tmp_path / name).names() for name in ("merged", "lora")] == [["model.gguf"], ["adapter.gguf"]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"data": "absent"}, "data is set, but the format dense"),
+        ({"format": "source", "eval_data": "absent"}, "eval_data is set, but the format dense"),
+        ({"format": "source", "quantize": "int4", "gguf_type": "Q8_0"}, "gguf_type is set, but the format source"),
+        ({"format": "gguf-lora"}, "pass --adapter"),
+        ({"format": "gguf"}, "only from a GGUF base"),
+        ({"format": "source", "quantize": "mlp=fp8,int4"}, "no one format holds both"),
+    ],
+)
+def test_a_refusal_leaves_nothing_behind(settings, message, tmp_path):
+    write_model(tmp_path / "dense", gptq=False)
+    with pytest.raises(SystemExit, match=message):
+        qtrain_command("merge", model=tmp_path / "dense", **settings, output_dir=tmp_path / "merged")
+    assert Folder(tmp_path).names() == ["dense"]
