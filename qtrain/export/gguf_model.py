@@ -30,7 +30,7 @@ def write_gguf_model(
         source: a GGUF file, as `qtrain.load` takes it.
         path: the file to write. Its folder also holds scratch files for a while.
         kind: one of `KINDS`, or None for each tensor's own type.
-        calibration_text: what llama.cpp measures the inputs' importance on.
+        calibration_text: what the layers' inputs are measured on, for rounding.
         chat_template: replaces the file's.
     """
     if kind is not None and kind.upper() not in KINDS:

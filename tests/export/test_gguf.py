@@ -1,12 +1,15 @@
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import qtrain
 from qtrain.checkpoints.gguf import GgufCheckpoint
 from qtrain.errors import QtrainError
+from qtrain.export.gguf_grid import GgufGrid
 from qtrain.export.gguf_lora import write_gguf_lora
 from qtrain.export.gguf_model import write_gguf_model
+from qtrain.formats.gguf import BLOCK_TYPES
 from support.compare import relative_error
 from support.gguf_files import gguf, llama_cpp_logits, needs, stored_fields, stored_tensors, write_gguf
 from support.models import random_ids, tiny_model, with_adapters
@@ -31,8 +34,8 @@ def export(model, source, kind=None, text=None, **options):
 
 
 @torch.no_grad()
-def logit_error(path, model):
-    ids = random_ids()
+def logit_error(path, model, ids=None):
+    ids = random_ids() if ids is None else ids
     return relative_error(qtrain.load(path, device="cpu")(ids).logits, model(ids).logits)
 
 
@@ -115,10 +118,10 @@ def test_a_split_base_gives_one_file_with_a_head_of_its_own_and_the_new_template
 def test_without_llama_cpp_nothing_is_chosen_in_silence(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("PATH", str(tmp_path))
     model = adapted(source := tmp_path / "m.gguf")
-    with pytest.raises(QtrainError, match=r"only llama\.cpp's llama-quantize can write Q4_K_M.*--gguf_type Q8_0"):
+    with pytest.raises(QtrainError, match=r"only llama\.cpp's llama-quantize can write Q4_K_M.*leave out --gguf_type"):
         export(model, source, "Q4_K_M")
-    export(model, source, "Q4_0", "some text")
-    assert "Rounding without calibration" in caplog.text
+    export(model, source, "Q4_1", "some text")
+    assert "Changing types without calibration" in caplog.text
 
 
 def test_other_bases_and_types_are_refused(tmp_path):
@@ -130,17 +133,54 @@ def test_other_bases_and_types_are_refused(tmp_path):
         export(model, tmp_path / "dense")
 
 
-@needs("llama-quantize")
-def test_llama_quantize_writes_a_k_quant_files_own_types(tmp_path):
-    source = fixture_folder("gguf-q4_k_m") / "tiny-Q4_K_M.gguf"
-    config = peft.LoraConfig(target_modules=["q_proj", "down_proj", "lm_head"], init_lora_weights=False, lora_alpha=16)
-    model = peft.get_peft_model(qtrain.load(source, device="cpu"), config)
-    write_gguf_model(model, str(source), path := tmp_path / "out.gguf", None, None)
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+def test_new_codes_are_written_as_the_gguf_package_reads_them(kind, device):
+    blocks = load_file(fixture_folder("gguf-blocks.safetensors"), device=str(device))
+    grid = GgufGrid(kind, rows := blocks[f"{kind}.raw"])
+    assert torch.equal(grid.rows(grid.codes), rows)
+    codes = grid.nearest(blocks[f"{kind}.expected"].roll(1, 1)[..., None], grid.codes)
+    assert (codes != grid.codes).float().mean() > 0.4
+    read = gguf.dequantize(grid.rows(codes).cpu().numpy(), gguf.GGMLQuantizationType[kind])
+    assert relative_error(grid.values(codes)[..., 0], torch.from_numpy(read)) < 1e-6
+
+
+def slightly_adapted(source):
+    """By a small share of a step, so that rounding to the nearest would give the old codes back."""
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj", "lm_head"], init_lora_weights=False, lora_alpha=1)
+    return peft.get_peft_model(qtrain.load(source, device="cpu"), config)
+
+
+def share_kept(path, source, model):
+    """Of the change in one layer's weight, along that change."""
+    new, old = (
+        qtrain.load(file, device="cpu").model.layers[0].self_attn.q_proj.dequantize() for file in (path, source)
+    )
+    change = qtrain.merge(model).model.layers[0].self_attn.q_proj.weight.detach() - old
+    return float(((new - old) * change).sum() / change.square().sum())
+
+
+@pytest.mark.parametrize("kind", [None, pytest.param("Q4_K_M", marks=needs("llama-quantize"))])
+def test_k_quants_keep_a_small_update_and_their_own_need_no_llama_cpp(tmp_path, monkeypatch, kind):
+    if kind is None:
+        monkeypatch.setenv("PATH", str(tmp_path))
+    model = slightly_adapted(source := fixture_folder("gguf-q4_k_m") / "tiny-Q4_K_M.gguf")
+    write_gguf_model(model, str(source), path := tmp_path / "out.gguf", kind, None)
     before, after = stored_tensors(source), stored_tensors(path)
-    assert all(after[name][0] == kind for name, (kind, _) in before.items())
+    assert all(after[name][0] == own for name, (own, _) in before.items())
     assert sum(after[name] != before[name] for name in before) == 5
-    assert logit_error(path, model) < 0.3 * logit_error(source, model)
+    assert share_kept(path, source, model) > 0.8
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_calibration_adds_less_noise_than_stochastic_rounding(tmp_path, caplog):
+    write_gguf(source := tmp_path / "m.gguf", kinds={"output": "F32"}, kind="Q4_0")
+    model, text = slightly_adapted(source), " ".join(map(str, range(300)))
+    ids = torch.tensor([GgufCheckpoint(source).tokenizer().encode(text)[300:500]])
+    stochastic = logit_error(export(model, source), model, ids)
+    assert "Rounding stochastically" in caplog.text
+    assert logit_error(export(model, source, None, text), model, ids) < 0.6 * stochastic
+    with pytest.raises(QtrainError, match="96 inputs, which 5 tokens of calibration cannot all measure"):
+        export(model, source, None, "short")
 
 
 @needs("llama-imatrix")

@@ -1,0 +1,41 @@
+"""Measures the inputs of a merged model's linear layers. Only one block at a time is dense."""
+
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from transformers import PreTrainedModel
+
+from qtrain.checkpoints.skeleton import decoder_layers
+from qtrain.errors import located
+from qtrain.export.merge import fill_merged, untied_skeleton
+from qtrain.quantize.blockwise import Shell
+from qtrain.quantize.hessians import hessian_at, input_groups
+
+_DAMPING = 0.01
+
+
+def damped_hessians(
+    source: PreTrainedModel, names: Collection[str], windows: Tensor, device: torch.device
+) -> Iterator[tuple[str, Tensor]]:
+    """For those of the named layers that are inside a block. `source` has its adapters, and is on the CPU."""
+    model = untied_skeleton(source, torch.float32)
+    blocks = decoder_layers(model)
+    inside = {part for block in blocks.values() for part in block.modules()}
+    fill_merged([(name, part) for name, part in model.named_modules() if part not in inside], source, torch.float32)
+
+    for index, (prefix, block) in enumerate(tqdm(blocks.items(), unit="block")):
+        fill_merged((parts := dict(block.named_modules(prefix=prefix))).items(), source, torch.float32)
+        block.to(device)
+        if index == 0:
+            shell = Shell(model, list(blocks.values()), windows[0], device)
+            hidden = shell.embed(windows)
+        call = shell.calls[index]
+        for group in input_groups(call, {name: parts[name] for name in parts if name in names}, hidden[0]):
+            with located(group[0]):
+                hessian = hessian_at(call, parts[group[0]], hidden)
+            hessian.diagonal().add_((_DAMPING * hessian.diagonal().mean()).clamp(min=torch.finfo(hessian.dtype).tiny))
+            yield from ((name, hessian) for name in group)
+        call.advance(hidden)
+        block.to("meta")
