@@ -56,6 +56,7 @@ def write_merged(
     kind: str | None,
     calibration_text: str | None,
     chat_template: str | dict[str, str] | None,
+    seed: int,
 ) -> None:
     base = language_model_of(model)
     with located(source):
@@ -78,7 +79,7 @@ def write_merged(
                 else:
                     to_recode[name] = tensor
         if to_recode:
-            tensors |= _recode(base, to_recode, _windows(checkpoint, calibration_text))
+            tensors |= _recode(base, to_recode, _windows(checkpoint, calibration_text), seed)
         write_file(path, fields, tensors)
 
 
@@ -153,9 +154,11 @@ def _aim(tensor: _Merged) -> tuple[GgufGrid, Tensor]:
     return GgufGrid(tensor.original.kind, tensor.original.rows().to(device)), tensor.values().to(device)[..., None]
 
 
-def _recode(base: PreTrainedModel, tensors: dict[str, _Merged], windows: Tensor | None) -> dict[str, GgufTensor]:
+def _recode(
+    base: PreTrainedModel, tensors: dict[str, _Merged], windows: Tensor | None, seed: int
+) -> dict[str, GgufTensor]:
     names, device = {tensor.module: name for name, tensor in tensors.items()}, default_device()
-    random, recoded = torch.Generator(device).manual_seed(0), {}
+    random, recoded = torch.Generator(device).manual_seed(seed), {}
 
     def recode(name: str, hessian: Tensor | None) -> None:
         grid, targets = _aim(tensors[name])

@@ -22,6 +22,7 @@ def write_gguf_model(
     kind: str | None,
     calibration_text: str | None,
     chat_template: str | dict[str, str] | None = None,
+    seed: int = 0,
 ) -> None:
     """Write the GGUF base `source` again, with `model`'s weights.
 
@@ -32,6 +33,7 @@ def write_gguf_model(
         kind: one of `KINDS`, or None for each tensor's own type.
         calibration_text: what the layers' inputs are measured on, for rounding.
         chat_template: replaces the file's.
+        seed: for stochastic rounding.
     """
     if kind is not None and kind.upper() not in KINDS:
         raise QtrainError(f"the GGUF type {kind!r} is not supported; choose from {', '.join(KINDS)}")
@@ -46,4 +48,4 @@ def write_gguf_model(
         require_gguf_package()
     from qtrain.export.gguf_merge import write_merged
 
-    write_merged(model, source, path, kind and kind.upper(), calibration_text, chat_template)
+    write_merged(model, source, path, kind and kind.upper(), calibration_text, chat_template, seed)

@@ -40,7 +40,7 @@ def test_llama_cpps_file_gives_its_weights_and_logits(device):
         torch.testing.assert_close(weight, expected[f"weight::{name}"], atol=1e-6, rtol=0)
     torch.testing.assert_close(model(expected["input_ids"]).logits, expected["logits"], atol=1e-4, rtol=0)
     held = sum(parameter.nbytes for parameter in model.parameters())
-    assert held < 1.05 * (source / "tiny-Q4_K_M.gguf").stat().st_size  # rows this short are padded to whole words
+    assert held < 1.05 * (source / "tiny-Q4_K_M.gguf").stat().st_size
 
 
 @pytest.mark.parametrize(
