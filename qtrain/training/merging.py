@@ -111,11 +111,9 @@ def _write_quantized(
     held_out: list[Example],
     folder: Path,
 ) -> None:
-    result = _GGUF_MODEL if settings.format == "gguf" else ""
+    write, result = (_write_gguf, _GGUF_MODEL) if settings.format == "gguf" else (_write_source, "")
     with run_folder.staged(folder) as staging:
-        (_write_gguf if settings.format == "gguf" else _write_source)(
-            settings, tokenizer, calibration, staging / result
-        )
+        write(settings, tokenizer, calibration, staging / result)
         written = replace(settings, model=str(staging / result), quantize="none", adapter=None)
         report = _measure(settings, written, held_out)
     logger.info(f"Wrote {folder / result}.")
@@ -128,7 +126,7 @@ def _write_gguf(
     assert settings.model is not None
     text = None if calibration is None else tokenizer.decode(calibration.flatten().tolist())
     model = inputs.load_adapted(settings, "float32", "cpu")
-    write_gguf_model(model, settings.model, path, settings.gguf_type, text, tokenizer.chat_template)
+    write_gguf_model(model, settings.model, path, settings.gguf_type, text, tokenizer.chat_template, settings.seed)
 
 
 def _write_source(
@@ -136,9 +134,7 @@ def _write_source(
 ) -> None:
     assert settings.model is not None
     if calibration is None and settings.adapter:
-        logger.warning(
-            "Rounding stochastically, which adds noise. To calibrate instead, pass the training data as --data."
-        )
+        logger.warning("Rounding stochastically, which adds noise. To calibrate, pass the training data as --data.")
     base = inputs.load_base(settings, "float32", on_host=True)
     generation, stops = base.generation_config, stop_tokens(base, tokenizer)
     model = load_adapter(base, settings.adapter) if settings.adapter else base
