@@ -56,7 +56,7 @@ def measure(base: str) -> dict[str, Any]:
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=0.01)
-    model = qtrain.set_phase(model, "generate") if base in BASES else model.eval()
+    model = qtrain.set_phase(qtrain.optimize(model), "generate") if base in BASES else model.eval()
     prompt = torch.randint(VOCABULARY, (PROMPT_TOKENS,)).tolist()
 
     answer(model, TOKENIZER, prompt, 8)  # compiles the kernels

@@ -15,14 +15,13 @@ from transformers import LlamaConfig, PreTrainedModel
 from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
 from qtrain.formats.base import Weight
 from qtrain.formats.block_fp8 import round_to_fp8
-from qtrain.formats.gguf import BLOCK_TYPES, Gguf
+from qtrain.formats.gguf import BLOCK_TYPES, Gguf, planes_of
 from qtrain.formats.grouped_int import round_to_nearest
 from qtrain.formats.nf4 import round_to_nf4
 from qtrain.formats.quip import quip_weight, side
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear
 from qtrain.quantize.quip import draw_transform
-from qtrain_kernels.bit_packing import pack
 from qtrain_kernels.quip.codebook import Codes
 
 VOCABULARY, SPREAD = 128256, 0.02
@@ -53,11 +52,10 @@ def _k_quant(dense: Tensor, kind: str) -> Weight:
     (N, K), layout = dense.shape, BLOCK_TYPES[kind][0]
     largest = 2 ** (layout.low_bits + layout.high_bits) - 1
     codes = (dense.T * (largest / 5 / SPREAD) + (layout.zero or largest / 2)).round_().clamp_(0, largest).byte()
-    scales = torch.randint(36, 45, (K // layout.group_size, N), device="cuda")
-    d = torch.full((K // layout.block_size, N), 5 * SPREAD / largest / 40, device="cuda")
-    fields = {"low": codes & 15, "high": codes >> 4, "scales": scales + layout.scale_zero, "mins": scales}
-    fields |= {name: real.half().view(torch.int16).int() & 0xFFFF for name, real in [("d", d), ("m", -largest / 2 * d)]}
-    return Weight(Gguf(N, K, kind), [pack(fields[name], bits) for name, (bits, _) in layout.planes.items()])
+    scales = torch.randint(36, 45, (K // layout.group_size, N), dtype=torch.int8, device="cuda")
+    d = torch.full((K // layout.block_size, N), 5 * SPREAD / largest / 40, dtype=torch.float16, device="cuda")
+    fields = {"low": codes & 15, "high": codes >> 4, "d": d, "m": -largest / 2 * d, "scales": scales, "mins": scales}
+    return Weight(Gguf(N, K, kind), planes_of(layout, fields))
 
 
 # AWQ and compressed-tensors' W4A16 load into the same format as gptq4, and W8A16 into that of gptq8.

@@ -70,8 +70,8 @@ def test_gradients_back_ends_casts_and_saving(name, device, tmp_path):
         for model in (plain, fused):
             qtrain.set_phase(model, "train", backend=backend)
             assert_same_gradients(loss_and_gradients(model, input_ids=ids), expected, 1e-4)
-        text, logits = generated_logits(qtrain.set_phase(plain, "generate", backend=backend), ids[:, :4])
-        assert relative_error(logits, dense(input_ids=text).logits[:, 3:-1].detach()) < 1e-4, backend
+            text, logits = generated_logits(qtrain.set_phase(model, "generate", backend=backend), ids[:, :4])
+            assert relative_error(logits, dense(input_ids=text).logits[:, 3:-1].detach()) < 1e-4, backend
 
     # The lossy ones have to be asked for.
     for backend in ("auto", "stream"):

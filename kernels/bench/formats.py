@@ -50,10 +50,10 @@ def random_fp8(outputs: int = N, inputs: int = K) -> block_fp8.Fp8Blocks:
 
 
 def random_gguf(layout: gguf.Layout) -> gguf.Planes:
-    planes = layout.planes.items()  # with 14 bits, a float16 is finite
-    return gguf.Planes(
-        layout, {name: pack(random_fields(min(bits, 14), shared), bits) for name, (bits, shared) in planes}
-    )
+    planes = {name: pack(random_fields(bits), bits) for name, bits in zip(("low", "high"), layout[2:4], strict=True) if bits}
+    planes |= {name: normal(K // layout.block_size, N).half() for name in ("d", "m")}
+    planes |= {name: random_fields(6, layout.group_size).to(torch.int8) for name in ("scales", "mins")}
+    return gguf.Planes(layout, {name: planes[name] for name in layout.planes})
 
 
 FORMATS = {

@@ -1,4 +1,4 @@
-"""Codes of 1 to 16 bits in int32 words, packed along the first axis.
+"""Codes of 1 to 8 bits in int32 words, packed along the first axis.
 
 Join a column's words into one bit string, bit 0 of word 0 first: code `i` is the unsigned number in bits
 `i * bits` to `(i + 1) * bits - 1`. Where `bits` does not divide 32, some codes span two words. Spare bits at

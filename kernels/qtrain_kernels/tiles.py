@@ -9,21 +9,6 @@ UNIT = constant(2.0**-23)
 
 
 @jit
-def fields_at(words_ptr: Pointer, index: Block, n: Block, N: Index, BITS: tl.constexpr) -> Block:
-    """`index` is a column, and must not pass the last field."""
-    shift = index * BITS % 32
-    low_ptr = words_ptr + (index * BITS // 32).to(tl.int64) * N + n
-    fields = tl.load(low_ptr, mask=n < N, other=0)
-    if 32 % BITS == 0:
-        fields = fields >> shift
-    else:
-        high = tl.load(low_ptr + N, mask=(n < N) & (shift + BITS > 32), other=0)
-        low = fields.to(tl.uint32, bitcast=True) >> shift.to(tl.uint32)
-        fields = low.to(tl.int32, bitcast=True) | (high << ((32 - shift) % 32))
-    return fields & ((1 << BITS) - 1)
-
-
-@jit
 def _joined(source: Block, READ: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr) -> Block:
     if STEP == COUNT:
         values = READ(source, FIRST, COUNT)

@@ -1,4 +1,8 @@
-"""GGUF's twelve block types, read into the planes that `qtrain_kernels.gguf` describes. They take the file's size."""
+"""GGUF's twelve block types, read into the planes that `qtrain_kernels.gguf` describes.
+
+They take the file's size, but that a 6-bit scale takes a byte, since kernels that unpack those are far slower. That is
+an eighth of a bit more for each weight. Float16s are held as their bytes, so that no cast rounds them.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -22,12 +26,12 @@ BLOCK_TYPES = {
     "Q5_1": (Layout(32, 32, 4, 1, has_mins=True), {"d": 2, "m": 2, "high": 4, "low": 16}),
     "Q8_0": (Layout(32, 32, 8, zero=128), {"d": 2, "low": 32}),
     "IQ4_NL": (Layout(32, 32, 4, uses_table=True), {"d": 2, "low": 16}),
-    "Q2_K": (Layout(256, 16, 2, scale_bits=4, has_mins=True), {"scales": 16, "low": 64, "d": 2, "m": 2}),
-    "Q3_K": (Layout(256, 16, 2, 1, 4, 6, 32), {"high": 32, "low": 64, "scales": 12, "d": 2}),
-    "Q4_K": (Layout(256, 32, 4, scale_bits=6, has_mins=True), {"d": 2, "m": 2, "scales": 12, "low": 128}),
-    "Q5_K": (Layout(256, 32, 4, 1, 0, 6, has_mins=True), {"d": 2, "m": 2, "scales": 12, "high": 32, "low": 128}),
-    "Q6_K": (Layout(256, 16, 4, 2, 32, 8, 128), {"low": 128, "high": 64, "scales": 16, "d": 2}),
-    "IQ4_XS": (Layout(256, 32, 4, 0, 0, 6, 32, uses_table=True), {"d": 2, "scales": 6, "low": 128}),
+    "Q2_K": (Layout(256, 16, 2, has_mins=True, mins_in_scales=True), {"scales": 16, "low": 64, "d": 2, "m": 2}),
+    "Q3_K": (Layout(256, 16, 2, 1, zero=4), {"high": 32, "low": 64, "scales": 12, "d": 2}),
+    "Q4_K": (Layout(256, 32, 4, has_mins=True), {"d": 2, "m": 2, "scales": 12, "low": 128}),
+    "Q5_K": (Layout(256, 32, 4, 1, has_mins=True), {"d": 2, "m": 2, "scales": 12, "high": 32, "low": 128}),
+    "Q6_K": (Layout(256, 16, 4, 2, zero=32), {"low": 128, "high": 64, "scales": 16, "d": 2}),
+    "IQ4_XS": (Layout(256, 32, 4, uses_table=True), {"d": 2, "scales": 6, "low": 128}),
 }
 _WEIGHTS_AT_ONCE = 2**24
 
@@ -42,7 +46,7 @@ class Gguf(Format):
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
-        return tuple(BLOCK_TYPES[self.kind][0].planes)
+        return BLOCK_TYPES[self.kind][0].planes
 
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         gguf.decode(out, self._planes(tensors))
@@ -52,11 +56,15 @@ class Gguf(Format):
 
     def rows(self, tensors: Sequence[Tensor], outputs: Tensor) -> Weight:
         """The weight of those outputs alone."""
-        picked = [plane.index_select(1, outputs) for plane in tensors]
+        picked = [
+            plane.unflatten(1, (self.out_features, -1)).index_select(1, outputs).flatten(1) for plane in tensors
+        ]
         return Weight(dataclasses.replace(self, out_features=len(outputs)), picked)
 
     def _planes(self, tensors: Sequence[Tensor]) -> gguf.Planes:
-        return gguf.Planes(BLOCK_TYPES[self.kind][0], dict(zip(self.tensor_names, tensors, strict=True)))
+        named = zip(self.tensor_names, tensors, strict=True)
+        planes = {name: plane.view(torch.float16) if name in ("d", "m") else plane for name, plane in named}
+        return gguf.Planes(BLOCK_TYPES[self.kind][0], planes)
 
 
 def gguf_weight(kind: str, rows: Tensor) -> Weight:
@@ -70,21 +78,31 @@ def gguf_weight(kind: str, rows: Tensor) -> Weight:
     pieces = []
     for piece in rows.split(max(1, _WEIGHTS_AT_ONCE // form.in_features)):
         fields = _read_fields(kind, piece.reshape(-1, block_bytes))
-        by_input = {name: field.reshape(len(piece), -1).T for name, field in fields.items()}
-        pieces.append([pack(by_input[name], bits) for name, (bits, _) in layout.planes.items()])
+        pieces.append(planes_of(layout, {name: field.reshape(len(piece), -1).T for name, field in fields.items()}))
     return Weight(form, [torch.cat(plane, dim=1) for plane in zip(*pieces, strict=True)])
 
 
+def planes_of(layout: Layout, fields: dict[str, Tensor]) -> list[Tensor]:
+    """From fields with a column for each output, and the codes still unpacked."""
+
+    def plane(name: str) -> Tensor:
+        if name in ("low", "high"):
+            return pack(fields[name], getattr(layout, f"{name}_bits"))
+        dense = fields[name].clone(memory_format=torch.contiguous_format)
+        return dense.flatten().view(torch.int8).view(len(dense), -1)
+
+    return [plane(name) for name in layout.planes]
+
+
 def _read_fields(kind: str, blocks: Tensor) -> dict[str, Tensor]:
-    """Each plane's unsigned fields in the inputs' order, a row to a block."""
+    """Each plane's fields in the inputs' order, a row to a block."""
     layout, sizes = BLOCK_TYPES[kind]
     parts = dict(zip(sizes, blocks.split(list(sizes.values()), dim=1), strict=True))
-    halves = {name: part.int() for name, part in parts.items() if name in ("d", "m")}
-    fields: dict[str, Tensor] = {name: pair[:, 0] | pair[:, 1] << 8 for name, pair in halves.items()}
-    if any((bits & 0x7C00 == 0x7C00).any() for bits in fields.values()):
+    fields = {name: part.flatten().clone().view(torch.float16) for name, part in parts.items() if name in ("d", "m")}
+    if not all(field.isfinite().all() for field in fields.values()):
         raise QtrainError("a block's scale is NaN or infinity; the file is damaged")
     if "m" in fields and "scales" in parts:
-        fields["m"] ^= 0x8000  # these types subtract it
+        fields["m"].neg_()  # these types subtract it
 
     run = 64 if kind == "Q6_K" else 32 if kind.endswith("_K") else 16
     fields["low"] = parts["low"] ^ 0x80 if kind == "Q8_0" else _interleaved(parts["low"], layout.low_bits, run)
@@ -94,14 +112,13 @@ def _read_fields(kind: str, blocks: Tensor) -> dict[str, Tensor]:
 
 
 def _read_scales(kind: str, stored: Tensor) -> dict[str, Tensor]:
-    if kind == "Q2_K":
-        return {"scales": stored & 15, "mins": stored >> 4}
+    """As bytes, in which a negative number wraps round."""
+    if kind in ("Q2_K", "Q6_K"):
+        return {"scales": stored}
     if kind == "Q3_K":
-        return {"scales": _interleaved(stored[:, :8], 4, 8) | _interleaved(stored[:, 8:], 2, 4) << 4}
-    if kind == "Q6_K":
-        return {"scales": stored ^ 0x80}
+        return {"scales": (_interleaved(stored[:, :8], 4, 8) | _interleaved(stored[:, 8:], 2, 4) << 4) - 32}
     if kind == "IQ4_XS":
-        return {"scales": _interleaved(stored[:, 2:], 4, 1) | _interleaved(stored[:, :2], 2, 1) << 4}
+        return {"scales": (_interleaved(stored[:, 2:], 4, 1) | _interleaved(stored[:, :2], 2, 1) << 4) - 32}
     # The first four of each are whole. The others have a nibble in the last bytes, and their top bits above the first.
     scales, mins, nibbles = stored.split(4, dim=1)
     pairs = {"scales": (scales, nibbles & 15), "mins": (mins, nibbles >> 4)}

@@ -68,7 +68,7 @@ def start_product(
     weights, backends = group.weights(stored, like.device), [backend.name for backend in group.backends]
     if set(backends) == {"fp8"} and all(form.out_features % BLOCK == 0 for form in group.formats[:-1]):
         return InFp8(_stacked_blocks(weights), not is_forward)
-    if any(map(stands_alone, group.formats, backends)):
+    if group.one_token or any(map(stands_alone, group.formats, backends)):
         members = list(zip(weights, backends, strict=True))
         return OneByOne(forward_one_by_one if is_forward else backward_one_by_one, members, codes)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from qtrain.fused.attention import SplitAndRotate
 from qtrain.fused.attention_memo import AttentionMemo
+from qtrain.fused.cached_attention import attend_to_cache
 from qtrain.fused.eight_bit import project_in_8_bits
 from qtrain.fused.members import has_hooks, multiplies_alone, obstacle_to_fusing
 from qtrain.fused.norm import add_and_norm
@@ -23,8 +24,8 @@ Attend = Callable[..., Tensor]  # from q, k, v, `scale`, `window` and `memo`
 def decoder_layer_forward(
     layer: Any, stock_forward: Forward, *args: Any, attend: Attend | None = None, **kwargs: Any
 ) -> Tensor:
-    """Only the fused backbone passes `attend`. Any other caller, such as `generate`, gets the stock layer."""
-    if attend is None:
+    """Only the fused backbone passes `attend`. Others get the stock layer, but for generation's one-token steps."""
+    if attend is None and (attend := attend_to_cache(layer, args, kwargs)) is None:
         return stock_forward(*args, **kwargs)
 
     (hidden,), policy = args, policy_of(layer)

@@ -11,7 +11,7 @@ from qtrain.formats.base import Format, Weight
 from qtrain.fused.lora import Term
 from qtrain.fused.members import adapters_of, base_of
 from qtrain.layers.backends import Backend
-from qtrain.layers.linear import backend_of, stored_weight
+from qtrain.layers.linear import backend_of, is_one_token, stored_weight
 
 
 class Group(NamedTuple):
@@ -20,6 +20,7 @@ class Group(NamedTuple):
     formats: list[Format]
     backends: list[Backend]
     terms: list[Term]
+    one_token: bool
 
     @classmethod
     def read(cls, members: Sequence[nn.Module], like: Tensor, dtype: torch.dtype) -> tuple[Self, list[Any]]:
@@ -27,7 +28,9 @@ class Group(NamedTuple):
         weights = [stored_weight(base) for base in bases]
         terms, factors = _lora_terms(members)
         stored = [tensor for weight in weights for tensor in weight.tensors]
-        group = cls([weight.format for weight in weights], [backend_of(base) for base in bases], terms)
+        one_token = is_one_token(like)
+        backends = [backend_of(base, one_token) for base in bases]
+        group = cls([weight.format for weight in weights], backends, terms, one_token)
         return group, [_joint_bias(bases, like, dtype), *factors, *stored]
 
     @property

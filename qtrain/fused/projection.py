@@ -103,4 +103,4 @@ class _Projection(torch.autograd.Function):
 
 
 def _fits_in_swiglu(group: Group) -> bool:
-    return not group.has_dropout and group.rank <= HIGHEST_RANK
+    return not (group.has_dropout or group.one_token) and group.rank <= HIGHEST_RANK

@@ -1,7 +1,9 @@
 """Records a forward and backward pass as a CUDA graph, and replays it: a short pass otherwise waits on Python."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -124,7 +126,8 @@ def run_and_record(work: Callable[[], Tensor], device: torch.device) -> tuple[Te
     with torch.cuda.stream(stream):
         first = work()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # NCCL's watchdog may poll
+    # NCCL's watchdog may poll from its own thread.
+    with _no_collection(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         result = work()
 
     def replay() -> Tensor:
@@ -132,6 +135,18 @@ def run_and_record(work: Callable[[], Tensor], device: torch.device) -> tuple[Te
         return result.clone()
 
     return first, replay
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an old model's pinned memory records events, which a capture would swallow and leave invalid."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _padded(batch: dict[str, Tensor], rows: int, length: int) -> dict[str, Tensor]:

@@ -44,27 +44,41 @@ def stands_alone(form: Format, backend: str) -> bool:
     return isinstance(form, Quip) or backend not in DECODING
 
 
-def multiply(x: Tensor, weight: Weight, backend: str, addend: Tensor | None = None, backward: bool = False) -> Tensor:
-    """`x @ W.T + addend` in new memory, or `x @ W + addend` if `backward`. `addend` is a row or a matrix."""
+def multiply(
+    x: Tensor,
+    weight: Weight,
+    backend: str,
+    addend: Tensor | None = None,
+    backward: bool = False,
+    out: Tensor | None = None,
+    eight_bits: torch.dtype | None = None,
+) -> Tensor:
+    """`x @ W.T + addend`, or `x @ W + addend` if `backward`. `addend` is a row or a matrix, and may be `out`.
+
+    With `eight_bits`, a QuIP# weight is multiplied in those.
+    """
     form, tensors = weight
-    if backend == "cpu":
-        out = multiply(x.cpu(), weight, "decode", None, backward).to(x.device)
-        return out if addend is None else out.add_(addend)
     if backend == "torch":
         with references_only():
-            return multiply(x, weight, "decode", addend, backward)
+            return multiply(x, weight, "decode", addend, backward, out)
+    if backend == "cpu":
+        return _added(multiply(x.cpu(), weight, "decode", None, backward).to(x.device), addend, out)
     if backend == "fp8":
         assert isinstance(form, BlockFp8)
-        out = fp8.multiply(x, form.blocks(tensors), backward)
-        return out if addend is None else out.add_(addend)
+        return _added(fp8.multiply(x, form.blocks(tensors), backward), addend, out)
 
-    is_row = addend is None or addend.ndim == 1
-    if is_row and takes_few_rows(x, backend, backward) and (decoder := form.tile_decoder(tensors)):
-        return multiply_few_rows(x, decoder, form.out_features, addend)
-    out = x.new_empty(len(x), form.in_features if backward else form.out_features)
+    out = x.new_empty(len(x), form.in_features if backward else form.out_features) if out is None else out
     if isinstance(form, Quip):
-        multiply_chain(x, weight, backend, out, addend, None, backward)
+        multiply_chain(x, weight, backend, out, addend, eight_bits, backward)
         return out
+    if takes_few_rows(x, backend, backward) and (decoder := form.tile_decoder(tensors)):
+        return multiply_few_rows(x, decoder, form.out_features, addend, out)
     right = (decode_stacked if backward else decode_transposed)([weight], x.dtype)
     # With `out=`, autocast leaves the dtype alone.
     return torch.mm(x, right, out=out) if addend is None else torch.addmm(addend, x, right, out=out)
+
+
+def _added(product: Tensor, addend: Tensor | None, out: Tensor | None) -> Tensor:
+    if addend is not None:
+        return torch.add(product, addend, out=product if out is None else out)
+    return product if out is None else out.copy_(product)

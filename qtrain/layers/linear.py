@@ -63,9 +63,8 @@ class QuantLinear(Packed, nn.Linear):  # type: ignore[override]
             raise QtrainError(f"expected floats of shape [..., {self.in_features}], got {x.dtype} {list(x.shape)}")
         dtype = compute_dtype_of(x)
         bias = None if self.bias is None else self.bias.to(dtype)
-        backend = self._decoding_backend if x.ndim == 1 or x.shape[-2] == 1 else self._backend
         rows = x.reshape(-1, self.in_features).to(dtype)
-        out = FrozenProduct.apply(rows, bias, self._spec, backend, *self._tensors())
+        out = FrozenProduct.apply(rows, bias, self._spec, backend_of(self, is_one_token(x)), *self._tensors())
         return out.view(*x.shape[:-1], self.out_features)
 
     @property
@@ -88,6 +87,12 @@ def stored_weight(layer: nn.Linear) -> Weight:
     return Weight(Dense(layer.out_features, layer.in_features), [layer.weight])
 
 
-def backend_of(layer: nn.Module) -> Backend:
-    """For whole sequences."""
-    return layer._backend if isinstance(layer, QuantLinear) else Backend()
+def is_one_token(x: Tensor) -> bool:
+    """Of each sequence, as in generation after the prompt."""
+    return x.ndim == 1 or x.shape[-2] == 1
+
+
+def backend_of(layer: nn.Module, one_token: bool = False) -> Backend:
+    if not isinstance(layer, QuantLinear):
+        return Backend()
+    return layer._decoding_backend if one_token else layer._backend

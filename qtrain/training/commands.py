@@ -6,7 +6,7 @@ import numpy as np
 from accelerate.utils import set_seed
 
 from qtrain.checkpoints.load import default_device
-from qtrain.fused.optimize import is_optimized, optimize
+from qtrain.fused.optimize import is_optimized, learns_a_prompt, obstacle_to_fusing_model, optimize
 from qtrain.fused.phases import set_phase
 from qtrain.fused.placement import keeps_any_on_host
 from qtrain.training import inputs
@@ -46,6 +46,8 @@ def generate(settings: GenerateSettings) -> None:
     on_host = keeps_any_on_host(backend=settings.backend, prefill=settings.prefill)
     base = inputs.load_base(settings, on_host=on_host)
     model = load_adapter(base, settings.adapter) if settings.adapter else base
+    if not (learns_a_prompt(model) or obstacle_to_fusing_model(base)):
+        optimize(model)
     set_phase(model, "generate", backend=settings.backend, prefill=settings.prefill, device=default_device())
     set_seed(settings.seed)
     print(answer(model, tokenizer, prompt, settings.max_new_tokens, settings.temperature))

@@ -15,12 +15,13 @@ def blocks(kind):
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
-def test_each_block_type_gives_ggmls_values_and_keeps_the_files_size(kind, any_device):
+def test_each_block_type_gives_ggmls_values_and_stays_packed(kind, any_device):
     raw, expected = blocks(kind)
     weight = gguf_weight(kind, raw.to(any_device))
     assert torch.equal(decode_transposed([weight], torch.float32).T.cpu(), expected)
     assert torch.equal(decode_stacked([weight], torch.float32).cpu(), expected)
-    assert sum(plane.nbytes for plane in weight.tensors) == raw.nbytes
+    more_bits = {"Q3_K": 1 / 8, "Q4_K": 1 / 8, "Q5_K": 1 / 8, "IQ4_XS": 1 / 16}.get(kind, 0)
+    assert sum(plane.nbytes for plane in weight.tensors) == raw.nbytes + expected.numel() * more_bits / 8
 
 
 @pytest.mark.parametrize("kind", ["Q5_0", "Q4_K"])

@@ -182,7 +182,7 @@ def _compiling_on_any_device(initialize):
 def test_an_answer_is_replayed(family, tmp_path, device, recordings):
     (model, dense), tokenizer = with_adapters(*twins(tmp_path, family, device=device)), tiny_tokenizer()
     dense.generation_config.disable_compile, prompt = True, random_ids(1, 7)[0].tolist()
-    set_phase(qtrain.optimize(model) if family == "qwen3" else model, "generate")
+    set_phase(qtrain.optimize(model) if family != "llama" else model, "generate")
     assert answer(model, tokenizer, prompt, 12) == answer(dense, tokenizer, prompt, 12)
     assert len(recordings) == 1
 
@@ -193,7 +193,7 @@ def test_a_users_own_generate_with_padding_and_beams(beams, tmp_path, device, re
     inputs = {"input_ids": random_ids(2, 6), "attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1], [1] * 6])}
     options = {"max_new_tokens": 8, "min_new_tokens": 8, "num_beams": beams, "pad_token_id": 0}
     expected, inputs = dense.generate(**inputs, **options), {name: x.to(device) for name, x in inputs.items()}
-    text = set_phase(model, "generate").generate(**inputs, **options, cache_implementation="static")
+    text = set_phase(qtrain.optimize(model), "generate").generate(**inputs, **options, cache_implementation="static")
     assert torch.equal(text.cpu(), expected) and (recordings or beams > 1)
 
 

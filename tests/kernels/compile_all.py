@@ -140,7 +140,8 @@ def call_every_format():
         block_fp8.tile_decoder(block_fp8.Fp8Blocks(octets, reals, 128, 128)),
     ]
     for layout, _ in map(BLOCK_TYPES.get, ["Q5_K", "IQ4_NL"]):  # between them, every plane and both kinds of value
-        decoders.append(gguf.tile_decoder(gguf.Planes(layout, dict.fromkeys(layout.planes, words))))
+        planes = {"low": words, "high": words, "d": reals.half(), "m": reals.half(), "scales": octets, "mins": octets}
+        decoders.append(gguf.tile_decoder(gguf.Planes(layout, planes)))
     for decoder in decoders:
         few_rows.multiply_few_rows(x, decoder, 4096, x[0])
     if CAPABILITY == 90:

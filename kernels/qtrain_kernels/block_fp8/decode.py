@@ -61,7 +61,7 @@ def _decode_tile(
 
 def tile_decoder(weight: Fp8Blocks) -> TileDecoder:
     tensors = (weight.codes.view(torch.int8), weight.scales)  # signed, so that widening copies the sign upwards
-    return TileDecoder(_decode_tile, tensors, weight[2:], block_k=128, block_n=64, num_warps=4)
+    return TileDecoder(_decode_tile, tensors, weight[2:], block_k=128, block_n=128, num_warps=8)
 
 
 def decode_triton(out: Tensor, weight: Fp8Blocks) -> None:
