@@ -24,12 +24,13 @@ from typing import Any
 import numpy as np
 import torch
 from random_models import BASES, SHAPES, VOCABULARY, random_model
-from torch import nn
+from torch import Tensor, nn
 from transformers import LlamaConfig
 
 import qtrain
 from qtrain.distributed.replicas import Replicas
 from qtrain.fused.optimize import language_model_of
+from qtrain.fused.placement import hosted_tensors
 from qtrain.training.adapters import add_adapters
 from qtrain.training.data.batches import Batching, Step
 from qtrain.training.data.encoding import Example
@@ -93,6 +94,18 @@ def measure(update: Callable[[Step], Update], batch: int, length: int) -> dict[s
     }
 
 
+def link_figures(hosted: list[Tensor], tokens: int) -> dict[str, float]:
+    """A step sends the weights twice, once for each pass."""
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for tensor in hosted:
+        tensor.to("cuda", non_blocking=True)
+    torch.cuda.synchronize()
+    seconds, size = time.perf_counter() - started, sum(tensor.nbytes for tensor in hosted)
+    rates = {"link_gb_per_s": round(size / seconds / 1e9, 1), "link_allows_tokens_per_s": round(tokens / seconds / 2)}
+    return {"on_host_gib": round(size / 2**30, 2), **rates}
+
+
 def print_profile(update: Callable[[Step], Update], step: Step) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         update(step)
@@ -115,6 +128,8 @@ def run_workload(
         result = measure(update, batch, length)
     except torch.OutOfMemoryError:
         result = {"error": "out of memory"}
+    if hosted := hosted_tensors(adapted):
+        result |= link_figures(hosted, batch * length)
     print(json.dumps({"peer": name, "backend": arguments.backend, "workload": workload, **result}), flush=True)
     if arguments.profile and "error" not in result:
         print_profile(update, random_step(batch, length))

@@ -52,9 +52,10 @@ def _k_quant(dense: Tensor, kind: str) -> Weight:
     (N, K), layout = dense.shape, BLOCK_TYPES[kind][0]
     largest = 2 ** (layout.low_bits + layout.high_bits) - 1
     codes = (dense.T * (largest / 5 / SPREAD) + (layout.zero or largest / 2)).round_().clamp_(0, largest).byte()
-    scales = torch.randint(36, 45, (K // layout.group_size, N), dtype=torch.int8, device="cuda")
+    scales = torch.randint(36, 45, (K // layout.group_size, N), dtype=layout.scale_dtype, device="cuda")
+    scales |= scales << layout.min_bits  # each min is its scale
     d = torch.full((K // layout.block_size, N), 5 * SPREAD / largest / 40, dtype=torch.float16, device="cuda")
-    fields = {"low": codes & 15, "high": codes >> 4, "d": d, "m": -largest / 2 * d, "scales": scales, "mins": scales}
+    fields = {"low": codes & 15, "high": codes >> 4, "d": d, "m": -largest / 2 * d, "scales": scales}
     return Weight(Gguf(N, K, kind), planes_of(layout, fields))
 
 

@@ -97,6 +97,8 @@ def test_gradients_back_ends_casts_and_saving(name, device, tmp_path):
 
     # B14: no cast changes a stored byte.
     assert cosine(loss_and_gradients(qtrain.optimize(again.half().bfloat16()), input_ids=ids), expected) > 0.99
+    adapted = peft.get_peft_model(load(name).bfloat16(), peft.LoraConfig(target_modules="all-linear"))
+    assert adapted.dtype == torch.bfloat16  # though the adapters are float32
     assert packed_tensors(again).keys() == stored.keys()
     assert all(torch.equal(tensor.cpu(), stored[key]) for key, tensor in packed_tensors(again).items())
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 from bandwidth import packed_weight
-from quip import random_codes
 from timing import HIDDEN, INTERMEDIATE, TOKENS, Case, checked_tensors, normal, print_rates, seconds_per_call
 from torch import Tensor
 
@@ -41,7 +40,13 @@ def random_fields(bits: int, shared: int = 1) -> Tensor:
 
 def random_nf4() -> nf4.TableCodes:
     nested = nf4.Nested(uniform(256), uniform(N * K // 16384), uniform(1), 16384)
-    return nf4.TableCodes(pack(random_fields(4), 4), uniform(16) - 0.5, random_fields(8, 64).byte(), 64, nested)
+    return nf4.TableCodes(
+        pack(random_fields(4), 4),
+        tuple(value / 127 for value in gguf.IQ4_VALUES),
+        random_fields(8, 64).byte(),
+        64,
+        nested,
+    )
 
 
 def random_fp8(outputs: int = N, inputs: int = K) -> block_fp8.Fp8Blocks:
@@ -50,10 +55,17 @@ def random_fp8(outputs: int = N, inputs: int = K) -> block_fp8.Fp8Blocks:
 
 
 def random_gguf(layout: gguf.Layout) -> gguf.Planes:
-    planes = {name: pack(random_fields(bits), bits) for name, bits in zip(("low", "high"), layout[2:4], strict=True) if bits}
+    planes = {
+        name: pack(random_fields(bits), bits) for name, bits in zip(("low", "high"), layout[2:4], strict=True) if bits
+    }
     planes |= {name: normal(K // layout.block_size, N).half() for name in ("d", "m")}
-    planes |= {name: random_fields(6, layout.group_size).to(torch.int8) for name in ("scales", "mins")}
+    planes |= {"scales": random_fields(8, layout.group_size).mul_(257).to(layout.scale_dtype)}
     return gguf.Planes(layout, {name: planes[name] for name in layout.planes})
+
+
+def random_codes(bits: int) -> codebook.Codes:
+    main, residual = torch.randint(2**16, (2, N, K // 8), device="cuda")
+    return codebook.Codes(main.short(), {2: None, 3: residual.byte(), 4: residual.short()}[bits], 0.3)
 
 
 FORMATS = {

@@ -14,15 +14,32 @@ from torch import Tensor
 from qtrain_kernels.runtime import Index, Pointer, ceil_div, jit, launch, tl
 
 
+class FewRowsTiling(NamedTuple):
+    block_k: int
+    run: int  # the neighbouring inputs that one thread decodes
+    stages: int
+    registers: int | None = None
+
+
+# The best of a sweep on an H100. With 72 registers, seven programs share a processor.
+IN_REGISTERS = FewRowsTiling(128, 32, 3, 72)
+THROUGH_MEMORY = FewRowsTiling(64, 2, 1)  # for other cards, and where each input has a scale of its own
+
+
+def tiling_for_groups(group_size: int) -> FewRowsTiling:
+    return IN_REGISTERS if group_size in (16, 32, 64) or group_size % 128 == 0 else THROUGH_MEMORY
+
+
 class TileDecoder(NamedTuple):
-    """A format's `@jit` function, its arguments, and the launch shape that suits it."""
+    """A format's `@jit` function, its arguments, and the launch shapes that suit it."""
 
     function: Any
     tensors: tuple[Tensor, ...]
-    options: tuple[float, ...]
+    options: tuple[float | str, ...]
     block_k: int
     block_n: int
     num_warps: int
+    few_rows: FewRowsTiling = IN_REGISTERS
 
 
 @jit

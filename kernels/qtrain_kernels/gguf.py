@@ -1,10 +1,9 @@
 """GGUF's block types in one form. A file's blocks are unaligned and each type scatters its bits in its own way, so a
 weight holds its fields apart, as contiguous planes with a column for each output:
 
-    low, high   int32 [K * bits / 32, N]       a code's lower and upper bits (see `bit_packing`)
+    low, high   int32 [K * bits / 32, N]            a code's lower and upper bits (see `bit_packing`)
     d, m        float16 [K / block_size, N]
-    scales      int8 [K / group_size, N]
-    mins        int8 [K / group_size, N]       or with `mins_in_scales`, the high nibble of `scales`
+    scales      int8 or int16 [K / group_size, N]   a scale; or a min above a scale, of `min_bits` each
 
     W[n, k] = d * scale * value + m * min,    value = code - zero,  or  IQ4_VALUES[code]
 
@@ -13,7 +12,6 @@ A type may lack any plane but `low` and `d`. Then `high` and `m` count as 0, and
 
 from __future__ import annotations
 
-import functools
 import itertools
 from typing import NamedTuple
 
@@ -23,10 +21,11 @@ from torch import Tensor
 from qtrain_kernels.bit_packing import unpack
 from qtrain_kernels.decode import TileDecoder, decode_tiles
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
-from qtrain_kernels.tiles import UNIT, groups_of_tile, load_codes, look_up_codes, spread
+from qtrain_kernels.tables import as_assembly, as_tensor, look_up_codes
+from qtrain_kernels.tiles import UNIT, groups_of_tile, load_codes, spread
 
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_PLANES = ("low", "high", "d", "m", "scales", "mins")
+_PLANES = ("low", "high", "d", "m", "scales")
 
 
 class Layout(NamedTuple):
@@ -36,26 +35,22 @@ class Layout(NamedTuple):
     high_bits: int = 0
     zero: int = 0
     has_mins: bool = False
-    mins_in_scales: bool = False
+    min_bits: int = 0
     uses_table: bool = False
 
     @property
     def planes(self) -> tuple[str, ...]:
-        has_groups = self.group_size < self.block_size
-        has_own_mins = has_groups and self.has_mins and not self.mins_in_scales
-        is_held = (True, self.high_bits, True, self.has_mins, has_groups, has_own_mins)
+        is_held = (True, self.high_bits, True, self.has_mins, self.group_size < self.block_size)
         return tuple(itertools.compress(_PLANES, is_held))
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return torch.int16 if self.min_bits > 4 else torch.int8
 
 
 class Planes(NamedTuple):
     layout: Layout
     tensors: dict[str, Tensor]
-
-
-@functools.cache
-@torch.inference_mode(False)  # it outlives the call
-def _table(device: torch.device) -> Tensor:
-    return torch.tensor(IQ4_VALUES, dtype=torch.float32, device=device)
 
 
 def decode_reference(out: Tensor, weight: Planes) -> None:
@@ -64,15 +59,19 @@ def decode_reference(out: Tensor, weight: Planes) -> None:
     codes = unpack(planes["low"], layout.low_bits, K)
     if layout.high_bits:
         codes.add_(unpack(planes["high"], layout.high_bits, K), alpha=2**layout.low_bits)
-    values = _table(out.device).index_select(0, codes.flatten()) if layout.uses_table else codes.sub_(layout.zero).float()
+    values = (
+        as_tensor(IQ4_VALUES, out.device).index_select(0, codes.flatten())
+        if layout.uses_table
+        else codes.sub_(layout.zero).float()
+    )
 
     def of_each_group(per_block: Tensor, per_group: Tensor | None) -> Tensor:
         factors = per_block.float().repeat_interleave(layout.block_size // layout.group_size, dim=0)
         return (factors if per_group is None else factors * per_group)[:, None]
 
-    scales, mins = planes.get("scales"), planes.get("mins")
-    if layout.mins_in_scales:
-        scales, mins = planes["scales"] & 15, planes["scales"] >> 4 & 15
+    scales, mins = planes.get("scales"), None
+    if bits := layout.min_bits:
+        scales, mins = (planes["scales"] >> shift & (1 << bits) - 1 for shift in (0, bits))
     values = values.view(-1, layout.group_size, N).mul_(of_each_group(planes["d"], scales))
     if layout.has_mins:
         values.add_(of_each_group(planes["m"], mins))
@@ -96,9 +95,10 @@ def _decode_tile(
     HIGH_BITS: tl.constexpr = OPTIONS[3]
     ZERO: tl.constexpr = OPTIONS[4]
     HAS_MINS: tl.constexpr = OPTIONS[5]
-    MINS_IN_SCALES: tl.constexpr = OPTIONS[6]
+    MIN_BITS: tl.constexpr = OPTIONS[6]
     USES_TABLE: tl.constexpr = OPTIONS[7]
-    low_ptr, high_ptr, d_ptr, m_ptr, scales_ptr, mins_ptr, table_ptr = tensors
+    ASSEMBLY: tl.constexpr = OPTIONS[8]
+    low_ptr, high_ptr, d_ptr, m_ptr, scales_ptr, table_ptr = tensors
     n = first_n + tl.arange(0, BLOCK_N)[None, :]
     group = groups_of_tile(first_k, K, GROUP_SIZE, BLOCK_K).to(tl.int64) * N + n
     block = groups_of_tile(first_k, K, BLOCK_SIZE, BLOCK_K).to(tl.int64) * N + n  # as `group`, or one for the tile
@@ -106,9 +106,9 @@ def _decode_tile(
     step = tl.load(d_ptr + block, mask=n < N, other=0.0).to(tl.float32)
     if GROUP_SIZE < BLOCK_SIZE:
         scale = tl.load(scales_ptr + group, mask=n < N, other=0).to(tl.int32)
-        step *= scale & 15 if MINS_IN_SCALES else scale
+        step *= scale & (1 << MIN_BITS) - 1 if MIN_BITS else scale
     if USES_TABLE:
-        values = look_up_codes(table_ptr, low_ptr, first_k, n, K, N, BLOCK_K) * spread(step, BLOCK_K)
+        values = look_up_codes(table_ptr, ASSEMBLY, low_ptr, first_k, n, K, N, BLOCK_K) * spread(step, BLOCK_K)
     else:
         codes = load_codes(low_ptr, first_k, n, K, N, LOW_BITS, BLOCK_K) - ZERO * UNIT
         if HIGH_BITS:
@@ -117,18 +117,17 @@ def _decode_tile(
 
     if HAS_MINS:
         least = tl.load(m_ptr + block, mask=n < N, other=0.0).to(tl.float32)
-        if MINS_IN_SCALES:
-            least *= scale >> 4 & 15
-        elif GROUP_SIZE < BLOCK_SIZE:
-            least *= tl.load(mins_ptr + group, mask=n < N, other=0).to(tl.int32)
+        if MIN_BITS:
+            least *= scale >> MIN_BITS & (1 << MIN_BITS) - 1
         values += spread(least, BLOCK_K)
     return values
 
 
 def tile_decoder(weight: Planes) -> TileDecoder:
     low = weight.tensors["low"]  # also stands in for the planes that are never read
-    tensors = (*(weight.tensors.get(name, low) for name in _PLANES), _table(low.device))
-    return TileDecoder(_decode_tile, tensors, tuple(weight.layout), block_k=64, block_n=64, num_warps=4)
+    tensors = (*(weight.tensors.get(name, low) for name in _PLANES), as_tensor(IQ4_VALUES, low.device))
+    options = (*weight.layout, as_assembly(IQ4_VALUES))
+    return TileDecoder(_decode_tile, tensors, options, block_k=64, block_n=64, num_warps=4)
 
 
 def decode_triton(out: Tensor, weight: Planes) -> None:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.bit_packing import unpack
-from qtrain_kernels.decode import TileDecoder, decode_tiles
+from qtrain_kernels.decode import THROUGH_MEMORY, TileDecoder, decode_tiles, tiling_for_groups
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
 from qtrain_kernels.tiles import UNIT, groups_of_tile, load_codes, spread
 
@@ -79,8 +79,8 @@ def tile_decoder(weight: GroupedCodes) -> TileDecoder:
     # Of 18 shapes tried on an H100, this was within 1% of the best both with and without act-order.
     shape = {"block_k": 32, "block_n": 128, "num_warps": 4}
     if weight.groups is None:
-        return TileDecoder(_decode_tile, tensors, options, **shape)
-    return TileDecoder(_decode_tile, (*tensors, weight.groups), (weight.bits, 0), **shape)
+        return TileDecoder(_decode_tile, tensors, options, **shape, few_rows=tiling_for_groups(weight.group_size))
+    return TileDecoder(_decode_tile, (*tensors, weight.groups), (weight.bits, 0), **shape, few_rows=THROUGH_MEMORY)
 
 
 def decode_triton(out: Tensor, weight: GroupedCodes) -> None:

@@ -1,7 +1,7 @@
 """4-bit codes into a table, with a scale for each group of inputs: bitsandbytes' NF4 and FP4.
 
     words    int32 [ceil(K / 8), N]        the codes, packed along the inputs (see `bit_packing`)
-    table    float32 [16]
+    table    16 numbers
     scales   float32 [K / group_size, N]   or uint8, if the scales are themselves quantized
 
     W[n, k] = table[code[k, n]] * scale,   s = scales[k // group_size, n]
@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.bit_packing import unpack
-from qtrain_kernels.decode import TileDecoder, decode_tiles
+from qtrain_kernels.decode import TileDecoder, decode_tiles, tiling_for_groups
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
-from qtrain_kernels.tiles import groups_of_tile, look_up_codes, spread
+from qtrain_kernels.tables import Table, as_assembly, as_tensor, look_up_codes
+from qtrain_kernels.tiles import groups_of_tile, spread
 
 
 class Nested(NamedTuple):
@@ -32,10 +33,14 @@ class Nested(NamedTuple):
 
 class TableCodes(NamedTuple):
     words: Tensor
-    table: Tensor
+    values: Table
     scales: Tensor
     group_size: int
     nested: Nested | None
+
+    @property
+    def table(self) -> Tensor:
+        return as_tensor(self.values, self.words.device)
 
 
 def group_scales(weight: TableCodes) -> Tensor:
@@ -66,6 +71,7 @@ def _decode_tile(
 ) -> Block:
     GROUP_SIZE: tl.constexpr = OPTIONS[0]
     SPAN: tl.constexpr = OPTIONS[1]  # 0: the scales are float32
+    ASSEMBLY: tl.constexpr = OPTIONS[2]
     n = first_n + tl.arange(0, BLOCK_N)[None, :]
     group = groups_of_tile(first_k, K, GROUP_SIZE, BLOCK_K)
 
@@ -73,14 +79,16 @@ def _decode_tile(
     if SPAN:
         run = (n.to(tl.int64) * K + group * GROUP_SIZE) // SPAN
         scale = tl.load(tensors[3] + scale.to(tl.int32)) * tl.load(tensors[4] + run, mask=n < N, other=0.0)
-        scale += tl.load(tensors[5])
-    return look_up_codes(tensors[1], tensors[0], first_k, n, K, N, BLOCK_K) * spread(scale, BLOCK_K)
+        scale += tl.load(tensors[5] + 0 * n, mask=n < N, other=0.0)  # not as a scalar: see `tiles`
+    return look_up_codes(tensors[1], ASSEMBLY, tensors[0], first_k, n, K, N, BLOCK_K) * spread(scale, BLOCK_K)
 
 
 def tile_decoder(weight: TableCodes) -> TileDecoder:
     nested, span = (weight.nested[:3], weight.nested.span) if weight.nested else ((), 0)
     tensors = (weight.words, weight.table, weight.scales, *nested)
-    return TileDecoder(_decode_tile, tensors, (weight.group_size, span), block_k=64, block_n=64, num_warps=4)
+    options = (weight.group_size, span, as_assembly(weight.values))
+    few_rows = tiling_for_groups(weight.group_size)
+    return TileDecoder(_decode_tile, tensors, options, block_k=64, block_n=64, num_warps=4, few_rows=few_rows)
 
 
 def decode_triton(out: Tensor, weight: TableCodes) -> None:

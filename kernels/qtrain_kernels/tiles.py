@@ -1,9 +1,13 @@
-"""What the tile decoders share: reading fields that are packed along the inputs (see `bit_packing`), and giving each
-input its group's value. `n` is a row of output indices, and every result has a column for each."""
+"""What the tile decoders share: reading codes that are packed along the inputs (see `bit_packing`), and giving each
+input its group's value. `n` is a row of output indices, and every result has a column for each.
+
+The few-row product is fast only if the compiler decodes in the tensor cores' own registers. It does where every value
+comes from a load or a constant, through elementwise steps and views: an `arange` or a scalar may only form addresses.
+"""
 
 from __future__ import annotations
 
-from qtrain_kernels.runtime import IS_INTERPRETED, Block, Index, Pointer, constant, jit, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, constant, jit, tl
 
 UNIT = constant(2.0**-23)
 
@@ -20,10 +24,7 @@ def _joined(source: Block, READ: tl.constexpr, FIRST: tl.constexpr, STEP: tl.con
 
 @jit
 def expand(source: Block, READ: tl.constexpr, COUNT: tl.constexpr) -> Block:
-    """Turn each row of `source`, one tensor or several, into `COUNT`: the i-th is `READ(source, i, COUNT)`.
-
-    They are joined two by two. With an `arange` for i, the compiler would not decode in the tensor cores' registers.
-    """
+    """Turn each row of `source`, one tensor or several, into `COUNT`: the i-th is `READ(source, i, COUNT)`."""
     values = _joined(source, READ, 0, 1, COUNT)
     ROWS: tl.constexpr = values.shape[0]
     OUTPUTS: tl.constexpr = values.shape[1]
@@ -51,12 +52,7 @@ def _real_code(words: Block, INDEX: tl.constexpr, COUNT: tl.constexpr) -> Block:
 
 
 @jit
-def _nibble_and_above(words: Block, INDEX: tl.constexpr, COUNT: tl.constexpr) -> Block:
-    return words[0] >> 4 * INDEX
-
-
-@jit
-def _load_runs(
+def load_runs(
     words_ptr: Pointer, first_k: Index, n: Block, K: Index, N: Index, BITS: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> Block:
     """A run is the fewest words that end with a code. Return a tensor for each of a run's words."""
@@ -75,34 +71,8 @@ def load_codes(
     words_ptr: Pointer, first_k: Index, n: Block, K: Index, N: Index, BITS: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> Block:
     """The tile's codes times `UNIT`, in float32."""
-    words = _load_runs(words_ptr, first_k, n, K, N, BITS, BLOCK_K)
+    words = load_runs(words_ptr, first_k, n, K, N, BITS, BLOCK_K)
     return expand(words, _real_code, 32 * len(words) // BITS)
-
-
-@jit
-def look_up_codes(
-    table_ptr: Pointer, words_ptr: Pointer, first_k: Index, n: Block, K: Index, N: Index, BLOCK_K: tl.constexpr
-) -> Block:
-    """The values of the tile's 4-bit codes, from a float32 table."""
-    codes = expand(_load_runs(words_ptr, first_k, n, K, N, 4, BLOCK_K), _nibble_and_above, 8)
-    if IS_INTERPRETED:
-        values = tl.load(table_ptr + (codes & 15))
-    else:
-        # Each thread of a warp holds one entry. A `tl.load` would send the tile through shared memory and back.
-        values = tl.inline_asm_elementwise(
-            """{
-            .reg .u32 lane; .reg .u64 address; .reg .b32 entry;
-            mov.u32 lane, %laneid; and.b32 lane, lane, 15; mad.wide.u32 address, lane, 4, $1;
-            ld.global.nc.b32 entry, [address];
-            shfl.sync.idx.b32 $0, entry, $2, 31, 0xffffffff;
-            }""",
-            "=r,l,r",
-            [table_ptr.to(tl.int64), codes],
-            tl.float32,
-            is_pure=True,
-            pack=1,
-        )
-    return values
 
 
 @jit

@@ -106,7 +106,7 @@ def _bitsandbytes_tensors(form: Nf4, weight: Weight, dtype: str) -> dict[str, Te
     return {
         "weight": nibble_pairs(weight),
         "weight.absmax": stored.scales.T.flatten()[:: form.block_size // stored.group_size],
-        "weight.quant_map": stored.table,
+        "weight.quant_map": stored.table.clone(),
         "weight.nested_absmax": stored.nested.scales,
         "weight.nested_quant_map": stored.nested.table,
         f"weight.quant_state.bitsandbytes__{form.kind}": torch.tensor(list(json.dumps(state).encode())).byte(),

@@ -46,6 +46,7 @@ class Format(ABC):
 @functools.cache
 def format_from_spec(spec: str) -> Format:
     name, fields = json.loads(spec)
+    fields = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
     return {kind.__name__: kind for kind in Format.__subclasses__()}[name](**fields)
 
 

@@ -1,7 +1,7 @@
 """GGUF's twelve block types, read into the planes that `qtrain_kernels.gguf` describes.
 
-They take the file's size, but that a 6-bit scale takes a byte, since kernels that unpack those are far slower. That is
-an eighth of a bit more for each weight. Float16s are held as their bytes, so that no cast rounds them.
+They take the file's size, but that 6-bit scales are padded to whole bytes, since kernels that unpack them are far
+slower. That is an eighth of a bit more for each weight. All are held as integers that collectives can send.
 """
 
 import dataclasses
@@ -26,10 +26,10 @@ BLOCK_TYPES = {
     "Q5_1": (Layout(32, 32, 4, 1, has_mins=True), {"d": 2, "m": 2, "high": 4, "low": 16}),
     "Q8_0": (Layout(32, 32, 8, zero=128), {"d": 2, "low": 32}),
     "IQ4_NL": (Layout(32, 32, 4, uses_table=True), {"d": 2, "low": 16}),
-    "Q2_K": (Layout(256, 16, 2, has_mins=True, mins_in_scales=True), {"scales": 16, "low": 64, "d": 2, "m": 2}),
+    "Q2_K": (Layout(256, 16, 2, has_mins=True, min_bits=4), {"scales": 16, "low": 64, "d": 2, "m": 2}),
     "Q3_K": (Layout(256, 16, 2, 1, zero=4), {"high": 32, "low": 64, "scales": 12, "d": 2}),
-    "Q4_K": (Layout(256, 32, 4, has_mins=True), {"d": 2, "m": 2, "scales": 12, "low": 128}),
-    "Q5_K": (Layout(256, 32, 4, 1, has_mins=True), {"d": 2, "m": 2, "scales": 12, "high": 32, "low": 128}),
+    "Q4_K": (Layout(256, 32, 4, has_mins=True, min_bits=6), {"d": 2, "m": 2, "scales": 12, "low": 128}),
+    "Q5_K": (Layout(256, 32, 4, 1, has_mins=True, min_bits=6), {"d": 2, "m": 2, "scales": 12, "high": 32, "low": 128}),
     "Q6_K": (Layout(256, 16, 4, 2, zero=32), {"low": 128, "high": 64, "scales": 16, "d": 2}),
     "IQ4_XS": (Layout(256, 32, 4, uses_table=True), {"d": 2, "scales": 6, "low": 128}),
 }
@@ -56,15 +56,14 @@ class Gguf(Format):
 
     def rows(self, tensors: Sequence[Tensor], outputs: Tensor) -> Weight:
         """The weight of those outputs alone."""
-        picked = [
-            plane.unflatten(1, (self.out_features, -1)).index_select(1, outputs).flatten(1) for plane in tensors
-        ]
+        picked = [plane.unflatten(1, (self.out_features, -1)).index_select(1, outputs).flatten(1) for plane in tensors]
         return Weight(dataclasses.replace(self, out_features=len(outputs)), picked)
 
     def _planes(self, tensors: Sequence[Tensor]) -> gguf.Planes:
-        named = zip(self.tensor_names, tensors, strict=True)
-        planes = {name: plane.view(torch.float16) if name in ("d", "m") else plane for name, plane in named}
-        return gguf.Planes(BLOCK_TYPES[self.kind][0], planes)
+        layout = BLOCK_TYPES[self.kind][0]
+        dtypes = {"d": torch.float16, "m": torch.float16, "scales": layout.scale_dtype}
+        named = zip(layout.planes, tensors, strict=True)
+        return gguf.Planes(layout, {name: plane.view(dtypes.get(name, torch.int32)) for name, plane in named})
 
 
 def gguf_weight(kind: str, rows: Tensor) -> Weight:
@@ -108,21 +107,21 @@ def _read_fields(kind: str, blocks: Tensor) -> dict[str, Tensor]:
     fields["low"] = parts["low"] ^ 0x80 if kind == "Q8_0" else _interleaved(parts["low"], layout.low_bits, run)
     if "high" in parts:
         fields["high"] = _interleaved(parts["high"], layout.high_bits, 32 if kind.endswith("_K") else 1)
-    return fields | (_read_scales(kind, parts["scales"]) if "scales" in parts else {})
+    return fields | ({"scales": _read_scales(kind, parts["scales"])} if "scales" in parts else {})
 
 
-def _read_scales(kind: str, stored: Tensor) -> dict[str, Tensor]:
-    """As bytes, in which a negative number wraps round."""
+def _read_scales(kind: str, stored: Tensor) -> Tensor:
+    """In bytes, a negative number wraps round to its two's complement."""
     if kind in ("Q2_K", "Q6_K"):
-        return {"scales": stored}
+        return stored
     if kind == "Q3_K":
-        return {"scales": (_interleaved(stored[:, :8], 4, 8) | _interleaved(stored[:, 8:], 2, 4) << 4) - 32}
+        return (_interleaved(stored[:, :8], 4, 8) | _interleaved(stored[:, 8:], 2, 4) << 4) - 32
     if kind == "IQ4_XS":
-        return {"scales": (_interleaved(stored[:, 2:], 4, 1) | _interleaved(stored[:, :2], 2, 1) << 4) - 32}
-    # The first four of each are whole. The others have a nibble in the last bytes, and their top bits above the first.
-    scales, mins, nibbles = stored.split(4, dim=1)
-    pairs = {"scales": (scales, nibbles & 15), "mins": (mins, nibbles >> 4)}
-    return {name: torch.cat([first & 63, low | first >> 6 << 4], dim=1) for name, (first, low) in pairs.items()}
+        return (_interleaved(stored[:, 2:], 4, 1) | _interleaved(stored[:, :2], 2, 1) << 4) - 32
+    # The first four scales and mins are whole. The others have a nibble in the last bytes, and two bits above those.
+    firsts, nibbles = stored[:, :8].unflatten(1, (2, 4)), _interleaved(stored[:, 8:], 4, 4).unflatten(1, (2, 4))
+    scales, mins = torch.cat([firsts & 63, nibbles | firsts >> 6 << 4], dim=2).short().unbind(1)
+    return scales | mins << 6
 
 
 def _interleaved(stored: Tensor, bits: int, run: int) -> Tensor:

@@ -6,7 +6,7 @@ from one row into the next. Here codes and scales lie as GPTQ's do. Real numbers
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +36,7 @@ class Nf4(Format):
     kind: str  # "nf4" or "fp4"
     block_size: int
     nested_span: int  # the weights whose scales share a scale; 0 without double quantization
+    table: tuple[float, ...] = field(repr=False)
 
     @property
     def name(self) -> str:
@@ -44,7 +45,7 @@ class Nf4(Format):
     @property
     def tensor_names(self) -> tuple[str, ...]:
         nested = ("nested_table", "nested_scales", "nested_offset") if self.nested_span else ()
-        return "qweight", "table", "scale_bits", *nested
+        return "qweight", "scale_bits", *nested
 
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         nf4.decode(out, self.codes(tensors))
@@ -53,9 +54,9 @@ class Nf4(Format):
         return nf4.tile_decoder(self.codes(tensors))
 
     def codes(self, tensors: Sequence[Tensor]) -> nf4.TableCodes:
-        table, scales, *rest = (part if part.dtype == torch.uint8 else part.view(torch.float32) for part in tensors[1:])
+        scales, *rest = (part if part.dtype == torch.uint8 else part.view(torch.float32) for part in tensors[1:])
         nested = Nested(rest[0], rest[1], rest[2], self.nested_span) if rest else None
-        return nf4.TableCodes(tensors[0], table, scales, math.gcd(self.in_features, self.block_size), nested)
+        return nf4.TableCodes(tensors[0], self.table, scales, math.gcd(self.in_features, self.block_size), nested)
 
 
 def nf4_weight(
@@ -67,9 +68,9 @@ def nf4_weight(
     """
     (N, K), group_size = codes.shape, math.gcd(codes.shape[1], block_size)
     scales = absmax.repeat_interleave(block_size // group_size)[: N * K // group_size].view(N, -1).T
-    rest = [part.contiguous() for part in (table, scales, *(nested[:3] if nested else ()))]
+    rest = [part.contiguous() for part in (scales, *(nested[:3] if nested else ()))]
     tensors = [pack(codes.T, 4), *(part if part.dtype == torch.uint8 else part.view(torch.int32) for part in rest)]
-    return Weight(Nf4(N, K, kind, block_size, nested.span if nested else 0), tensors)
+    return Weight(Nf4(N, K, kind, block_size, nested.span if nested else 0, tuple(table.tolist())), tensors)
 
 
 def round_to_nf4(dense: Tensor) -> Weight:

@@ -12,7 +12,7 @@ from qtrain.fused.members import has_hooks
 
 
 def attend_to_cache(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Tensor] | None:
-    """Given the stock backbone's call of a layer. None unless it is such a step, and needs nothing of the stock layer."""
+    """Given the stock backbone's call of a layer. None unless it is such a step, and nothing more is asked."""
     cache, block = kwargs.get("cache", kwargs.get("past_key_values")), layer.self_attn  # its name differs by release
     if cache is None or len(args) != 1 or args[0].shape[1] != 1 or layer.training or torch.is_grad_enabled():
         return None
@@ -22,7 +22,9 @@ def attend_to_cache(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return partial(_attend, cache, block.layer_idx, kwargs.get("attention_mask"))
 
 
-def _attend(cache: Any, index: int, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor, scale: float, **_: Any) -> Tensor:
+def _attend(
+    cache: Any, index: int, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor, scale: float, **_: Any
+) -> Tensor:
     """The mask holds any window. The queries that share a head of keys pass for its tokens, so no key is repeated."""
     keys, values = cache.update(k.transpose(1, 2), v.transpose(1, 2), index)
     grouped = q.view(len(q), k.shape[2], -1, q.shape[3])

@@ -49,6 +49,12 @@ def mlp(layer: Any, hidden: Tensor, branch: Tensor | None = None, backward_only:
     return hidden, out
 
 
+def window_of(layer: Any) -> int | None:
+    """Qwen sets a sliding window layer by layer, Mistral for the whole model."""
+    block = layer.self_attn
+    return getattr(block.config if block.config.model_type == "mistral" else block, "sliding_window", None)
+
+
 def _attention(
     layer: Any, attend: Attend, cos: Tensor, sin: Tensor, hidden: Tensor, memo: AttentionMemo | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -64,9 +70,7 @@ def _attention(
     q, k, v = SplitAndRotate.apply(qkv, heads, cos, sin)
     del qkv
 
-    # Qwen sets a window layer by layer, Mistral for the whole model.
-    window = config.sliding_window if config.model_type == "mistral" else getattr(block, "sliding_window", None)
-    out = attend(q, k, v, scale=block.scaling, window=window, memo=memo)
+    out = attend(q, k, v, scale=block.scaling, window=window_of(layer), memo=memo)
     return hidden, _project(layer, {"o": [block.o_proj]}, out.flatten(2))[0]
 
 

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from qtrain.distributed.units import held_bytes
 from qtrain.fused.attention_memo import LEAST_SPAN
+from qtrain.fused.decoder_layer import window_of
 from qtrain.fused.host_embedding import can_move_embedding
 from qtrain.fused.loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from qtrain.fused.members import base_of, multiplies_alone
@@ -29,7 +30,7 @@ class Footprint:
     hidden: int
     attention_saved: int
     attention_scratch: int
-    attention_result: int  # 0 where documents are too short for saving it to pay
+    attention_result: int  # 0 where documents or windows are too short for saving it to pay
     mlp_saved: int
     mlp_scratch: int
     weight_scratch: int
@@ -55,6 +56,7 @@ class Footprint:
             mlp_scratch += hidden + decoded_together * inner  # one matrix's rows, between their two transforms
         elif norms_write_codes:
             mlp_saved += inner // 2  # the activation's codes
+        span = min(longest, max(window_of(each) or longest for each in model.model.layers))
         factor = 1 if is_all_fused else _PLAIN_PATH_FACTOR
 
         logits = min(tokens, GPU_CHUNK_TOKENS if model.device.type == "cuda" else CPU_CHUNK_TOKENS) * config.vocab_size
@@ -69,7 +71,7 @@ class Footprint:
             hidden=hidden,
             attention_saved=factor * attention_saved,
             attention_scratch=6 * q + 2 * kv,
-            attention_result=(q + 4 * config.num_attention_heads) * (longest >= LEAST_SPAN),
+            attention_result=(q + 4 * config.num_attention_heads) * (span >= LEAST_SPAN),
             mlp_saved=factor * mlp_saved,
             mlp_scratch=factor * mlp_scratch,
             weight_scratch=decoded_together * config.hidden_size * inner,

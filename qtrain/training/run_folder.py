@@ -25,7 +25,7 @@ _CHECKPOINTS_KEPT = 2
 
 # A resumed run may differ in these: none alters the updates already made. The data is compared by its tokens.
 _MAY_CHANGE = {"output_dir", "resume", "epochs", "max_steps", "save_steps", "trackers"}
-_MAY_CHANGE |= {"memory_gib", "gradient_checkpointing", "cuda_graphs"}
+_MAY_CHANGE |= {"memory_gib", "gradient_checkpointing", "cuda_graphs", "backend"}
 _MAY_CHANGE |= {"data", "data_subset", "data_split", "encoding", "chat_template"}
 _MAY_CHANGE |= {"eval_data", "eval_split", "eval_steps", "sample_tokens"}
 

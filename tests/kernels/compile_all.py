@@ -136,11 +136,11 @@ def call_every_format():
     words, octets = reals.int(), reals.byte()
     decoders = [
         grouped_int.tile_decoder(grouped_int.GroupedCodes(words, reals, octets, words, 3, 128)),
-        nf4.tile_decoder(nf4.TableCodes(words, reals, octets, 64, nf4.Nested(reals, reals, reals, 16384))),
+        nf4.tile_decoder(nf4.TableCodes(words, gguf.IQ4_VALUES, octets, 64, nf4.Nested(reals, reals, reals, 16384))),
         block_fp8.tile_decoder(block_fp8.Fp8Blocks(octets, reals, 128, 128)),
     ]
     for layout, _ in map(BLOCK_TYPES.get, ["Q5_K", "IQ4_NL"]):  # between them, every plane and both kinds of value
-        planes = {"low": words, "high": words, "d": reals.half(), "m": reals.half(), "scales": octets, "mins": octets}
+        planes = {"low": words, "high": words, "d": reals.half(), "m": reals.half(), "scales": reals.short()}
         decoders.append(gguf.tile_decoder(gguf.Planes(layout, planes)))
     for decoder in decoders:
         few_rows.multiply_few_rows(x, decoder, 4096, x[0])

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtrain_kernels.decode import TileDecoder, decode_tiles
+from qtrain_kernels.decode import TileDecoder, decode_tiles, tiling_for_groups
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
 from qtrain_kernels.tiles import groups_of_tile, spread
 
@@ -61,7 +61,8 @@ def _decode_tile(
 
 def tile_decoder(weight: Fp8Blocks) -> TileDecoder:
     tensors = (weight.codes.view(torch.int8), weight.scales)  # signed, so that widening copies the sign upwards
-    return TileDecoder(_decode_tile, tensors, weight[2:], block_k=128, block_n=128, num_warps=8)
+    few_rows = tiling_for_groups(weight.block_columns)
+    return TileDecoder(_decode_tile, tensors, weight[2:], block_k=128, block_n=128, num_warps=8, few_rows=few_rows)
 
 
 def decode_triton(out: Tensor, weight: Fp8Blocks) -> None:

@@ -22,7 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain_kernels.decode import TileDecoder, decode_tiles
+from qtrain_kernels.decode import IN_REGISTERS, TileDecoder, decode_tiles
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
 from qtrain_kernels.tiles import UNIT, expand, real_field
 
@@ -161,7 +161,8 @@ def tile_decoder(codes: Codes, to_integers: bool = False) -> TileDecoder:
     if codes.residual is not None:
         tensors = (*tensors, codes.residual, known.packed_e81b)
     options = (codes.bits, codes.residual_scale, codes.scale, to_integers)
-    return TileDecoder(_decode_tile, tensors, options, block_k=128, block_n=64, num_warps=4)
+    few_rows = IN_REGISTERS._replace(stages=1, registers=None)  # the table's loads wait for the codes' in any case
+    return TileDecoder(_decode_tile, tensors, options, block_k=128, block_n=64, num_warps=4, few_rows=few_rows)
 
 
 def decode_triton(out: Tensor, codes: Codes) -> None:
