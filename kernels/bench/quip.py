@@ -17,7 +17,7 @@ WIDTHS = {
     INTERMEDIATE: 7,
     8192: 1,
     28672: 7,
-}  # an 8B model's and a 70B one's, each with the order of its factor
+}  # of 8B and 70B models, with their factors' orders
 _ROUNDED_THRICE = 0.01  # the kernel rounds each of its products' operands, and the reference only its result
 
 

@@ -21,6 +21,7 @@ from support.models import (
     joined,
     loss_and_gradients,
     random_ids,
+    tiny_model,
     twins,
     with_adapters,
 )
@@ -224,3 +225,19 @@ def test_the_plan_for_a_70b_model_at_2_bits_under_a_cap_of_23_gib(monkeypatch):
     assert plan == MemoryPlan(80, 0, 0, is_lean=True)
     assert (footprint.resident - footprint.spare) / GIB == pytest.approx(21.0, abs=0.1)
     assert plan.peak(footprint) < 23 * GIB
+
+
+@pytest.mark.parametrize(("window", "is_counted"), [(4096, False), (8192, True), (None, True)])
+def test_a_short_sliding_window_saves_no_attention(window, is_counted):
+    model = qtrain.optimize(tiny_model("mistral", sliding_window=window).requires_grad_(False))
+    assert bool(Footprint.of(model, 32768, True, longest=32768).attention_result) == is_counted
+
+
+@pytest.mark.gpu
+def test_a_plan_counts_two_of_the_streamed_layers(tmp_path):
+    model = qtrain.optimize(twins(tmp_path, device="cuda", num_hidden_layers=5)[0])
+    layer = sum(tensor.nbytes for tensor in model.model.layers[0].parameters() if not tensor.is_floating_point())
+    resident, streamed = (
+        Footprint.of(qtrain.set_phase(model, "train", backend=name), 64, True).resident for name in ("auto", "stream")
+    )
+    assert resident - streamed == 3 * layer
