@@ -60,9 +60,9 @@ def _pad_kernel(
 
 
 def pad_into_triton(out: Tensor, source: Tensor) -> None:
-    M, width = out.shape
-    grid = ceil_div(M, _BLOCK), ceil_div(width, _BLOCK)
-    launch(_pad_kernel, grid, out, *out.stride(), source, *source.stride(), *source.shape, width, BLOCK=_BLOCK)
+    (M, width), block = out.shape, 2 * _BLOCK if out.itemsize == 1 else _BLOCK  # so that a row fills a cache line
+    grid = ceil_div(M, block), ceil_div(width, block)
+    launch(_pad_kernel, grid, out, *out.stride(), source, *source.stride(), *source.shape, width, BLOCK=block)
 
 
 pad_into = dispatch(pad_into_reference, pad_into_triton)

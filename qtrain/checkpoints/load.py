@@ -18,7 +18,7 @@ from qtrain.checkpoints.tensors import Tensors
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
 from qtrain.layers.embedding import QuantEmbedding
-from qtrain.layers.linear import QuantLinear
+from qtrain.layers.linear import QuantLinear, stored_weight
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -42,7 +42,7 @@ def load(
     Raises:
         QtrainError: a file or tensor is missing, misshapen or unsupported.
     """
-    device = _resolve_device(device)
+    device = resolve_device(device)
     return load_through(source, quantize, dtype, device, device)
 
 
@@ -85,7 +85,7 @@ def default_device() -> torch.device:
     )
 
 
-def _resolve_device(device: torch.device | str | int | None) -> torch.device:
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
     try:
         return default_device() if device is None else torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:  # torch asserts where it was built without CUDA
@@ -117,7 +117,9 @@ def _record_tie(model: PreTrainedModel) -> None:
     model.config.tie_word_embeddings = isinstance(embedding, QuantEmbedding) and head.W_q is embedding.W_q
     if model.config.tie_word_embeddings:
         paths = {module: path for path, module in model.named_modules()}
-        ties = {f"{paths[head]}.{name}": f"{paths[embedding]}.{name}" for name, _ in embedding.named_parameters()}
+        ties = {
+            f"{paths[head]}.{name}": f"{paths[embedding]}.{name}" for name in stored_weight(head).format.tensor_names
+        }
         model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
-from qtrain.checkpoints.load import _resolve_device as resolve_device
+from qtrain.checkpoints.load import resolve_device
 from qtrain.distributed.units import is_sharded
 from qtrain.errors import QtrainError
 from qtrain.fused.decoding import replay_decoding
