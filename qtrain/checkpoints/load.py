@@ -46,6 +46,7 @@ def load(
     return load_through(source, quantize, dtype, device, device)
 
 
+@torch.inference_mode(False)  # or nothing could be trained over it
 def load_through(
     source: str | os.PathLike[str],
     quantize: str | Mapping[str, str | None] | None,

@@ -21,7 +21,7 @@ class GgufGrid(Grid):
         """`rows` are the file's bytes, `[out, bytes in a row]`."""
         super().__init__([weight := gguf_weight(kind, rows)])
         self._kind, self._rows, layout = kind, rows, BLOCK_TYPES[kind][0]
-        self._planes = dict(zip(weight.format.tensor_names, weight.tensors, strict=True))
+        self._planes = dict(zip(layout.planes, weight.tensors, strict=True))
         self._bits = {"low": layout.low_bits} | ({"high": layout.high_bits} if layout.high_bits else {})
         low, *high = (
             unpack(self._planes[name], bits, weight.format.in_features).T for name, bits in self._bits.items()

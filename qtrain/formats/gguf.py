@@ -46,7 +46,8 @@ class Gguf(Format):
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
-        return BLOCK_TYPES[self.kind][0].planes
+        """With the type, since PEFT saves an adapted embedding's, and another type's can have the same shapes."""
+        return tuple(f"{self.kind.lower()}_{plane}" for plane in BLOCK_TYPES[self.kind][0].planes)
 
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         gguf.decode(out, self._planes(tensors))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain.fused.members import has_hooks
+from qtrain.layers.product import compute_dtype_of
 
 
 def attend_to_cache(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Tensor] | None:
@@ -17,7 +18,8 @@ def attend_to_cache(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if cache is None or len(args) != 1 or args[0].shape[1] != 1 or layer.training or torch.is_grad_enabled():
         return None
     wants_maps = kwargs.get("output_attentions") or block.config._attn_implementation != "sdpa"
-    if wants_maps or has_hooks(block) or kwargs.get("position_embeddings") is None:
+    is_cast = compute_dtype_of(args[0]) != args[0].dtype  # the prompt left keys of another dtype in the cache
+    if wants_maps or is_cast or has_hooks(block) or kwargs.get("position_embeddings") is None:
         return None
     return partial(_attend, cache, block.layer_idx, kwargs.get("attention_mask"))
 

@@ -1,5 +1,6 @@
 """The decoder layer that Llama, Mistral, Qwen2 and Qwen3 share, on fused operations."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,12 +12,14 @@ from qtrain.fused.attention import SplitAndRotate
 from qtrain.fused.attention_memo import AttentionMemo
 from qtrain.fused.cached_attention import attend_to_cache
 from qtrain.fused.eight_bit import project_in_8_bits
-from qtrain.fused.members import has_hooks, multiplies_alone, obstacle_to_fusing
+from qtrain.fused.members import base_of, has_hooks, multiplies_alone, obstacle_to_fusing
 from qtrain.fused.norm import add_and_norm
 from qtrain.fused.policy import CODES, policy_of
 from qtrain.fused.projection import project
 from qtrain.fused.recompute import Recomputed
 from qtrain.fused.swap import Forward
+from qtrain.layers.backends import SHARED
+from qtrain.layers.linear import backend_of
 
 Attend = Callable[..., Tensor]  # from q, k, v, `scale`, `window` and `memo`
 
@@ -91,6 +94,8 @@ def _project(
         calibrated = [(group, policy.calibrations[name]) for name, group in groups.items()]
         return project_in_8_bits(x, calibrated, codes, norm, branch, backward_only)
 
+    if codes and (own := {backend_of(base_of(member)).name for member in members}.difference(SHARED)):
+        warnings.warn(f"Layers on the back end {min(own)}, and those beside them, ignore `compute`.", stacklevel=1)
     out, stream = (x, x) if norm is None else add_and_norm(norm, x, branch, margin=True)
     first, *rest = groups.values()
     out = project(out, first, codes=codes)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from qtrain.formats.base import Weight, decode_transposed
 from qtrain.fused.members import adapters_of, base_of, obstacle_to_fusing
 from qtrain.fused.swap import Forward
-from qtrain.layers.backends import DECODING
+from qtrain.layers.backends import SHARED
 from qtrain.layers.linear import backend_of, stored_weight
 from qtrain.layers.product import compute_dtype_of
 from qtrain_kernels.cross_entropy import IGNORED, cross_entropy
@@ -50,7 +50,7 @@ def head_forward(
 def is_frozen_linear(head: nn.Module) -> bool:
     if obstacle_to_fusing(head, check_hooks=False) or adapters_of(head):
         return False
-    return base_of(head).bias is None and backend_of(base_of(head)).name in DECODING
+    return base_of(head).bias is None and backend_of(base_of(head)).name in SHARED
 
 
 class _FrozenHeadLoss(torch.autograd.Function):

@@ -3,6 +3,7 @@
 This happens at every call, so that `disable_adapter()`, `set_adapter()` and `train()` take effect as they do in PEFT.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from peft.tuners import lora
@@ -11,6 +12,9 @@ from torch import Tensor, nn
 from qtrain.fused.swap import stock_class
 from qtrain.layers.backends import stands_alone
 from qtrain.layers.linear import QuantLinear
+
+# transformers leaves idle ones behind once it has been asked for attention maps. Ours change no result.
+_HARMLESS_HOOKS = ("transformers.utils.output_capturing", "qtrain.distributed.units", "qtrain.fused.phases")
 
 
 class Adapter(NamedTuple):
@@ -60,13 +64,11 @@ def multiplies_alone(module: nn.Module) -> bool:
     return isinstance(base := base_of(module), QuantLinear) and stands_alone(base._format, base._backend.name)
 
 
-def has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module, but: Collection[str] = ()) -> bool:
+    """Leaving out those that are defined in the modules `but`."""
     hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    # transformers leaves idle hooks behind once it has been asked for attention maps, and ours is only for ZeRO-3.
     owners = {getattr(hook, "__module__", None) for kind in hooks for hook in kind.values()}
-    return bool(owners - {"transformers.utils.output_capturing", "qtrain.distributed.units"}) or "forward" in vars(
-        module
-    )
+    return bool(owners.difference(_HARMLESS_HOOKS, but)) or "forward" in vars(module)
 
 
 def _active_adapters(module: nn.Module) -> list[str]:

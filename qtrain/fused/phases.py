@@ -6,13 +6,12 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from qtrain.checkpoints.load import resolve_device
 from qtrain.distributed.units import is_sharded
 from qtrain.errors import QtrainError
-from qtrain.fused.decoding import replay_decoding
+from qtrain.fused.generation import replay_generation
 from qtrain.fused.placement import Placement, device_of
 from qtrain.fused.policy import release_constants
 
@@ -34,9 +33,9 @@ class _State:
     home: torch.device  # of the phases that name no device
     is_at_home: bool = True
     options: dict[str, _Options] = field(default_factory=dict)
-    refusals: list[RemovableHandle] = field(default_factory=list)
 
 
+@torch.inference_mode(False)  # or what it moves could never be trained over
 def set_phase(
     model: Model,
     phase: str,
@@ -77,20 +76,13 @@ def set_phase(
         raise QtrainError("a sharded model cannot be moved or unloaded; its wrapper places the weights")
 
     state.options[phase], state.is_at_home = options, phase != "unloaded" and options.device is None
-    while state.refusals:
-        state.refusals.pop().remove()
     if target != device_of(core):
         release_constants(core)
     placement.apply(model)
     if isinstance(core, PreTrainedModel):
-        replay_decoding(core, phase == "generate")
-    if phase != "unloaded":
-        return model.train(phase == "train")
-
-    # On every layer, since callers such as PEFT run a model's forward without its hooks.
-    owners = [module for module in model.modules() if module._parameters]
-    state.refusals = [module.register_forward_pre_hook(_refuse) for module in owners]
-    return model
+        replay_generation(core, phase == "generate")
+    _refuse_calls(model, phase == "unloaded")
+    return model if phase == "unloaded" else model.train(phase == "train")
 
 
 def _updated(options: _Options, backend: Choice | None, prefill: Choice | None, device: Any) -> _Options:
@@ -99,6 +91,15 @@ def _updated(options: _Options, backend: Choice | None, prefill: Choice | None, 
     if prefill is not None:
         options = replace(options, prefill=prefill)
     return options if device is None else replace(options, device=resolve_device(device))
+
+
+def _refuse_calls(model: nn.Module, is_on: bool) -> None:
+    """Of every module, since PEFT calls a model's forward without its hooks. It also copies modules with theirs."""
+    for module in model.modules():
+        for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _refuse]:
+            del module._forward_pre_hooks[key]
+        if is_on:
+            module.register_forward_pre_hook(_refuse)
 
 
 def _refuse(*_: Any) -> NoReturn:

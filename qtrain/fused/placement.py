@@ -28,9 +28,9 @@ class Placement:
     def choose(cls, model: nn.Module, backend: object, prefill: object, device: torch.device) -> Self:
         modules = model.named_modules()
         layers = {name.removesuffix(".base_layer"): part for name, part in modules if isinstance(part, QuantLinear)}
-        decoding = _by_layer("backend", backend, layers, device)
-        general = decoding | ({} if prefill is None else _by_layer("prefill", prefill, layers, device))
-        backends = {layer: (general.get(name, "auto"), decoding.get(name, "auto")) for name, layer in layers.items()}
+        per_token = _by_layer("backend", backend, layers, device)
+        general = per_token | ({} if prefill is None else _by_layer("prefill", prefill, layers, device))
+        backends = {layer: (general.get(name, "auto"), per_token.get(name, "auto")) for name, layer in layers.items()}
 
         tables = {part.W_q for part in model.modules() if isinstance(part, QuantEmbedding)}
         for layer in [layer for layer in backends if layer.W_q in tables]:  # a tied head stays with its embedding
@@ -58,12 +58,8 @@ class Placement:
 
         for layer, names in self.backends.items():
             place = Place(stream, indices.get(layer)) if layer in on_host else None
-            layer._backend, layer._decoding_backend = (Backend(name, place) for name in names)
-            is_streamed = self.device.type == "cuda" and set(names) != {"cpu"}
-            for tensor in _tensors_of([layer]) if place else ():
-                if not tensor.is_cpu or (is_streamed and not tensor.is_pinned()):
-                    tensor.data = torch.empty_like(tensor, device="cpu", pin_memory=is_streamed).copy_(tensor)
-        if before != self.device or any(layer.W_q.device != before for layer in self.backends.keys() - on_host):
+            layer._backend, layer._token_backend = (Backend(name, place) for name in names)
+        if on_host or before != self.device or any(layer.W_q.device != before for layer in self.backends):
             model.to(self.device)
         if before.type == "cuda" and (on_host or before != self.device):
             torch.cuda.empty_cache()

@@ -122,12 +122,13 @@ def run_and_record(work: Callable[[], Tensor], device: torch.device) -> tuple[Te
     compiling, planning and calibrating."""
     stream = _recording_stream(device)
     torch.cuda.empty_cache()  # each stream has its own cached blocks
-    stream.wait_stream(torch.cuda.current_stream())
+    stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         first = work()
     graph = torch.cuda.CUDAGraph()
     # NCCL's watchdog may poll from its own thread.
-    with _no_collection(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+    recording = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+    with _no_collection(), torch.cuda.device(device), recording:
         result = work()
 
     def replay() -> Tensor:

@@ -9,15 +9,15 @@ from torch import Tensor
 from qtrain.formats.base import Format, Weight, decode_stacked, decode_transposed
 from qtrain.formats.block_fp8 import BlockFp8
 from qtrain.formats.quip import Quip
-from qtrain.layers.chain import multiply_chain, takes_few_rows
+from qtrain.layers.chain import multiply_chain
 from qtrain.layers.streaming import Place
 from qtrain_kernels.block_fp8 import product as fp8
-from qtrain_kernels.few_rows import multiply_few_rows
-from qtrain_kernels.runtime import card_of, references_only
+from qtrain_kernels.few_rows import MOST_ROWS, multiply_few_rows
+from qtrain_kernels.runtime import card_of, references_only, uses_triton
 
 BACKENDS = ("auto", "decode", "fused", "fp8", "stream", "cpu", "torch")
 ON_HOST = ("stream", "cpu")
-DECODING = ("auto", "decode", "stream")  # given many rows, these decode the weight and call cuBLAS
+SHARED = ("auto", "decode", "stream")  # given many rows these decode the weight, so a group can share one product
 
 
 class Backend(NamedTuple):
@@ -41,7 +41,7 @@ def obstacle_to_backend(name: str, form: Format, device: torch.device) -> str | 
 
 def stands_alone(form: Format, backend: str) -> bool:
     """Whether its product is not that of its decoded weight, which a group's members can share."""
-    return isinstance(form, Quip) or backend not in DECODING
+    return isinstance(form, Quip) or backend not in SHARED
 
 
 def multiply(
@@ -68,10 +68,12 @@ def multiply(
         return _added(fp8.multiply(x, form.blocks(tensors), backward), addend, out)
 
     out = x.new_empty(len(x), form.in_features if backward else form.out_features) if out is None else out
+    is_few = backend == "fused" or (backend != "decode" and len(x) <= MOST_ROWS)
+    is_fused = is_few and not backward and uses_triton(x.device)
     if isinstance(form, Quip):
-        multiply_chain(x, weight, backend, out, addend, eight_bits, backward)
+        multiply_chain(x, weight, is_fused, out, addend, eight_bits, backward)
         return out
-    if takes_few_rows(x, backend, backward) and (decoder := form.tile_decoder(tensors)):
+    if is_fused and (decoder := form.tile_decoder(tensors)):
         return multiply_few_rows(x, decoder, form.out_features, addend, out)
     right = (decode_stacked if backward else decode_transposed)([weight], x.dtype)
     # With `out=`, autocast leaves the dtype alone.

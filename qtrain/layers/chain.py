@@ -7,41 +7,34 @@ from qtrain.formats.base import Weight
 from qtrain.formats.quip import Quip
 from qtrain_kernels.eight_bit.cast import Rotated, Scheme
 from qtrain_kernels.eight_bit.gemm import multiply
-from qtrain_kernels.few_rows import MOST_ROWS, multiply_few_rows
+from qtrain_kernels.few_rows import multiply_few_rows
 from qtrain_kernels.quip import codebook, hadamard
 from qtrain_kernels.quip.codebook import Codes
 from qtrain_kernels.quip.hadamard import Side
-from qtrain_kernels.runtime import uses_triton
-
-
-def takes_few_rows(x: Tensor, backend: str, backward: bool) -> bool:
-    """Whether one kernel is to decode and multiply."""
-    is_wanted = backend == "fused" or (backend != "decode" and len(x) <= MOST_ROWS)
-    return is_wanted and not backward and uses_triton(x.device)
 
 
 def multiply_chain(
     x: Tensor,
     weight: Weight,
-    backend: str,
+    is_fused: bool,
     out: Tensor,
     addend: Tensor | None,
     eight_bits: torch.dtype | None,
     backward: bool,
 ) -> None:
-    """Fill `out` with `x @ W.T + addend`, or `x @ W + addend` if `backward`."""
+    """Fill `out` with `x @ W.T + addend`, or `x @ W + addend` if `backward`. If `is_fused`, by the few-row kernel."""
     assert isinstance(weight.format, Quip)
     inputs, codes, outputs = weight.format.chain(weight.tensors)
     first, last = (outputs, inputs) if backward else (inputs, outputs)
     if eight_bits:
         inner = _times_codes_in_8_bits(x, first, codes, eight_bits, backward)
     else:
-        inner = _times_codes(hadamard.enter(x, first), codes, backend, backward)
+        inner = _times_codes(hadamard.enter(x, first), codes, is_fused, backward)
     hadamard.leave(inner, last, out, addend)
 
 
-def _times_codes(x: Tensor, codes: Codes, backend: str, backward: bool) -> Tensor:
-    if takes_few_rows(x, backend, backward):
+def _times_codes(x: Tensor, codes: Codes, is_fused: bool, backward: bool) -> Tensor:
+    if is_fused:
         return multiply_few_rows(x, codebook.tile_decoder(codes), len(codes.main))
     codebook.decode((matrix := x.new_empty(codes.shape)).T, codes)
     right = matrix if backward else matrix.T

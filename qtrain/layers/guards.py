@@ -13,7 +13,8 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
         "a quantized layer has no dense weight to read or change. To merge an adapter, call qtrain.merge(model); "
         "for the values, call layer.dequantize(). LoRA initialisations that use the base weight (PiSSA, OLoRA, "
         "LoftQ, CorDA) cannot work here: leave init_lora_weights at its default. If PEFT's own merge raised this "
-        "and the adapter also covers the embedding, PEFT has merged that part already: load the model again first."
+        "and the adapter also covers the embedding, PEFT has merged that part already: load the model again first. "
+        "A packed embedding cannot be resized or trained, but for LoRA."
     )
 
 

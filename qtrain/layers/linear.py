@@ -12,6 +12,7 @@ from qtrain.formats.gptq import read_gptq
 from qtrain.layers.backends import Backend
 from qtrain.layers.packed import Packed
 from qtrain.layers.product import FrozenProduct, compute_dtype_of
+from qtrain.layers.streaming import on_host
 
 
 class QuantLinear(Packed, nn.Linear):  # type: ignore[override]
@@ -25,7 +26,7 @@ class QuantLinear(Packed, nn.Linear):  # type: ignore[override]
         super().__init__(weight, compute_dtype)
         self.in_features, self.out_features = weight.format.in_features, weight.format.out_features
         self._spec = weight.format.to_spec()
-        self._backend = self._decoding_backend = Backend()  # the second for calls of one token
+        self._backend = self._token_backend = Backend()  # the second for calls of one token
         if bias is not None and bias.shape != (self.out_features,):
             raise QtrainError(f"bias has shape {list(bias.shape)}, but the layer has {self.out_features} outputs")
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
@@ -72,9 +73,13 @@ class QuantLinear(Packed, nn.Linear):  # type: ignore[override]
         return self._backend.place.stream.device if self._backend.place else self.W_q.device
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A weight that is kept on the host stays there."""
-        kept = set(self._tensors()) if self._backend.place else set()
-        return super()._apply(lambda tensor: tensor if tensor in kept else fn(tensor), recurse)
+        """A weight that a back end keeps on the host goes there, and its stream follows the module."""
+        if (place := self._backend.place) is None:
+            return super()._apply(fn, recurse)
+        place.stream.move_to(device := fn(torch.empty(0, device=self._device)).device)
+        is_pinned = device.type == "cuda" and {self._backend.name, self._token_backend.name} != {"cpu"}
+        packed = set(self._tensors())
+        return super()._apply(lambda tensor: on_host(tensor, is_pinned) if tensor in packed else fn(tensor), recurse)
 
     def extra_repr(self) -> str:
         return f"{self._format}, bias={self.bias is not None}"
@@ -95,4 +100,4 @@ def is_one_token(x: Tensor) -> bool:
 def backend_of(layer: nn.Module, one_token: bool = False) -> Backend:
     if not isinstance(layer, QuantLinear):
         return Backend()
-    return layer._decoding_backend if one_token else layer._backend
+    return layer._token_backend if one_token else layer._backend

@@ -39,6 +39,11 @@ class Stream:
         self._keep_only()
         self._current = -1
 
+    def move_to(self, device: torch.device) -> None:
+        if device != self.device:
+            self.release()
+            self.device = device
+
     def _keep_only(self, *indices: int) -> None:
         self._join()  # or memory could be reused while a copy still fills it
         self._held = {index: copies for index, copies in self._held.items() if index in indices}
@@ -72,6 +77,12 @@ class Place(NamedTuple):
         found = [copies.get(_key(tensor)) for tensor in tensors]
         pairs = zip(tensors, found, strict=True)
         return [tensor.to(device, non_blocking=True) if copy is None else copy for tensor, copy in pairs]
+
+
+def on_host(tensor: Tensor, is_pinned: bool) -> Tensor:
+    if tensor.is_cpu and (not is_pinned or tensor.is_pinned()):
+        return tensor
+    return torch.empty_like(tensor, device="cpu", pin_memory=is_pinned).copy_(tensor)
 
 
 def _key(tensor: Tensor) -> tuple[int, int]:

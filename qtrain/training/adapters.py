@@ -134,6 +134,8 @@ def _matching_weights(model: PeftModel, source: str) -> dict[str, Tensor]:
     needed = get_peft_model_state_dict(model, save_embedding_layers=False)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # PEFT warns where there are no embeddings to add
         allowed = get_peft_model_state_dict(model, save_embedding_layers=True)
+    # With an adapted embedding or head, PEFT saves the base's packed tensors too. They belong to that base alone.
+    stored = {name: tensor for name, tensor in stored.items() if tensor.is_floating_point() or name in needed}
     for name, tensor in stored.items():
         if name not in allowed:
             raise QtrainError(f"{source} does not fit this model, which has no place for {name}")

@@ -4,9 +4,10 @@ import json
 
 import numpy as np
 from accelerate.utils import set_seed
+from torch import nn
 
 from qtrain.checkpoints.load import default_device
-from qtrain.fused.optimize import is_optimized, learns_a_prompt, obstacle_to_fusing_model, optimize
+from qtrain.fused.optimize import is_optimized, language_model_of, learns_a_prompt, obstacle_to_fusing_model, optimize
 from qtrain.fused.phases import set_phase
 from qtrain.fused.placement import keeps_any_on_host
 from qtrain.training import inputs
@@ -32,7 +33,7 @@ def evaluate(settings: EvalSettings) -> None:
     settings = inputs.resolve(settings)
     assert settings.max_length is not None
     examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings), settings.template_date))
-    model = optimize(inputs.load_adapted(settings))
+    model = optimize(_load_for_inference(settings))
     tokens = sum(example.targets for example in examples)
     loss = summed_loss(model, examples, Batching(settings.max_length, packing=is_optimized(model))).item() / tokens
     print(json.dumps({"loss": loss, "perplexity": float(np.exp(loss)), "tokens": tokens}))
@@ -43,11 +44,14 @@ def generate(settings: GenerateSettings) -> None:
     tokenizer = inputs.load_tokenizer(settings)
     encoder = Encoder(tokenizer)
     prompt = encoder.encode_prompt(settings.prompt) if settings.raw else encoder.encode_question(settings.prompt)
-    on_host = keeps_any_on_host(backend=settings.backend, prefill=settings.prefill)
-    base = inputs.load_base(settings, on_host=on_host)
-    model = load_adapter(base, settings.adapter) if settings.adapter else base
-    if not (learns_a_prompt(model) or obstacle_to_fusing_model(base)):
+    model = _load_for_inference(settings, settings.prefill)
+    if not (learns_a_prompt(model) or obstacle_to_fusing_model(language_model_of(model))):
         optimize(model)
-    set_phase(model, "generate", backend=settings.backend, prefill=settings.prefill, device=default_device())
     set_seed(settings.seed)
     print(answer(model, tokenizer, prompt, settings.max_new_tokens, settings.temperature))
+
+
+def _load_for_inference(settings: EvalSettings | GenerateSettings, prefill: str | None = None) -> nn.Module:
+    base = inputs.load_base(settings, on_host=keeps_any_on_host(backend=settings.backend, prefill=prefill))
+    model = load_adapter(base, settings.adapter) if settings.adapter else base
+    return set_phase(model, "generate", backend=settings.backend, prefill=prefill, device=default_device())

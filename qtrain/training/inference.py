@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from qtrain.errors import QtrainError
-from qtrain.fused.decoding import options_for_replay
+from qtrain.fused.generation import options_for_replay
 from qtrain.fused.optimize import is_optimized, language_model_of
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Example
@@ -43,7 +43,7 @@ def answer(
     greedy = {"do_sample": False, "repetition_penalty": 1.0}
     sampling = {"do_sample": True, "temperature": temperature} if temperature else greedy
     max_new_tokens = int(min(max_new_tokens, room))
-    replay = options_for_replay(language_model_of(model), len(prompt) + max_new_tokens)
+    replay = options_for_replay(model, len(prompt) + max_new_tokens)
     with _evaluating(model):
         output = model.generate(
             input_ids=ids,

@@ -182,6 +182,9 @@ class ShowDataSettings(DataSettings):
 class EvalSettings(DataSettings, AdapterSettings):
     """Print the loss and perplexity on the trained tokens of some data."""
 
+    backend: str = "auto"
+    """How quantized layers multiply, as in training. stream serves a model larger than the GPU's memory."""
+
 
 @dataclass(kw_only=True)
 class GenerateSettings(AdapterSettings):

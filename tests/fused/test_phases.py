@@ -2,13 +2,14 @@ import copy
 import gc
 import itertools
 
+import peft
 import pytest
 import torch
 from transformers import GenerationConfig
 
 import qtrain
 from qtrain import QtrainError, set_phase
-from qtrain.fused import decoding
+from qtrain.fused import generation
 from qtrain.fused.placement import hosted_tensors, streams_of
 from qtrain.fused.replay import Replay
 from qtrain.layers import product
@@ -158,12 +159,12 @@ def test_a_streamed_pass_replays_as_a_graph(compute, tmp_path):
 @pytest.fixture
 def recordings(device, monkeypatch):
     """On a CPU, a stand-in that sees only the tensors that it first saw, as a graph would."""
-    made, record = [], decoding.run_and_record
+    made, record = [], generation.run_and_record
     if device.type == "cpu":
         record = lambda work, device: (work(), work)  # noqa: E731
-        monkeypatch.setattr(decoding, "obstacle_to_any_graph", lambda model: None)
+        monkeypatch.setattr(generation, "obstacle_to_any_graph", lambda model: None)
         monkeypatch.setattr(GenerationConfig, "__init__", _compiling_on_any_device(GenerationConfig.__init__))
-    monkeypatch.setattr(decoding, "run_and_record", lambda *arguments: made.append(1) or record(*arguments))
+    monkeypatch.setattr(generation, "run_and_record", lambda *arguments: made.append(1) or record(*arguments))
     return made
 
 
@@ -194,7 +195,7 @@ def test_a_users_own_generate_with_padding_and_beams(beams, tmp_path, device, re
     options = {"max_new_tokens": 8, "min_new_tokens": 8, "num_beams": beams, "pad_token_id": 0}
     expected, inputs = dense.generate(**inputs, **options), {name: x.to(device) for name, x in inputs.items()}
     text = set_phase(qtrain.optimize(model), "generate").generate(**inputs, **options, cache_implementation="static")
-    assert torch.equal(text.cpu(), expected) and (recordings or beams > 1)
+    assert torch.equal(text.cpu(), expected) and len(recordings) == (beams == 1)
 
 
 @pytest.mark.parametrize(
@@ -224,3 +225,50 @@ def test_a_dense_model_has_phases_but_no_back_ends():
     assert model(random_ids()).logits.isfinite().all()
     with pytest.raises(QtrainError, match="this model has none"):
         set_phase(model, "train", backend="stream")
+
+
+def test_adapters_can_be_added_while_unloaded(tmp_path, recwarn):
+    quantized, dense = twins(tmp_path)
+    model, dense = with_adapters(set_phase(quantized, "unloaded"), dense, modules_to_save=["lm_head"])
+    model, ids = set_phase(qtrain.optimize(model), "train"), random_ids()
+    assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
+    assert not [warning for warning in recwarn if "hooks" in str(warning.message)]
+
+
+def test_what_inference_mode_loaded_and_moved_can_be_trained_over(tmp_path, device):
+    dense, ids = twins(tmp_path)[1], random_ids()
+    with torch.inference_mode():
+        base = set_phase(qtrain.load(tmp_path, dtype="float32", device=device), "generate", backend="stream")
+        base(ids.to(device))
+    model, dense = with_adapters(base, dense)
+    assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
+
+
+def test_a_stream_follows_the_model(tmp_path, device):
+    (model, dense), ids = with_adapters(*twins(tmp_path), use_dora=True), random_ids()
+    set_phase(model, "train", backend="stream").to(device)
+    assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
+    assert all(tensor.is_cpu and tensor.is_pinned() == (device.type == "cuda") for tensor in hosted_tensors(model))
+    assert streams_of(model.to("meta")).pop().device.type == "meta"
+
+
+def test_replay_outlives_checkpointing_and_leaves_a_learnt_prompt_alone(tmp_path, device, recordings):
+    (model, _), tokenizer = twins(tmp_path, device=device), tiny_tokenizer()
+    model.enable_input_require_grads()
+    answer(set_phase(model, "generate"), tokenizer, [5, 6, 7], 8)
+    prompted = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    assert isinstance(answer(set_phase(prompted, "generate"), tokenizer, [5, 6, 7], 8), str) and len(recordings) == 1
+
+
+def test_generation_under_autocast(models, device):
+    model, options = set_phase(models[0], "generate"), {"max_new_tokens": 4, "cache_implementation": "static"}
+    ids = random_ids(1, 5).to(device)
+    with torch.autocast(device.type, torch.bfloat16):
+        expected = model.generate(input_ids=ids, **options)
+        assert torch.equal(qtrain.optimize(model).generate(input_ids=ids, **options), expected)
+
+
+def test_8_bit_products_say_which_back_end_ignores_them(models):
+    model = qtrain.optimize(set_phase(models[0], "train", backend="mlp=torch"), "int8")
+    with pytest.warns(UserWarning, match="back end torch"):
+        loss_and_gradients(model, input_ids=random_ids())

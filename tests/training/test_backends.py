@@ -33,6 +33,14 @@ def test_generate_gives_one_answer_on_any_back_end(train, streamed_layers, capsy
     assert len(answers) == 1 and answers.pop().strip()
 
 
+def test_eval_streams(dense_twin, streamed_layers, tmp_path, capsys):
+    data = write_rows(tmp_path / "data.jsonl", sums(3))
+    for backend in ("auto", "stream"):
+        qtrain_command("eval", model=tmp_path / "model", data=data, backend=backend)
+    resident, streamed = capsys.readouterr().out.splitlines()
+    assert resident == streamed and streamed_layers == {0, 1}
+
+
 @pytest.mark.parametrize(("backend", "message"), [("marlin", "backend is 'marlin'"), ("fp8", "fp8 needs FP8")])
 def test_a_back_end_that_cannot_serve_stops_the_run_before_it_writes(backend, message, train, tmp_path):
     with pytest.raises(SystemExit, match=message):

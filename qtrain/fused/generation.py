@@ -17,20 +17,21 @@ from transformers.cache_utils import Cache, StaticLayer
 
 from qtrain.distributed.units import is_sharded
 from qtrain.fused.members import has_hooks
-from qtrain.fused.optimize import obstacle_to_fusing_model
+from qtrain.fused.optimize import language_model_of, learns_a_prompt, obstacle_to_fusing_model
 from qtrain.fused.placement import hosted_layers
 from qtrain.fused.replay import obstacle_to_any_graph, run_and_record
 
 
-def replay_decoding(model: Any, is_on: bool) -> None:
+def replay_generation(model: Any, is_on: bool) -> None:
     vars(model).pop("get_compiled_call", None)
     if is_on:
-        model.get_compiled_call = types.MethodType(_decoding_call, model)
+        model.get_compiled_call = types.MethodType(_step_call, model)
 
 
-def options_for_replay(model: Any, length: int) -> dict[str, Any]:
+def options_for_replay(adapted: Any, length: int) -> dict[str, Any]:
     """For `generate`, up to that length, if its steps can be replayed. A sliding window is left to the mask."""
-    if "get_compiled_call" not in vars(model) or _obstacle(model):
+    model = language_model_of(adapted)
+    if "get_compiled_call" not in vars(model) or learns_a_prompt(adapted) or _obstacle(model):
         return {}
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by release
     return {name: Cache(layers=[StaticLayer(length) for _ in model.model.layers]), "cache_implementation": None}
@@ -39,18 +40,24 @@ def options_for_replay(model: Any, length: int) -> dict[str, Any]:
 def _obstacle(model: Any) -> str | None:
     if obstacle := obstacle_to_fusing_model(model) or obstacle_to_any_graph(model):
         return obstacle
-    if any(map(has_hooks, model.modules())) or any(map(is_sharded, model.parameters())):
+    # Checkpointing leaves one on the embedding, which only asks for a gradient.
+    is_hooked = any(has_hooks(module, but=["transformers.modeling_utils"]) for module in model.modules())
+    if is_hooked or any(map(is_sharded, model.parameters())):
         return "a graph would not run the model's hooks"
     if hosted_layers(model):
         return "the weights are on the host"
     return None
 
 
-def _decoding_call(model: Any, compile_config: object = None) -> Callable[..., Any]:
+def _step_call(model: Any, compile_config: object = None) -> Callable[..., Any]:
     if obstacle := _obstacle(model):
-        warnings.warn(f"generate runs without a CUDA graph: {obstacle}.", stacklevel=1)
+        _warn(obstacle)
         return model
     return _Step(model)
+
+
+def _warn(obstacle: str) -> None:
+    warnings.warn(f"generate runs without a CUDA graph: {obstacle}.", stacklevel=1)
 
 
 class _Step:
@@ -60,15 +67,16 @@ class _Step:
         self._model = model
         self._inputs: list[Any] = []
         self._signature: Any = None
+        self._output: Any = None
         self._replay: Callable[[], Tensor] | None = None
 
     def __call__(self, **arguments: Any) -> Any:
         leaves, structure = tree_flatten(arguments)
         if obstacle := _obstacle_in(arguments):
-            warnings.warn(f"generate runs without a CUDA graph: {obstacle}.", stacklevel=1)
+            _warn(obstacle)
             return self._model(**arguments)
 
-        # Beam search gives the cache new tensors, so their addresses count too.
+        # A graph holds the cache's addresses, and reordering it changes them.
         addresses = [layer.keys.data_ptr() for layer in _cache_in(arguments).layers]
         signature = structure, [leaf.shape if torch.is_tensor(leaf) else leaf for leaf in leaves], addresses
         if signature != self._signature:  # recorded only once it comes again
