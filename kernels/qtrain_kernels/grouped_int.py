@@ -20,7 +20,7 @@ from torch import Tensor
 from qtrain_kernels.bit_packing import unpack
 from qtrain_kernels.decode import THROUGH_MEMORY, TileDecoder, decode_tiles, tiling_for_groups
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
-from qtrain_kernels.tiles import UNIT, groups_of_tile, load_codes, spread
+from qtrain_kernels.tiles import UNIT, groups_of_tile, load_codes, real_field, spread
 
 
 class GroupedCodes(NamedTuple):
@@ -66,12 +66,12 @@ def _decode_tile(
         k = first_k + tl.arange(0, BLOCK_K)[:, None]
         group = tl.load(tensors[3] + k, mask=k < K, other=0)
     else:
-        group = groups_of_tile(first_k, K, GROUP_SIZE, BLOCK_K)
+        group = groups_of_tile(first_k, K, GROUP_SIZE, BLOCK_K, IN_BYTES=True)
     offset = group.to(tl.int64) * N + n
     scale = tl.load(tensors[1] + offset, mask=n < N, other=0.0).to(tl.float32)
-    zero = tl.load(tensors[2] + offset, mask=n < N, other=0).to(tl.float32)
+    zero = real_field(tl.load(tensors[2] + offset, mask=n < N, other=0).to(tl.int32), 0, 8)
     codes = load_codes(tensors[0], first_k, n, K, N, BITS, BLOCK_K)
-    return (codes - spread(zero * UNIT, BLOCK_K)) * spread(scale * (1 / UNIT), BLOCK_K)
+    return (codes - spread(zero, BLOCK_K)) * spread(scale * (1 / UNIT), BLOCK_K)
 
 
 def tile_decoder(weight: GroupedCodes) -> TileDecoder:

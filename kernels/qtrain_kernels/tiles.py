@@ -34,7 +34,7 @@ def expand(source: Block, READ: tl.constexpr, COUNT: tl.constexpr) -> Block:
 @jit
 def real_field(word: Block, FIRST: tl.constexpr, BITS: tl.constexpr) -> Block:
     """Times `UNIT`. Masked where it lies, a field is a subnormal float32, which spares a shift and a conversion."""
-    SHIFT: tl.constexpr = FIRST % 16
+    SHIFT: tl.constexpr = FIRST if FIRST + BITS <= 23 else FIRST - 9  # into the mantissa
     subnormal = (word >> (FIRST - SHIFT) & ((1 << BITS) - 1) << SHIFT).to(tl.float32, bitcast=True)
     return subnormal * 2.0 ** (126 - SHIFT)
 
@@ -76,9 +76,15 @@ def load_codes(
 
 
 @jit
-def groups_of_tile(first_k: Index, K: Index, GROUP_SIZE: tl.constexpr, BLOCK_K: tl.constexpr) -> Block:
-    """A column of the groups that a tile meets, each once if they divide it evenly, and else one for each input."""
-    STEP: tl.constexpr = BLOCK_K if GROUP_SIZE % BLOCK_K == 0 else GROUP_SIZE if BLOCK_K % GROUP_SIZE == 0 else 1
+def groups_of_tile(
+    first_k: Index, K: Index, GROUP_SIZE: tl.constexpr, BLOCK_K: tl.constexpr, IN_BYTES: tl.constexpr = False
+) -> Block:
+    """A column of the groups that a tile meets, each once if they divide it evenly, and else one for each input.
+
+    For values `IN_BYTES`, a tall tile's groups come more than once: under four bytes a thread are not fetched ahead.
+    """
+    EVEN_STEP: tl.constexpr = 16 if IN_BYTES and BLOCK_K >= 128 and GROUP_SIZE > 16 else GROUP_SIZE
+    STEP: tl.constexpr = BLOCK_K if GROUP_SIZE % BLOCK_K == 0 else EVEN_STEP if BLOCK_K % GROUP_SIZE == 0 else 1
     return tl.minimum(first_k + STEP * tl.arange(0, BLOCK_K // STEP)[:, None], K - 1) // GROUP_SIZE
 
 
