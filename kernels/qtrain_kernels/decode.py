@@ -23,7 +23,7 @@ class FewRowsTiling(NamedTuple):
 
 # The best of a sweep on an H100. With 72 registers, seven programs share a processor.
 IN_REGISTERS = FewRowsTiling(128, 32, 3, 72)
-THROUGH_MEMORY = FewRowsTiling(64, 2, 1)  # for other cards, and where each input has a scale of its own
+THROUGH_MEMORY = FewRowsTiling(32, 2, 1)  # for other cards, and where each input has a scale of its own
 
 
 def tiling_for_groups(group_size: int) -> FewRowsTiling:

@@ -73,7 +73,7 @@ def _decode_tile(
     SPAN: tl.constexpr = OPTIONS[1]  # 0: the scales are float32
     ASSEMBLY: tl.constexpr = OPTIONS[2]
     n = first_n + tl.arange(0, BLOCK_N)[None, :]
-    group = groups_of_tile(first_k, K, GROUP_SIZE, BLOCK_K, IN_BYTES=True)
+    group = groups_of_tile(first_k, K, GROUP_SIZE, BLOCK_K)
 
     scale = tl.load(tensors[2] + group.to(tl.int64) * N + n, mask=n < N, other=0)
     if SPAN:

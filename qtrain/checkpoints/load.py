@@ -115,7 +115,9 @@ def _record_tie(model: PreTrainedModel) -> None:
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if not isinstance(head, QuantLinear):
         return
-    model.config.tie_word_embeddings = isinstance(embedding, QuantEmbedding) and head.W_q is embedding.W_q
+    model.config.tie_word_embeddings = (
+        isinstance(embedding, QuantEmbedding) and head.first_tensor is embedding.first_tensor
+    )
     if model.config.tie_word_embeddings:
         paths = {module: path for path, module in model.named_modules()}
         ties = {

@@ -93,7 +93,7 @@ def _changed_matrices(model: PreTrainedModel, source: PreTrainedModel, layers: d
 
     matrices: dict[Tensor, Matrix] = {}
     for name, layer in layers.items():
-        matrices.setdefault(layer.W_q, {})[name] = stored_weight(layer)
+        matrices.setdefault(layer.first_tensor, {})[name] = stored_weight(layer)
     return [matrix for matrix in matrices.values() if any(map(is_changed, matrix))]
 
 

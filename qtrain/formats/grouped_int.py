@@ -32,7 +32,7 @@ class GroupedInt(Format):
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
-        return ("qweight", "scale_bytes", "zeros", "g_idx") if self.act_order else ("qweight", "scale_bytes", "zeros")
+        return ("words", "scale_bytes", "zeros", "g_idx") if self.act_order else ("words", "scale_bytes", "zeros")
 
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         grouped_int.decode(out, self._codes(tensors))

@@ -45,7 +45,7 @@ class Nf4(Format):
     @property
     def tensor_names(self) -> tuple[str, ...]:
         nested = ("nested_table", "nested_scales", "nested_offset") if self.nested_span else ()
-        return "qweight", "scale_bits", *nested
+        return "words", "scale_bits", *nested
 
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         nf4.decode(out, self.codes(tensors))

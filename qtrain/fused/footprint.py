@@ -52,7 +52,9 @@ class Footprint:
         mlp_saved = norm_saved + 2 * inner
         mlp_scratch, decoded_together = 3 * inner + hidden, 2
         if multiplies_alone(gate := layer.mlp.gate_proj):
-            decoded_together = 1 + (base_of(gate).W_q is getattr(base_of(layer.mlp.up_proj), "W_q", None))
+            decoded_together = 1 + (
+                base_of(gate).first_tensor is getattr(base_of(layer.mlp.up_proj), "first_tensor", None)
+            )
             mlp_scratch += hidden + decoded_together * inner  # one matrix's rows, between their two transforms
         elif norms_write_codes:
             mlp_saved += inner // 2  # the activation's codes

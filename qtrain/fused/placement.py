@@ -32,14 +32,16 @@ class Placement:
         general = per_token | ({} if prefill is None else _by_layer("prefill", prefill, layers, device))
         backends = {layer: (general.get(name, "auto"), per_token.get(name, "auto")) for name, layer in layers.items()}
 
-        tables = {part.W_q for part in model.modules() if isinstance(part, QuantEmbedding)}
-        for layer in [layer for layer in backends if layer.W_q in tables]:  # a tied head stays with its embedding
+        tables = {part.first_tensor for part in model.modules() if isinstance(part, QuantEmbedding)}
+        for layer in [
+            layer for layer in backends if layer.first_tensor in tables
+        ]:  # a tied head stays with its embedding
             first, second = ("auto" if name in ON_HOST else name for name in backends[layer])
             backends[layer] = first, second
         placement = cls(backends, device)
         on_host = placement.on_host
-        hosted = {layer.W_q for layer in on_host}
-        if torn := [name for name, layer in layers.items() if layer.W_q in hosted and layer not in on_host]:
+        hosted = {layer.first_tensor for layer in on_host}
+        if torn := [name for name, layer in layers.items() if layer.first_tensor in hosted and layer not in on_host]:
             raise QtrainError(f"{torn[0]} shares its matrix with a layer that stays on the host; give both one rule")
         return placement
 
@@ -59,7 +61,7 @@ class Placement:
         for layer, names in self.backends.items():
             place = Place(stream, indices.get(layer)) if layer in on_host else None
             layer._backend, layer._token_backend = (Backend(name, place) for name in names)
-        if on_host or before != self.device or any(layer.W_q.device != before for layer in self.backends):
+        if on_host or before != self.device or any(layer.first_tensor.device != before for layer in self.backends):
             model.to(self.device)
         if before.type == "cuda" and (on_host or before != self.device):
             torch.cuda.empty_cache()

@@ -19,7 +19,7 @@ class QuantEmbedding(Packed, nn.Embedding):  # type: ignore[override]
         self.padding_idx, self.max_norm, self.norm_type = padding_idx, None, 2.0
         self.scale_grad_by_freq = self.sparse = False
         # transformers takes a model's dtype from its first float Parameter, which would be an adapter's, in float32.
-        self.dtype_marker = nn.Parameter(self.W_q.new_zeros(1, dtype=compute_dtype), requires_grad=False)
+        self.dtype_marker = nn.Parameter(self.first_tensor.new_zeros(1, dtype=compute_dtype), requires_grad=False)
 
     @torch.compiler.disable
     def forward(self, ids: Tensor) -> Tensor:

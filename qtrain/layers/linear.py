@@ -70,7 +70,7 @@ class QuantLinear(Packed, nn.Linear):  # type: ignore[override]
 
     @property
     def _device(self) -> torch.device:
-        return self._backend.place.stream.device if self._backend.place else self.W_q.device
+        return self._backend.place.stream.device if self._backend.place else self.first_tensor.device
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A weight that a back end keeps on the host goes there, and its stream follows the module."""

@@ -33,12 +33,20 @@ class Packed(nn.Module):
 
     @property
     def W_q(self) -> Tensor:
-        """For PEFT: DoRA calls `dequantize()` on layers that have this attribute."""
+        """For PEFT. DoRA calls `dequantize()` on layers that have this attribute, and adapters go to its device.
+
+        They would go to that of a `qweight` first, so no format has a tensor of that name.
+        """
+        return self.weight
+
+    @property
+    def first_tensor(self) -> Tensor:
+        """The same object in all the layers that read one matrix."""
         return getattr(self, self._tensor_names[0])
 
     @property
     def _device(self) -> torch.device:
-        return self.W_q.device
+        return self.first_tensor.device
 
     def _tensors(self) -> list[Tensor]:
         return [getattr(self, name) for name in self._tensor_names]
