@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 _UNCALIBRATED = {*FLOAT_TYPES, "Q8_0"}  # llama.cpp rounds these in one way only
 _LARGE_CHANGE = 0.6  # in steps of the grid: twice the error of rounding, which then cannot erase it
+_LEAST_SHARE, _OVERSHOOT = 0.25, 0.75  # on SmolLM2, a power of 0.5 gives 0.9 of the update and a power of 1 gives 1.1
 
 
 class _Merged(NamedTuple):
@@ -162,7 +163,7 @@ def _recode(
 
     def recode(name: str, hessian: Tensor | None) -> None:
         grid, targets = _aim(tensors[name])
-        codes = round_at_random(grid, targets, random) if hessian is None else round_for_inputs(grid, targets, hessian)
+        codes = round_at_random(grid, targets, random) if hessian is None else _round_in_full(grid, targets, hessian)
         recoded[name] = tensors[name].original._replace(read=grid.rows(codes).cpu().numpy().ravel)
 
     if windows is not None:
@@ -172,6 +173,15 @@ def _recode(
     for name in [name for name in tensors if name not in recoded]:  # with text, only the embedding and the head
         recode(name, None)
     return recoded
+
+
+def _round_in_full(grid: GgufGrid, targets: Tensor, hessian: Tensor) -> Tensor:
+    """The codes of least error leave out much of a small update, which costs more than noise. So aim past it."""
+    present = grid.values(grid.codes)
+    change, made = targets - present, grid.values(round_for_inputs(grid, targets, hessian)) - present
+    pull = change.flatten(1) @ hessian
+    share = ((pull * made.flatten(1)).sum() / (pull * change.flatten(1)).sum()).nan_to_num(1).clamp(_LEAST_SHARE, 1)
+    return round_for_inputs(grid, present + change / share**_OVERSHOOT, hessian)
 
 
 def _windows(checkpoint: GgufCheckpoint, text: str | None) -> Tensor | None:
