@@ -140,7 +140,7 @@ def multiply_few_rows(
     )
 
     addend = None if addend is None else with_dense_rows(addend).expand(M, N)
-    arguments = (out, out.stride(0), parts, addend, 0 if addend is None else addend.stride(0), N)
+    arguments = (out.stride(0), parts, addend, 0 if addend is None else addend.stride(0), N)
     grid = M, ceil_div(N, _SUMS_AT_ONCE)
-    launch(_add_parts_kernel, grid, *arguments, PARTS=len(parts), BLOCK=_SUMS_AT_ONCE, **early)
+    launch(_add_parts_kernel, grid, out, *arguments, PARTS=len(parts), BLOCK=_SUMS_AT_ONCE, **early)
     return out

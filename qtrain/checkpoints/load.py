@@ -11,7 +11,6 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.checkpoint import open_checkpoint
 from qtrain.checkpoints.dense import fill, refuse_unplaced
-from qtrain.checkpoints.gguf_source import is_gguf as is_gguf
 from qtrain.checkpoints.rounding import parse_rounding, rounded_weights
 from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.checkpoints.tensors import Tensors

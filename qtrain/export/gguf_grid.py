@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qtrain.formats.base import Weight, decode_transposed
-from qtrain.formats.gguf import BLOCK_TYPES, gguf_weight
+from qtrain.formats.gguf import BLOCK_TYPES, code_runs, gguf_weight
 from qtrain.quantize.grids import Grid
 from qtrain_kernels.bit_packing import pack, unpack
 from qtrain_kernels.gguf import IQ4_VALUES
@@ -58,8 +58,7 @@ class GgufGrid(Grid):
         layout, sizes = BLOCK_TYPES[self._kind]
         blocks = self._rows.reshape(-1, sum(sizes.values())).clone()
         parts = dict(zip(sizes, blocks.split(list(sizes.values()), dim=1), strict=True))
-        runs = {"low": 64 if self._kind == "Q6_K" else 32, "high": 32}
-        runs = runs if self._kind.endswith("_K") else {"low": 16, "high": 1}
+        runs = code_runs(self._kind)
         for name, field in self._fields(codes.view(-1, layout.block_size)).items():
             shifts = torch.arange(0, 8, self._bits[name], dtype=torch.uint8, device=codes.device)[:, None]
             stored = (field.byte().unflatten(1, (-1, len(shifts), runs[name])) << shifts).sum(2, dtype=torch.uint8)

@@ -94,6 +94,11 @@ def planes_of(layout: Layout, fields: dict[str, Tensor]) -> list[Tensor]:
     return [plane(name) for name in layout.planes]
 
 
+def code_runs(kind: str) -> dict[str, int]:
+    """The bytes over which a file interleaves each part of its codes: see `_interleaved`."""
+    return {"low": 64 if kind == "Q6_K" else 32, "high": 32} if kind.endswith("_K") else {"low": 16, "high": 1}
+
+
 def _read_fields(kind: str, blocks: Tensor) -> dict[str, Tensor]:
     """Each plane's fields in the inputs' order, a row to a block."""
     layout, sizes = BLOCK_TYPES[kind]
@@ -104,10 +109,10 @@ def _read_fields(kind: str, blocks: Tensor) -> dict[str, Tensor]:
     if "m" in fields and "scales" in parts:
         fields["m"].neg_()  # these types subtract it
 
-    run = 64 if kind == "Q6_K" else 32 if kind.endswith("_K") else 16
-    fields["low"] = parts["low"] ^ 0x80 if kind == "Q8_0" else _interleaved(parts["low"], layout.low_bits, run)
+    runs = code_runs(kind)
+    fields["low"] = parts["low"] ^ 0x80 if kind == "Q8_0" else _interleaved(parts["low"], layout.low_bits, runs["low"])
     if "high" in parts:
-        fields["high"] = _interleaved(parts["high"], layout.high_bits, 32 if kind.endswith("_K") else 1)
+        fields["high"] = _interleaved(parts["high"], layout.high_bits, runs["high"])
     return fields | ({"scales": _read_scales(kind, parts["scales"])} if "scales" in parts else {})
 
 

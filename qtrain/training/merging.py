@@ -14,7 +14,8 @@ from transformers import PreTrainedTokenizerBase
 
 from qtrain.checkpoints.checkpoint import open_checkpoint
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.load import DTYPES, default_device, is_gguf
+from qtrain.checkpoints.gguf_source import is_gguf
+from qtrain.checkpoints.load import DTYPES, default_device
 from qtrain.checkpoints.rounding import parse_rounding
 from qtrain.errors import QtrainError
 from qtrain.export.gguf_lora import write_gguf_lora
@@ -27,7 +28,7 @@ from qtrain.training.adapters import load_adapter
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.inference import stop_tokens, summed_loss
-from qtrain.training.quantizing import _copy_tokenizer
+from qtrain.training.quantizing import copy_tokenizer
 from qtrain.training.settings import MergeSettings
 
 logger = logging.getLogger(__name__)
@@ -144,7 +145,7 @@ def _write_source(
         fields = Folder(folder).read_json("generation_config.json") or generation.to_diff_dict()
         (folder / "generation_config.json").write_text(json.dumps(fields | {"eos_token_id": stops}, indent=2), "utf-8")
     if _is_the_bases_own(tokenizer, settings):
-        _copy_tokenizer(tokenizer, Folder(settings.model), folder)
+        copy_tokenizer(tokenizer, Folder(settings.model), folder)
     else:
         tokenizer.save_pretrained(folder)
 

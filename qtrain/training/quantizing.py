@@ -57,7 +57,7 @@ def quantize(settings: QuantizeSettings) -> None:
     )
     job = Job(source, method, calibration, held_out, device, settings.keep_dense, settings.tune_epochs, settings.seed)
     try:
-        report = job.run(folder, partial(_copy_tokenizer, tokenizer, source.folder))
+        report = job.run(folder, partial(copy_tokenizer, tokenizer, source.folder))
     except KeyboardInterrupt:
         raise QtrainError("interrupted; the same command continues from the last whole block") from None
     except torch.OutOfMemoryError as error:
@@ -71,7 +71,7 @@ def quantize(settings: QuantizeSettings) -> None:
     print(json.dumps(report._asdict()))
 
 
-def _copy_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Folder, destination: Path) -> None:
+def copy_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Folder, destination: Path) -> None:
     """As the source has it: `save_pretrained` would name classes that earlier releases of transformers lack."""
     named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
     templates = [f"additional_chat_templates/{name}.jinja" for name in named]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import qtrain
 from qtrain.checkpoints import folder
-from qtrain.checkpoints.load import is_gguf
+from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.errors import QtrainError
 from qtrain.layers.embedding import QuantEmbedding
 from support.compare import relative_error
