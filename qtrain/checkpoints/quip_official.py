@@ -26,7 +26,7 @@ from qtrain.formats.quip import RESIDUAL_SCALES, Quip, bits_of, quip_weight, sid
 from qtrain.layers.guards import FrozenParameter
 from qtrain_kernels.quip.codebook import Codes
 
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "upgate_proj": ("up_proj", "gate_proj")}
+FUSED_LAYERS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "upgate_proj": ("up_proj", "gate_proj")}
 _FACTOR_ORDERS = (12, 20, 28, 36, 52, 60, 108, 116, 124, 140, 156, 172)
 _CODEBOOK_VERSIONS = {2: 1, 3: 0, 4: 1}
 _CODEBOOK_IDS = {2: 7, 3: 18, 4: 17}
@@ -63,7 +63,7 @@ class OfficialQuipSettings:
         for name in [name for name in tensors.remaining() if name.endswith(".Qidxs")]:
             module = name.removesuffix(".Qidxs")
             parent, _, child = module.rpartition(".")
-            parts = [f"{parent}.{part}" for part in _FUSED[child]] if child in _FUSED else [module]
+            parts = [f"{parent}.{part}" for part in FUSED_LAYERS[child]] if child in FUSED_LAYERS else [module]
             if any(part not in shapes for part in parts):
                 raise QtrainError(f"the model that config.json describes has no place for the tensor {name}")
             widths = [shapes[part][0] for part in parts]

@@ -11,7 +11,7 @@ from qtrain.checkpoints.compressed_tensors import CompressedTensorsSettings
 from qtrain.checkpoints.config import Quantization
 from qtrain.checkpoints.gptq import GptqSettings
 from qtrain.checkpoints.quip_for_all import QuipForAllSettings
-from qtrain.checkpoints.quip_official import _FUSED, OfficialQuipSettings
+from qtrain.checkpoints.quip_official import FUSED_LAYERS, OfficialQuipSettings
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.formats import quip_packing
 from qtrain.formats.base import Weight
@@ -40,7 +40,7 @@ def stored_codes(settings: Quantization, module: str, weight: Weight, stored: Te
             return f"{module}.Qidxs", quip_packing.pack(*_quip_codes(weight))
         case OfficialQuipSettings():
             parent, _, child = module.rpartition(".")
-            fused = next((f"{parent}.{name}.Qidxs" for name, parts in _FUSED.items() if child in parts), "")
+            fused = next((f"{parent}.{name}.Qidxs" for name, parts in FUSED_LAYERS.items() if child in parts), "")
             return fused if fused in stored else f"{module}.Qidxs", quip_packing.pack_official(*_quip_codes(weight))
 
 

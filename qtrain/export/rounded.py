@@ -61,7 +61,7 @@ def rounded_tensors(weight: Weight, dtype: str) -> dict[str, Tensor]:
     """One layer's, by their names within it."""
     form, inputs = weight.format, weight.format.in_features
     if isinstance(form, GroupedInt):
-        stored, groups = form._codes(weight.tensors), torch.arange(inputs) // form.group_size
+        stored, groups = form.codes(weight.tensors), torch.arange(inputs) // form.group_size
         return write_gptq(
             unpack(stored.words, form.bits, inputs), stored.scales, stored.zeros, groups, form.bits, "gptq_v2"
         )

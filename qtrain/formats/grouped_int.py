@@ -35,12 +35,12 @@ class GroupedInt(Format):
         return ("words", "scale_bytes", "zeros", "g_idx") if self.act_order else ("words", "scale_bytes", "zeros")
 
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
-        grouped_int.decode(out, self._codes(tensors))
+        grouped_int.decode(out, self.codes(tensors))
 
     def tile_decoder(self, tensors: Sequence[Tensor]) -> TileDecoder:
-        return grouped_int.tile_decoder(self._codes(tensors))
+        return grouped_int.tile_decoder(self.codes(tensors))
 
-    def _codes(self, tensors: Sequence[Tensor]) -> grouped_int.GroupedCodes:
+    def codes(self, tensors: Sequence[Tensor]) -> grouped_int.GroupedCodes:
         words, scale_bytes, zeros = tensors[:3]
         scales = scale_bytes.view(getattr(torch, self.scale_dtype))
         groups = tensors[3] if self.act_order else None

@@ -109,7 +109,7 @@ def _levels_of(weight: Weight) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     n, k = torch.arange(form.out_features, device=device), torch.arange(form.in_features, device=device)
     zeros = torch.zeros((), device=device).expand(len(n), len(k))
     if isinstance(form, GroupedInt):
-        stored = form._codes(weight.tensors)
+        stored = form.codes(weight.tensors)
         groups = k // form.group_size if stored.groups is None else stored.groups
         codes, table = unpack(stored.words, form.bits, len(k)).T, torch.arange(2.0**form.bits, device=device)
         scales, zeros = stored.scales.T.float()[:, groups], stored.zeros.T[:, groups]
