@@ -29,6 +29,7 @@ from qtrain_kernels.runtime import (
 MOST_ROWS = 31
 _BLOCK_N = 64  # the rows of one tensor-core instruction
 _PROGRAMS_PER_PROCESSOR = 6
+_MOST_PARTS = 32  # their sum is unrolled, and hundreds take minutes to compile
 _SUMS_AT_ONCE = 512
 
 
@@ -116,7 +117,8 @@ def multiply_few_rows(
 
     block_m = 16 if M <= 16 else 32
     tiles, row_blocks, all_steps = ceil_div(N, _BLOCK_N), ceil_div(M, block_m), ceil_div(K, tiling.block_k)
-    steps = ceil_div(all_steps, ceil_div(_PROGRAMS_PER_PROCESSOR * card.processors, tiles * max(1, row_blocks)))
+    wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * card.processors, tiles * max(1, row_blocks))
+    steps = ceil_div(all_steps, min(wanted, _MOST_PARTS))
     parts = x.new_empty(ceil_div(all_steps, steps), M, N, dtype=torch.float32)
     launch(
         _few_rows_kernel,

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from qtrain import QtrainError, QuantLinear
+from qtrain import QtrainError, QuantLinear, set_phase
 from support.compare import FLOATS, relative_error, strided
 from support.gptq import Gptq
 
@@ -26,6 +26,8 @@ def layer_of(weight, device="cpu", **options):
 def test_output_and_gradients_match_a_dense_layer(weight, dtype, leading, any_device):
     bias = torch.randn(OUTPUTS)
     layer = layer_of(weight, any_device, bias=bias.clone())
+    if any_device.type == "cpu" and dtype == torch.bfloat16:  # the interpreter cannot multiply it in the few-row kernel
+        set_phase(layer, "train", backend="decode")
     layer.bias.requires_grad_()
     x, grad = torch.randn(*leading, INPUTS).to(dtype), torch.randn(*leading, OUTPUTS).to(dtype)
     exact_x, exact_bias = x.double().requires_grad_(), bias.double().requires_grad_()
