@@ -34,8 +34,10 @@ class Replicas:
         self.accelerator, self.max_grad_norm = accelerator, max_grad_norm
 
     def place(self, model: nn.Module) -> int:
-        """Move this rank's share to its device. Return the most bytes that gathering weights will add to that."""
-        model.to(self.accelerator.device)
+        """A kind that shards the base moves this rank's share to its device; a whole one is the caller's to move.
+
+        Return the most bytes that gathering weights will add.
+        """
         return 0
 
     def wrap(self, model: nn.Module, make_optimizer: MakeOptimizer, is_replayed: bool = False) -> None:

@@ -11,9 +11,7 @@ from qtrain.checkpoints.skeleton import decoder_layers
 from qtrain.errors import located
 from qtrain.export.merge import fill_merged, untied_skeleton
 from qtrain.quantize.blockwise import Shell
-from qtrain.quantize.hessians import hessian_at, input_groups
-
-_DAMPING = 0.01
+from qtrain.quantize.hessians import damped, hessian_at, input_groups
 
 
 def damped_hessians(
@@ -34,8 +32,7 @@ def damped_hessians(
         call = shell.calls[index]
         for group in input_groups(call, {name: parts[name] for name in parts if name in names}, hidden[0]):
             with located(group[0]):
-                hessian = hessian_at(call, parts[group[0]], hidden)
-            hessian.diagonal().add_((_DAMPING * hessian.diagonal().mean()).clamp(min=torch.finfo(hessian.dtype).tiny))
+                hessian = damped(hessian_at(call, parts[group[0]], hidden))
             yield from ((name, hessian) for name in group)
         call.advance(hidden)
         block.to("meta")

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 from gguf import GGML_QUANT_VERSION, GGUFValueType, LlamaFileType
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from qtrain.checkpoints.gguf import GgufCheckpoint
@@ -28,7 +28,6 @@ from qtrain.export.gguf_grid import GgufGrid
 from qtrain.export.gguf_tools import CALIBRATOR, QUANTIZER, WINDOW, is_installed, requantize
 from qtrain.export.gguf_writing import ENCODED_TYPES, encoded, scalar, write_file
 from qtrain.export.merge import fill_merged
-from qtrain.fused.optimize import language_model_of
 from qtrain.layers.packed import Packed
 from qtrain.quantize.recode import round_at_random, round_for_inputs
 
@@ -51,7 +50,7 @@ class _Merged(NamedTuple):
 
 @torch.no_grad()
 def write_merged(
-    model: nn.Module,
+    base: PreTrainedModel,
     source: str,
     path: Path,
     kind: str | None,
@@ -59,7 +58,6 @@ def write_merged(
     chat_template: str | dict[str, str] | None,
     seed: int,
 ) -> None:
-    base = language_model_of(model)
     with located(source):
         checkpoint = GgufCheckpoint(source)
         merged = _merged_tensors(base, checkpoint)

@@ -6,7 +6,7 @@ from torch import nn
 
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
 from qtrain.errors import QtrainError, located
-from qtrain.fused.optimize import learns_a_prompt
+from qtrain.export.merge import mergeable_model
 
 # llama.cpp's names for a whole file, where its tensors are all of types that qtrain reads.
 KINDS = (
@@ -37,8 +37,7 @@ def write_gguf_model(
     """
     if kind is not None and kind.upper() not in KINDS:
         raise QtrainError(f"the GGUF type {kind!r} is not supported; choose from {', '.join(KINDS)}")
-    if learns_a_prompt(model):
-        raise QtrainError("a learned prompt is not a change of weights, so it cannot be merged; keep the adapter")
+    base = mergeable_model(model)
     with located(source):
         if not is_gguf(source):
             raise QtrainError(
@@ -48,4 +47,4 @@ def write_gguf_model(
         require_gguf_package()
     from qtrain.export.gguf_merge import write_merged
 
-    write_merged(model, source, path, kind and kind.upper(), calibration_text, chat_template, seed)
+    write_merged(base, source, path, kind and kind.upper(), calibration_text, chat_template, seed)

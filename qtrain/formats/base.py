@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qtrain.errors import QtrainError
 from qtrain_kernels.decode import TileDecoder
 from qtrain_kernels.runtime import uses_triton
 
@@ -96,6 +97,12 @@ def decode_stacked(weights: Sequence[Weight], dtype: torch.dtype, spare_rows: in
     out = out if uses_triton(out.device) else out.view(K, -1).T
     _decode_side_by_side(out[:N].T, weights)
     return out
+
+
+def require_finite(dense: Tensor) -> None:
+    """Of a weight that is to be rounded."""
+    if not dense.isfinite().all():
+        raise QtrainError("the weight holds NaN or infinity; the checkpoint is damaged")
 
 
 def are_dense(weights: Sequence[Weight]) -> bool:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain.errors import QtrainError
-from qtrain.formats.base import Format, Weight
+from qtrain.formats.base import Format, Weight, require_finite
 from qtrain_kernels.block_fp8 import decode
 from qtrain_kernels.decode import TileDecoder
 
@@ -55,8 +55,7 @@ def round_to_fp8(dense: Tensor, block: tuple[int, int] = (128, 128)) -> Weight:
 
     Only correctly rounded operations are used, so every device gives the same bytes.
     """
-    if not dense.isfinite().all():
-        raise QtrainError("the weight holds NaN or infinity; the checkpoint is damaged")
+    require_finite(dense)
     (N, K), (rows, columns) = dense.shape, block
     blocks = F.pad(dense.float(), (0, -K % columns, 0, -N % rows)).unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
     absmax = blocks.abs().amax((1, 3), keepdim=True)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain.errors import QtrainError
-from qtrain.formats.base import Format, Weight
+from qtrain.formats.base import Format, Weight, require_finite
 from qtrain_kernels import grouped_int
 from qtrain_kernels.bit_packing import pack
 from qtrain_kernels.decode import TileDecoder
@@ -70,8 +70,7 @@ def round_to_nearest(dense: Tensor, bits: int, group_size: int) -> Weight:
     Only correctly rounded operations are used, so every device gives the same bytes: an adapter trained on a GPU
     meets the same base when it is merged on a CPU.
     """
-    if not dense.isfinite().all():
-        raise QtrainError("the weight holds NaN or infinity; the checkpoint is damaged")
+    require_finite(dense)
     out_features, in_features = dense.shape
     grouped = F.pad(dense.T.float(), (0, 0, 0, -in_features % group_size)).reshape(-1, group_size, out_features)
 

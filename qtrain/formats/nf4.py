@@ -12,8 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain.errors import QtrainError
-from qtrain.formats.base import Format, Weight
+from qtrain.formats.base import Format, Weight, require_finite
 from qtrain_kernels import nf4
 from qtrain_kernels.bit_packing import pack
 from qtrain_kernels.decode import TileDecoder
@@ -78,8 +77,7 @@ def round_to_nf4(dense: Tensor) -> Weight:
 
     Every device gives the same bytes: each operation is correctly rounded, and the one sum is of integers.
     """
-    if not dense.isfinite().all():
-        raise QtrainError("the weight holds NaN or infinity; the checkpoint is damaged")
+    require_finite(dense)
     table, nested_table = (torch.tensor(values, device=dense.device) for values in (_NF4_TABLE, _NESTED_TABLE))
     codes, absmax = _round_blocks(dense.flatten(), table, _BLOCK_SIZE)
     offset = absmax.new_tensor([_mean(absmax)])

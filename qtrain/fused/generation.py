@@ -17,7 +17,7 @@ from transformers.cache_utils import Cache, StaticLayer
 
 from qtrain.distributed.units import is_sharded
 from qtrain.fused.members import has_hooks
-from qtrain.fused.optimize import language_model_of, learns_a_prompt, obstacle_to_fusing_model
+from qtrain.fused.optimize import language_model_of, obstacle_to_optimizing
 from qtrain.fused.placement import hosted_layers
 from qtrain.fused.replay import obstacle_to_any_graph, run_and_record
 
@@ -31,14 +31,15 @@ def replay_generation(model: Any, is_on: bool) -> None:
 def options_for_replay(adapted: Any, length: int) -> dict[str, Any]:
     """For `generate`, up to that length, if its steps can be replayed. A sliding window is left to the mask."""
     model = language_model_of(adapted)
-    if "get_compiled_call" not in vars(model) or learns_a_prompt(adapted) or _obstacle(model):
+    if "get_compiled_call" not in vars(model) or _obstacle(adapted):
         return {}
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by release
     return {name: Cache(layers=[StaticLayer(length) for _ in model.model.layers]), "cache_implementation": None}
 
 
-def _obstacle(model: Any) -> str | None:
-    if obstacle := obstacle_to_fusing_model(model) or obstacle_to_any_graph(model):
+def _obstacle(adapted: Any) -> str | None:
+    model = language_model_of(adapted)
+    if obstacle := obstacle_to_optimizing(adapted) or obstacle_to_any_graph(model):
         return obstacle
     # Checkpointing leaves one on the embedding, which only asks for a gradient.
     is_hooked = any(has_hooks(module, but=["transformers.modeling_utils"]) for module in model.modules())

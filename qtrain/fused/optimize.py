@@ -44,7 +44,7 @@ def optimize(model: Model, compute: str = "exact") -> Model:
         raise QtrainError(f"compute is {compute!r}, but must be 'exact', 'int8', 'fp8' or 'auto'")
     language_model = language_model_of(model)
     refuse_experts(language_model)
-    if obstacle := "it learns a prompt" if learns_a_prompt(model) else obstacle_to_fusing_model(language_model):
+    if obstacle := obstacle_to_optimizing(model):
         if CODES.get(compute):
             raise QtrainError(f"compute is {compute!r}, which needs a fused model, but {obstacle}")
         warnings.warn(f"qtrain.optimize left this model on the plain path: {obstacle}.", stacklevel=2)
@@ -81,7 +81,10 @@ def learns_a_prompt(model: nn.Module) -> bool:
     return any(config.is_prompt_learning or config.is_adaption_prompt for config in configs)
 
 
-def obstacle_to_fusing_model(model: Any) -> str | None:
+def obstacle_to_optimizing(adapted: nn.Module) -> str | None:
+    if learns_a_prompt(adapted):
+        return "it learns a prompt"
+    model = language_model_of(adapted)
     name = stock_class(model).__name__
     if name not in _ARCHITECTURES or not stock_class(model).__module__.startswith("transformers.models."):
         return f"{name} is none of Llama, Mistral, Qwen2 and Qwen3 as transformers defines them"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -12,10 +12,10 @@ from qtrain.checkpoints.load import resolve_device
 from qtrain.distributed.units import is_sharded
 from qtrain.errors import QtrainError
 from qtrain.fused.generation import replay_generation
+from qtrain.fused.optimize import Model
 from qtrain.fused.placement import Placement, device_of
 from qtrain.fused.policy import release_constants
 
-Model = TypeVar("Model", bound=nn.Module)
 Choice = str | Mapping[str, str]
 
 _PHASES = ("train", "generate", "unloaded")

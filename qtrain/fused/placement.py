@@ -33,11 +33,10 @@ class Placement:
         backends = {layer: (general.get(name, "auto"), per_token.get(name, "auto")) for name, layer in layers.items()}
 
         tables = {part.first_tensor for part in model.modules() if isinstance(part, QuantEmbedding)}
-        for layer in [
-            layer for layer in backends if layer.first_tensor in tables
-        ]:  # a tied head stays with its embedding
-            first, second = ("auto" if name in ON_HOST else name for name in backends[layer])
-            backends[layer] = first, second
+        for layer, names in backends.items():
+            if layer.first_tensor in tables:  # a tied head stays with its embedding
+                first, second = ("auto" if name in ON_HOST else name for name in names)
+                backends[layer] = first, second
         placement = cls(backends, device)
         on_host = placement.on_host
         hosted = {layer.first_tensor for layer in on_host}

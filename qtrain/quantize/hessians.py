@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qtrain.errors import QtrainError
 from qtrain.quantize.blockwise import BlockCall
+
+DAMPING = 0.01
 
 
 class Reached(Exception):
@@ -51,3 +54,10 @@ def hessian_at(call: BlockCall, layer: nn.Module, windows: Sequence[Tensor]) -> 
     if not total.diagonal().isfinite().all():
         raise QtrainError("its inputs hold NaN or infinity; if the checkpoint is sound, use dtype bfloat16 or float32")
     return total
+
+
+def damped(hessian: Tensor, damping: float = DAMPING) -> Tensor:
+    """A copy that can be inverted: that share of the diagonal's mean is added to the diagonal."""
+    copy = hessian.clone(memory_format=torch.contiguous_format)
+    copy.diagonal().add_((damping * hessian.diagonal().mean()).clamp(min=torch.finfo(hessian.dtype).tiny))
+    return copy

@@ -18,10 +18,8 @@ from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight, decode_transposed
 from qtrain.quantize.blockwise import BlockCall
 from qtrain.quantize.grids import Grid, grid_of
-from qtrain.quantize.hessians import Reached, input_groups
+from qtrain.quantize.hessians import DAMPING, Reached, damped, input_groups
 from qtrain.quantize.recode import round_for_inputs
-
-_DAMPING = 0.01
 
 Matrix = dict[str, Weight]  # the layers that read one stored matrix, by name
 
@@ -48,7 +46,7 @@ def imitate(
             weight += part
         for matrix in (matrix for matrix in matrices if next(iter(matrix)) in group):
             grid, targets = aim(matrix, [weights[name] for name in matrix])
-            codes = round_for_inputs(grid, targets, _damped(grid.hessian(hessian)))
+            codes = round_for_inputs(grid, targets, damped(grid.hessian(hessian)))
             for name, new in zip(matrix, grid.weights(codes), strict=True):
                 weights[name].copy_(decode_transposed([new], torch.float32).T)
                 recoded[name] = moved(new, torch.device("cpu"))
@@ -111,17 +109,11 @@ def _regress(pairs: Iterator[tuple[tuple[Tensor, Tensor], Tensor]]) -> tuple[Ten
         raise QtrainError("its inputs or outputs hold NaN or infinity; is the checkpoint or the adapter damaged?")
 
     def solve(damping: float) -> Tensor:
-        return torch.cholesky_solve(overlap, torch.linalg.cholesky(_damped(hessian, damping)))
+        return torch.cholesky_solve(overlap, torch.linalg.cholesky(damped(hessian, damping)))
 
     # Each input also explains some of the miss by chance. The ratio of that to the rest is the best ridge (Bayes).
-    explained = (solve(_DAMPING) * overlap).sum().item()
+    explained = (solve(DAMPING) * overlap).sum().item()
     by_chance = max(missed - explained, 0) * len(hessian) / max(tokens - len(hessian), 1)
     if explained <= by_chance:
         return hessian, torch.zeros_like(overlap.T)
-    return hessian, solve(max(_DAMPING, by_chance / (explained - by_chance))).T
-
-
-def _damped(hessian: Tensor, damping: float = _DAMPING) -> Tensor:
-    damped = hessian.clone(memory_format=torch.contiguous_format)
-    damped.diagonal().add_((damping * hessian.diagonal().mean()).clamp(min=torch.finfo(hessian.dtype).tiny))
-    return damped
+    return hessian, solve(max(DAMPING, by_chance / (explained - by_chance))).T

@@ -7,11 +7,10 @@ from accelerate.utils import set_seed
 from torch import nn
 
 from qtrain.checkpoints.load import default_device
-from qtrain.fused.optimize import is_optimized, language_model_of, learns_a_prompt, obstacle_to_fusing_model, optimize
+from qtrain.fused.optimize import is_optimized, obstacle_to_optimizing, optimize
 from qtrain.fused.phases import set_phase
 from qtrain.fused.placement import keeps_any_on_host
 from qtrain.training import inputs
-from qtrain.training.adapters import load_adapter
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder
 from qtrain.training.inference import answer, summed_loss
@@ -45,13 +44,12 @@ def generate(settings: GenerateSettings) -> None:
     encoder = Encoder(tokenizer)
     prompt = encoder.encode_prompt(settings.prompt) if settings.raw else encoder.encode_question(settings.prompt)
     model = _load_for_inference(settings, settings.prefill)
-    if not (learns_a_prompt(model) or obstacle_to_fusing_model(language_model_of(model))):
+    if not obstacle_to_optimizing(model):
         optimize(model)
     set_seed(settings.seed)
     print(answer(model, tokenizer, prompt, settings.max_new_tokens, settings.temperature))
 
 
 def _load_for_inference(settings: EvalSettings | GenerateSettings, prefill: str | None = None) -> nn.Module:
-    base = inputs.load_base(settings, on_host=keeps_any_on_host(backend=settings.backend, prefill=prefill))
-    model = load_adapter(base, settings.adapter) if settings.adapter else base
+    model = inputs.load_adapted(settings, on_host=keeps_any_on_host(backend=settings.backend, prefill=prefill))
     return set_phase(model, "generate", backend=settings.backend, prefill=prefill, device=default_device())

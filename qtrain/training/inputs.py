@@ -68,8 +68,10 @@ def load_base(
     return load_through(settings.model, quantize, None if dtype == "auto" else dtype, worker, home)
 
 
-def load_adapted(settings: AdapterSettings, dtype: str | None = None, device: Device = None) -> nn.Module:
-    base = load_base(settings, dtype, device)
+def load_adapted(
+    settings: AdapterSettings, dtype: str | None = None, device: Device = None, on_host: bool = False
+) -> nn.Module:
+    base = load_base(settings, dtype, device, on_host)
     return load_adapter(base, settings.adapter) if settings.adapter else base
 
 

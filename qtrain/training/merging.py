@@ -22,9 +22,8 @@ from qtrain.export.gguf_lora import write_gguf_lora
 from qtrain.export.gguf_model import write_gguf_model
 from qtrain.export.merge import merge
 from qtrain.export.source_format import write_source_format
-from qtrain.fused.optimize import is_optimized, optimize
+from qtrain.fused.optimize import is_optimized, language_model_of, optimize
 from qtrain.training import inputs, run_folder
-from qtrain.training.adapters import load_adapter
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.inference import stop_tokens, summed_loss
@@ -136,9 +135,9 @@ def _write_source(
     assert settings.model is not None
     if calibration is None and settings.adapter:
         logger.warning("Rounding stochastically, which adds noise. To calibrate, pass the training data as --data.")
-    base = inputs.load_base(settings, "float32", on_host=True)
+    model = inputs.load_adapted(settings, "float32", on_host=True)
+    base = language_model_of(model)
     generation, stops = base.generation_config, stop_tokens(base, tokenizer)
-    model = load_adapter(base, settings.adapter) if settings.adapter else base
     write_source_format(model, settings.model, folder, calibration, default_device(), settings.seed)
 
     if stops not in (generation.eos_token_id, [generation.eos_token_id]):

@@ -54,7 +54,7 @@ def _place(replicas: Replicas, adapted: nn.Module, backend: str) -> int:
     """Return the most bytes that gathering weights will add."""
     if replicas.has_hooks and keeps_any_on_host(backend=backend):
         raise QtrainError(f"backend is {backend}, but {replicas.name} keeps the weights on the devices; use DDP")
-    gathered = replicas.place(adapted) if replicas.shards_base else 0
+    gathered = replicas.place(adapted)
     set_phase(adapted, "train", backend=backend, device=replicas.accelerator.device)
     return gathered
 
