@@ -8,28 +8,16 @@ from safetensors.torch import load_file, save_file
 import qtrain
 from qtrain import QtrainError
 from support.gptq import edited_json, edited_tensors, pack_bits, subtract_from_words, write_gptq_folder
-from support.models import MIXED_GROUP, random_ids, tiny_model
-from support.shared import GPTQ_FIXTURES, fixture_folder
+from support.loading import assert_loads_as, assert_loads_as_its_tool_does
+from support.models import MIXED_GROUP, tiny_model
+from support.shared import GPTQ_FIXTURES
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 
 
-def assert_loads_as(folder, dense):
-    ids = random_ids()
-    torch.testing.assert_close(qtrain.load(folder, device="cpu")(ids).logits, dense(ids).logits, atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize("name", GPTQ_FIXTURES)
 def test_fixture_gives_its_tools_weights_and_logits(name, any_device):
-    expected = load_file(fixture_folder(name) / "expected.safetensors")
-    model = qtrain.load(fixture_folder(name), dtype=torch.float32, device=any_device)
-    ids, logits = expected.pop("input_ids").to(any_device), expected.pop("logits")
-    assert len(expected) == 2
-    for key, rows in expected.items():
-        actual = model.get_submodule(key.removeprefix("weight::")).dequantize()[:32]
-        torch.testing.assert_close(actual.cpu(), rows, atol=1e-6, rtol=0)
-    torch.testing.assert_close(model(ids).logits.cpu(), logits, atol=1e-4, rtol=0)
-    torch.testing.assert_close(qtrain.optimize(model)(ids).logits.cpu(), logits, atol=1e-4, rtol=0)
+    assert_loads_as_its_tool_does(name, any_device)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma"])

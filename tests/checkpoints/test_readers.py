@@ -6,9 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
-import qtrain
 from qtrain import QtrainError, QuantLinear
 from qtrain.checkpoints.awq import AwqSettings
 from qtrain.checkpoints.bitsandbytes import BitsandbytesSettings
@@ -17,7 +15,8 @@ from qtrain.checkpoints.compressed_tensors import CompressedTensorsSettings
 from qtrain.checkpoints.dense import refuse_packed
 from qtrain.checkpoints.tensors import Tensors
 from support.gptq import edited_json
-from support.models import random_ids, tiny_model
+from support.loading import assert_loads_as, assert_loads_as_its_tool_does
+from support.models import tiny_model
 from support.packed import (
     AWQ,
     BITSANDBYTES,
@@ -30,7 +29,6 @@ from support.packed import (
     json_tensor,
     write_folder,
 )
-from support.shared import fixture_folder
 
 SETTINGS = {
     "awq": AwqSettings,
@@ -62,23 +60,9 @@ def read_layer(settings, stored, shape=SHAPE):
     return QuantLinear(weight, None, torch.float32)
 
 
-def assert_loads_as(folder, dense):
-    model, ids = qtrain.load(folder, device="cpu"), random_ids()
-    torch.testing.assert_close(model(ids).logits, dense(ids).logits, atol=1e-4, rtol=0)
-    return model
-
-
 @pytest.mark.parametrize("name", ["awq-4bit-g128-gemm", "ct-w4a16-g128", "bnb-nf4-doublequant", "fp8-block128"])
 def test_fixture_gives_its_tools_weights_and_logits(name, device):
-    expected = load_file(fixture_folder(name) / "expected.safetensors")
-    model = qtrain.load(fixture_folder(name), dtype=torch.float32, device=device)
-    ids, logits = expected.pop("input_ids").to(device), expected.pop("logits")
-    assert len(expected) == 2
-    for key, rows in expected.items():
-        actual = model.get_submodule(key.removeprefix("weight::")).dequantize()[:32]
-        torch.testing.assert_close(actual.cpu(), rows, atol=1e-6, rtol=0)
-    torch.testing.assert_close(model(ids).logits.cpu(), logits, atol=1e-4, rtol=0)
-    torch.testing.assert_close(qtrain.optimize(model)(ids).logits.cpu(), logits, atol=1e-4, rtol=0)
+    assert_loads_as_its_tool_does(name, device)
 
 
 VARIANTS = {
