@@ -15,7 +15,6 @@ from torch import Tensor
 from qtrain_kernels.decode import THROUGH_MEMORY, TileDecoder
 from qtrain_kernels.runtime import (
     IS_INTERPRETED,
-    Block,
     Index,
     Pointer,
     card_of,
@@ -25,22 +24,13 @@ from qtrain_kernels.runtime import (
     tl,
     with_dense_rows,
 )
+from qtrain_kernels.tiles import in_thread_order
 
 MOST_ROWS = 31
 _BLOCK_N = 64  # the rows of one tensor-core instruction
 _PROGRAMS_PER_PROCESSOR = 6
 _MOST_PARTS = 32  # their sum is unrolled, and hundreds take minutes to compile
 _SUMS_AT_ONCE = 512
-
-
-@jit
-def _in_thread_order(rows: Block, RUN: tl.constexpr) -> Block:
-    """Tensor cores give each of four threads two inputs in every eight. The sum's order is free, so both operands are
-    shuffled to give a thread `RUN` neighbours, whose codes share words and whose scale is the same."""
-    ROWS: tl.constexpr = rows.shape[0]
-    INPUTS: tl.constexpr = rows.shape[1]
-    runs = tl.reshape(rows, (ROWS, INPUTS // (4 * RUN), 4, RUN // 2, 2))
-    return tl.reshape(tl.permute(runs, (0, 1, 3, 2, 4)), (ROWS, INPUTS))
 
 
 @jit
@@ -71,9 +61,9 @@ def _few_rows_kernel(
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in tl.range(part * STEPS, tl.minimum((part + 1) * STEPS, tl.cdiv(K, BLOCK_K)), num_stages=STAGES):
         k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        x = _in_thread_order(tl.load(rows_ptr + k, mask=(m < M) & (k < K), other=0.0), RUN)
+        x = in_thread_order(tl.load(rows_ptr + k, mask=(m < M) & (k < K), other=0.0), RUN)
         tile = tl.trans(DECODE_TILE(tensors, step * BLOCK_K, first_n, K, N, OPTIONS, BLOCK_K, BLOCK_N).to(x.dtype))
-        sums = tl.dot(_in_thread_order(tile, RUN), tl.trans(x), sums, input_precision="ieee")
+        sums = tl.dot(in_thread_order(tile, RUN), tl.trans(x), sums, input_precision="ieee")
 
     if IS_EARLY:
         tl.extra.cuda.gdc_launch_dependents()

@@ -11,9 +11,23 @@ from torch import Tensor
 
 from qtrain_kernels.decode import TileDecoder
 from qtrain_kernels.eight_bit.cast import ORDER, Scheme, hadamard, run_columns, store_codes
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, card_of, ceil_div, jit, launch, tl
+from qtrain_kernels.tiles import in_thread_order
 
-_BLOCK_ROWS = 128  # on an H100, neither other tiles nor a pipelined loop over several were faster
+# The best of a sweep on an H100.
+_MOST_ROWS = 512  # for one program, which fetches the next tiles' codes while it rotates one
+_PROGRAMS_PER_PROCESSOR = 8
+
+
+@jit
+def _shuffled(rows: Block, BACKWARD: tl.constexpr) -> Block:
+    """The rotation's sum may run in any order. Forward, this one lets a tile be decoded in the tensor cores' registers.
+    Backward, each thread stores four columns to shared memory, and this one keeps them off its neighbours' banks."""
+    if BACKWARD:
+        rows = tl.reshape(tl.permute(tl.reshape(rows, (rows.shape[0], 16, 4)), (0, 2, 1)), rows.shape)
+    else:
+        rows = in_thread_order(rows, 16)
+    return rows
 
 
 @jit
@@ -26,27 +40,29 @@ def _decode_and_cast_kernel(
     tensors: Pointer,
     rows: Index,
     columns: Index,
+    span: Index,
     DECODE_TILE: tl.constexpr,
     OPTIONS: tl.constexpr,
     BACKWARD: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
-    first, first_row = tl.program_id(0) * 64, tl.program_id(1) * BLOCK_ROWS
-    column = first + tl.arange(0, 64)
-    # A zero row of H drops a column, for less than masking every tile would cost.
+    first, start = tl.program_id(0) * 64, tl.program_id(1) * span
+    column = first + tl.arange(0, 64)[None, :]
+    # A zero line of H drops a column, for less than masking every tile would cost.
     is_used = column < columns
     if is_kept_ptr is not None:
         is_used &= tl.load(is_kept_ptr + column, mask=is_used, other=0) == 0
-    rotation = tl.load(hadamard_ptr + run_columns(0, 64), mask=is_used[:, None], other=0.0)
+    rotation = tl.trans(_shuffled(tl.load(hadamard_ptr + run_columns(0, 64), mask=is_used, other=0.0), BACKWARD))
 
-    row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
-    scale = tl.load(scales_ptr + row, mask=row < rows, other=1.0)
-    if BACKWARD:
-        tile = DECODE_TILE(tensors, first_row, first, rows, columns, OPTIONS, BLOCK_ROWS, 64)
-    else:
-        tile = tl.trans(DECODE_TILE(tensors, first, first_row, columns, rows, OPTIONS, 64, BLOCK_ROWS))
-    rotated = tl.dot(tile.to(rotation.dtype), rotation)
-    store_codes(codes_ptr + row.to(tl.int64) * stride + column[None, :], rotated, scale, row < rows)
+    for first_row in tl.range(start, tl.minimum(start + span, rows), BLOCK_ROWS, num_stages=3):
+        row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+        scale = tl.load(scales_ptr + row, mask=row < rows, other=1.0)
+        if BACKWARD:
+            tile = DECODE_TILE(tensors, first_row, first, rows, columns, OPTIONS, BLOCK_ROWS, 64)
+        else:
+            tile = tl.trans(DECODE_TILE(tensors, first, first_row, columns, rows, OPTIONS, 64, BLOCK_ROWS))
+        rotated = tl.dot(_shuffled(tile.to(rotation.dtype), BACKWARD), rotation)
+        store_codes(codes_ptr + row.to(tl.int64) * stride + column, rotated, scale, row < rows)
 
 
 def decode_and_cast_tiles(
@@ -59,9 +75,12 @@ def decode_and_cast_tiles(
     backward: bool,
 ) -> None:
     """Fill `codes`, which may be a slice of a group's, with rows of `columns` values rounded to `dtype` on the way."""
+    runs, block_rows = ceil_div(columns, ORDER), 128 if backward else 64
+    share = ceil_div(runs * len(codes), _PROGRAMS_PER_PROCESSOR * card_of(codes.device).processors)
+    span = min(ceil_div(share, block_rows) * block_rows, _MOST_ROWS)
     launch(
         _decode_and_cast_kernel,
-        (ceil_div(columns, ORDER), ceil_div(len(codes), _BLOCK_ROWS)),
+        (runs, ceil_div(len(codes), span)),
         codes,
         codes.stride(0),
         scales,
@@ -70,8 +89,9 @@ def decode_and_cast_tiles(
         decoder.tensors,
         len(codes),
         columns,
+        span,
         DECODE_TILE=decoder.function,
         OPTIONS=decoder.options,
         BACKWARD=backward,
-        BLOCK_ROWS=_BLOCK_ROWS,
+        BLOCK_ROWS=block_rows,
     )
