@@ -28,8 +28,8 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 
 import qtrain
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.distributed.replicas import Replicas
-from qtrain.fused.optimize import language_model_of
 from qtrain.fused.placement import hosted_tensors
 from qtrain.training.adapters import add_adapters
 from qtrain.training.data.batches import Batching, Step

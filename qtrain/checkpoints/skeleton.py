@@ -1,5 +1,6 @@
 """A transformers model with no weights yet, and the names under which a checkpoint holds them."""
 
+import inspect
 import re
 from collections.abc import Callable
 
@@ -41,6 +42,19 @@ def refuse_experts(model: nn.Module) -> None:
     has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
     if has_experts or any(getattr(config, key, None) not in (None, 0, 1) for key in _EXPERT_COUNTS):
         raise QtrainError(f"{config.model_type} is a mixture-of-experts model; qtrain supports dense models only")
+
+
+def language_model_of(model: nn.Module) -> PreTrainedModel:
+    """The transformers model inside any wrappers: PEFT's, DDP's or the compiler's."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise QtrainError(f"expected a transformers or PEFT model, got {type(model).__name__}")
+
+
+def cache_argument(model: nn.Module) -> str:
+    """Its name differs among transformers' releases."""
+    return "cache" if "cache" in inspect.signature(language_model_of(model).forward).parameters else "past_key_values"
 
 
 def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:

@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.load import resolve_dtype
-from qtrain.checkpoints.skeleton import build_skeleton
+from qtrain.checkpoints.skeleton import build_skeleton, language_model_of
 from qtrain.errors import QtrainError, located
-from qtrain.fused.optimize import language_model_of, learns_a_prompt
+from qtrain.fused.optimize import learns_a_prompt
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear
 from qtrain.layers.packed import Packed

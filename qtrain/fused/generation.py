@@ -4,7 +4,6 @@ With a static cache, transformers asks the model for a compiled call, and in the
 """
 
 import functools
-import inspect
 import types
 import warnings
 from collections.abc import Callable
@@ -15,9 +14,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformers.cache_utils import Cache, StaticLayer
 
+from qtrain.checkpoints.skeleton import cache_argument, language_model_of
 from qtrain.distributed.units import is_sharded
 from qtrain.fused.members import has_hooks
-from qtrain.fused.optimize import language_model_of, obstacle_to_optimizing
+from qtrain.fused.optimize import obstacle_to_optimizing
 from qtrain.fused.placement import hosted_layers
 from qtrain.fused.replay import obstacle_to_any_graph, run_and_record
 
@@ -33,8 +33,12 @@ def options_for_replay(adapted: Any, length: int) -> dict[str, Any]:
     model = language_model_of(adapted)
     if "get_compiled_call" not in vars(model) or _obstacle(adapted):
         return {}
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by release
-    return {name: Cache(layers=[StaticLayer(length) for _ in model.model.layers]), "cache_implementation": None}
+    return options_for_cache(model, Cache(layers=[StaticLayer(length) for _ in model.model.layers]))
+
+
+def options_for_cache(model: Any, cache: Cache) -> dict[str, Any]:
+    """`generate` refuses a cache if the model's own settings name a kind."""
+    return {cache_argument(model): cache, "cache_implementation": None}
 
 
 def _obstacle(adapted: Any) -> str | None:

@@ -5,9 +5,8 @@ from typing import Any, TypeVar
 
 from peft import PeftModel
 from torch import nn
-from transformers import PreTrainedModel
 
-from qtrain.checkpoints.skeleton import refuse_experts
+from qtrain.checkpoints.skeleton import language_model_of, refuse_experts
 from qtrain.distributed.sequence import allow_split
 from qtrain.distributed.units import gather_as_one_unit
 from qtrain.errors import QtrainError
@@ -66,14 +65,6 @@ def optimize(model: Model, compute: str = "exact") -> Model:
 def is_optimized(model: nn.Module) -> bool:
     language_model = language_model_of(model)
     return stock_class(language_model) is not type(language_model)
-
-
-def language_model_of(model: nn.Module) -> PreTrainedModel:
-    """The transformers model inside any wrappers: PEFT's, DDP's or the compiler's."""
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise QtrainError(f"expected a transformers or PEFT model, got {type(model).__name__}")
 
 
 def learns_a_prompt(model: nn.Module) -> bool:

@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.fused.attention import has_flash_kernel
 from qtrain.fused.documents import Documents
 from qtrain.fused.loss import is_frozen_linear
 from qtrain.fused.members import adapters_of
-from qtrain.fused.optimize import is_optimized, language_model_of, unfused_parts
+from qtrain.fused.optimize import is_optimized, unfused_parts
 from qtrain.fused.placement import hosted_layers, streams_of
 from qtrain.fused.policy import policy_of
 from qtrain.layers.embedding import QuantEmbedding

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.errors import QtrainError
 from qtrain.fused.generation import options_for_replay
-from qtrain.fused.optimize import is_optimized, language_model_of
+from qtrain.fused.optimize import is_optimized
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Example
 

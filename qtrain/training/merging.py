@@ -17,12 +17,13 @@ from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.checkpoints.load import DTYPES, default_device
 from qtrain.checkpoints.rounding import parse_rounding
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.errors import QtrainError
 from qtrain.export.gguf_lora import write_gguf_lora
 from qtrain.export.gguf_model import write_gguf_model
 from qtrain.export.merge import merge
 from qtrain.export.source_format import write_source_format
-from qtrain.fused.optimize import is_optimized, language_model_of, optimize
+from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.training import inputs, run_folder
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example

@@ -7,13 +7,14 @@ from functools import partial
 import torch
 from torch import nn
 
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.distributed.agreement import from_every_rank
 from qtrain.distributed.replicas import Replicas
 from qtrain.distributed.units import while_whole
 from qtrain.errors import QtrainError
 from qtrain.fused.footprint import Footprint
 from qtrain.fused.memory_plan import choose_plan
-from qtrain.fused.optimize import is_optimized, language_model_of, unfused_parts
+from qtrain.fused.optimize import is_optimized, unfused_parts
 from qtrain.fused.phases import set_phase
 from qtrain.fused.placement import keeps_any_on_host
 from qtrain.fused.policy import policy_of, set_compute

@@ -9,10 +9,11 @@ import torch
 from accelerate.utils import set_seed
 from tqdm import tqdm
 
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.distributed.agreement import failing_together, from_every_rank, require_same
 from qtrain.distributed.sequence import enable_sequence_parallel, split_of
 from qtrain.errors import QtrainError
-from qtrain.fused.optimize import is_optimized, language_model_of, optimize
+from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.fused.placement import keeps_any_on_host
 from qtrain.training import inputs, launch, run_folder
 from qtrain.training.adapters import add_adapters, restore_adapter, save_adapter, untrained_tokens

@@ -6,10 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.distributed.agreement import from_every_rank
 from qtrain.distributed.replicas import Replicas
 from qtrain.errors import QtrainError
-from qtrain.fused.optimize import is_optimized, language_model_of
+from qtrain.fused.optimize import is_optimized
 from qtrain.fused.policy import compute_state, restore_compute_state
 from qtrain.training.run_folder import FORMAT_VERSION, STATE_FILE, check_version
 

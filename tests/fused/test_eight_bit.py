@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import qtrain
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.errors import QtrainError
 from qtrain.formats.base import decode_transposed
 from qtrain.fused import policy
 from qtrain.fused.calibration import Calibration
 from qtrain.fused.memory_plan import MemoryPlan
-from qtrain.fused.optimize import language_model_of
 from qtrain.layers.linear import stored_weight
 from qtrain.training.planning import set_checkpointing
 from qtrain_kernels.eight_bit.cast import LARGEST_CODE

@@ -6,13 +6,12 @@ import torch
 from transformers import LlamaConfig
 
 import qtrain
-from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
+from qtrain.checkpoints.skeleton import build_skeleton, language_model_of, linear_shapes
 from qtrain.errors import QtrainError
 from qtrain.formats.quip import quip_weight, side
 from qtrain.fused import attention, memory_plan
 from qtrain.fused.footprint import Footprint
 from qtrain.fused.memory_plan import GIB, MemoryPlan, choose_plan
-from qtrain.fused.optimize import language_model_of
 from qtrain_kernels.quip.codebook import Codes
 from support.compare import relative_error
 from support.models import (

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import qtrain
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.fused import policy
 from qtrain.fused.memory_plan import MemoryPlan
-from qtrain.fused.optimize import language_model_of
 from qtrain.layers import chain
 from qtrain_kernels.eight_bit.cast import LARGEST_CODE
 from qtrain_kernels.quip import codebook

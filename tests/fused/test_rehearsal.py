@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import qtrain
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.fused import rehearsal
 from qtrain.fused.memory_plan import MemoryPlan
-from qtrain.fused.optimize import language_model_of
 from support.models import assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
 
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 import qtrain
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.fused import replay as replay_module
 from qtrain.fused.memory_plan import MemoryPlan
-from qtrain.fused.optimize import language_model_of
 from qtrain.fused.replay import Replay, obstacle_to_replay
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Example

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import qtrain
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.fused import trial
-from qtrain.fused.optimize import language_model_of
 from qtrain.fused.policy import policy_of
 from support.models import joined, loss_and_gradients, random_ids, trained, twins, with_adapters
 
