@@ -49,6 +49,10 @@ def constant(value: object) -> Any:
 IS_INTERPRETED = constant(bool(triton and triton.knobs.runtime.interpret))
 
 
+def triton_version() -> tuple[int, ...]:
+    return tuple(map(int, triton.__version__.split(".")[:2])) if triton else ()
+
+
 def uses_triton(device: torch.device) -> bool:
     if device.type not in TRITON_DEVICES or _references_only.get():
         return False

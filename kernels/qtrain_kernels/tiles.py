@@ -13,19 +13,20 @@ UNIT = constant(2.0**-23)
 
 
 @jit
-def _joined(source: Block, READ: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr) -> Block:
+def joined(source: Block, READ: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr) -> Block:
+    """From 0 in steps of 1, `READ(source, i, COUNT)` for every i, along new last axes of two."""
     if STEP == COUNT:
         values = READ(source, FIRST, COUNT)
     else:
-        even = _joined(source, READ, FIRST, 2 * STEP, COUNT)
-        values = tl.join(even, _joined(source, READ, FIRST + STEP, 2 * STEP, COUNT))
+        even = joined(source, READ, FIRST, 2 * STEP, COUNT)
+        values = tl.join(even, joined(source, READ, FIRST + STEP, 2 * STEP, COUNT))
     return values
 
 
 @jit
 def expand(source: Block, READ: tl.constexpr, COUNT: tl.constexpr) -> Block:
     """Turn each row of `source`, one tensor or several, into `COUNT`: the i-th is `READ(source, i, COUNT)`."""
-    values = _joined(source, READ, 0, 1, COUNT)
+    values = joined(source, READ, 0, 1, COUNT)
     ROWS: tl.constexpr = values.shape[0]
     OUTPUTS: tl.constexpr = values.shape[1]
     return tl.reshape(tl.permute(tl.reshape(values, (ROWS, OUTPUTS, COUNT)), (0, 2, 1)), (ROWS * COUNT, OUTPUTS))

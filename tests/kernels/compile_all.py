@@ -36,11 +36,17 @@ from qtrain_kernels.block_fp8 import decode as block_fp8
 from qtrain_kernels.block_fp8 import product as fp8_product
 from qtrain_kernels.eight_bit import cast, decode, gemm, norm, outer
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
+from qtrain_kernels.kv import attention, products
+from qtrain_kernels.kv.codes import Coded
+from qtrain_kernels.kv.decode import decode_triton as decode_kv
+from qtrain_kernels.kv.encode import encode_triton as encode_kv
+from qtrain_kernels.kv.rotation import Rotation
 from qtrain_kernels.quip import codebook, hadamard, search
 
 CAPABILITY = int(sys.argv[1])
 # Per block. sm_86 runs sm_80's code, and has as little as sm_89.
 SHARED_MEMORY = (227 if CAPABILITY == 90 else 99) * 1024
+WITHOUT_TILES = 64 * 1024  # more means that looked-up keys have left the registers: see kv/lookup.py
 
 
 class AbsentGpu:
@@ -148,12 +154,26 @@ def call_every_format():
         fp8_product.cast_triton(x)
 
 
+def call_the_kv_launchers():
+    places = torch.zeros(2, 512, dtype=torch.int32)
+    for head_size, channels in [(128, 2), (128, 8), (80, 4)]:  # the widest words, shared ones, and the plain gather
+        groups, x = head_size // channels, torch.zeros(2, 8, 33, head_size, dtype=torch.bfloat16)
+        coded = Coded(torch.zeros(2, 8, 512, groups, dtype=torch.uint8), torch.zeros(8, groups, 256, channels).half())
+        rotation, exact = Rotation(torch.zeros(head_size // 2), places), attention.Exact(x, x, places[0])
+        attention.attend_triton(x[:, :, :4].flatten(1, 2), coded, coded, rotation, exact, places.bool(), 1.0)
+    encode_kv(x, coded, rotation)
+    decode_kv(coded, x.dtype, rotation)
+    products.scores_triton(x, coded, rotation)
+    products.weighted_sum_triton(x, coded)
+
+
 def main():
     compiled, run = set(), triton.JITFunction.run
 
     def compile_only(kernel, *args, warmup, **kwargs):
         binary = run(kernel, *args, warmup=True, **kwargs)
-        assert binary.asm["cubin"] and binary.metadata.shared <= SHARED_MEMORY, (kernel, binary.metadata.shared)
+        most = WITHOUT_TILES if kernel.fn.__name__ == "_attend_to_codes_kernel" else SHARED_MEMORY
+        assert binary.asm["cubin"] and binary.metadata.shared <= most, (kernel, binary.metadata.shared)
         compiled.add(kernel.fn.__name__)
 
     triton.runtime.driver.set_active(AbsentGpu())
@@ -166,6 +186,7 @@ def main():
         call_the_codecs(dtype)
         call_every_quip_launcher(dtype)
     call_every_format()
+    call_the_kv_launchers()
     if CAPABILITY >= 89:
         call_every_8_bit_launcher(torch.bfloat16, torch.float8_e4m3fn)
 

@@ -1,0 +1,1 @@
+"""Product-quantized keys and values: coding them, and attending to them without building them."""
