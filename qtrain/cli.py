@@ -15,6 +15,7 @@ import jsonargparse
 from qtrain.errors import QtrainError
 from qtrain.training import run_folder
 from qtrain.training.settings import (
+    CalibrateKvSettings,
     EvalSettings,
     GenerateSettings,
     InspectSettings,
@@ -34,6 +35,7 @@ _COMMANDS: dict[str, tuple[type, str, str]] = {
     "generate": (GenerateSettings, "qtrain.training.commands", "generate"),
     "merge": (MergeSettings, "qtrain.training.merging", "merge_adapter"),
     "quantize": (QuantizeSettings, "qtrain.training.quantizing", "quantize"),
+    "calibrate-kv": (CalibrateKvSettings, "qtrain.training.calibrating_kv", "calibrate_kv"),
     "inspect": (InspectSettings, "qtrain.training.inspecting", "inspect"),
 }
 
@@ -58,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _choose_command(arguments: list[str]) -> tuple[str, list[str]]:
-    summaries = "\n".join(f"  {name:10}{kind.__doc__}" for name, (kind, _, _) in _COMMANDS.items())
+    summaries = "\n".join(f"  {name:14}{kind.__doc__}" for name, (kind, _, _) in _COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="qtrain", epilog=f"commands:\n{summaries}", formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain.fused.members import has_hooks
+from qtrain.layers.deferred import ATTENTION, Deferred
 from qtrain.layers.product import compute_dtype_of
 
 
@@ -17,17 +18,27 @@ def attend_to_cache(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     cache, block = kwargs.get("cache", kwargs.get("past_key_values")), layer.self_attn  # its name differs by release
     if cache is None or len(args) != 1 or args[0].shape[1] != 1 or layer.training or torch.is_grad_enabled():
         return None
-    wants_maps = kwargs.get("output_attentions") or block.config._attn_implementation != "sdpa"
+    wants_maps = kwargs.get("output_attentions") or block.config._attn_implementation not in ("sdpa", ATTENTION)
     is_cast = compute_dtype_of(args[0]) != args[0].dtype  # the prompt left keys of another dtype in the cache
     if wants_maps or is_cast or has_hooks(block) or kwargs.get("position_embeddings") is None:
         return None
-    return partial(_attend, cache, block.layer_idx, kwargs.get("attention_mask"))
+    return partial(_attend, cache, block.layer_idx, kwargs.get("attention_mask"), kwargs.get("position_ids"))
 
 
 def _attend(
-    cache: Any, index: int, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor, scale: float, **_: Any
+    cache: Any,
+    index: int,
+    mask: Tensor | None,
+    positions: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    **_: Any,
 ) -> Tensor:
     """The mask holds any window. The queries that share a head of keys pass for its tokens, so no key is repeated."""
     keys, values = cache.update(k.transpose(1, 2), v.transpose(1, 2), index)
+    if isinstance(keys, Deferred):
+        return keys.attend(q.transpose(1, 2), mask, positions, scale)
     grouped = q.view(len(q), k.shape[2], -1, q.shape[3])
     return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).reshape(q.shape)

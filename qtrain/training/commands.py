@@ -1,20 +1,22 @@
 """What `qtrain data`, `eval` and `generate` do. Results go to standard output and the rest to the log."""
 
 import json
+import logging
+from typing import Any
 
 import numpy as np
 from accelerate.utils import set_seed
 from torch import nn
 
-from qtrain.checkpoints.load import default_device
 from qtrain.fused.optimize import is_optimized, obstacle_to_optimizing, optimize
-from qtrain.fused.phases import set_phase
-from qtrain.fused.placement import keeps_any_on_host
+from qtrain.kv import CodebookCache
 from qtrain.training import inputs
 from qtrain.training.data.batches import Batching
-from qtrain.training.data.encoding import Encoder
-from qtrain.training.inference import answer, summed_loss
-from qtrain.training.settings import EvalSettings, GenerateSettings, ShowDataSettings
+from qtrain.training.data.encoding import Encoder, Example
+from qtrain.training.inference import answer, summed_loss, summed_loss_through
+from qtrain.training.settings import CacheSettings, EvalSettings, GenerateSettings, ShowDataSettings
+
+logger = logging.getLogger(__name__)
 
 
 def show_data(settings: ShowDataSettings) -> None:
@@ -32,9 +34,14 @@ def evaluate(settings: EvalSettings) -> None:
     settings = inputs.resolve(settings)
     assert settings.max_length is not None
     examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings), settings.template_date))
-    model = optimize(_load_for_inference(settings))
+    model = optimize(inputs.load_for_inference(settings, settings.backend))
+    if (cache := _codebook_cache(settings, model, exact_prompt=False)) is None:
+        total = summed_loss(model, examples, Batching(settings.max_length, packing=is_optimized(model)))
+    else:
+        _say_what_is_coded(examples, settings.kv_window)
+        total = summed_loss_through(cache, model, examples)
     tokens = sum(example.targets for example in examples)
-    loss = summed_loss(model, examples, Batching(settings.max_length, packing=is_optimized(model))).item() / tokens
+    loss = total.item() / tokens
     print(json.dumps({"loss": loss, "perplexity": float(np.exp(loss)), "tokens": tokens}))
 
 
@@ -43,13 +50,23 @@ def generate(settings: GenerateSettings) -> None:
     tokenizer = inputs.load_tokenizer(settings)
     encoder = Encoder(tokenizer)
     prompt = encoder.encode_prompt(settings.prompt) if settings.raw else encoder.encode_question(settings.prompt)
-    model = _load_for_inference(settings, settings.prefill)
+    model = inputs.load_for_inference(settings, settings.backend, settings.prefill)
     if not obstacle_to_optimizing(model):
         optimize(model)
+    cache = _codebook_cache(settings, model)
     set_seed(settings.seed)
-    print(answer(model, tokenizer, prompt, settings.max_new_tokens, settings.temperature))
+    print(answer(model, tokenizer, prompt, settings.max_new_tokens, settings.temperature, cache=cache))
 
 
-def _load_for_inference(settings: EvalSettings | GenerateSettings, prefill: str | None = None) -> nn.Module:
-    model = inputs.load_adapted(settings, on_host=keeps_any_on_host(backend=settings.backend, prefill=prefill))
-    return set_phase(model, "generate", backend=settings.backend, prefill=prefill, device=default_device())
+def _say_what_is_coded(examples: list[Example], window: int) -> None:
+    """A target is predicted from the tokens before it, of which the first and the window's are exact."""
+    if coded := sum(int(example.trained[window + 2 :].sum()) for example in examples):
+        logger.info(f"With an exact window of {window}, {coded:,} of the trained tokens are predicted from codes.")
+    else:
+        logger.warning(f"No example is longer than kv_window={window}, so this does not measure the codes at all.")
+
+
+def _codebook_cache(settings: CacheSettings, model: nn.Module, **options: Any) -> CodebookCache | None:
+    if settings.kv_codebook is None:
+        return None
+    return CodebookCache.load(settings.kv_codebook, model, window=settings.kv_window, **options)

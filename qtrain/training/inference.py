@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
+from transformers import Cache, PreTrainedTokenizerBase
 
-from qtrain.checkpoints.skeleton import language_model_of
+from qtrain.checkpoints.skeleton import cache_argument, language_model_of
 from qtrain.errors import QtrainError
-from qtrain.fused.generation import options_for_replay
+from qtrain.fused.generation import options_for_cache, options_for_replay
 from qtrain.fused.optimize import is_optimized
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Example
+from qtrain_kernels.cross_entropy import IGNORED
+
+_CHUNK = 1024  # tokens
 
 
 def summed_loss(model: nn.Module, examples: Sequence[Example], batching: Batching) -> Tensor:
@@ -29,6 +32,21 @@ def summed_loss(model: nn.Module, examples: Sequence[Example], batching: Batchin
     return total
 
 
+def summed_loss_through(cache: Cache, model: nn.Module, examples: Sequence[Example]) -> Tensor:
+    """Each example passes through the cache in chunks, so neither its logits nor its exact keys are held whole."""
+    device, options = language_model_of(model).device, {cache_argument(model): cache, "use_cache": True}
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    with _evaluating(model):
+        for example in examples:
+            cache.reset()
+            ids, is_trained = (torch.tensor(array, device=device) for array in (example.ids, example.trained))
+            targets = ids.long().where(is_trained, IGNORED)[1:]
+            for chunk, own in zip(ids[:-1].long().split(_CHUNK), targets.split(_CHUNK), strict=True):
+                logits = model(input_ids=chunk[None], **options).logits[0]
+                total += nn.functional.cross_entropy(logits.float(), own, ignore_index=IGNORED, reduction="sum")
+    return total
+
+
 def answer(
     model: Any,
     tokenizer: PreTrainedTokenizerBase,
@@ -36,6 +54,7 @@ def answer(
     max_new_tokens: int,
     temperature: float = 0,
     in_step: bool = False,
+    cache: Cache | None = None,
 ) -> str:
     """With `in_step`, every rank must call this, and all go on until the last has ended."""
     ids = torch.tensor([prompt], device=language_model_of(model).device)
@@ -44,7 +63,8 @@ def answer(
     greedy = {"do_sample": False, "repetition_penalty": 1.0}
     sampling = {"do_sample": True, "temperature": temperature} if temperature else greedy
     max_new_tokens = int(min(max_new_tokens, room))
-    replay = options_for_replay(model, len(prompt) + max_new_tokens)
+    length = len(prompt) + max_new_tokens
+    caching = options_for_replay(model, length) if cache is None else options_for_cache(model, cache)
     with _evaluating(model):
         output = model.generate(
             input_ids=ids,
@@ -55,7 +75,7 @@ def answer(
             use_cache=True,
             synced_gpus=in_step and torch.distributed.get_world_size() > 1,
             **sampling,
-            **replay,
+            **caching,
         )
     return tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True)
 

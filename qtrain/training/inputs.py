@@ -15,7 +15,10 @@ from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
 from qtrain.checkpoints.load import default_device, load_through
 from qtrain.checkpoints.quip_official import OfficialQuipSettings
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.errors import QtrainError, located
+from qtrain.fused.phases import set_phase
+from qtrain.fused.placement import keeps_any_on_host
 from qtrain.training.adapters import load_adapter, read_adapter_config
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import read_examples
@@ -75,6 +78,11 @@ def load_adapted(
     return load_adapter(base, settings.adapter) if settings.adapter else base
 
 
+def load_for_inference(settings: AdapterSettings, backend: str, prefill: str | None = None) -> nn.Module:
+    model = load_adapted(settings, on_host=keeps_any_on_host(backend=backend, prefill=prefill))
+    return set_phase(model, "generate", backend=backend, prefill=prefill, device=default_device())
+
+
 def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     """A run saves its tokenizer, with the chat template that it was trained on."""
     adapter, template = getattr(settings, "adapter", None), getattr(settings, "chat_template", None)
@@ -96,6 +104,11 @@ def load_held_out(settings: TrainSettings | QuantizeSettings, encoder: Encoder) 
     if settings.data and not settings.eval_data:
         return []
     return _examples(settings.eval_data, "held_out.jsonl", settings.eval_split, settings, encoder)
+
+
+def require_known_ids(model: nn.Module, ids: torch.Tensor) -> None:
+    if ids.max() >= (known := language_model_of(model).config.get_text_config().vocab_size):
+        raise QtrainError(f"the tokenizer gives ids beyond the model's {known} embeddings; they do not match")
 
 
 def _examples(source: str | None, bundled: str, split: str, settings: DataSettings, encoder: Encoder) -> list[Example]:

@@ -1,16 +1,27 @@
 """The training loop."""
 
+import gc
 import time
 
 from tqdm import tqdm
 
 from qtrain.errors import located
+from qtrain.training.calibrating_kv import calibrate_run
 from qtrain.training.run import Run
 from qtrain.training.settings import TrainSettings
 
 
 def train(settings: TrainSettings) -> None:
     run = Run(settings)
+    _train(run)
+    if run.settings.kv_bits and run.accelerator.is_main_process:
+        finished = run.folder, run.examples, run.settings
+        del run  # calibration loads the model as it will be served, which needs the memory
+        gc.collect()
+        calibrate_run(*finished)
+
+
+def _train(run: Run) -> None:
     settings, total = run.settings, run.total_steps()
     done = run.begin(total)
     if done == 0:

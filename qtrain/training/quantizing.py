@@ -6,7 +6,6 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -21,6 +20,7 @@ from qtrain.quantize.quip import Quip
 from qtrain.quantize.source import Source
 from qtrain.training import inputs, run_folder
 from qtrain.training.data.encoding import Encoder, Example
+from qtrain.training.data.examples import end_to_end
 from qtrain.training.settings import QuantizeSettings
 
 logger = logging.getLogger(__name__)
@@ -46,8 +46,7 @@ def quantize(settings: QuantizeSettings) -> None:
         source = Source(settings.model, resolve_dtype(None if settings.dtype == "auto" else settings.dtype, device))
     tokenizer = inputs.load_tokenizer(settings)
     calibration, held_out = _choose_windows(settings, Encoder(tokenizer, settings.template_date))
-    if max(calibration.max(), held_out.max()) >= (known := len(source.model.get_input_embeddings().weight)):
-        raise QtrainError(f"the tokenizer gives ids beyond the model's {known} embeddings; they do not match")
+    inputs.require_known_ids(source.model, torch.cat([calibration, held_out]))
     logger.info(f"Calibrating on {len(calibration)} windows of {settings.max_length} tokens, on {device}.")
 
     method = (
@@ -97,12 +96,10 @@ def _choose_windows(settings: QuantizeSettings, encoder: Encoder) -> tuple[Tenso
 
 
 def _windows(examples: list[Example], settings: QuantizeSettings, name: str, least: int) -> Tensor:
-    """The examples end to end, prompts and all, cut to one length."""
+    """The examples end to end, cut to one length."""
     length = settings.max_length
     assert length is not None
-    if settings.shuffle:
-        examples = [examples[index] for index in np.random.default_rng(settings.seed).permutation(len(examples))]
-    ids = torch.from_numpy(np.concatenate([example.ids for example in examples]))
+    ids = end_to_end(examples, settings.seed if settings.shuffle else None)
     if len(ids) < least * length:
         raise QtrainError(
             f"{name} has {len(ids)} tokens, and needs at least {least * length}; give more text, or lower max_length"

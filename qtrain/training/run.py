@@ -15,7 +15,7 @@ from qtrain.distributed.sequence import enable_sequence_parallel, split_of
 from qtrain.errors import QtrainError
 from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.fused.placement import keeps_any_on_host
-from qtrain.training import inputs, launch, run_folder
+from qtrain.training import calibrating_kv, inputs, launch, run_folder
 from qtrain.training.adapters import add_adapters, restore_adapter, save_adapter, untrained_tokens
 from qtrain.training.data.batches import Batching, Step
 from qtrain.training.data.encoding import Encoder
@@ -81,6 +81,8 @@ class Run:
         set_seed(settings.seed)
         self.adapted = add_adapters(base, settings, untrained_tokens(base, self.tokenizer, self.examples))
         optimize(self.adapted, settings.compute)
+        if settings.kv_bits:
+            calibrating_kv.check_run(self.adapted, self.examples, settings)
         self._trained_size = sum(weight.numel() for weight in self.adapted.parameters() if weight.requires_grad)
 
         self._checkpoint, self._state = run_folder.last_checkpoint(self.folder), None

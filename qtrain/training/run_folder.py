@@ -19,6 +19,7 @@ from qtrain.training.settings import TrainSettings
 FORMAT_VERSION = 1
 SETTINGS_FILE = "settings.yaml"
 STATE_FILE = "state.pt"
+CODEBOOK_FILE = "kv_codebook.safetensors"
 _METRICS_FILE = "metrics.jsonl"
 _RUNS = Path("runs")
 _CHECKPOINTS_KEPT = 2
@@ -27,7 +28,7 @@ _CHECKPOINTS_KEPT = 2
 _MAY_CHANGE = {"output_dir", "resume", "epochs", "max_steps", "save_steps", "trackers"}
 _MAY_CHANGE |= {"memory_gib", "gradient_checkpointing", "cuda_graphs", "backend"}
 _MAY_CHANGE |= {"data", "data_subset", "data_split", "encoding", "chat_template"}
-_MAY_CHANGE |= {"eval_data", "eval_split", "eval_steps", "sample_tokens"}
+_MAY_CHANGE |= {"eval_data", "eval_split", "eval_steps", "sample_tokens", "kv_bits"}
 
 
 def choose_folder(output_dir: str | None, resume: bool) -> Path:

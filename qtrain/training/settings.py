@@ -142,6 +142,8 @@ class TrainSettings(DataSettings):
     """The length of the sample answer shown before and after training; 0 for none."""
     trackers: list[str] = field(default_factory=list)
     """Accelerate's trackers, as in [tensorboard,wandb]."""
+    kv_bits: int | None = None
+    """After training, make codebooks for a KV cache of 1, 2 or 4 bits, as calibrate-kv would from the same data."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -153,6 +155,7 @@ class TrainSettings(DataSettings):
                 raise QtrainError(f"{name} is {getattr(self, name)}, but must be above 0")
         if not 0 <= self.lora_dropout < 1:
             raise QtrainError(f"lora_dropout is {self.lora_dropout}, but must be at least 0 and below 1")
+        _require_kv_bits(self, "kv_bits")
         if not self.target_modules:
             raise QtrainError("target_modules is empty, so there would be nothing to train")
         if "all-linear" in self.target_modules and len(self.target_modules) > 1:
@@ -179,7 +182,21 @@ class ShowDataSettings(DataSettings):
 
 
 @dataclass(kw_only=True)
-class EvalSettings(DataSettings, AdapterSettings):
+class CacheSettings(AdapterSettings):
+    kv_codebook: str | None = None
+    """A file from calibrate-kv. Keys and values are then cached as its codes."""
+    kv_window: int = 32
+    """With kv_codebook, how many of the latest tokens are read exactly."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_at_least(self, 0, "kv_window")
+        if self.kv_window != CacheSettings.kv_window and not self.kv_codebook:
+            raise QtrainError("kv_window is set, but there is no kv_codebook to use it with")
+
+
+@dataclass(kw_only=True)
+class EvalSettings(DataSettings, CacheSettings):
     """Print the loss and perplexity on the trained tokens of some data."""
 
     backend: str = "auto"
@@ -187,7 +204,7 @@ class EvalSettings(DataSettings, AdapterSettings):
 
 
 @dataclass(kw_only=True)
-class GenerateSettings(AdapterSettings):
+class GenerateSettings(CacheSettings):
     """Print the model's answer to a prompt."""
 
     prompt: str
@@ -305,6 +322,36 @@ class QuantizeSettings(DataSettings):
         for name in ("tune_epochs",) if self.method == "gptq" else ("group_size", "act_order", "symmetric"):
             if getattr(self, name) != getattr(QuantizeSettings, name):
                 raise QtrainError(f"{name} is set, but the method {self.method} has no use for it")
+
+
+@dataclass(kw_only=True)
+class CalibrateKvSettings(DataSettings, AdapterSettings):
+    """Train the codebooks for a KV cache of 1 to 4 bits a value."""
+
+    data: str = field()
+    """The calibration text: any file or Hub data set that training takes."""
+    output: str
+    """The file to write, which must be new."""
+    bits: int
+    """1, 2 or 4, for each cached value."""
+    tokens: int = 16384
+    """How many to calibrate on, in windows of max_length or 1,024, whichever is less."""
+    iterations: int = 25
+    """Of k-means."""
+    seed: int = 0
+    """For drawing the tokens from all over the data, and for k-means' first centres."""
+    backend: str = "auto"
+    """How quantized layers multiply, as in training. stream serves a model larger than the GPU's memory."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_at_least(self, 1, "tokens", "iterations")
+        _require_kv_bits(self, "bits")
+
+
+def _require_kv_bits(settings: object, name: str) -> None:
+    if (bits := getattr(settings, name)) not in (None, 1, 2, 4):
+        raise QtrainError(f"{name} is {bits}, but a codebook cache takes 1, 2 or 4")
 
 
 def _require_at_least(settings: object, least: int, *names: str) -> None:

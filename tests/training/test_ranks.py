@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from qtrain.fused import trial
+from qtrain.kv.codebooks import Codebooks
 from support.compare import relative_error
 from support.gptq import write_gptq_folder
 from support.models import MIXED_GROUP, QUIP_LAYOUTS, tiny_model
@@ -208,3 +209,10 @@ def test_on_a_gpu(config, ranks, more, settings, train, tmp_path):
     one = train("one", **settings | {"sequence_parallel": 1, "compute": chosen})
     for key in ("loss", "grad_norm", "eval_loss"):
         assert metrics(tmp_path / "ranks", key) == pytest.approx(metrics(one, key), rel=0.03)
+
+
+@pytest.mark.parametrize("config", SHARDED)
+def test_a_sharded_run_ends_with_codebooks(config, settings, tmp_path):
+    settings |= {"data": write_rows(tmp_path / "more.jsonl", sums(30)), "max_steps": 1, "kv_bits": 1}
+    train_on_ranks(config, **settings, output_dir=tmp_path / "two")
+    assert Codebooks.read(tmp_path / "two" / "kv_codebook.safetensors").keys.shape == (2, 8, 256, 8)

@@ -4,6 +4,10 @@ import hashlib
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from qtrain.errors import QtrainError, located
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.rows import Document, understand, unused_columns
@@ -53,6 +57,12 @@ def read_examples(name: str, rows: Iterable[Row], encoder: Encoder, max_length: 
     for loss in losses:
         logger.warning(loss)
     return examples
+
+
+def end_to_end(examples: Sequence[Example], seed: int | None) -> Tensor:
+    """All their tokens, prompts included. With a seed, the examples are shuffled."""
+    order = range(len(examples)) if seed is None else np.random.default_rng(seed).permutation(len(examples))
+    return torch.from_numpy(np.concatenate([examples[index].ids for index in order]))
 
 
 def fingerprint(examples: Sequence[Example]) -> str:

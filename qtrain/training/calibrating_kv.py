@@ -1,0 +1,72 @@
+"""What `qtrain calibrate-kv` does, and the trainer at the end of a run with `kv_bits`."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from qtrain.errors import QtrainError, located
+from qtrain.kv import calibration
+from qtrain.training import inputs
+from qtrain.training.data.encoding import Encoder, Example
+from qtrain.training.data.examples import end_to_end
+from qtrain.training.run_folder import CODEBOOK_FILE
+from qtrain.training.settings import CalibrateKvSettings, TrainSettings
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_WINDOW = 1024  # each takes a backward pass that keeps every activation
+
+
+def calibrate_kv(settings: CalibrateKvSettings) -> None:
+    if (path := Path(settings.output).expanduser()).exists():
+        raise QtrainError(f"output {path} exists; choose another name for the file, or delete it")
+    settings = inputs.resolve(settings)
+    examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings), settings.template_date))
+    _write_codebooks(path, _windows(examples, settings), settings)
+
+
+def check_run(adapted: nn.Module, examples: Sequence[Example], settings: TrainSettings) -> None:
+    """Before training, so that a run does not end in a fault that could have been named at its start."""
+    with located("kv_bits"):
+        own = _settings_after(Path(), settings)
+        calibration.check_model(adapted, own.bits)
+        _windows(examples, own)
+
+
+def calibrate_run(folder: Path, examples: Sequence[Example], settings: TrainSettings) -> None:
+    with located(f"the adapter is saved, but {CODEBOOK_FILE} is not"):
+        own = _settings_after(folder, settings)
+        _write_codebooks(Path(own.output), _windows(examples, own), own)
+
+
+def _settings_after(folder: Path, settings: TrainSettings) -> CalibrateKvSettings:
+    names = ("model", "quantize", "dtype", "data", "max_length", "seed", "backend")
+    shared = {name: getattr(settings, name) for name in names}
+    assert settings.kv_bits is not None
+    return CalibrateKvSettings(adapter=str(folder), output=str(folder / CODEBOOK_FILE), bits=settings.kv_bits, **shared)
+
+
+def _windows(examples: Sequence[Example], settings: CalibrateKvSettings) -> Sequence[Tensor]:
+    assert settings.max_length is not None
+    windows = end_to_end(examples, settings.seed)[: settings.tokens].split(min(settings.max_length, _LONGEST_WINDOW))
+    calibration.check_text(windows)
+    return windows
+
+
+def _write_codebooks(path: Path, windows: Sequence[Tensor], settings: CalibrateKvSettings) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    model, ids = inputs.load_for_inference(settings, settings.backend), torch.cat(list(windows))
+    inputs.require_known_ids(model, ids)
+    if len(ids) < settings.tokens:
+        logger.warning(f"The data has only {len(ids):,} tokens to calibrate on; codebooks gain from more.")
+    try:
+        codebooks = calibration.calibrate(model, windows, settings.bits, settings.iterations, settings.seed)
+    except torch.OutOfMemoryError as error:
+        raise QtrainError(
+            "the GPU ran out of memory. Run qtrain calibrate-kv with a lower max_length or tokens, or backend stream"
+        ) from error
+    codebooks.save(path)
+    logger.info(f"Wrote {path}: {settings.bits}-bit codebooks for {codebooks.geometry}, from {len(ids):,} tokens.")
