@@ -9,7 +9,7 @@ from qtrain_kernels.kv.codes import Coded, gather_half
 from qtrain_kernels.kv.rotation import Rotation, cos_and_sin, rotate_reference, turned
 from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, tl
 
-_BLOCK_TOKENS, _WARPS = 64, 8
+_BLOCK_TOKENS = 32  # the best of a sweep on an H100
 
 
 def decode_reference(coded: Coded, dtype: torch.dtype, rotation: Rotation | None = None) -> Tensor:
@@ -62,7 +62,6 @@ def decode_triton(coded: Coded, dtype: torch.dtype, rotation: Rotation | None = 
         length,
         **coded.constants(),
         BLOCK_TOKENS=_BLOCK_TOKENS,
-        num_warps=_WARPS,
     )
     return out
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from qtrain_kernels.kv.codes import Coded
 from qtrain_kernels.kv.rotation import Rotation, cos_and_sin, rotate_reference
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, jit, launch, tl
 
 _DISTANCES_AT_ONCE = 2**18  # about what a CPU's second cache holds
-_BLOCK_TOKENS = 32
+_BLOCK_TOKENS, _BLOCK_ENTRIES = 128, 32
 
 
 def encode_reference(x: Tensor, out: Coded, rotation: Rotation | None = None) -> Tensor:
@@ -57,10 +57,7 @@ def _encode_kv_kernel(
     row, token, is_token = index // length, index % length, index < tokens
     head, group = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     x_ptr += row * x_strides[0] + head * x_strides[1] + token * x_strides[2]
-    entry = tl.arange(0, BLOCK_E)
-    entries_ptr = codebook_ptr + (head * 2 * HALF + group * C) * E + entry * C
-
-    distances = tl.zeros((BLOCK_TOKENS, BLOCK_E), tl.float32)
+    piece: Block = ()
     for offset in tl.static_range(C):
         channel = group * C + offset
         x = tl.load(x_ptr + channel * x_strides[3], mask=is_token, other=0.0).to(tl.float32)
@@ -68,12 +65,22 @@ def _encode_kv_kernel(
             partner = tl.load(x_ptr + (channel + HALF) % (2 * HALF) * x_strides[3], mask=is_token, other=0.0)
             cos, sin = cos_and_sin(rotation, row, token, is_token, channel, HALF)
             x = (x * cos + partner.to(tl.float32) * tl.where(channel < HALF, sin, -sin)) / scale
-        entries = tl.load(entries_ptr + offset, mask=entry < E, other=float("inf")).to(tl.float32)
-        differences = tl.where(tl.abs(x) < float("inf"), x, 0.0)[:, None] - entries  # NaN could pick past `E`
-        distances += differences * differences
+        piece += (tl.where(tl.abs(x) < float("inf"), x, 0.0),)  # NaN could pick an entry past the last
+
+    # A thread has one token, and all threads read the same entries.
+    codebook_ptr += (head * 2 * HALF + group * C) * E
+    least, codes = tl.full((BLOCK_TOKENS,), float("inf"), tl.float32), tl.zeros((BLOCK_TOKENS,), tl.int32)
+    for first in tl.range(0, E, BLOCK_E, num_stages=1):
+        entry = first + tl.arange(0, BLOCK_E)[:, None]
+        distances = tl.zeros((BLOCK_E, BLOCK_TOKENS), tl.float32)
+        for offset in tl.static_range(C):
+            entries = tl.load(codebook_ptr + entry * C + offset, mask=entry < E, other=float("inf")).to(tl.float32)
+            distances += (piece[offset][None, :] - entries) * (piece[offset][None, :] - entries)
+        nearest, which = tl.min(distances, 0, return_indices=True)
+        least, codes = tl.minimum(least, nearest), tl.where(nearest < least, first + which, codes)
 
     codes_ptr += row * row_stride + head * head_stride + token * token_stride + group * group_stride
-    tl.store(codes_ptr, tl.argmin(distances, 1), mask=is_token)
+    tl.store(codes_ptr, codes, mask=is_token)
 
 
 def encode_triton(x: Tensor, out: Coded, rotation: Rotation | None = None) -> Tensor:
@@ -92,7 +99,7 @@ def encode_triton(x: Tensor, out: Coded, rotation: Rotation | None = None) -> Te
         E=entries,
         C=channels,
         BLOCK_TOKENS=_BLOCK_TOKENS,
-        BLOCK_E=next_power_of_2(entries),
+        BLOCK_E=_BLOCK_ENTRIES,
     )
     return out.codes
 
