@@ -15,8 +15,8 @@ from qtrain_kernels.runtime import Block, Index, Pointer, card_of, ceil_div, jit
 from qtrain_kernels.tiles import in_thread_order
 
 # The best of a sweep on an H100.
-_MOST_ROWS = 512  # for one program, which fetches the next tiles' codes while it rotates one
-_PROGRAMS_PER_PROCESSOR = 8
+_MOST_ROWS = 1280  # for one program, which fetches the next tiles' codes while it rotates one
+_PROGRAMS_PER_PROCESSOR = 4
 
 
 @jit

@@ -38,7 +38,7 @@ from qtrain_kernels.runtime import (
 
 # The best of a sweep on an H100.
 _BLOCK_TOKENS = 32
-_STAGES = 2  # more would take shared memory from the cache that holds the codebooks
+_MOST_PREFETCHED_GROUPS = 32  # more codes in flight take shared memory from the cache that holds the codebooks
 _WARPS = 8
 _LOWEST = constant(-1e30)  # finite, so that a warp that has seen nothing computes no NaN
 
@@ -256,7 +256,7 @@ def attend_triton(
         BLOCK_QUERIES=block_queries,
         BLOCK_TOKENS=_BLOCK_TOKENS,
         WARPS=warps,
-        STAGES=_STAGES if in_runs else 1,
+        STAGES=2 if in_runs and keys.codebook.shape[1] <= _MOST_PREFETCHED_GROUPS else 1,
         ASSEMBLY=lookup.assembly(*keys.codebook.shape[1:]) if in_runs else None,
         num_warps=warps,
     )
