@@ -1,6 +1,7 @@
 """LoRA fine-tuning over quantized models.
 
-The public interface is `__all__` here and in `qtrain.distributed`, and the `qtrain` command. All else is private.
+The public interface is `__all__` here, in `qtrain.distributed` and in `qtrain.kv`, and the `qtrain` command. All else
+is private.
 """
 
 import importlib

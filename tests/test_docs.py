@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from support.kv import write_codebooks
 from support.models import tiny_model
 from support.processes import ROOT
 
@@ -16,7 +17,9 @@ EXAMPLES = [
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_python_examples_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tiny_model().save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")  # a folder of that name spares the download
+    model = tiny_model()
+    model.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")  # a folder of that name spares the download
+    write_codebooks(tmp_path / "kv.safetensors", model)
     exec(code, names := {})
     assert "model" in names or "layer" in names
 
