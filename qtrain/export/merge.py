@@ -15,6 +15,7 @@ from qtrain.checkpoints.load import resolve_dtype
 from qtrain.checkpoints.skeleton import build_skeleton, language_model_of
 from qtrain.errors import QtrainError, located
 from qtrain.fused.optimize import learns_a_prompt
+from qtrain.layers.deferred import ATTENTION
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear
 from qtrain.layers.packed import Packed
@@ -57,6 +58,8 @@ def mergeable_model(model: nn.Module) -> PreTrainedModel:
 def untied_skeleton(source: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     config = copy.deepcopy(source.config)
     config.tie_word_embeddings = False
+    if config._attn_implementation == ATTENTION:  # which only this process knows
+        config._attn_implementation = "sdpa"
     return build_skeleton(config, dtype).eval()
 
 

@@ -14,9 +14,10 @@ from qtrain.kv.codebooks import Codebooks
 from qtrain.kv.geometry import rotary_module_of
 from qtrain.kv.layer import CodedLayer, Options
 from qtrain.kv.quantizer import by_head
+from qtrain.kv.suitability import require_suitable, unsupported
 from qtrain.layers.deferred import ATTENTION, Deferred
 
-_UNSUPPORTED = {"softcap": "caps its scores", "s_aux": "has attention sinks", "dropout": "uses dropout in training"}
+_UNSUPPORTED = {"softcap": "caps its scores", "s_aux": "has sinks", "dropout": "uses dropout in training"}
 
 
 class CodebookCache(Cache):
@@ -50,6 +51,7 @@ class CodebookCache(Cache):
         codebooks = Codebooks.read(Path(path).expanduser())
         with located(path):
             codebooks.require_fit(model)
+        require_suitable(model)
         rotary, options = rotary_module_of(model), Options(window, exact_prompt, capacity)
         _switch_attention(language_model_of(model))
         tables = [[by_head(table, codebooks.geometry.head_dim) for table in kind] for kind in codebooks[:2]]
@@ -62,8 +64,6 @@ class CodebookCache(Cache):
 
 
 def _switch_attention(model: Any) -> None:
-    if (current := model.config._attn_implementation) not in ("sdpa", ATTENTION):
-        raise QtrainError(f'a CodebookCache needs attn_implementation="sdpa", but this model uses "{current}"')
     AttentionInterface.register(ATTENTION, _attention)
     AttentionMaskInterface.register(ATTENTION, AttentionMaskInterface()["sdpa"])
     model.set_attn_implementation(ATTENTION)
@@ -74,6 +74,6 @@ def _attention(module: nn.Module, query: Tensor, key: Any, value: Any, *args: An
         return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
     for name, fault in _UNSUPPORTED.items():
         if torch.is_tensor(kwargs.get(name)) or kwargs.get(name):
-            raise QtrainError(f"this model's attention {fault}, which a CodebookCache does not support")
+            raise unsupported(fault)
     mask, scale = args[0] if args else kwargs["attention_mask"], kwargs.get("scaling") or query.shape[-1] ** -0.5
     return key.attend(query, mask, kwargs.get("position_ids"), scale), None

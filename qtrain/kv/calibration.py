@@ -17,6 +17,7 @@ from qtrain.kv import kmeans
 from qtrain.kv.codebooks import Codebooks
 from qtrain.kv.geometry import Geometry, rotary_module_of, rotation_at
 from qtrain.kv.quantizer import MOST_ENTRIES, check_group_size
+from qtrain.kv.suitability import require_suitable
 from qtrain_kernels.kv.rotation import rotate_reference
 
 _LEAST_WEIGHT = 1e-6  # of the mean. A window's last token has no gradient, and a dead head has none at all.
@@ -29,8 +30,7 @@ class _Samples(NamedTuple):
 
 
 def check_model(adapted: nn.Module, bits: int) -> None:
-    """All that can be told without running it."""
-    rotary_module_of(adapted)
+    require_suitable(adapted)
     check_group_size(8 // bits, Geometry.of(adapted).head_dim)
 
 
@@ -48,7 +48,7 @@ def calibrate(adapted: nn.Module, windows: Sequence[Tensor], bits: int, iteratio
     model, geometry = language_model_of(adapted), Geometry.of(adapted)
     check_model(model, bits)
     check_text(windows)
-    _check_rotation(model, windows[0][:1])
+    check_rotation(model, windows[0][:1])
     recorded = [_record(model, ids, 8 // bits) for ids in tqdm(windows, "Recording", unit="window") if len(ids) > 1]
 
     generator, codebooks = torch.Generator().manual_seed(seed), []
@@ -95,8 +95,9 @@ def _in_groups(states: Tensor, channels: int) -> Tensor:
 
 
 @torch.no_grad()
-def _check_rotation(model: Any, token: Tensor) -> None:
+def check_rotation(adapted: nn.Module, token: Tensor) -> None:
     """A token on its own has the same keys at any position, but for RoPE. So undoing that must make them equal."""
+    model = language_model_of(adapted)
     positions = torch.tensor([[0], [_PROBED_POSITION]], device=model.device)
     states = _run(model, token.to(model.device, torch.int64).expand(2, 1), positions)[1]
     layers, heads, head_dim = geometry = Geometry.of(model)

@@ -25,7 +25,7 @@ def attend_in_chunks(
     ]
     start, oldest = tokens.length - queries.shape[2], tokens.length - tokens.recent
     places = torch.arange(tokens.length, device=queries.device)
-    boundaries = (torch.arange(tokens.length) - window + 1).clamp(max=exact_from).clamp(min=oldest)
+    boundaries = (torch.arange(tokens.length) - min(window, tokens.length) + 1).clamp(max=exact_from).clamp(min=oldest)
 
     outs = []
     for first in range(start, tokens.length, _QUERIES_AT_ONCE):

@@ -27,7 +27,7 @@ class Codebooks(NamedTuple):
         sizes = self.geometry._asdict() | {"entries": self.keys.shape[2], "group_size": self.keys.shape[3]}
         fields = {"kind": _KIND, "format_version": FORMAT_VERSION, "rope": _ROPE} | sizes
         metadata = {name: str(value) for name, value in fields.items()}
-        staging = path.with_name(path.name + ".partial")
+        staging = _staging(path)
         try:
             with staging.open("wb") as file:
                 file.write(safetensors.torch.save({"keys": self.keys, "values": self.values}, metadata))
@@ -64,6 +64,17 @@ class Codebooks(NamedTuple):
                 f"these codebooks were made for {self.geometry}, but this model has {needed}; "
                 "make its own with qtrain calibrate-kv"
             )
+
+
+def require_writable(path: Path) -> None:
+    """To be asked before the work whose result `save` is to write."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _staging(path).touch()
+    _staging(path).unlink()
+
+
+def _staging(path: Path) -> Path:
+    return path.with_name(path.name + ".partial")
 
 
 def _geometry_in(metadata: dict[str, str]) -> Geometry:

@@ -1,8 +1,10 @@
 """One layer of a `CodebookCache`, as transformers knows cache layers."""
 
+import copy
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,8 @@ from qtrain.kv.chunks import attend_in_chunks
 from qtrain.kv.tokens import Tokens
 from qtrain.layers.deferred import Deferred
 from qtrain_kernels.kv.attention import attend
+
+_LONGEST_DRAFT = 64  # tokens that `crop` can take from a call and still leave the window whole
 
 
 class Options(NamedTuple):
@@ -31,6 +35,12 @@ class CodedLayer(CacheLayerMixin):
         super().__init__()
         self._codebooks, self._rotary, self._options = codebooks, rotary, options
         self._tokens: Tokens | None = None
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """A copy must follow the model's own rotary module, since some change their frequencies as a text grows."""
+        twin = copy.copy(self)
+        twin._tokens = copy.deepcopy(self._tokens, {id(part): part for part in (self._rotary, *self._codebooks)})
+        return twin
 
     @property
     def nbytes(self) -> int:
@@ -66,7 +76,7 @@ class CodedLayer(CacheLayerMixin):
             out = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale, enable_gqa=True)
         else:
             out = attend_in_chunks(queries, tokens, mask, scale, window, start if exact_prompt else tokens.length)
-        tokens.keep_recent(2 * window)  # so that the window is still whole after a draft's tokens are cropped
+        tokens.keep_recent(window + _LONGEST_DRAFT)
         return out.transpose(1, 2)
 
     def get_seq_length(self) -> int:
@@ -86,6 +96,8 @@ class CodedLayer(CacheLayerMixin):
             raise QtrainError(f"crop takes minus the number of tokens to remove, not {tokens_to_remove}")
         if self._tokens and tokens_to_remove:
             self._tokens.drop_last(-int(tokens_to_remove))
+            if self._tokens.recent < min(self._options.window, self._tokens.length) - 1:
+                warnings.warn("crop passed the exact tokens; the window reads codes until it refills", stacklevel=1)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -103,7 +115,10 @@ def _checked(tokens: Tokens, keys: Tensor, values: Tensor, mask: Tensor | None, 
     """The kernels take sizes on trust. Return the positions."""
     batch, heads, _, head_dim = tokens.exact.keys.shape
     if len(keys) != batch:
-        raise QtrainError(f"the cache holds {batch} rows, but this call has {len(keys)}; reset() it for a new batch")
+        raise QtrainError(
+            f"the cache holds {batch} rows, but this call has {len(keys)}; reset() it for a new batch, or "
+            "batch_repeat_interleave() it for beams"
+        )
     if keys.device != tokens.exact.keys.device:
         raise QtrainError(f"the cache's tokens are on {tokens.exact.keys.device}, but the model has moved; reset() it")
     if not keys.shape == values.shape == (batch, heads, count := keys.shape[2], head_dim):

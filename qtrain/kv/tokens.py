@@ -42,6 +42,7 @@ class Tokens:
         keys, values = map(Coded, (codes[:, :, start : self.length] for codes in self._codes), self._codebooks)
         return keys, values, rotation_at(self._rotary, self._positions[:, start : self.length])
 
+    @torch.inference_mode()  # only there can buffers that were made there be written
     def append(self, keys: Tensor, values: Tensor, positions: Tensor, mask: Tensor | None, recent: int) -> None:
         """Keys come after RoPE. Of the exact copies, the new ones included, the last `recent` are kept."""
         start, count = self.length, keys.shape[2]

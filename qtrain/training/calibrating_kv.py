@@ -1,6 +1,7 @@
 """What `qtrain calibrate-kv` does, and the trainer at the end of a run with `kv_bits`."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from qtrain.errors import QtrainError, located
+from qtrain.fused.optimize import is_optimized
 from qtrain.kv import calibration
+from qtrain.kv.codebooks import require_writable
 from qtrain.training import inputs
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import end_to_end
@@ -21,7 +24,9 @@ _LONGEST_WINDOW = 1024  # each takes a backward pass that keeps every activation
 
 
 def calibrate_kv(settings: CalibrateKvSettings) -> None:
-    if (path := Path(settings.output).expanduser()).exists():
+    if (path := Path(settings.output).expanduser()).is_dir() or settings.output.endswith(os.sep):
+        raise QtrainError(f"output {settings.output} is a folder; name a file in it, such as {path / CODEBOOK_FILE}")
+    if path.exists():
         raise QtrainError(f"output {path} exists; choose another name for the file, or delete it")
     settings = inputs.resolve(settings)
     examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings), settings.template_date))
@@ -33,7 +38,9 @@ def check_run(adapted: nn.Module, examples: Sequence[Example], settings: TrainSe
     with located("kv_bits"):
         own = _settings_after(Path(), settings)
         calibration.check_model(adapted, own.bits)
-        _windows(examples, own)
+        windows = _windows(examples, own)
+        if not is_optimized(adapted):  # the fused families are known, and a sharded base is still on the host
+            calibration.check_rotation(adapted, windows[0][:1])
 
 
 def calibrate_run(folder: Path, examples: Sequence[Example], settings: TrainSettings) -> None:
@@ -57,7 +64,7 @@ def _windows(examples: Sequence[Example], settings: CalibrateKvSettings) -> Sequ
 
 
 def _write_codebooks(path: Path, windows: Sequence[Tensor], settings: CalibrateKvSettings) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    require_writable(path)
     model, ids = inputs.load_for_inference(settings, settings.backend), torch.cat(list(windows))
     inputs.require_known_ids(model, ids)
     if len(ids) < settings.tokens:

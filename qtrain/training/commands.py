@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 import numpy as np
+import torch
 from accelerate.utils import set_seed
 from torch import nn
 
@@ -13,6 +14,7 @@ from qtrain.kv import CodebookCache
 from qtrain.training import inputs
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
+from qtrain.training.data.examples import end_to_end
 from qtrain.training.inference import answer, summed_loss, summed_loss_through
 from qtrain.training.settings import CacheSettings, EvalSettings, GenerateSettings, ShowDataSettings
 
@@ -35,6 +37,7 @@ def evaluate(settings: EvalSettings) -> None:
     assert settings.max_length is not None
     examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings), settings.template_date))
     model = optimize(inputs.load_for_inference(settings, settings.backend))
+    inputs.require_known_ids(model, end_to_end(examples, None))
     if (cache := _codebook_cache(settings, model, exact_prompt=False)) is None:
         total = summed_loss(model, examples, Batching(settings.max_length, packing=is_optimized(model)))
     else:
@@ -51,6 +54,7 @@ def generate(settings: GenerateSettings) -> None:
     encoder = Encoder(tokenizer)
     prompt = encoder.encode_prompt(settings.prompt) if settings.raw else encoder.encode_question(settings.prompt)
     model = inputs.load_for_inference(settings, settings.backend, settings.prefill)
+    inputs.require_known_ids(model, torch.tensor(prompt))
     if not obstacle_to_optimizing(model):
         optimize(model)
     cache = _codebook_cache(settings, model)

@@ -28,6 +28,7 @@ from qtrain.training.run_folder import SETTINGS_FILE, read_settings_file
 from qtrain.training.settings import (
     STARTER_MODEL,
     AdapterSettings,
+    CalibrateKvSettings,
     DataSettings,
     ModelSettings,
     QuantizeSettings,
@@ -107,7 +108,7 @@ def load_held_out(settings: TrainSettings | QuantizeSettings, encoder: Encoder) 
 
 
 def require_known_ids(model: nn.Module, ids: torch.Tensor) -> None:
-    if ids.max() >= (known := language_model_of(model).config.get_text_config().vocab_size):
+    if (ids >= (known := language_model_of(model).config.get_text_config().vocab_size)).any():
         raise QtrainError(f"the tokenizer gives ids beyond the model's {known} embeddings; they do not match")
 
 
@@ -117,7 +118,8 @@ def _examples(source: str | None, bundled: str, split: str, settings: DataSettin
         rows = read_rows(str(_STARTER_TASK / bundled))
     else:
         rows = read_rows(source, settings.encoding, settings.data_subset, split)
-    return read_examples(source or f"bundled {bundled}", rows, encoder, settings.max_length)
+    calibrates = isinstance(settings, QuantizeSettings | CalibrateKvSettings)  # on prompts too, however long
+    return read_examples(source or f"bundled {bundled}", rows, encoder, settings.max_length, keeps_all=calibrates)
 
 
 def _default_rounding(settings: ModelSettings, adapter: str | None) -> str:

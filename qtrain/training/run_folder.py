@@ -1,7 +1,9 @@
 """A run's folder: its settings, metrics and checkpoints. docs/training.md describes the files."""
 
 import dataclasses
+import filecmp
 import json
+import logging
 import os
 import re
 import shutil
@@ -16,10 +18,14 @@ import yaml
 from qtrain.errors import QtrainError
 from qtrain.training.settings import TrainSettings
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 SETTINGS_FILE = "settings.yaml"
 STATE_FILE = "state.pt"
 CODEBOOK_FILE = "kv_codebook.safetensors"
+_OUTDATED_CODEBOOK_FILE = "kv_codebook.outdated.safetensors"
+_ADAPTER_FILE = "adapter_model.safetensors"
 _METRICS_FILE = "metrics.jsonl"
 _RUNS = Path("runs")
 _CHECKPOINTS_KEPT = 2
@@ -138,6 +144,9 @@ def staged(folder: Path) -> Iterator[Path]:
 
 def publish(checkpoint: Path, folder: Path) -> None:
     """Copy a checkpoint's adapter and tokenizer to the top of the run's folder."""
+    if (folder / CODEBOOK_FILE).exists() and not filecmp.cmpfiles(checkpoint, folder, [_ADAPTER_FILE], False)[0]:
+        (folder / CODEBOOK_FILE).replace(folder / _OUTDATED_CODEBOOK_FILE)
+        logger.warning(f"{CODEBOOK_FILE} was made for the earlier adapter, and is now {_OUTDATED_CODEBOOK_FILE}.")
     for path in checkpoint.iterdir():
         if path.is_dir():
             shutil.copytree(path, folder / path.name, dirs_exist_ok=True)

@@ -124,15 +124,23 @@ def test_beams_keep_their_own_tokens(path, device):
         assert score == pytest.approx(logs[range(8), row[-8:]].sum().item(), rel=1e-5 if device.type == "cpu" else 5e-3)
 
 
+@pytest.mark.filterwarnings("error:crop")
 def test_a_draft_that_is_cropped_leaves_no_trace(path):
     model, ids = tiny_model(), random_ids(1, 14)
     expected = coded_logits(model, write_codebooks(path, model), ids[0], WINDOW)
     cache = CodebookCache.load(path, model, window=WINDOW, exact_prompt=False)
-    feed(model, cache, torch.cat([ids[:, :9], random_ids(1, WINDOW)], dim=1), 12)
-    cache.crop(-WINDOW)
+    feed(model, cache, torch.cat([ids[:, :9], random_ids(1, 64)], dim=1), 73)
+    cache.crop(-64)
     assert relative_error(feed(model, cache, ids[:, 9:], [1, 4])[0], expected[9:]) < 1e-5
     cache.crop(-14)
     assert relative_error(feed(model, cache, ids, 14)[0], expected) < 1e-5
+
+
+def test_a_crop_that_empties_the_window_says_so(path):
+    write_codebooks(path, model := tiny_model())
+    feed(model, cache := CodebookCache.load(path, model, window=WINDOW), random_ids(1, 12), 1)
+    with pytest.warns(UserWarning, match="reads codes until it refills"):
+        cache.crop(-5)
 
 
 def test_drafts_from_the_prompt_give_the_same_answer(path):
@@ -140,7 +148,7 @@ def test_drafts_from_the_prompt_give_the_same_answer(path):
     write_codebooks(path, model)
     answers = [
         model.generate(ids, past_key_values=cache, max_new_tokens=40, prompt_lookup_num_tokens=draft, **GREEDY)
-        for draft in (None, WINDOW)
+        for draft in (None, 10)
         for cache in [CodebookCache.load(path, model, window=WINDOW, exact_prompt=False)]
     ]
     assert torch.equal(answers[0].sequences, answers[1].sequences)
@@ -160,6 +168,30 @@ def test_a_prompts_cache_can_be_copied_repeated_and_reset(path):
         feed(model, copied, ids, 1)
     copied.reset()
     assert torch.equal(feed(model, copied, ids, [8, 1, 1])[:, 8:], expected)
+
+
+def test_a_copy_follows_frequencies_that_change(path):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    model, ids = tiny_model(max_position_embeddings=16, rope_parameters=rope), random_ids(1, 40)
+    write_codebooks(path, model)
+    feed(model, cache := CodebookCache.load(path, model, window=WINDOW), ids[:, :8], 8)
+    copied = copy.deepcopy(cache)
+    assert torch.equal(*(feed(model, each, ids[:, 8:], 32) for each in (cache, copied)))
+
+
+def test_a_prompt_from_inference_mode_can_be_continued(path):
+    model, ids = tiny_model(), random_ids(1, 10)
+    expected = coded_logits(model, write_codebooks(path, model), ids[0], WINDOW, exact_prompt=8)
+    with torch.inference_mode():
+        feed(model, cache := CodebookCache.load(path, model, window=WINDOW), ids[:, :8], 8)
+    assert relative_error(feed(model, cache, ids[:, 8:], 1)[0], expected[8:]) < 1e-5
+
+
+def test_a_window_of_any_length_is_exact(path):
+    model, ids = tiny_model(), random_ids(1, 10)
+    write_codebooks(path, model)
+    logits = feed(model, CodebookCache.load(path, model, window=10**20, exact_prompt=False), ids, [5, 4, 1])
+    assert relative_error(logits, model(ids).logits.detach()) < 1e-5
 
 
 @pytest.mark.parametrize(("capacity", "moves"), [(0, 1), (300, 0)])
@@ -193,6 +225,7 @@ def test_the_model_is_unchanged_for_other_caches(path, tmp_path):
     assert all(map(torch.equal, model.generate(ids, max_new_tokens=3, **options).logits, before))
     model.save_pretrained(tmp_path / "saved")
     assert "qtrain" not in (tmp_path / "saved" / "config.json").read_text()
+    assert qtrain.merge(model).config._attn_implementation == "sdpa"
 
 
 def test_16_bits_and_autocast_stay_close(path, device):
@@ -218,6 +251,8 @@ def test_backward_raises(path):
         ("gpt2", {}, "needs one RoPE for all layers, which this gpt2 model does not have"),
         ("gpt_neox", {}, "RoPE turns 4 channels, but heads have 16"),
         ("llama", {"attn_implementation": "eager"}, 'needs attn_implementation="sdpa"'),
+        ("gemma2", {"attn_implementation": "eager"}, "caps its scores"),
+        ("phi3", {"original_max_position_embeddings": 32}, "past 32 tokens this model's generate drops the cache"),
     ],
 )
 def test_an_unsupported_model_is_refused(family, options, message, path):

@@ -66,10 +66,24 @@ def test_more_bits_code_unseen_keys_better(device):
     assert 0.75 > errors[0] > 1.5 * errors[1] > 4 * errors[2]
 
 
+def test_codebooks_serve_the_pieces_that_the_loss_depends_on(monkeypatch):
+    model, windows = tiny_model(), list(random_ids(1, 1000))
+    pieces, weights = calibration._record(model, windows[0], channels=8)[-1]
+
+    def weighted_error():
+        values = calibration.calibrate(model, windows, 1, iterations=3).values[-1]
+        return (torch.cdist(pieces.float(), values.float()).amin(2).square() * weights).sum()
+
+    own, weighted_fit = weighted_error(), kmeans.fit
+    monkeypatch.setattr(kmeans, "fit", lambda pieces, weights, *rest: weighted_fit(pieces, weights**0, *rest))
+    assert own < 0.75 * weighted_error()
+
+
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
         ("cohere", {}, "layer 0 does not rotate its keys as Llama does"),
+        ("gemma2", {}, "caps its scores"),
         ("smollm3", {"no_rope_layers": [1, 0]}, "layer 1 does not rotate"),
         ("llama", {"head_dim": 24}, "groups of 8 channels must be a power of two that divides half a head of 24"),
     ],

@@ -12,7 +12,7 @@ import qtrain
 from qtrain.quantize import draft, pipeline
 from support.compare import relative_error
 from support.gptq import edited_json, edited_tensors
-from support.runs import qtrain_command, write_model
+from support.runs import qtrain_command, write_model, write_rows
 from support.tokenizer import tiny_tokenizer
 
 LENGTH = 64
@@ -179,6 +179,12 @@ def test_more_damping_continues_from_the_block_that_needed_it(quantize, monkeypa
 def test_without_eval_data_some_windows_are_held_out(quantize, caplog):
     quantize(eval_data=None, windows=128)
     assert "leaves 11 windows" in caplog.text and "over 1 windows" in caplog.text
+
+
+def test_a_long_prompt_is_calibration_text(quantize, tmp_path, caplog):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": prose(8 * LENGTH), "completion": "k"}])
+    quantize(data=rows, windows=128)
+    assert "leaves 8 windows" in caplog.text
 
 
 @pytest.mark.parametrize(

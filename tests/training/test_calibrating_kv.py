@@ -76,25 +76,46 @@ def test_a_run_ends_with_the_codebooks_of_its_adapter(train, rows, tmp_path):
     assert not torch.equal(Codebooks.read(run / "kv_codebook.safetensors").keys, own.keys)
 
 
+def test_codebooks_stay_beside_only_their_own_adapter(train, rows):
+    path = train("run", data=rows, max_steps=1, kv_bits=1) / "kv_codebook.safetensors"
+    content = path.read_bytes()
+    train("run", "--resume", data=rows, max_steps=1, kv_bits="null")
+    assert path.read_bytes() == content
+    train("run", "--resume", data=rows, max_steps=2)
+    assert not path.exists() and path.with_suffix(".outdated.safetensors").read_bytes() == content
+
+
+def test_long_prompts_are_calibration_text(model, tmp_path, capsys):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "abcdefghij" * 40, "completion": "k"}])
+    qtrain_command("calibrate-kv", **model, data=data, max_length=64, bits=1, iterations=1, output=tmp_path / "kv")
+    assert "from 402 tokens" in capsys.readouterr().err
+
+
 def test_a_run_that_could_not_calibrate_does_not_start(train, rows, tmp_path):
     with pytest.raises(SystemExit, match="kv_bits: too little calibration text"):
         train("run", data=write_rows(tmp_path / "two.jsonl", sums(2)), kv_bits=2)
     write_model(tmp_path / "gpt2", "gpt2", gptq=False)
     with pytest.raises(SystemExit, match="kv_bits: a codebook cache needs one RoPE"):
         train("run", model=tmp_path / "gpt2", quantize="none", data=rows, kv_bits=2)
+    write_model(tmp_path / "cohere", "cohere", gptq=False)
+    with pytest.raises(SystemExit, match="kv_bits: layer 0 does not rotate"):
+        train("run", model=tmp_path / "cohere", quantize="none", data=rows, kv_bits=2)
     assert not (tmp_path / "run").exists()
 
 
-def test_mistakes_are_named_and_cost_no_file(model, rows, tmp_path):
+def test_mistakes_are_named_and_cost_no_file(model, rows, tmp_path, capsys):
     path = tmp_path / "kv"
     for options, message in [
         ({"bits": 3}, "bits is 3, but a codebook cache takes 1, 2 or 4"),
         ({"tokens": 256}, "too little calibration text: 255 tokens"),
         ({"output": rows}, "exists; choose another"),
+        ({"output": f"{path}/"}, "is a folder; name a file in it"),
+        ({"output": tmp_path / ("k" * 250)}, "name too long"),
     ]:
         with pytest.raises(SystemExit, match=message):
             qtrain_command("calibrate-kv", **model | {"data": rows, "bits": 2, "output": path} | options)
     assert not path.exists() and rows.read_text().count("\n") == 30
+    assert "Recording" not in capsys.readouterr().err
 
     write_codebooks(path, write_model(tmp_path / "other", num_hidden_layers=3))
     with pytest.raises(SystemExit, match=r"made for 3 layers .* but this model has 2 layers"):

@@ -25,6 +25,14 @@ def test_data_prints_a_line_for_each_example(dense_twin, tmp_path, capsys):
     assert "1 examples, 8 tokens, 3 of them trained" in printed.err and "rows.jsonl, line 2" in printed.err
 
 
+@pytest.mark.parametrize("command", ["eval", "generate"])
+def test_a_tokenizer_that_outruns_the_embeddings_is_named(command, tmp_path):
+    write_model(tmp_path / "model", gptq=False, vocab_size=8)
+    text = {"data": write_rows(tmp_path / "rows.jsonl", sums(2))} if command == "eval" else {"prompt": "Hello"}
+    with pytest.raises(SystemExit, match="ids beyond the model's 8 embeddings"):
+        qtrain_command(command, model=tmp_path / "model", **text)
+
+
 def test_eval_gives_the_dense_models_loss(dense_twin, tmp_path, capsys):
     (tmp_path / "text.txt").write_text("Some words to predict.")
     qtrain_command("eval", model=tmp_path / "model", data=tmp_path / "text.txt", dtype="float32")

@@ -16,8 +16,10 @@ from qtrain.training.data.sources import Row
 logger = logging.getLogger(__name__)
 
 
-def read_examples(name: str, rows: Iterable[Row], encoder: Encoder, max_length: int) -> list[Example]:
-    """A long document is cut into several examples. Any other long row loses its end."""
+def read_examples(
+    name: str, rows: Iterable[Row], encoder: Encoder, max_length: int, keeps_all: bool = False
+) -> list[Example]:
+    """A long document is cut into several examples. So is any row with `keeps_all`; else a long one loses its end."""
     examples: list[Example] = []
     empty: list[str] = []
     answerless: list[str] = []
@@ -33,6 +35,8 @@ def read_examples(name: str, rows: Iterable[Row], encoder: Encoder, max_length: 
             empty.append(place)
         elif isinstance(row, Document):
             examples += [window for window in _windows(example, max_length) if window.targets]
+        elif keeps_all:
+            examples += _windows(example, max_length)
         elif (start := next(_windows(example, max_length))).targets:
             examples.append(start)
             truncated += [place] * (len(example.ids) > max_length)
