@@ -4,8 +4,9 @@ python kernels/bench/bandwidth.py
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -42,23 +43,27 @@ def decode_case(bits: int, group_size: int, act_order: bool, backward: bool = Fa
     )
 
 
-def decode_to_codes_case(scheme: cast.Scheme, backward: bool) -> Case:
-    def rows_of(weight: grouped_int.GroupedCodes) -> cast.Rotated:
-        grouped_int.decode_reference(transposed := normal(HIDDEN, INTERMEDIATE), weight)
+def decode_to_codes_case(name: str, module: ModuleType, make: Callable[[], Any], backward: bool) -> Case:
+    scheme = cast.Scheme(torch.int8)
+    if not backward:
+        scheme = scheme.keeping(torch.arange(cast.KEPT, device="cuda"), HIDDEN)
+
+    def rows_of(weight: Any) -> cast.Rotated:
+        module.decode_reference(transposed := normal(HIDDEN, INTERMEDIATE), weight)
         return cast.cast_reference(transposed if backward else transposed.T, scheme)
 
     def arguments() -> tuple[Any, ...]:
-        rows = rows_of(weight := packed_weight(4, 128, False))
+        rows = rows_of(weight := make())
         return torch.empty_like(rows.codes, memory_format=torch.contiguous_format), rows.scales, weight
 
-    def kernel(codes: Tensor, scales: Tensor, weight: grouped_int.GroupedCodes) -> None:
-        decoder = grouped_int.tile_decoder(weight)
+    def kernel(codes: Tensor, scales: Tensor, weight: Any) -> None:
+        decoder = module.tile_decoder(weight)
         decode.decode_and_cast_tiles(codes, codes.shape[1], scales, decoder, scheme, torch.bfloat16, backward)
 
-    def reference(codes: Tensor, scales: Tensor, weight: grouped_int.GroupedCodes) -> None:
+    def reference(codes: Tensor, scales: Tensor, weight: Any) -> None:
         codes.copy_(rows_of(weight).codes)
 
-    return Case(f"decode 4-bit to int8{', transposed' * backward}", kernel, reference, arguments, 0.01)
+    return Case(f"decode {name} to int8{', transposed' * backward}", kernel, reference, arguments, 0.01)
 
 
 def cases_in_16_bits() -> Iterator[Case]:
@@ -123,8 +128,8 @@ def cases_in_16_bits() -> Iterator[Case]:
 def cases_in_8_bits() -> Iterator[Case]:
     plain = cast.Scheme(torch.int8)
     narrow, wide = (plain.keeping(torch.arange(cast.KEPT, device="cuda"), width) for width in (HIDDEN, INTERMEDIATE))
-    yield decode_to_codes_case(narrow, backward=False)
-    yield decode_to_codes_case(plain, backward=True)
+    for backward in (False, True):
+        yield decode_to_codes_case("4-bit", grouped_int, partial(packed_weight, 4, 128, False), backward)
     yield Case("cast", cast.cast_triton, cast.cast_reference, lambda: (stream(), narrow), 0.01)
     yield Case(
         "add, RMSNorm and cast",

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from bandwidth import packed_weight
+from bandwidth import decode_to_codes_case, packed_weight
 from timing import HIDDEN, INTERMEDIATE, TOKENS, Case, checked_tensors, normal, print_rates, seconds_per_call
 from torch import Tensor
 
@@ -144,3 +144,5 @@ if __name__ == "__main__":
         print_fp8_product(*shape, backward=False)
         print_fp8_product(*shape, backward=True)
     print_rates(decode_case(name, backward) for name in FORMATS for backward in (False, True))
+    rotated = [name for name, stored in FORMATS.items() if stored.module is not codebook]  # QuIP# needs no rotation
+    print_rates(decode_to_codes_case(name, *FORMATS[name], backward) for name in rotated for backward in (False, True))
