@@ -18,6 +18,7 @@ from qtrain.training import inputs
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder
 from qtrain.training.settings import EvalSettings
+from qtrain.training.tokenizer import load_tokenizer
 
 TOKENS, BATCHES = 1024, 4
 
@@ -34,7 +35,7 @@ def main(run: str, file: str) -> None:
     state = PartialState(cpu=not torch.cuda.is_available())
     settings = inputs.resolve(EvalSettings(adapter=run, data=file, max_length=TOKENS))
     model, batching = qtrain.optimize(inputs.load_adapted(settings)), Batching(TOKENS, packing=True)
-    examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings)))
+    examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings)))
     cosines: dict[str, list[float]] = {"fp8": [], "fp8-full": [], "int8": []}
     for rows in batching.arrange(examples, seed=0)[:BATCHES]:
         batch = batching.step(rows).batches[0].on(state.device)

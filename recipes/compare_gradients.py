@@ -16,6 +16,7 @@ from qtrain.training import inputs
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder
 from qtrain.training.settings import EvalSettings
+from qtrain.training.tokenizer import load_tokenizer
 
 TOKENS, BATCHES = 1024, 4
 
@@ -31,7 +32,7 @@ def main(run: str, *files: str) -> None:
     batching = Batching(TOKENS, packing=True)
     for file in files:
         settings = inputs.resolve(EvalSettings(adapter=run, data=file, max_length=TOKENS))
-        examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings)))
+        examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings)))
         cosines: dict[str, list[float]] = {"int8": [], "fp8": []}
         for rows in batching.arrange(examples, seed=0)[:BATCHES]:
             batch = batching.step(rows).batches[0].on(next(model.parameters()).device)

@@ -19,6 +19,7 @@ from qtrain.training.adapters import add_adapters
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder
 from qtrain.training.settings import TrainSettings
+from qtrain.training.tokenizer import load_tokenizer
 
 
 def main(folder: Path) -> None:
@@ -27,7 +28,7 @@ def main(folder: Path) -> None:
     recorded = [line for line in lines if "loss" in line]
     assert settings.max_length is not None
     batching = Batching(settings.max_length, settings.packing, settings.batch_size, settings.grad_accum)
-    examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings), settings.template_date))
+    examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings), settings.template_date))
     steps = itertools.chain.from_iterable(batching.epochs(examples, settings.seed if settings.shuffle else None))
 
     dense = qtrain.merge(inputs.load_base(settings, "float32"))

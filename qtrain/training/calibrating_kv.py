@@ -17,6 +17,7 @@ from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import end_to_end
 from qtrain.training.run_folder import CODEBOOK_FILE
 from qtrain.training.settings import CalibrateKvSettings, TrainSettings
+from qtrain.training.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def calibrate_kv(settings: CalibrateKvSettings) -> None:
     if path.exists():
         raise QtrainError(f"output {path} exists; choose another name for the file, or delete it")
     settings = inputs.resolve(settings)
-    examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings), settings.template_date))
+    examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings), settings.template_date))
     _write_codebooks(path, _windows(examples, settings), settings)
 
 

@@ -17,13 +17,14 @@ from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import end_to_end
 from qtrain.training.inference import answer, summed_loss, summed_loss_through
 from qtrain.training.settings import CacheSettings, EvalSettings, GenerateSettings, ShowDataSettings
+from qtrain.training.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
 
 def show_data(settings: ShowDataSettings) -> None:
     settings = inputs.resolve(settings)
-    tokenizer = inputs.load_tokenizer(settings)
+    tokenizer = load_tokenizer(settings)
     for example in inputs.load_examples(settings, Encoder(tokenizer, settings.template_date)):
         text, trained = (
             tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
@@ -35,7 +36,7 @@ def show_data(settings: ShowDataSettings) -> None:
 def evaluate(settings: EvalSettings) -> None:
     settings = inputs.resolve(settings)
     assert settings.max_length is not None
-    examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings), settings.template_date))
+    examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings), settings.template_date))
     model = optimize(inputs.load_for_inference(settings, settings.backend))
     inputs.require_known_ids(model, end_to_end(examples, None))
     if (cache := _codebook_cache(settings, model, exact_prompt=False)) is None:
@@ -50,7 +51,7 @@ def evaluate(settings: EvalSettings) -> None:
 
 def generate(settings: GenerateSettings) -> None:
     settings = inputs.resolve(settings)
-    tokenizer = inputs.load_tokenizer(settings)
+    tokenizer = load_tokenizer(settings)
     encoder = Encoder(tokenizer)
     prompt = encoder.encode_prompt(settings.prompt) if settings.raw else encoder.encode_question(settings.prompt)
     model = inputs.load_for_inference(settings, settings.backend, settings.prefill)

@@ -1,4 +1,4 @@
-"""Resolves settings into the model, tokenizer and examples that they name."""
+"""Resolves settings into the model and examples that they name."""
 
 import dataclasses
 import logging
@@ -7,14 +7,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from qtrain.checkpoints.checkpoint import open_checkpoint
-from qtrain.checkpoints.config import read_config
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
 from qtrain.checkpoints.load import default_device, load_through
-from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.errors import QtrainError, located
 from qtrain.fused.phases import set_phase
@@ -84,19 +81,6 @@ def load_for_inference(settings: AdapterSettings, backend: str, prefill: str | N
     return set_phase(model, "generate", backend=backend, prefill=prefill, device=default_device())
 
 
-def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
-    """A run saves its tokenizer, with the chat template that it was trained on."""
-    adapter, template = getattr(settings, "adapter", None), getattr(settings, "chat_template", None)
-    tokenizer = _tokenizer(adapter if adapter and _has_tokenizer(adapter) else _tokenizer_home(settings.model))
-    if template:
-        path = Path(template)
-        is_file = path.suffix in (".jinja", ".j2", ".txt") or (path.is_file() and not is_gguf(path))
-        tokenizer.chat_template = path.read_text("utf-8-sig") if is_file else _tokenizer(template).chat_template
-        if not tokenizer.chat_template:
-            raise QtrainError(f"chat_template is {template}, which holds no template")
-    return tokenizer
-
-
 def load_examples(settings: DataSettings, encoder: Encoder) -> list[Example]:
     return _examples(settings.data, "train.jsonl", settings.data_split, settings, encoder)
 
@@ -138,36 +122,6 @@ def _max_length(settings: DataSettings, config: Any) -> int:
     if settings.max_length > position_limit(config):
         raise QtrainError(f"max_length is {settings.max_length}, but this model has only {limit} positions")
     return settings.max_length
-
-
-def _has_tokenizer(source: str) -> bool:
-    return any(map(Folder(source).find, ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")))
-
-
-def _tokenizer_home(model: str | None) -> str:
-    """The official QuIP# layout leaves the tokenizer with the model that it was made from."""
-    assert model is not None, "resolve the settings first"
-    quantization = None if is_gguf(model) else read_config(Folder(model))[1]
-    if not isinstance(quantization, OfficialQuipSettings) or not quantization.original_model or _has_tokenizer(model):
-        return model
-    logger.info(f"{model} has no tokenizer; until you copy one in, that of {quantization.original_model} serves.")
-    return quantization.original_model
-
-
-def _tokenizer(source: str) -> PreTrainedTokenizerBase:
-    with located(source):
-        if is_gguf(source):
-            require_gguf_package()
-            from qtrain.checkpoints.gguf import GgufCheckpoint
-
-            return GgufCheckpoint(source).tokenizer()
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise QtrainError(f"{source}: cannot load its tokenizer: {str(error).strip().splitlines()[0]}") from error
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers builds an empty one from the config alone
-        raise QtrainError(f"{source}: there is no tokenizer (tokenizer.json); copy it from the original model")
-    return tokenizer
 
 
 def _absolute(source: str) -> str:

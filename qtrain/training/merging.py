@@ -30,6 +30,7 @@ from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.inference import stop_tokens, summed_loss
 from qtrain.training.quantizing import copy_tokenizer
 from qtrain.training.settings import MergeSettings
+from qtrain.training.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def merge_adapter(settings: MergeSettings) -> None:
     run_folder.require_replaceable(folder)
     max_length = settings.max_length
     settings = _resolve_format(inputs.resolve(settings))
-    tokenizer = inputs.load_tokenizer(settings)
+    tokenizer = load_tokenizer(settings)
     if settings.format == "dense":
         _write_dense(settings, tokenizer, folder)
     elif settings.format == "gguf-lora":
@@ -155,7 +156,7 @@ def _is_the_bases_own(tokenizer: PreTrainedTokenizerBase, settings: MergeSetting
     assert settings.model is not None
     if not Folder(settings.model).find("tokenizer_config.json"):
         return False
-    own = inputs.load_tokenizer(replace(settings, adapter=None, chat_template=None))
+    own = load_tokenizer(replace(settings, adapter=None, chat_template=None))
     ours, theirs = ((each.get_vocab(), each.special_tokens_map, each.chat_template) for each in (tokenizer, own))
     return ours == theirs
 

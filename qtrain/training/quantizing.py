@@ -22,6 +22,7 @@ from qtrain.training import inputs, run_folder
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import end_to_end
 from qtrain.training.settings import QuantizeSettings
+from qtrain.training.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def quantize(settings: QuantizeSettings) -> None:
         if is_gguf(settings.model):
             raise QtrainError("qtrain quantize does not read GGUF files; give the dense model's folder")
         source = Source(settings.model, resolve_dtype(None if settings.dtype == "auto" else settings.dtype, device))
-    tokenizer = inputs.load_tokenizer(settings)
+    tokenizer = load_tokenizer(settings)
     calibration, held_out = _choose_windows(settings, Encoder(tokenizer, settings.template_date))
     inputs.require_known_ids(source.model, torch.cat([calibration, held_out]))
     logger.info(f"Calibrating on {len(calibration)} windows of {settings.max_length} tokens, on {device}.")

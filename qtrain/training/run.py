@@ -25,6 +25,7 @@ from qtrain.training.planning import prepare
 from qtrain.training.settings import TrainSettings
 from qtrain.training.state import capture_state, read_state, restore_state
 from qtrain.training.step import Update, train_step
+from qtrain.training.tokenizer import load_tokenizer
 from qtrain_kernels.runtime import uses_triton
 
 logger = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class Run:
     def _load(self, settings: TrainSettings) -> None:
         self.settings = settings = inputs.resolve(settings)
         run_folder.check_same_run(self.folder, settings)
-        self.tokenizer = inputs.load_tokenizer(settings)
+        self.tokenizer = load_tokenizer(settings)
         encoder = Encoder(self.tokenizer, settings.template_date)
         self.examples, self.held_out = inputs.load_examples(settings, encoder), inputs.load_held_out(settings, encoder)
         self.fingerprint = fingerprint(self.examples)

@@ -18,6 +18,7 @@ from qtrain.training.adapters import add_adapters
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder
 from qtrain.training.settings import TrainSettings
+from qtrain.training.tokenizer import load_tokenizer
 from qtrain_kernels.eight_bit.gemm import multiply
 from qtrain_kernels.eight_bit.outer import outer
 from qtrain_kernels.rms_norm import rms_norm
@@ -37,7 +38,7 @@ def settings():
 
 @pytest.fixture(scope="module")
 def batch(settings):
-    examples = inputs.load_examples(settings, Encoder(inputs.load_tokenizer(settings)))
+    examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings)))
     batching = Batching(settings.max_length, packing=True)
     row = batching.step(batching.arrange(examples)[0]).batches[0].inputs
     return row | {"labels": row["input_ids"]}

@@ -1,0 +1,46 @@
+"""Where a command finds its data, and how it reads it."""
+
+import codecs
+from dataclasses import dataclass
+from datetime import date
+
+from qtrain.errors import QtrainError
+from qtrain.training.settings.checks import require_at_least
+from qtrain.training.settings.model import ModelSettings
+
+
+@dataclass(kw_only=True)
+class DataSettings(ModelSettings):
+    data: str | None = None
+    """A .jsonl, .json, .csv, .tsv, .parquet or .txt file, or a Hub data set. By default a small bundled task."""
+    data_subset: str | None = None
+    """The Hub data set's configuration, if it has several."""
+    data_split: str = "train"
+    """The Hub data set's split."""
+    encoding: str = "utf-8-sig"
+    """Of text files. The default reads UTF-8 with or without a byte-order mark."""
+    chat_template: str | None = None
+    """A Jinja file, or a model whose chat template to use in place of this model's."""
+    template_date: str | None = None
+    """The date that a chat template prints, as YYYY-MM-DD. By default today; a resumed run keeps its own."""
+    max_length: int | None = None
+    """Tokens in a row of a batch. By default 1024, or the model's limit if lower; 256 for the bundled task."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 2, "max_length")
+        try:
+            "".encode(self.encoding)
+        except LookupError as error:
+            raise QtrainError(f"encoding is {self.encoding!r}, which is no text encoding that Python knows") from error
+        if codecs.lookup(self.encoding).name == "utf-8":
+            self.encoding = "utf-8-sig"
+        try:
+            self.template_date = str(date.fromisoformat(self.template_date or str(date.today())))
+        except ValueError as error:
+            raise QtrainError(f"template_date is {self.template_date!r}, not a date as YYYY-MM-DD") from error
+
+
+@dataclass(kw_only=True)
+class ShowDataSettings(DataSettings):
+    """Print each example as the model will see it, with the part that is trained."""

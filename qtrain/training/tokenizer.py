@@ -1,0 +1,60 @@
+"""Finds and loads the tokenizer that the settings name."""
+
+import logging
+from pathlib import Path
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from qtrain.checkpoints.config import read_config
+from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
+from qtrain.checkpoints.quip_official import OfficialQuipSettings
+from qtrain.errors import QtrainError, located
+from qtrain.training.settings import (
+    ModelSettings,
+)
+
+logger = logging.getLogger(__name__)
+
+
+def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
+    """A run saves its tokenizer, with the chat template that it was trained on."""
+    adapter, template = getattr(settings, "adapter", None), getattr(settings, "chat_template", None)
+    tokenizer = _tokenizer(adapter if adapter and _has_tokenizer(adapter) else _tokenizer_home(settings.model))
+    if template:
+        path = Path(template)
+        is_file = path.suffix in (".jinja", ".j2", ".txt") or (path.is_file() and not is_gguf(path))
+        tokenizer.chat_template = path.read_text("utf-8-sig") if is_file else _tokenizer(template).chat_template
+        if not tokenizer.chat_template:
+            raise QtrainError(f"chat_template is {template}, which holds no template")
+    return tokenizer
+
+
+def _has_tokenizer(source: str) -> bool:
+    return any(map(Folder(source).find, ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")))
+
+
+def _tokenizer_home(model: str | None) -> str:
+    """The official QuIP# layout leaves the tokenizer with the model that it was made from."""
+    assert model is not None, "resolve the settings first"
+    quantization = None if is_gguf(model) else read_config(Folder(model))[1]
+    if not isinstance(quantization, OfficialQuipSettings) or not quantization.original_model or _has_tokenizer(model):
+        return model
+    logger.info(f"{model} has no tokenizer; until you copy one in, that of {quantization.original_model} serves.")
+    return quantization.original_model
+
+
+def _tokenizer(source: str) -> PreTrainedTokenizerBase:
+    with located(source):
+        if is_gguf(source):
+            require_gguf_package()
+            from qtrain.checkpoints.gguf import GgufCheckpoint
+
+            return GgufCheckpoint(source).tokenizer()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise QtrainError(f"{source}: cannot load its tokenizer: {str(error).strip().splitlines()[0]}") from error
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers builds an empty one from the config alone
+        raise QtrainError(f"{source}: there is no tokenizer (tokenizer.json); copy it from the original model")
+    return tokenizer
