@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from qtrain.errors import QtrainError
+from qtrain.errors import QtrainError, allocating
 
 Value = TypeVar("Value")
 
@@ -36,7 +36,8 @@ def failing_together() -> Iterator[None]:
     """A fault that any rank meets inside is raised on all. What is inside must call no collective."""
     fault = None
     try:
-        yield
+        with allocating():
+            yield
     except (QtrainError, OSError) as error:
         fault = error
     messages = from_every_rank(None if fault is None else str(fault))

@@ -10,7 +10,7 @@ from typing import Any
 
 from accelerate import DeepSpeedPlugin
 
-from qtrain.errors import QtrainError
+from qtrain.errors import QtrainError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def blaming_the_config() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise QtrainError(f"cannot use the DeepSpeed configuration: {' '.join(str(error).split())}") from error
+        raise QtrainError(f"cannot use the DeepSpeed configuration: {one_line(error)}") from error
 
 
 def _without_auto(config: Any) -> Any:

@@ -27,6 +27,7 @@ from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.training import inputs, run_folder
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
+from qtrain.training.durable import staged
 from qtrain.training.inference import stop_tokens, summed_loss
 from qtrain.training.quantizing import copy_tokenizer
 from qtrain.training.settings import MergeSettings
@@ -50,7 +51,7 @@ def merge_adapter(settings: MergeSettings) -> None:
     if settings.format == "dense":
         _write_dense(settings, tokenizer, folder)
     elif settings.format == "gguf-lora":
-        with run_folder.staged(folder) as staging:
+        with staged(folder) as staging:
             write_gguf_lora(inputs.load_adapted(settings, "float32", "cpu"), staging / _GGUF_LORA)
         print(f"Wrote {folder / _GGUF_LORA}")
     else:
@@ -99,7 +100,7 @@ def _write_dense(settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, fo
         raise QtrainError(f"the merged logits are off by up to {gap:.2g}, so nothing was written; try --dtype float32")
     dense.generation_config.eos_token_id = stop_tokens(dense, tokenizer)
 
-    with run_folder.staged(folder) as staging:
+    with staged(folder) as staging:
         dense.save_pretrained(staging)
         tokenizer.save_pretrained(staging)
     name = str(dtype).removeprefix("torch.")
@@ -114,7 +115,7 @@ def _write_quantized(
     folder: Path,
 ) -> None:
     write, result = (_write_gguf, _GGUF_MODEL) if settings.format == "gguf" else (_write_source, "")
-    with run_folder.staged(folder) as staging:
+    with staged(folder) as staging:
         write(settings, tokenizer, calibration, staging / result)
         written = replace(settings, model=str(staging / result), quantize="none", adapter=None)
         report = _measure(settings, written, held_out)

@@ -2,7 +2,10 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,18 +15,22 @@ from tqdm import tqdm
 from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.distributed.agreement import failing_together, from_every_rank, require_same
 from qtrain.distributed.sequence import enable_sequence_parallel, split_of
-from qtrain.errors import QtrainError
+from qtrain.errors import QtrainError, allocating
 from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.fused.placement import keeps_any_on_host
+from qtrain.fused.policy import policy_of
 from qtrain.training import calibrating_kv, inputs, launch, run_folder
 from qtrain.training.adapters import add_adapters, restore_adapter, save_adapter, untrained_tokens
 from qtrain.training.data.batches import Batching, Step
 from qtrain.training.data.encoding import Encoder
 from qtrain.training.data.examples import fingerprint
 from qtrain.training.inference import answer, summed_loss
+from qtrain.training.model_card import model_card
+from qtrain.training.output import Output
 from qtrain.training.planning import prepare
 from qtrain.training.settings import TrainSettings
-from qtrain.training.state import capture_state, read_state, restore_state
+from qtrain.training.settings_file import check_same_run, write_settings
+from qtrain.training.state import capture_state, read_state, require_finite, restore_state, write_state
 from qtrain.training.step import Update, train_step
 from qtrain.training.tokenizer import load_tokenizer
 from qtrain_kernels.runtime import uses_triton
@@ -37,12 +44,10 @@ _LOCAL_SETTINGS = {"model", "data", "eval_data", "chat_template", "template_date
 class Run:
     """Building it checks all the inputs and writes nothing. Every rank must make the same calls."""
 
-    def __init__(self, settings: TrainSettings) -> None:
+    def __init__(self, settings: TrainSettings, locks: ExitStack) -> None:
         self.replicas = launch.start(settings)
         self.accelerator = accelerator = self.replicas.accelerator
-        with failing_together():
-            folder = run_folder.choose_folder(settings.output_dir, settings.resume)
-        self.folder = folder if settings.output_dir else from_every_rank(folder)[0]
+        self.output = Output(settings, accelerator.is_main_process, locks)
         with failing_together():
             self._load(settings)
         settings = self.settings
@@ -70,7 +75,9 @@ class Run:
 
     def _load(self, settings: TrainSettings) -> None:
         self.settings = settings = inputs.resolve(settings)
-        run_folder.check_same_run(self.folder, settings)
+        self._checkpoint = run_folder.last_checkpoint(self.output.folder) if settings.resume else None
+        if self._checkpoint:
+            check_same_run(self._checkpoint, settings)
         self.tokenizer = load_tokenizer(settings)
         encoder = Encoder(self.tokenizer, settings.template_date)
         self.examples, self.held_out = inputs.load_examples(settings, encoder), inputs.load_held_out(settings, encoder)
@@ -84,11 +91,13 @@ class Run:
         optimize(self.adapted, settings.compute)
         if settings.kv_bits:
             calibrating_kv.check_run(self.adapted, self.examples, settings)
-        self._trained_size = sum(weight.numel() for weight in self.adapted.parameters() if weight.requires_grad)
+        trained = [weight for weight in self.adapted.parameters() if weight.requires_grad]
+        self._trained_size = sum(weight.numel() for weight in trained)
 
-        self._checkpoint, self._state = run_folder.last_checkpoint(self.folder), None
+        self._state, self._earlier_peak = None, 0
         if self._checkpoint:
-            self._state = read_state(self._checkpoint, self.fingerprint, self.accelerator.num_processes)
+            self._state = read_state(self._checkpoint, self.fingerprint, self.accelerator.num_processes, trained)
+            self._earlier_peak = self._state["peak_bytes"]
             restore_adapter(self.adapted, self._checkpoint)  # while the model is still whole
 
     def _require_same_inputs(self) -> None:
@@ -114,18 +123,14 @@ class Run:
         """Take up the last checkpoint's state, if there is one, and return the number of updates made."""
         state, self._state = self._state, None
         if (done := state["step"] if state else 0) > total:
-            raise QtrainError(f"{self.folder} has made {done} updates already, more than the {total} asked for")
-        if state:
-            restore_state(self.replicas, self.adapted, state)
+            raise QtrainError(f"{self.output.folder} has made {done} updates already, more than the {total} asked for")
+        if state and self._checkpoint:
+            restore_state(self.replicas, self.adapted, state, self._checkpoint)
         if self.settings.resume:
             logger.info(f"Resuming from {self._checkpoint}." if state else "No checkpoint yet: starting from step 0.")
 
-        with failing_together():
-            if self.accelerator.is_main_process:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                run_folder.write_settings(self.folder, self.settings)
-                run_folder.rewind_metrics(self.folder, done)
-        launch.start_trackers(self.accelerator, self.settings, self.folder)
+        self.output.open(self.settings, done, bool(self.held_out) if done == total else self.evaluates_at(done))
+        launch.start_trackers(self.accelerator, self.settings, self.output.folder)
         kernels = "Triton kernels" if uses_triton(self.accelerator.device) else "PyTorch code"
         logger.info(
             f"Training {self._trained_size:,} parameters for {total} steps on {self._layout()}, with {kernels}."
@@ -139,14 +144,10 @@ class Run:
         split = f", rows split {self._split.size} ways in {self.settings.sp_codec}" if self._split else ""
         return f"{processes} x {device.type} under {self.replicas.name}{split}"
 
-    def update(self, step: Step) -> Update:
-        try:
-            return train_step(self.replicas, step, self.replay)
-        except torch.OutOfMemoryError as error:
-            budget = "a lower memory_gib than the plan's peak, or " if is_optimized(self.adapted) else ""
-            raise QtrainError(
-                f"the GPU ran out of memory. Pass {budget}gradient_checkpointing, or lower batch_size or max_length"
-            ) from error
+    def update(self, step: Step, wants_to_stop: Callable[[], bool]) -> Update:
+        budget = "a lower memory_gib than the plan's peak, or " if is_optimized(self.adapted) else ""
+        with allocating(f"Pass {budget}gradient_checkpointing, or lower batch_size or max_length"):
+            return train_step(self.replicas, step, self.replay, wants_to_stop)
 
     def traffic(self) -> dict[str, int]:
         """What this rank's attention has sent since the last call, and what its codec spared."""
@@ -156,9 +157,11 @@ class Run:
         return {"bytes_sent": self._bytes_logged[0] - before[0], "bytes_saved": self._bytes_logged[1] - before[1]}
 
     def log(self, done: int, **metrics: Any) -> None:
-        if self.accelerator.is_main_process:
-            run_folder.append_metrics(self.folder, {"step": done, **metrics})
+        self.output.log({"step": done, **metrics})
         self.accelerator.log({name: value for name, value in metrics.items() if value is not None}, step=done)
+
+    def evaluates_at(self, done: int) -> bool:
+        return bool(self.held_out and self.settings.eval_steps) and done % self.settings.eval_steps == 0
 
     def evaluate(self, done: int) -> float:
         if self.replay:
@@ -185,23 +188,41 @@ class Run:
 
     def save(self, done: int) -> None:
         """All that needs other ranks is gathered before anything is written."""
-        state, weights = capture_state(self.replicas, self.adapted, done, self.fingerprint), self.replicas.weights()
-        with failing_together():
-            if self.accelerator.is_main_process:
-                with run_folder.new_checkpoint(self.folder, done) as checkpoint:
-                    save_adapter(self.adapted, checkpoint, weights)
-                    self.tokenizer.save_pretrained(checkpoint)
-                    run_folder.write_settings(checkpoint, self.settings)
-                    torch.save(state, checkpoint / run_folder.STATE_FILE)
+        state = capture_state(self.replicas, self.adapted, done, self.fingerprint, self._peak_bytes())
+        weights = self.replicas.weights()
+
+        def fill(checkpoint: Path) -> None:
+            require_finite(weights, state)
+            save_adapter(self.adapted, checkpoint, weights)
+            (checkpoint / run_folder.CARD_FILE).unlink(missing_ok=True)  # PEFT's blank form
+            self.tokenizer.save_pretrained(checkpoint)
+            write_settings(checkpoint, self.settings)
+            write_state(checkpoint, state)
+
+        self.output.save(done, fill)
+
+    def _peak_bytes(self) -> int:
+        device = self.accelerator.device
+        own = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
+        return max(self._earlier_peak, *from_every_rank(own))
 
     def finish(self, done: int) -> None:
-        if self.accelerator.is_main_process and (checkpoint := run_folder.last_checkpoint(self.folder)):
-            run_folder.publish(checkpoint, self.folder)
+        self.output.publish_adapter()
         self.report("After training", done)
         if self._split:
             sent, saved = (tqdm.format_sizeof(count, "B") for count in self._bytes_logged)
             logger.info(f"Each rank's attention sent {sent}; the codec {self.settings.sp_codec} saved {saved}.")
-        self.accelerator.print(f"The adapter is in {self.folder}")
+        compute = policy_of(language_model_of(self.adapted)).compute
+        facts = {
+            "Examples": f"{len(self.examples):,}",
+            "Trained parameters": f"{self._trained_size:,}",
+            "Trained on": f"{self._layout()}, in {launch.choose_dtype(self.settings)} with {compute} products",
+        }
+        card_of = partial(model_card, settings=self.settings, model=self.adapted, facts=facts)
+        self.output.publish_summary(done, self._peak_bytes(), card_of)
+        self.close()
+
+    def close(self) -> None:
         self.replay = None
         self.replicas.close()
         self.accelerator.end_training()

@@ -1,6 +1,10 @@
 """What a checkpoint holds besides the adapter, so that a resumed run makes the very same updates."""
 
 import pickle
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -9,13 +13,20 @@ from torch import Tensor, nn
 from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.distributed.agreement import from_every_rank
 from qtrain.distributed.replicas import Replicas
-from qtrain.errors import QtrainError
+from qtrain.errors import QtrainError, allocating
 from qtrain.fused.optimize import is_optimized
 from qtrain.fused.policy import compute_state, restore_compute_state
-from qtrain.training.run_folder import FORMAT_VERSION, STATE_FILE, check_version
+from qtrain.training.durable import digest, files_in
+from qtrain.training.run_folder import STATE_FILE
+from qtrain.training.settings_file import FORMAT_VERSION, SETTINGS_FILE, check_version
+
+_KEYS = {"step", "data", "optimizer", "scaler", "generators", "compute"}
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_UNREADABLE = (OSError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error)
+_MISSHAPEN = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
-def capture_state(replicas: Replicas, model: nn.Module, step: int, data: str) -> dict:
+def capture_state(replicas: Replicas, model: nn.Module, step: int, data: str, peak_bytes: int) -> dict:
     """Every rank must call this. `data` is the examples' fingerprint; their order and the rate follow from `step`."""
     accelerator, generators = replicas.accelerator, {"cpu": torch.get_rng_state()}
     if accelerator.device.type == "cuda":
@@ -28,31 +39,78 @@ def capture_state(replicas: Replicas, model: nn.Module, step: int, data: str) ->
         "scaler": accelerator.scaler.state_dict() if accelerator.scaler else None,
         "generators": from_every_rank(generators),
         "compute": from_every_rank(compute_state(language_model_of(model))) if is_optimized(model) else None,
+        "peak_bytes": peak_bytes,
     }
 
 
-def read_state(checkpoint: Path, data: str, processes: int) -> dict:
-    path = checkpoint / STATE_FILE
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise QtrainError(f"{path} is missing or damaged; remove {checkpoint.name} to use the one before") from error
-    check_version(state.get("format_version"), path)
-    if state["data"] != data:
-        raise QtrainError(f"cannot resume {checkpoint}: the training data is not what it was")
-    if (ranks := len(state["generators"])) != processes:
-        raise QtrainError(f"cannot resume {checkpoint} on {processes} processes: it ran on {ranks}")
+def require_finite(weights: dict[str, Tensor], state: dict) -> None:
+    """A finite gradient can still overflow a weight or its moments, which only the next loss would show."""
+    moments = [each[key] for each in state["optimizer"]["state"].values() for key in _MOMENTS]
+    if not all(tensor.isfinite().all() for tensor in (*weights.values(), *moments)):
+        raise QtrainError(
+            f"step {state['step']}: the adapter or the optimizer has overflowed, so training stopped without saving "
+            "them. Start a run with a lower learning_rate"
+        )
+
+
+def write_state(checkpoint: Path, state: dict) -> None:
+    """Last, since it holds the other files' hashes. The settings have none: a user may correct a path in them."""
+    hashes = {name: digest(path) for name, path in files_in(checkpoint).items() if name != SETTINGS_FILE}
+    with (checkpoint / STATE_FILE).open("wb") as file:  # given a path, torch would not say why a write failed
+        torch.save(state | {"files": hashes}, file)
+
+
+def read_state(checkpoint: Path, data: str, processes: int, trained: list[nn.Parameter]) -> dict:
+    """The first checkpoints of version 1 have neither `files` nor `peak_bytes`."""
+    with _blaming(path := checkpoint / STATE_FILE):
+        with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not compare them
+            if archive.testzip():
+                raise _damaged(path)
+        state = {"files": {}, "peak_bytes": 0} | torch.load(path, map_location="cpu", weights_only=True)
+        check_version(state.get("format_version"), path)
+        if _KEYS - state.keys() or checkpoint.name != f"checkpoint-{state['step']:d}" or state["peak_bytes"] < 0:
+            raise _damaged(path)
+        present = files_in(checkpoint)
+        for name, expected in state["files"].items():
+            if name not in present or digest(present[name]) != expected:
+                raise _damaged(checkpoint / name, checkpoint)
+        if state["data"] != data:
+            raise QtrainError(f"cannot resume {checkpoint}: the training data is not what it was")
+        if (ranks := len(state["generators"])) != processes:
+            raise QtrainError(f"cannot resume {checkpoint} on {processes} processes: it ran on {ranks}")
+        # The fused optimizer would read past the end of a moment that is too short.
+        shapes = [
+            (each[key].shape, trained[i].shape) for i, each in state["optimizer"]["state"].items() for key in _MOMENTS
+        ]
+        if not shapes or any(stored != needed for stored, needed in shapes):
+            raise _damaged(path)
     return state
 
 
-def restore_state(replicas: Replicas, model: nn.Module, state: dict) -> None:
+def restore_state(replicas: Replicas, model: nn.Module, state: dict, checkpoint: Path) -> None:
     accelerator = replicas.accelerator
-    replicas.load_optimizer_state(state["optimizer"])
-    if accelerator.scaler and state["scaler"]:
-        accelerator.scaler.load_state_dict(state["scaler"])
-    if state["compute"]:
-        restore_compute_state(language_model_of(model), state["compute"][accelerator.process_index])
-    generators: dict[str, Tensor] = state["generators"][accelerator.process_index]
-    torch.set_rng_state(generators["cpu"])
-    if accelerator.device.type == "cuda" and "cuda" in generators:
-        torch.cuda.set_rng_state(generators["cuda"], accelerator.device)
+    with _blaming(checkpoint / STATE_FILE):
+        replicas.load_optimizer_state(state["optimizer"])
+        if accelerator.scaler and state["scaler"]:
+            accelerator.scaler.load_state_dict(state["scaler"])
+        if state["compute"]:
+            restore_compute_state(language_model_of(model), state["compute"][accelerator.process_index])
+        generators: dict[str, Tensor] = state["generators"][accelerator.process_index]
+        torch.set_rng_state(generators["cpu"])
+        if accelerator.device.type == "cuda" and "cuda" in generators:
+            torch.cuda.set_rng_state(generators["cuda"], accelerator.device)
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        with allocating():
+            yield
+    except (QtrainError, PermissionError):
+        raise
+    except (*_UNREADABLE, *_MISSHAPEN) as error:
+        raise _damaged(path) from error
+
+
+def _damaged(path: Path, checkpoint: Path | None = None) -> QtrainError:
+    return QtrainError(f"{path} is missing or damaged; remove {(checkpoint or path.parent).name} to use the one before")

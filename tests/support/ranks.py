@@ -9,6 +9,7 @@ import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import pickle
+import signal
 import socket
 import sys
 import tempfile
@@ -67,6 +68,20 @@ def joined_ranks(count, function, *arguments, **options):
     return run_ranks(count, _in_group, function, *arguments, **options)
 
 
+def run_alone(function, *arguments, timeout=300):
+    """In a process that is no rank, and may be signalled. Return its exit status and all that it printed."""
+    with tempfile.NamedTemporaryFile("r") as log:
+        process = _fork_server().Process(target=_run_alone, args=(log.name, function, arguments))
+        process.start()
+        try:
+            process.join(timeout)
+            assert process.exitcode is not None, "the process hung"
+        finally:
+            process.kill()
+            process.join()
+        return process.exitcode, log.read()
+
+
 @functools.cache
 def launcher_variables(config, *flags):
     """What `accelerate launch` tells its ranks, given one of the recipes' configurations."""
@@ -109,6 +124,13 @@ def _run(variables, path, function, arguments):
         printed = path.with_suffix(".log").read_text()[-2000:]
         path.write_bytes(pickle.dumps(RankFailed(printed + traceback.format_exc())))
         sys.exit(1)
+
+
+def _run_alone(log, function, arguments):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs deaf to it
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
+    function(*arguments)
 
 
 def _in_group(function, *arguments):

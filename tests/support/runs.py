@@ -37,6 +37,14 @@ def qtrain_command(command, *bare_flags, **settings):
     main([command, *bare_flags, *flags(**settings)])
 
 
+def adapter_bytes(folder):
+    return (folder / "adapter_model.safetensors").read_bytes()
+
+
+def names_in(folder, pattern="*"):
+    return sorted(path.name for path in folder.glob(pattern))
+
+
 def metrics(folder, key="loss"):
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return {line["step"]: line[key] for line in lines if key in line}

@@ -15,6 +15,7 @@ def test_every_command_takes_a_gguf_base_and_an_adapter_finds_it_again(train, tm
     run = train("run", model="base", data=rows, eval_data=rows, max_steps=4)
     before, after = metrics(run, "eval_loss").values()
     assert after < before - 0.1
+    assert "Warning" not in capsys.readouterr().err and "GGUF " in (run / "README.md").read_text()
 
     (tmp_path / "base" / "another.gguf").touch()
     monkeypatch.chdir(run)

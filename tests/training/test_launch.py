@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from qtrain.fused import memory_plan
-from qtrain.training import run, run_folder
+from qtrain.training import run
 from support.processes import ROOT, environment
 from support.ranks import CONFIGS, RankFailed, free_port
 from support.runs import flags, metrics, sums, write_model, write_rows
@@ -114,15 +114,15 @@ def test_ranks_with_unequal_memory_recompute_alike(settings):
 
 def die_while_saving(victim):
     """At the third checkpoint: rank 0 with its files half written, any other as the ranks gather the state."""
-    owner, name, spared = (run_folder, "write_settings", 3) if victim == 0 else (run, "capture_state", 2)
-    function, calls = getattr(owner, name), iter(range(spared))
+    name = "write_settings" if victim == 0 else "capture_state"
+    function, calls = getattr(run, name), iter(range(2))
 
     def or_die(*arguments, **options):
         if rank() == victim and next(calls, None) is None:
             os.kill(os.getpid(), signal.SIGKILL)
         return function(*arguments, **options)
 
-    setattr(owner, name, or_die)
+    setattr(run, name, or_die)
 
 
 @pytest.mark.parametrize(("config", "victim"), [("ddp", 0), ("fsdp2", 1), ("zero3", 1)])

@@ -53,6 +53,35 @@ def test_runs_are_numbered_and_the_last_resumes(train, tmp_path, monkeypatch):
     assert [list(metrics(tmp_path / "runs" / name)) for name in ("run-1", "run-2")] == [[1], [1, 2]]
 
 
+def test_the_same_command_resumes_a_run_that_never_made_its_folder(dense_twin, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    qtrain_command("train", "--resume", model="model", data=write_rows(tmp_path / "data.jsonl", sums(2)))
+    assert "starting from step 0" in capsys.readouterr().err and list(metrics(tmp_path / "runs" / "run-1")) == [1]
+
+
+def test_any_setting_may_change_before_the_first_checkpoint(train):
+    with pytest.raises(SystemExit, match="lower learning_rate"):
+        train("run", learning_rate=1e39, max_steps=1)
+    assert list(metrics(train("run", "--resume", learning_rate=0.5), "learning_rate").values())[-1] == 0.5
+
+
+def test_a_folder_from_before_the_optional_fields_resumes(train, tolerance, capsys):
+    folder = train("run", **SETTINGS, max_steps=2)
+    (folder / ".published.json").unlink()
+    (folder / "loss.png").unlink()
+    for place in (folder, folder / "checkpoint-2"):
+        (place / "README.md").write_text("PEFT's form")
+    state = torch.load(folder / "checkpoint-2" / "state.pt")
+    torch.save(
+        {key: state[key] for key in state.keys() - {"files", "peak_bytes"}}, folder / "checkpoint-2" / "state.pt"
+    )
+    write_rows(folder / "metrics.jsonl", [{"step": step, "loss": loss} for step, loss in metrics(folder).items()])
+
+    qtrain_command("train", "--resume", output_dir=folder, max_steps=5)
+    assert "for the 3 steps with counts" in capsys.readouterr().out and not list(folder.glob("*edited*"))
+    assert_same_run(folder, train("unbroken", **SETTINGS, max_steps=5), tolerance)
+
+
 def test_what_would_change_or_lose_a_run_is_refused(train, tmp_path):
     folder = train("run", max_steps=2)
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -65,21 +94,6 @@ def test_what_would_change_or_lose_a_run_is_refused(train, tmp_path):
         with pytest.raises(SystemExit, match=message):
             train("run", *bare_flags, **settings)
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
-
-
-@pytest.mark.parametrize(
-    ("file", "damage", "message"),
-    [
-        ("settings.yaml", lambda data: data.replace(b"format_version: 1", b"format_version: 9"), "format version 9"),
-        ("checkpoint-1/state.pt", lambda data: data[:100], "state.pt is missing or damaged"),
-        ("checkpoint-1/adapter_model.safetensors", lambda data: data[:100], "cannot read the adapter"),
-    ],
-)
-def test_a_file_that_cannot_be_read_is_named(train, file, damage, message):
-    path = train("run", max_steps=1) / file
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(SystemExit, match=message):
-        train("run", "--resume", max_steps=2)
 
 
 def test_resuming_never_starts_again_over_a_trained_adapter(train, tmp_path):

@@ -1,0 +1,120 @@
+"""Turns a command's flags, and the files that they name, into its settings."""
+
+import argparse
+import difflib
+import re
+import typing
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import jsonargparse
+
+from qtrain.errors import QtrainError, located, one_line
+from qtrain.training import run_folder
+from qtrain.training.settings_file import read_settings_file
+
+_TYPE_NAMES = {
+    int: "a whole number, such as 1000",
+    float: "a number, such as 0.0002 or 2e-4",
+    bool: "true or false",
+    str: "text; in YAML, quote it",
+    list[str]: "a list of names, such as a,b",
+}
+
+
+def parse_settings(command: str, kind: type, flags: list[str]) -> Any:
+    """Flags override the file that --config names, which overrides a resumed run's own settings."""
+    jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser = jsonargparse.ArgumentParser(prog=f"qtrain {command}", exit_on_error=False, allow_abbrev=False)
+    parser.add_argument("--config", help="A YAML file of settings. Flags override it.")
+    parser.add_class_arguments(kind)
+    settable = [field for field in fields(kind) if field.init]
+    types: dict[str, Any] = {field.name: field.type for field in settable}
+    flags = _spell_out(types | {"config": str}, flags)
+    named = [flag.partition("=") for flag in flags if flag.startswith("--")]
+    _require_known((name[2:] for name, _, _ in named), [*types, "config", "help"], prefix="--")
+
+    def parse(stored: dict[str, Any]) -> dict[str, Any]:
+        stored = {name: _listed(value, types[name]) for name, value in stored.items()}
+        try:
+            parsed = parser.parse_args(flags, namespace=jsonargparse.Namespace(**stored))
+        except argparse.ArgumentError as error:
+            raise QtrainError(_in_plain_words(one_line(error), types)) from error
+        for name in types.keys() - {"prompt"}:
+            _require_home(name, parsed[name])
+        return {name: parsed[name] for name in types}
+
+    stored: dict[str, Any] = {}
+    for path in (value for name, equals, value in named if name == "--config" and equals):
+        _require_home("config", path)
+        stored |= read_settings_file(Path(path))
+        with located(path):
+            _require_known(stored, list(types))
+    given = parse(stored)
+    if given.get("resume"):
+        recorded = _recorded(given["output_dir"], list(types))
+        if any(name == "--epochs" for name, _, _ in named):
+            recorded.pop("max_steps", None)  # or the old length would overrule the new one
+        with located("resuming with the run's settings.yaml"):
+            given = parse(recorded | stored)
+    if empty := [field.name for field in settable if given[field.name] is None and field.default is not None]:
+        raise QtrainError(f"{empty[0]} has no value")
+    return kind(**given)
+
+
+def _recorded(output_dir: str | None, known: list[str]) -> dict[str, Any]:
+    try:
+        folder = run_folder.choose_folder(output_dir, resume=True)
+    except QtrainError:  # the trainer raises it again, once it can stop the other processes too
+        return {}
+    recorded = run_folder.read_settings(folder)
+    with located(f"the settings in {folder}"):
+        _require_known(recorded, known)
+    return recorded
+
+
+def _spell_out(types: dict[str, Any], flags: list[str]) -> list[str]:
+    """Accept a bare `--resume` for `--resume=true`, and `a,b` for the list `[a,b]`."""
+    pending, spelt = list(flags), []
+    while pending:
+        flag, equals, value = pending.pop(0).partition("=")
+        kind = types.get(flag[2:]) if flag.startswith("--") else None
+        if kind and not equals:
+            if kind is bool and (not pending or pending[0].startswith("--")):
+                equals, value = "=", "true"
+            elif pending and not pending[0].startswith("--"):
+                equals, value = "=", pending.pop(0)
+        spelt.append(flag + equals + (_listed(value, kind) if equals else value))
+    return spelt
+
+
+def _listed(value: Any, kind: Any) -> Any:
+    return f"[{value}]" if kind == list[str] and isinstance(value, str) and not value.startswith("[") else value
+
+
+def _require_known(given: Iterable[str], known: list[str], prefix: str = "") -> None:
+    appended = [f"{name}+" for name in known] if prefix else []  # as jsonargparse adds to a list
+    if unknown := [name for name in given if name not in known + appended]:
+        likely = difflib.get_close_matches(unknown[0].lower(), known, n=1, cutoff=0.75)
+        advice = f"did you mean {prefix}{likely[0]}?" if likely else "--help lists them"
+        raise QtrainError(f"{prefix}{unknown[0]} is no setting; {advice}")
+
+
+def _require_home(name: str, value: object) -> None:
+    try:
+        Path(str(value)).expanduser()
+    except RuntimeError as error:
+        raise QtrainError(f"{name} is {value}, but there is no such user; your own home is ~/") from error
+
+
+def _in_plain_words(message: str, types: dict[str, Any]) -> str:
+    """jsonargparse describes a bad value in terms of Python's types."""
+    found = re.match(r'Parser key "(\w+)".*(?:Got|Given) value: (.*)', message)
+    if not found or (kind := types.get(found[1])) is None:
+        return message
+    if typing.get_origin(kind) is typing.Literal:
+        return f"{found[1]} is {found[2]}, but must be one of {', '.join(map(str, typing.get_args(kind)))}"
+    expected = next((words for each, words in _TYPE_NAMES.items() if kind in (each, each | None)), None)
+    return f"{found[1]} is {found[2]}, but must be {expected}" if expected else message

@@ -1,0 +1,111 @@
+"""The README.md of a run's folder, as the Hub reads it."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+from huggingface_hub import ModelCardData
+from torch import nn
+
+from qtrain.layers.packed import Packed
+from qtrain.training.settings import TrainSettings
+from qtrain.training.settings_file import SETTINGS_FILE
+from qtrain.training.summary import PLOT_FILE, Summary
+
+_SHOWN = ["lora_rank", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "rslora", "dora"]
+_SHOWN += ["learning_rate", "schedule", "warmup_steps", "weight_decay", "batch_size", "grad_accum", "max_length"]
+_SHOWN += ["packing", "seed"]
+
+_CARD = """\
+---
+{metadata}
+---
+
+# {title}
+
+A LoRA adapter for `{base}`, trained with qtrain.
+
+{facts}
+
+## Results
+
+{results}
+
+![The loss at each step]({plot})
+
+## Use
+
+With this folder's path or Hub id as `ADAPTER`:
+
+```bash
+qtrain generate --adapter ADAPTER --prompt "Hello"
+qtrain merge --adapter ADAPTER --output_dir merged  # a plain model, for any tool
+```
+
+```python
+import peft, qtrain
+
+base = qtrain.load({arguments})
+model = peft.PeftModel.from_pretrained(base, "ADAPTER")
+```
+{caveat}
+## Settings
+
+`{settings_file}` has them all, and repeats the run as `qtrain train --config {settings_file}`.
+
+```yaml
+{settings}```
+"""
+_CAVEAT = """
+The adapter was trained against the quantized weights. On the dense model it gives close, but not the same, results.
+"""
+
+
+def model_card(summary: Summary, settings: TrainSettings, model: nn.Module, facts: Mapping[str, str]) -> bytes:
+    """`facts` are further rows for its first table."""
+    assert settings.model is not None, "resolve the settings first"
+    formats = Counter(module._format.name for module in model.modules() if isinstance(module, Packed))
+    is_rounded = settings.quantize != "none"
+    weights = "; ".join(name for name, _ in formats.most_common()) or "Dense"
+    rows = {"Base weights": weights + f" (rounded at load, by `--quantize {settings.quantize}`)" * is_rounded}
+    rows["Data"] = f"`{_name(settings.data)}`" if settings.data else "qtrain's bundled task"
+    if settings.eval_data:
+        rows["Held-out data"] = f"`{_name(settings.eval_data)}`"
+
+    metadata = ModelCardData(
+        base_model=_hub_id(settings.model),
+        datasets=[data] if (data := _hub_id(settings.data)) else None,
+        library_name="peft",
+        pipeline_tag="text-generation",
+        tags=["lora", "qtrain"],
+    )
+    return _CARD.format(
+        metadata=metadata.to_yaml(),
+        title=summary.folder.resolve().name,
+        base=_name(settings.model),
+        facts=_table(rows | dict(facts)),
+        results=_table(summary.results()),
+        plot=PLOT_FILE,
+        arguments=repr(settings.model) + f", quantize={settings.quantize!r}" * is_rounded,
+        caveat=_CAVEAT if formats else "",
+        settings_file=SETTINGS_FILE,
+        settings=yaml.safe_dump(
+            {name: getattr(settings, name) for name in _SHOWN}, sort_keys=False, default_flow_style=None
+        ),
+    ).encode(errors="replace")
+
+
+def _hub_id(source: str | None) -> str | None:
+    """The Hub refuses a card that names a local path; resolved, those are absolute. A GGUF file follows its id."""
+    return found[1] if (found := re.fullmatch(r"([\w.-]+(?:/[\w.-]+)?)(?:/.+\.gguf)?", source or "", re.I)) else None
+
+
+def _name(source: str) -> str:
+    return source if _hub_id(source) else Path(source).name
+
+
+def _table(rows: Mapping[str, str]) -> str:
+    cells = {title: value.replace("|", r"\|") for title, value in rows.items()}
+    return "\n".join(["| | |", "|---|---|", *(f"| {title} | {value} |" for title, value in cells.items())])

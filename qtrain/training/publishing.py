@@ -1,0 +1,64 @@
+"""Puts a run's results at the top of its folder, and keeps any that a user has edited since the last time."""
+
+import json
+import logging
+from pathlib import Path
+
+from qtrain.training.durable import digest, files_in, keep_a_copy, write_file
+from qtrain.training.run_folder import ADAPTER_CONFIG_FILE, CARD_FILE, CODEBOOK_FILE, STATE_FILE, last_checkpoint
+from qtrain.training.settings_file import FORMAT_VERSION, SETTINGS_FILE, check_version
+
+logger = logging.getLogger(__name__)
+
+_RECORD_FILE = ".published.json"  # the hash of everything that was ever published here
+_ADAPTER_FILE = "adapter_model.safetensors"
+_OUTDATED_CODEBOOK_FILE = "kv_codebook.outdated.safetensors"
+
+
+def publish_adapter(checkpoint: Path, folder: Path) -> None:
+    """Its configuration goes last, since PEFT takes a folder that has one for an adapter."""
+    files = files_in(checkpoint)
+    if (folder / CODEBOOK_FILE).exists() and _digest_at(folder / _ADAPTER_FILE) != digest(files[_ADAPTER_FILE]):
+        (folder / CODEBOOK_FILE).replace(folder / _OUTDATED_CODEBOOK_FILE)
+        logger.warning(f"{CODEBOOK_FILE} was made for the earlier adapter, and is now {_OUTDATED_CODEBOOK_FILE}.")
+    names = sorted(files.keys() - {STATE_FILE, SETTINGS_FILE, CARD_FILE}, key=ADAPTER_CONFIG_FILE.__eq__)
+    publish(folder, {name: files[name] for name in names})
+
+
+def publish(folder: Path, files: dict[str, bytes | Path]) -> None:
+    # Recorded first, or a crash would make these look like a user's.
+    known = _record(folder, {digest(content) for content in files.values()})
+    for name, content in files.items():
+        if (path := folder / name).exists() and digest(path) not in known:
+            logger.warning(f"{path} had been edited; that version is now {keep_a_copy(path, 'edited').name}.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, content)
+
+
+def adopt_published(folder: Path) -> None:
+    """A folder may have results and no record of them. Those that its last checkpoint also has are not edits."""
+    if (folder / ADAPTER_CONFIG_FILE).exists() and not _read_record(folder) and (checkpoint := last_checkpoint(folder)):
+        _record(folder, {digest(path) for path in files_in(checkpoint).values()})
+
+
+def _record(folder: Path, digests: set[str]) -> set[str]:
+    known = _read_record(folder) | digests
+    write_file(folder / _RECORD_FILE, json.dumps({"format_version": FORMAT_VERSION, "sha256": sorted(known)}).encode())
+    return known
+
+
+def _read_record(folder: Path) -> set[str]:
+    if not (path := folder / _RECORD_FILE).exists():
+        return set()
+    try:
+        record = json.loads(path.read_bytes())
+        version, digests = record["format_version"], set(map(str, record["sha256"]))
+    except (ValueError, KeyError, TypeError):
+        logger.warning(f"{path} is damaged, so earlier results may be taken for edited ones, and kept.")
+        return set()
+    check_version(version, path)
+    return digests
+
+
+def _digest_at(path: Path) -> str | None:
+    return digest(path) if path.exists() else None

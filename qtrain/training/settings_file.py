@@ -1,0 +1,75 @@
+"""Settings as YAML: a user's --config, and what a run records. A run's other files share its format version."""
+
+import dataclasses
+from collections import Counter
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from qtrain.errors import QtrainError, one_line
+from qtrain.training.durable import write_file
+from qtrain.training.settings import TrainSettings
+
+FORMAT_VERSION = 1
+SETTINGS_FILE = "settings.yaml"
+
+# A resumed run may differ in these: none alters the updates already made. The data is compared by its tokens.
+_MAY_CHANGE = {"output_dir", "resume", "epochs", "max_steps", "save_steps", "trackers"}
+_MAY_CHANGE |= {"memory_gib", "gradient_checkpointing", "cuda_graphs", "backend"}
+_MAY_CHANGE |= {"data", "data_subset", "data_split", "encoding", "columns", "chat_template"}
+_MAY_CHANGE |= {"eval_data", "eval_split", "eval_steps", "sample_tokens", "kv_bits"}
+
+
+def read_settings_file(path: Path, is_recorded: bool = False) -> dict[str, Any]:
+    """Only a file that a run recorded must have a format version."""
+    content = path.expanduser().read_bytes()
+    try:
+        settings, tree = yaml.safe_load(content) or {}, yaml.compose(content, yaml.SafeLoader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:  # a date such as 2025-13-01 gives the second
+        raise QtrainError(f"{path} is not valid YAML: {_yaml_fault(error)}") from error
+    if not isinstance(settings, dict):
+        raise QtrainError(f"{path} must hold lines of the form `name: value`")
+    counts = Counter(name.value for name, _ in tree.value) if tree and settings else {}
+    if repeated := [name for name, count in counts.items() if count > 1]:  # PyYAML would keep the last, in silence
+        raise QtrainError(f"{path} sets {repeated[0]} more than once; keep one")
+    check_version(settings.pop("format_version", None if is_recorded else FORMAT_VERSION), path)
+    return {str(name): str(value) if isinstance(value, date) else value for name, value in settings.items()}
+
+
+def write_settings(folder: Path, settings: TrainSettings) -> None:
+    """A file that says the same already stays, with any comments that it has gained."""
+    path, fields = folder / SETTINGS_FILE, recorded_fields(settings)
+    if not path.exists() or read_settings_file(path) != fields:
+        write_file(path, yaml.safe_dump({"format_version": FORMAT_VERSION} | fields, sort_keys=False).encode())
+
+
+def recorded_fields(settings: TrainSettings) -> dict[str, Any]:
+    """Without the folder, so that they can start a new run, as --config."""
+    return {name: value for name, value in dataclasses.asdict(settings).items() if name not in ("resume", "output_dir")}
+
+
+def check_version(version: object, path: Path) -> None:
+    if version is None:
+        raise QtrainError(f"{path} has no format_version, so it is damaged or was not written by qtrain")
+    if version != FORMAT_VERSION:
+        raise QtrainError(f"{path} has format version {version}, but this release of qtrain reads {FORMAT_VERSION}")
+
+
+def check_same_run(checkpoint: Path, settings: TrainSettings) -> None:
+    """Against the checkpoint's copy, since the run's own file is where a user would make a change."""
+    path, now = checkpoint / SETTINGS_FILE, dataclasses.asdict(settings)
+    for name, recorded in read_settings_file(path, is_recorded=True).items():
+        if name not in now:
+            raise QtrainError(f"{path} sets {name}, which is no setting")
+        if name not in _MAY_CHANGE and now[name] != recorded:
+            raise QtrainError(f"cannot resume {checkpoint}: {name} was {recorded} and is now {now[name]}")
+
+
+def _yaml_fault(error: Exception) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}: {error.problem}".replace("character '\\t'", "a tab")
+    if isinstance(error, yaml.reader.ReaderError):
+        return f"{error.reason} at position {error.position}; save it as UTF-8"
+    return one_line(error)

@@ -1,0 +1,166 @@
+"""SIGTERM and Ctrl-C, as real signals, and updates that must not be saved."""
+
+import os
+import signal
+from functools import partial
+
+import pytest
+import torch
+
+from qtrain.distributed.replicas import Replicas
+from qtrain.distributed.zero import Zero
+from qtrain.errors import QtrainError
+from qtrain.training import output, run, step
+from support.ranks import run_alone
+from support.replay import replay_on_the_cpu
+from support.runs import adapter_bytes, metrics, names_in, qtrain_command, sums, write_rows
+from support.watched import rank, train_on_ranks
+
+
+@pytest.fixture
+def settings(tmp_path, dense_twin):
+    files = {"model": tmp_path / "model", "data": write_rows(tmp_path / "data.jsonl", sums(6))}
+    return files | {"output_dir": tmp_path / "run", "packing": False, "lora_dropout": 0.2, "max_steps": 5}
+
+
+def before_call(number, owner, name, action, patch=setattr):
+    function, calls = getattr(owner, name), iter(range(1, 10**6))
+
+    def preceded(*arguments, **options):
+        if next(calls) == number:
+            action()
+        return function(*arguments, **options)
+
+    patch(owner, name, preceded)
+
+
+def signal_at(number, name, signals):
+    before_call(number, run, name, lambda: [signal.raise_signal(each) for each in signals])
+
+
+def train_after(prelude, settings, *flags):
+    if prelude:
+        prelude()
+    qtrain_command("train", *flags, **settings)
+
+
+def test_a_signal_saves_the_update_in_flight_and_the_run_resumes(settings, tmp_path):
+    settings |= {"eval_data": settings["data"], "eval_steps": 2, "sample_tokens": 0}
+    folder = settings["output_dir"]
+    for prelude, status, done, name in [
+        (partial(signal_at, 2, "train_step", [signal.SIGTERM, signal.SIGTERM]), 143, 2, "SIGTERM"),
+        # A terminal sends the first, and then Accelerate's launcher the second.
+        (partial(signal_at, 1, "train_step", [signal.SIGINT, signal.SIGTERM]), 130, 3, "SIGINT"),
+        (partial(signal_at, 1, "summed_loss", [signal.SIGTERM]), 143, 4, "SIGTERM"),
+        (partial(signal_at, 1, "write_state", [signal.SIGTERM]), 143, 5, "SIGTERM"),
+    ]:
+        ended, printed = run_alone(train_after, prelude, settings, "--resume")
+        assert (ended, names_in(folder, "checkpoint-*")[-1]) == (status, f"checkpoint-{done}"), printed
+        assert printed.splitlines()[-1] == (
+            f"Stopped by {name} and saved at step {done} of 5. To continue: qtrain train --output_dir {folder} --resume"
+        )
+    assert run_alone(train_after, None, {"output_dir": folder}, "--resume")[0] == 0
+    assert run_alone(train_after, None, settings | {"output_dir": tmp_path / "unbroken"})[0] == 0
+    assert adapter_bytes(folder) == adapter_bytes(tmp_path / "unbroken")
+    assert metrics(folder, "eval_loss") == metrics(tmp_path / "unbroken", "eval_loss")
+
+
+def test_a_second_ctrl_c_stops_at_once_even_in_a_save(settings):
+    prelude = partial(signal_at, 2, "write_state", [signal.SIGINT, signal.SIGINT])
+    status, printed = run_alone(train_after, prelude, settings | {"save_steps": 1})
+    assert status == 130 and "Traceback" not in printed
+    assert printed.endswith("qtrain train: interrupted; --resume continues from the last checkpoint\n")
+    assert names_in(settings["output_dir"], "checkpoint-*") == ["checkpoint-1"]
+
+
+def interrupt_with_the_reader_of_the_output():
+    def interrupt():
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 2)
+        signal.raise_signal(signal.SIGINT)
+
+    before_call(2, run, "train_step", interrupt)
+
+
+def test_ctrl_c_saves_though_it_also_ended_tee(settings):
+    assert run_alone(train_after, interrupt_with_the_reader_of_the_output, settings)[0] != 0
+    assert names_in(settings["output_dir"], "checkpoint-*") == ["checkpoint-2"]
+
+
+def signal_rank_1():
+    if rank() == 1:
+        signal_at(2, "train_step", [signal.SIGTERM])
+
+
+@pytest.mark.parametrize("config", ["ddp", "fsdp2", "zero3"])
+def test_all_ranks_stop_at_one_step_when_one_is_signalled(config, settings, tmp_path):
+    results = train_on_ranks(config, prelude=signal_rank_1, may_fail=True, **settings)
+    assert all(str(result).endswith("SystemExit: 143\n") for result in results), results
+    assert ["saved at step 2 of 5" in str(result) for result in results] == [True, False]
+    assert names_in(settings["output_dir"], "checkpoint-*") == ["checkpoint-2"]
+    if config == "ddp":  # test_ranks.py resumes the others
+        train_on_ranks(config, "--resume", **settings)
+        train_on_ranks(config, **settings | {"output_dir": tmp_path / "unbroken"})
+        assert adapter_bytes(settings["output_dir"]) == adapter_bytes(tmp_path / "unbroken")
+
+
+def refuse_the_second_line_of_metrics():
+    def refuse():
+        raise QtrainError("cannot write metrics.jsonl")
+
+    before_call(2, output, "append_metrics", refuse)
+
+
+def test_all_ranks_learn_that_the_first_cannot_log(settings):
+    results = train_on_ranks("ddp", prelude=refuse_the_second_line_of_metrics, may_fail=True, **settings)
+    assert all("cannot write metrics.jsonl" in str(result).partition("qtrain train: error:")[2] for result in results)
+
+
+def spoil_rank_1s_second_gradient():
+    """Its loss stays finite. A signal comes too, and asks for a save."""
+
+    def spoil():
+        for kind in (Replicas, Zero):
+
+            def backward(self, loss_of, is_last, sound=kind.backward):
+                return sound(self, lambda model: (loss := loss_of(model)) + (0 * loss).sqrt(), is_last)
+
+            kind.backward = backward
+        signal.raise_signal(signal.SIGTERM)
+
+    if rank() == 1:
+        before_call(2, run, "train_step", spoil)
+
+
+@pytest.mark.parametrize("config", ["ddp", "fsdp2", "zero2", "zero3"])
+def test_a_gradient_that_is_not_finite_on_one_rank_is_saved_by_none(config, settings):
+    results = train_on_ranks(config, prelude=spoil_rank_1s_second_gradient, may_fail=True, **settings, save_steps=1)
+    assert all("error: step 2: the loss is" in str(result) and "norm nan" in str(result) for result in results), results
+    assert names_in(settings["output_dir"], "checkpoint-*") == ["checkpoint-1"]
+
+
+def test_a_replayed_gradient_that_is_not_finite_changes_no_weight_or_moment(train, monkeypatch):
+    if not torch.cuda.is_available():
+        replay_on_the_cpu(monkeypatch.setattr)
+    seen = []
+
+    def spoil_the_second(replicas, batches, replay, *others):
+        if seen:
+            replay.gradients[-1] = torch.inf
+        try:
+            return step.train_step(replicas, batches, replay, *others)
+        finally:
+            moments = [each for state in replicas.optimizer.state.values() for each in state.values()]
+            seen.append([tensor.detach().clone() for tensor in (*replicas.trained.values(), *moments)])
+
+    monkeypatch.setattr(run, "train_step", spoil_the_second)
+    with pytest.raises(SystemExit, match=r"step 2: .* norm inf"):
+        train("run", max_steps=3, dtype="bfloat16")
+    torch.testing.assert_close(*seen, rtol=0, atol=0)
+
+
+def test_weights_that_overflow_from_a_finite_gradient_are_not_saved(train, tmp_path):
+    with pytest.raises(SystemExit, match="step 1: the adapter or the optimizer has overflowed"):
+        train("run", learning_rate=1e39, max_steps=1)
+    assert not list((tmp_path / "run").rglob("*.safetensors"))
