@@ -7,6 +7,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["USE_HUB_KERNELS"] = "0"  # references must be transformers' own code
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports every trainer that it builds
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 

@@ -10,7 +10,7 @@ from qtrain.checkpoints.skeleton import language_model_of, refuse_experts
 from qtrain.distributed.sequence import allow_split
 from qtrain.distributed.units import gather_as_one_unit
 from qtrain.errors import QtrainError
-from qtrain.fused.causal_lm import causal_lm_forward
+from qtrain.fused.causal_lm import swap_model_forwards
 from qtrain.fused.decoder_layer import decoder_layer_forward
 from qtrain.fused.loss import head_forward
 from qtrain.fused.members import obstacle_to_fusing
@@ -50,7 +50,7 @@ def optimize(model: Model, compute: str = "exact") -> Model:
         return model
 
     set_compute(language_model, compute)
-    swap_forward(language_model, causal_lm_forward)
+    swap_model_forwards(language_model)
     allow_split(language_model)
     swap_forward(language_model.lm_head, head_forward)
     gather_as_one_unit(language_model.lm_head)

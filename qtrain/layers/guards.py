@@ -1,5 +1,6 @@
 """Tensors that tell a caller who takes a quantized layer for a dense one what to do instead."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -22,12 +23,22 @@ class WeightGuard(Tensor):
     """What `QuantLinear.weight` returns: a shape, dtype and device with no values behind them.
 
     PEFT reads those three from every layer that it wraps. It also merges adapters, and initialises some, by writing
-    to `weight`. Given a decoded copy it would succeed and change nothing, so any use of the values raises.
+    to `weight`. Given a decoded copy it would succeed and change nothing, so any use of the values raises,
+    but for one: `weight[start:end]` is a decoded copy of those rows, which is how TRL's loss reads the head.
     """
 
+    _decode_rows: Callable[[slice], Tensor]
+
     @staticmethod
-    def __new__(cls, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> "WeightGuard":
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    def __new__(
+        cls, shape: tuple[int, int], dtype: torch.dtype, device: torch.device, decode_rows: Callable[[slice], Tensor]
+    ) -> "WeightGuard":
+        guard = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        guard._decode_rows = decode_rows
+        return guard
+
+    def __getitem__(self, rows: Any) -> Tensor:
+        return self._decode_rows(rows) if isinstance(rows, slice) else _refuse()
 
     __torch_dispatch__ = classmethod(_refuse)
     data = property(_refuse, _refuse)

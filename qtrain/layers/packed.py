@@ -6,7 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from qtrain.formats.base import Weight, decode_transposed
+from qtrain.formats.base import Weight, decode_stacked, decode_transposed
+from qtrain.formats.gguf import Gguf
 from qtrain.layers.guards import FrozenParameter, WeightGuard
 
 
@@ -24,12 +25,12 @@ class Packed(nn.Module):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight that the layer computes with, `[out, in]`, in `dtype` or else the layer's own."""
-        weight = Weight(self._format, [tensor.to(self._device) for tensor in self._tensors()])
-        return decode_transposed([weight], dtype or self.compute_dtype).T.contiguous()
+        return decode_transposed([self._on_device()], dtype or self.compute_dtype).T.contiguous()
 
     @property
     def weight(self) -> Tensor:
-        return WeightGuard((self._format.out_features, self._format.in_features), self.compute_dtype, self._device)
+        shape = self._format.out_features, self._format.in_features
+        return WeightGuard(shape, self.compute_dtype, self._device, self._decode_rows)
 
     @property
     def W_q(self) -> Tensor:
@@ -50,6 +51,17 @@ class Packed(nn.Module):
 
     def _tensors(self) -> list[Tensor]:
         return [getattr(self, name) for name in self._tensor_names]
+
+    def _on_device(self) -> Weight:
+        return Weight(self._format, [tensor.to(self._device) for tensor in self._tensors()])
+
+    def _decode_rows(self, rows: slice) -> Tensor:
+        """GGUF, whose heads are usually packed, can decode them without the others."""
+        weight, ids = self._on_device(), torch.arange(self._format.out_features, device=self._device)[rows]
+        with torch.autocast(self._device.type, enabled=False):
+            if isinstance(weight.format, Gguf) and len(ids):
+                return decode_stacked([weight.format.rows(weight.tensors, ids)], self.compute_dtype)
+            return decode_transposed([weight], self.compute_dtype).T[ids]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `to()` and `half()` come through here; follow them as a dense weight would.
