@@ -59,7 +59,7 @@ def _settings_after(folder: Path, settings: TrainSettings) -> CalibrateKvSetting
 
 def _windows(examples: Sequence[Example], settings: CalibrateKvSettings) -> Sequence[Tensor]:
     assert settings.max_length is not None
-    windows = end_to_end(examples, settings.seed)[: settings.tokens].split(min(settings.max_length, _LONGEST_WINDOW))
+    windows = end_to_end(examples, settings.seed, settings.tokens).split(min(settings.max_length, _LONGEST_WINDOW))
     calibration.check_text(windows)
     return windows
 

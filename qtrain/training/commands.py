@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from qtrain.kv import CodebookCache
 from qtrain.training import inputs
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
-from qtrain.training.data.examples import end_to_end
 from qtrain.training.inference import answer, summed_loss, summed_loss_through
 from qtrain.training.settings import CacheSettings, EvalSettings, GenerateSettings, ShowDataSettings
 from qtrain.training.tokenizer import load_tokenizer
@@ -38,7 +38,7 @@ def evaluate(settings: EvalSettings) -> None:
     assert settings.max_length is not None
     examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings), settings.template_date))
     model = optimize(inputs.load_for_inference(settings, settings.backend))
-    inputs.require_known_ids(model, end_to_end(examples, None))
+    inputs.require_known_ids(model, torch.tensor(max(example.ids.max() for example in examples)))
     if (cache := _codebook_cache(settings, model, exact_prompt=False)) is None:
         total = summed_loss(model, examples, Batching(settings.max_length, packing=is_optimized(model)))
     else:
@@ -63,7 +63,7 @@ def generate(settings: GenerateSettings) -> None:
     print(answer(model, tokenizer, prompt, settings.max_new_tokens, settings.temperature, cache=cache))
 
 
-def _say_what_is_coded(examples: list[Example], window: int) -> None:
+def _say_what_is_coded(examples: Sequence[Example], window: int) -> None:
     """A target is predicted from the tokens before it, of which the first and the window's are exact."""
     if coded := sum(int(example.trained[window + 2 :].sum()) for example in examples):
         logger.info(f"With an exact window of {window}, {coded:,} of the trained tokens are predicted from codes.")

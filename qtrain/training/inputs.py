@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from qtrain.errors import QtrainError, located
 from qtrain.fused.phases import set_phase
 from qtrain.fused.placement import keeps_any_on_host
 from qtrain.training.adapters import load_adapter, read_adapter_config
+from qtrain.training.data.columns import Columns
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import read_examples
 from qtrain.training.data.sources import read_rows
@@ -81,11 +83,11 @@ def load_for_inference(settings: AdapterSettings, backend: str, prefill: str | N
     return set_phase(model, "generate", backend=backend, prefill=prefill, device=default_device())
 
 
-def load_examples(settings: DataSettings, encoder: Encoder) -> list[Example]:
+def load_examples(settings: DataSettings, encoder: Encoder) -> Sequence[Example]:
     return _examples(settings.data, "train.jsonl", settings.data_split, settings, encoder)
 
 
-def load_held_out(settings: TrainSettings | QuantizeSettings, encoder: Encoder) -> list[Example]:
+def load_held_out(settings: TrainSettings | QuantizeSettings, encoder: Encoder) -> Sequence[Example]:
     if settings.data and not settings.eval_data:
         return []
     return _examples(settings.eval_data, "held_out.jsonl", settings.eval_split, settings, encoder)
@@ -96,14 +98,17 @@ def require_known_ids(model: nn.Module, ids: torch.Tensor) -> None:
         raise QtrainError(f"the tokenizer gives ids beyond the model's {known} embeddings; they do not match")
 
 
-def _examples(source: str | None, bundled: str, split: str, settings: DataSettings, encoder: Encoder) -> list[Example]:
+def _examples(
+    source: str | None, bundled: str, split: str, settings: DataSettings, encoder: Encoder
+) -> Sequence[Example]:
     assert settings.max_length is not None, "resolve the settings first"
+    columns = Columns(settings.columns if source else None)
     if source is None:
         rows = read_rows(str(_STARTER_TASK / bundled))
     else:
-        rows = read_rows(source, settings.encoding, settings.data_subset, split)
+        rows = read_rows(source, settings.encoding, settings.data_subset, split, columns)
     calibrates = isinstance(settings, QuantizeSettings | CalibrateKvSettings)  # on prompts too, however long
-    return read_examples(source or f"bundled {bundled}", rows, encoder, settings.max_length, keeps_all=calibrates)
+    return read_examples(source or f"bundled {bundled}", rows, encoder, settings.max_length, calibrates, columns)
 
 
 def _default_rounding(settings: ModelSettings, adapter: str | None) -> str:

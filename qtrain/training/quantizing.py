@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from qtrain.quantize.source import Source
 from qtrain.training import inputs, run_folder
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import end_to_end
+from qtrain.training.data.store import lengths_of
 from qtrain.training.settings import QuantizeSettings
 from qtrain.training.tokenizer import load_tokenizer
 
@@ -83,26 +85,34 @@ def copy_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Folder, destinati
 
 def _choose_windows(settings: QuantizeSettings, encoder: Encoder) -> tuple[Tensor, Tensor]:
     """Those to calibrate on, and those to measure perplexity on."""
-    windows = _windows(inputs.load_examples(settings, encoder), settings, "data", least=1 if settings.eval_data else 2)
+    examples = inputs.load_examples(settings, encoder)
+    count = _count_windows(examples, settings, "data", least=1 if settings.eval_data else 2)
     if settings.eval_data:
-        held_out = _windows(inputs.load_held_out(settings, encoder), settings, "eval_data", least=1)
+        others = inputs.load_held_out(settings, encoder)
+        measured = min(_count_windows(others, settings, "eval_data", least=1), settings.eval_windows)
+        used = min(count, settings.windows)
+        windows, held_out = _first_windows(examples, settings, used), _first_windows(others, settings, measured)
     else:
-        spare = max(len(windows) - settings.windows, len(windows) // _HELD_OUT_SHARE, 1)
-        windows, held_out = windows[:-spare], windows[-spare:]
-    if len(windows) < settings.windows:
-        logger.warning(
-            f"The text leaves {len(windows)} windows to calibrate on, fewer than windows={settings.windows}."
-        )
-    return windows[: settings.windows].long(), held_out[: settings.eval_windows].long()
+        used = min(settings.windows, count - max(count // _HELD_OUT_SHARE, 1))
+        both = _first_windows(examples, settings, min(count, used + settings.eval_windows))
+        windows, held_out = both[:used], both[used:]
+    if used < settings.windows:
+        logger.warning(f"The text leaves {used} windows to calibrate on, fewer than windows={settings.windows}.")
+    return windows, held_out
 
 
-def _windows(examples: list[Example], settings: QuantizeSettings, name: str, least: int) -> Tensor:
-    """The examples end to end, cut to one length."""
-    length = settings.max_length
+def _count_windows(examples: Sequence[Example], settings: QuantizeSettings, name: str, least: int) -> int:
+    length, tokens = settings.max_length, int(lengths_of(examples).sum())
     assert length is not None
-    ids = end_to_end(examples, settings.seed if settings.shuffle else None)
-    if len(ids) < least * length:
+    if tokens < least * length:
         raise QtrainError(
-            f"{name} has {len(ids)} tokens, and needs at least {least * length}; give more text, or lower max_length"
+            f"{name} has {tokens} tokens, and needs at least {least * length}; give more text, or lower max_length"
         )
-    return ids[: len(ids) // length * length].view(-1, length)
+    return tokens // length
+
+
+def _first_windows(examples: Sequence[Example], settings: QuantizeSettings, count: int) -> Tensor:
+    """Of the examples end to end, cut to one length."""
+    assert settings.max_length is not None
+    ids = end_to_end(examples, settings.seed if settings.shuffle else None, count * settings.max_length)
+    return ids.view(count, settings.max_length).long()

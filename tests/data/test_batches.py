@@ -6,8 +6,8 @@ import pytest
 from qtrain import QtrainError
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
-from qtrain.training.data.examples import read_examples
-from qtrain.training.data.sources import Row
+from qtrain.training.data.examples import end_to_end, fingerprint, read_examples
+from qtrain.training.data.rows import Row
 from support.tokenizer import tiny_tokenizer
 
 
@@ -71,7 +71,7 @@ def test_a_pass_trains_every_target_once_and_ranks_keep_in_step(packing, world_s
     assert sorted(seen) == [token for ids in tokens for token in ids[1:]]
 
     first, second = (ranks[0].arrange(examples, seed=1, epoch=epoch) for epoch in (0, 1))
-    assert first[0][0][0] is not second[0][0][0]
+    assert first[0][0][0].ids[0] != second[0][0][0].ids[0]
     assert sum(map(len, first)) <= (1.05 * lengths.sum() / 64 if packing else 200)
 
 
@@ -79,3 +79,30 @@ def test_columns_that_are_not_used_are_named(caplog):
     with caplog.at_level(logging.INFO, "qtrain"):
         examples_of([{"Question": "a", "answer": "b", "history": [["c", "d"]], "context": "e", "note": None}], 99)
     assert caplog.messages[-1] == "columns not used: history"
+
+
+def test_raw_text_keeps_its_special_tokens_and_says_so(caplog):
+    rows = [{"text": "a<|im_end|>"}, {"text": "a<|im_end|>b"}, {"prompt": "a<|im_start|>", "completion": "b"}]
+    assert [len(example.ids) for example in examples_of(rows, 16)] == [2, 4, 4]
+    assert caplog.messages == ["rows of raw text with special tokens inside, which count as such: 2 (first at line 2)"]
+
+
+def test_a_chat_with_an_empty_question_is_counted(caplog):
+    examples_of([{"messages": [{"role": "user", "content": None}, {"role": "assistant", "content": "b"}]}], 99)
+    assert caplog.messages == ["chats with an empty turn of the user's: 1 (first at line 1)"]
+
+
+def test_a_seed_gives_the_batches_and_data_the_fingerprint_that_saved_runs_rely_on():
+    examples = examples_of([{"text": "x" * length} for length in (4, 1, 6, 2, 5, 3, 7)], 10)
+    epoch = Batching(10, packing=True, batch_size=2).arrange(examples, seed=3, epoch=1)
+    assert [[[len(example.ids) for example in row] for row in rows] for rows in epoch] == [
+        [[7, 2], [6, 4]],
+        [[5, 3], [8]],
+    ]
+    assert fingerprint(examples).startswith("654b5886d4624490")
+
+
+@pytest.mark.parametrize("most", [1, 3, 4, 99])
+def test_the_start_of_the_examples_end_to_end(most):
+    examples = examples_of([{"text": "ab"}, {"text": "cde"}], 16)
+    assert end_to_end(examples, None, most).tolist() == tiny_tokenizer().encode("ab<|im_end|>cde<|im_end|>")[:most]

@@ -3,10 +3,17 @@ import json
 import pytest
 
 from qtrain import QtrainError
+from qtrain.training.data import chat
 from qtrain.training.data.encoding import Encoder
-from qtrain.training.data.rows import understand
+from qtrain.training.data.examples import read_examples
+from qtrain.training.data.rows import Row, understand
 from support.tokenizer import BOS, CHATML, END, START, tiny_tokenizer
 
+WITH_CALLS = "{{ tools | tojson if tools }}" + CHATML.replace(
+    "{{ m.content }}", "{{ m.content }}{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}"
+)
+ADD = {"name": "add", "arguments": {"a": 1.5, "é": None}}
+ADD_AS_TEXT = ADD | {"arguments": json.dumps(ADD["arguments"])}
 SYSTEM = f"{START}system\nBe brief.{END}\n"
 
 
@@ -17,7 +24,7 @@ def turns(*contents):
 def encoded(row, **options):
     """All of the text, and its trained part."""
     tokenizer = tiny_tokenizer(**options)
-    example = Encoder(tokenizer).encode(understand(row))
+    (example,) = read_examples("data", [Row("line 1", row)], Encoder(tokenizer), 10**6)
     return tokenizer.decode(example.ids), tokenizer.decode(example.ids[example.trained])
 
 
@@ -30,6 +37,8 @@ def encoded(row, **options):
         {"question": "Hi", "context": "there", "answer": "Bye", "messages": None},
         {"prompt": "Hi", "input": "there", "output": "Bye", "system_prompt": "Be brief."},
         {"messages": turns("Hi\n\nthere", "Bye")},
+        {"messages": turns(["Hi\n\n", {"type": "input_text", "text": "there"}], [{"type": None, "text": "Bye"}])},
+        {"messages": list(map(json.dumps, turns("Hi\n\nthere", "Bye")))},
         {"messages": json.dumps(turns("Hi\n\nthere", "Bye"))},
         {"messages": turns([{"type": "text", "text": "Hi\n\n"}, {"type": "text", "text": "there"}], "Bye")},
         {"conversations": [{"from": "human", "value": "Hi\n\nthere"}, {"from": "gpt", "value": "Bye"}]},
@@ -78,11 +87,91 @@ def test_a_template_that_moves_the_system_prompt_to_the_last_question():
     )
 
 
-def test_tool_calls_are_trained_and_their_results_are_not():
-    template = CHATML.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}")
-    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}
-    messages = [*turns("1+1?"), call, {"role": "tool", "content": "two"}, {"role": "assistant", "content": "2"}]
-    assert encoded({"messages": messages}, chat_template=template)[1] == f'[{{"name": "add"}}]{END}2{END}'
+def with_a_call(call, result):
+    return [*turns("1+1?"), call, result, {"role": "assistant", "content": "2"}]
+
+
+CALL, RESULT = {"role": "assistant", "tool_calls": [ADD]}, {"role": "tool", "content": '{"sum": 2}'}
+
+
+@pytest.mark.parametrize(
+    ("call", "result"),
+    [
+        (CALL, RESULT),
+        (CALL | {"content": None, "tool_calls": [{"type": "function", "function": ADD, "id": None}]}, RESULT),
+        (CALL | {"tool_calls": [{"function": ADD_AS_TEXT}]}, RESULT | {"content": {"sum": 2}}),
+        (CALL | {"tool_calls": json.dumps([ADD])}, RESULT | {"role": "ipython"}),
+        ({"role": "assistant", "function_call": ADD_AS_TEXT}, RESULT | {"role": "function"}),
+        ({"from": "function_call", "value": json.dumps(ADD)}, {"from": "observation", "value": '{"sum": 2}'}),
+        ({"from": "Function-Call", "value": json.dumps([ADD])}, RESULT | {"role": "function-response"}),
+    ],
+)
+@pytest.mark.parametrize("tools", [[{"type": "function", "function": {"name": "add"}}], '[{"name": "add"}]'])
+def test_tool_calls_are_trained_and_their_results_are_not(call, result, tools):
+    printed = '{"name": "add", "arguments": {"a": 1.5, "é": null}}'
+    assert encoded({"messages": with_a_call(call, result), "tools": tools}, chat_template=WITH_CALLS) == (
+        f'[{{"type": "function", "function": {{"name": "add"}}}}]{SYSTEM}{START}user\n1+1?{END}\n'
+        f'{START}assistant\n{printed}{END}\n{START}tool\n{{"sum": 2}}{END}\n{START}assistant\n2{END}\n',
+        f"{printed}{END}2{END}",
+    )
+
+
+@pytest.mark.parametrize(
+    "printing", ["call.function.name + call.function.arguments", "'add' ~ call.function.arguments"]
+)
+def test_a_template_that_takes_arguments_for_text_gets_json(printing):
+    template = WITH_CALLS.replace("call.function | tojson", printing)
+    trained = encoded({"messages": with_a_call(CALL, RESULT)}, chat_template=template)[1]
+    assert trained == f'add{{"a": 1.5, "é": null}}{END}2{END}'
+
+
+@pytest.mark.parametrize("without_a_call", ["", "{{ raise_exception('a result needs its call') }}"])
+def test_a_result_that_is_printed_only_after_its_call_is_not_trained(without_a_call):
+    template = (
+        "{% for m in messages %}{% if m.role == 'tool' and not loop.previtem.tool_calls %}"
+        + without_a_call
+        + "{% elif m.tool_calls %}<|im_start|>{{ m.tool_calls[0].function.name }}<s>"
+        "{% else %}<|im_start|>{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+    )
+    assert encoded({"messages": with_a_call(CALL, RESULT)}, chat_template=template)[1] == f"add{BOS}2{END}"
+
+
+def test_tools_that_the_template_ignores_are_mentioned(caplog):
+    encoded({"messages": turns("a", "b"), "tools": [{"name": "add"}]})
+    assert "does not print a row's tools" in caplog.text
+
+
+@pytest.mark.parametrize("role", ["gpt", "chatgpt", "bard", "bing", "model", "bot", " Assistant"])
+def test_sharegpt_roles(role):
+    conversation = [{"from": "system", "value": "S"}, {"from": "human", "value": "a"}, {"from": role, "value": "b"}]
+    assert encoded({"conversations": conversation}) == encoded({"System Prompt": "S", "messages": turns("a", "b")})
+
+
+NUMBERED = CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
+FORGETFUL = CHATML.replace("{{ m.content }}", "{{ m.content if loop.last else m.content.rpartition('</think>')[2] }}")
+
+
+@pytest.mark.parametrize("template", [CHATML, NUMBERED, FORGETFUL])
+def test_every_turn_of_a_long_chat_is_found(template):
+    messages = turns(*["again", "<think>hm</think>again"] * 30)
+    messages[21]["weight"] = messages[23]["weight"] = 0
+    old = "again" if template is FORGETFUL else "<think>hm</think>again"
+    trained = encoded({"messages": messages}, chat_template=template)[1]
+    assert trained == f"{old}{END}" * 27 + f"<think>hm</think>again{END}"
+
+
+def test_the_work_on_a_chat_grows_with_its_length_and_no_faster(monkeypatch):
+    rendered, render = [], chat.ChatTemplate.render
+
+    def counting(self, messages, *rest, **options):
+        rendered[-1] += len(messages)
+        return render(self, messages, *rest, **options)
+
+    monkeypatch.setattr(chat.ChatTemplate, "render", counting)
+    for exchanges in (40, 400):
+        rendered.append(0)
+        assert encoded({"messages": turns(*"ab" * exchanges)})[1] == f"b{END}" * exchanges
+    assert rendered[1] < 12 * rendered[0]
 
 
 def test_a_template_with_no_end_token_gets_one():
@@ -139,6 +228,13 @@ def test_special_tokens_and_template_syntax_in_a_message_stay_text():
         ({"messages": turns("a", "b")}, None, "--chat_template"),
         ({"messages": turns("a", "b")}, "{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ({"messages": turns("a", "b")}, "{{ messages[0].content }}", "does not print turn 2"),
+        ({"messages": [*turns("a"), CALL | {"content": "b"}]}, CHATML, "does not print the tool call in turn 2"),
+        ({"messages": [CALL | {"tool_calls": [ADD | {"arguments": "{a: 1"}]}]}, WITH_CALLS, "arguments of the tool"),
+        ({"messages": [CALL | {"tool_calls": [{"arguments": {}}]}]}, WITH_CALLS, "turn 1 of messages has no name"),
+        ({"messages": turns("a", "b"), "tools": [{"\ud83d": 1}]}, WITH_CALLS, "half of a character"),
+        ({"messages": turns(*"ab" * 5001)}, CHATML, "10,002 turns, more than the limit of 10,000"),
+        ({"messages": turns(*"ab" * 257)}, NUMBERED, "257 answers.*the limit is 256"),
+        ({"question": "a", "answer": "b", "Answer": "c"}, CHATML, "two columns are named answer"),
     ],
 )
 def test_a_bad_row_gets_its_cause(row, template, message):

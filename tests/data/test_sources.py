@@ -37,6 +37,9 @@ def write_table(path, header=("question", "answer"), above=(), encoding="utf-8",
         ("rows.jsonl", LINES),
         ("ROWS.JSONL", "\ufeff" + LINES.replace("}\n", "}\r\n\r\n")),
         ("rows.json", LINES),
+        ("rows.jsonl", json.dumps(ROWS, indent=2)),
+        ("rows.jsonl", LINES.replace("\n", "\n\ufeff")),
+        ("rows.json", "".join(json.dumps(row | {"tags": ["a"]}, indent=2) for row in ROWS)),
         ("rows.json", json.dumps(ROWS, indent=2)),
         ("rows.json", json.dumps({"version": 1, "data": ROWS})),
     ],
@@ -60,6 +63,7 @@ def test_json_numbers_are_the_text_that_was_typed(tmp_path):
         {"delimiter": "\t"},
         {"header": (" Question", "ANSWER ")},
         {"above": [["Questions, exported today"], []]},
+        {"above": [["Text"], *[[]] * 30], "delimiter": ";"},
         {"header": ("question", "answer", "id", ""), "extra": ("7", "")},
     ],
 )
@@ -90,9 +94,30 @@ def test_parquet(tmp_path):
     assert pairs(tmp_path / "rows.parquet") == PAIRS
 
 
+def test_parquet_gives_each_tool_call_only_its_own_arguments(tmp_path):
+    calls = [{"function": {"name": "f", "arguments": arguments}} for arguments in ({"a": "x"}, {"b": 2})]
+    rows = [
+        {
+            "messages": [
+                {"role": "user", "content": "?"},
+                {"role": "assistant", "content": None, "tool_calls": [call]},
+            ],
+            "tools": [{"name": "f", "parameters": {name: {"type": "any"} for name in call["function"]["arguments"]}}],
+        }
+        for call in calls
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    assert [understand(row.fields) for row in read_rows(str(tmp_path / "rows.parquet"))] == list(map(understand, rows))
+
+
+def test_a_cell_that_looks_like_a_header_is_a_cell(tmp_path):
+    (tmp_path / "rows.csv").write_text('text\n"A table:\nquestion,answer\n1,2"\n')
+    assert [row.fields for row in read_rows(str(tmp_path / "rows.csv"))] == [{"text": "A table:\nquestion,answer\n1,2"}]
+
+
 def test_plain_text_is_one_document(tmp_path):
     (tmp_path / "book.txt").write_bytes("\ufeffOne\r\n\r\nTwo\r\n \r\n".encode())
-    assert [row.fields for row in read_rows(str(tmp_path / "book.txt"))] == [{"text": "One\n\nTwo"}]
+    assert ["".join(row.fields.pieces) for row in read_rows(str(tmp_path / "book.txt"))] == ["One\n\nTwo"]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
@@ -117,7 +142,10 @@ def test_a_data_set_with_splits_keeps_text_too(suffix, tmp_path, monkeypatch):
     ("name", "text", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b",}', "a.jsonl, line 3: not valid JSON"),
-        ("a.jsonl", "[" * 100_000, "nested too deeply"),
+        pytest.param("a.jsonl", "[" * 100_000, "nested too deeply", id="nested"),
+        ("a.json", '[{"text": "a"},\n {"text": b}]', "a.json, line 2: not valid JSON at column 11"),
+        ("a.json", '[{"text": "a"}', "a.json, line 1: not valid JSON at column 15"),
+        ("a.json", '[\n{"text": "a", "text": "b"}]', "a.json, line 2: the key 'text' comes twice"),
         ("a.json", '{"train": [], "test": []}', "several lists"),
         ("a.csv", "question,answer\nq,a\nwell, so,what", "line 3: 3 cells under 2 columns"),
         ("a.csv", 'question,answer\nq,"never closed\nq,a\n', "line 2: unexpected end of data"),

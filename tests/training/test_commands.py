@@ -25,6 +25,28 @@ def test_data_prints_a_line_for_each_example(dense_twin, tmp_path, capsys):
     assert "1 examples, 8 tokens, 3 of them trained" in printed.err and "rows.jsonl, line 2" in printed.err
 
 
+@pytest.mark.parametrize(
+    "in_yaml",
+    [None, "columns: prompt=Frage,completion=Die Antwort", "columns: {prompt: Frage, completion: Die Antwort}"],
+)
+def test_columns_are_named_by_flag_or_in_yaml(in_yaml, tmp_path, capsys):
+    write_model(tmp_path / "model", gptq=False)
+    (tmp_path / "rows.csv").write_text("Export\nfrage;DIE ANTWORT;completion\nSay: ;no;other\n")
+    (tmp_path / "job.yaml").write_text(in_yaml or "")
+    flag = {} if in_yaml else {"columns": "prompt=Frage, completion=Die Antwort"}
+    qtrain_command("data", config=tmp_path / "job.yaml", model=tmp_path / "model", data=tmp_path / "rows.csv", **flag)
+    printed = capsys.readouterr()
+    assert json.loads(printed.out) == {"text": "Say: no<|im_end|>", "trained": "no<|im_end|>"}
+    assert "columns not used: completion" in printed.err
+
+
+def test_columns_apply_to_eval_data_too(train, tmp_path):
+    renamed = write_rows(tmp_path / "own.jsonl", [{"q": row["question"], "a": row["answer"]} for row in sums(10)])
+    usual = train("usual", eval_data=tmp_path / "data.jsonl", max_steps=1)
+    own = train("own", data=renamed, eval_data=renamed, columns="question=q,answer=a", max_steps=1)
+    assert metrics(own, "eval_loss") == pytest.approx(metrics(usual, "eval_loss"), rel=1e-3)
+
+
 @pytest.mark.parametrize("command", ["eval", "generate"])
 def test_a_tokenizer_that_outruns_the_embeddings_is_named(command, tmp_path):
     write_model(tmp_path / "model", gptq=False, vocab_size=8)

@@ -5,19 +5,22 @@ count without a message, and a resumed run finds its place from the step number.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from qtrain.training.data.encoding import Example
+from qtrain.training.data.store import OnDemand, lengths_of
 from qtrain_kernels.cross_entropy import IGNORED
 
-Item = TypeVar("Item")
 PackedRow = list[Example]
+Epoch = Sequence[Sequence[PackedRow]]
 
 # How many rows stay open for a later, shorter example. More packs tighter and reorders more.
 _OPEN_ROWS = 64
@@ -51,50 +54,67 @@ class Batching:
     rank: int = 0
     world_size: int = 1
 
-    def arrange(self, examples: Sequence[Example], seed: int | None = None, epoch: int = 0) -> list[list[PackedRow]]:
-        """One pass over the data, as each step's rows. The last step may be short. Without a seed, in order."""
-        if seed is not None:
-            examples = [examples[index] for index in np.random.default_rng([seed, epoch]).permutation(len(examples))]
-        rows = _pack(examples, self.max_length) if self.packing else [[example] for example in examples]
-        return _chunks(rows, self.batch_size * self.grad_accum * self.world_size)
+    def arrange(self, examples: Sequence[Example], seed: int | None = None, epoch: int = 0) -> Epoch:
+        """One pass over the data, as each step's rows. The last step may be short. Without a seed, in order.
 
-    def epochs(self, examples: Sequence[Example], seed: int | None) -> Iterator[list[list[PackedRow]]]:
+        Only indices are arranged. An example is read when its row is asked for.
+        """
+        order = np.arange(len(examples))
+        if seed is not None:
+            np.random.default_rng([seed, epoch]).shuffle(order)
+        if self.packing:
+            row_of = _pack(lengths_of(examples)[order], self.max_length)
+            order, bounds = order[row_of.argsort(kind="stable")], np.append(0, np.bincount(row_of).cumsum())
+        else:
+            bounds = np.arange(len(examples) + 1)
+        rows, size = len(bounds) - 1, self.batch_size * self.grad_accum * self.world_size
+
+        def row(number: int) -> PackedRow:
+            return [examples[index] for index in order[bounds[number] : bounds[number + 1]]]
+
+        def step(number: int) -> Sequence[PackedRow]:
+            return OnDemand(min(size, rows - number * size), lambda index: row(number * size + index))
+
+        return OnDemand(math.ceil(rows / size), step)
+
+    def epochs(self, examples: Sequence[Example], seed: int | None) -> Iterator[Epoch]:
         return (self.arrange(examples, seed, epoch) for epoch in itertools.count())
 
     def largest_shape(self, examples: Sequence[Example]) -> tuple[int, int, int]:
         """Bounds on any batch's rows, its length and its longest example."""
-        lengths = [len(example.ids) for example in examples]
-        length = min(self.max_length, (sum if self.packing else max)(lengths))
-        return min(self.batch_size, len(lengths)), length, max(lengths)
+        lengths = lengths_of(examples)
+        length = min(self.max_length, int(lengths.sum() if self.packing else lengths.max()))
+        return min(self.batch_size, len(lengths)), length, int(lengths.max())
 
-    def step(self, rows: list[PackedRow]) -> Step:
-        groups = _chunks(rows, self.batch_size)
+    def step(self, rows: Sequence[PackedRow]) -> Step:
+        groups = [rows[first : first + self.batch_size] for first in range(0, len(rows), self.batch_size)]
         batches = [_collate(group) for group in groups[self.rank :: self.world_size]]
         if len(batches) * self.world_size < len(groups):
             # Every rank must join every collective, so one that has run out takes a batch of no weight.
             batches.append(_collate(groups[0])._replace(targets=0))
-        examples = [example for row in rows for example in row]
+        examples = [example for group in groups for row in group for example in row]
         return Step(
             batches, sum(example.targets for example in examples), sum(len(e.ids) for e in examples), self.world_size
         )
 
 
-def _pack(examples: Sequence[Example], max_length: int) -> list[PackedRow]:
-    """Put each example, whole, in the first open row that has room."""
-    rows: list[PackedRow] = []
+def _pack(lengths: NDArray[np.int64], max_length: int) -> NDArray[np.int64]:
+    """Each example's row: the first open one that has room for all of it."""
+    row_of, closed = np.empty_like(lengths), 0
     room: list[int] = []
-    for example in examples:
-        open_rows = range(max(0, len(rows) - _OPEN_ROWS), len(rows))
-        index = next((index for index in open_rows if room[index] >= len(example.ids)), len(rows))
-        if index == len(rows):
-            rows.append([])
+    for example, length in enumerate(map(int, lengths)):
+        index = next((index for index, free in enumerate(room) if free >= length), len(room))
+        if index == len(room):
             room.append(max_length)
-        rows[index].append(example)
-        room[index] -= len(example.ids)
-    return rows
+        room[index] -= length
+        row_of[example] = closed + index
+        if len(room) > _OPEN_ROWS:
+            del room[0]
+            closed += 1
+    return row_of
 
 
-def _collate(rows: list[PackedRow]) -> Batch:
+def _collate(rows: Sequence[PackedRow]) -> Batch:
     """Padding goes on the right, where no real token can see it, so there is no mask; it is told apart by position,
     never by id, since many models pad with their end token."""
     length = max(sum(len(example.ids) for example in row) for row in rows)
@@ -114,7 +134,3 @@ def _collate(rows: list[PackedRow]) -> Batch:
     if any(len(row) > 1 for row in rows):
         inputs["position_ids"] = positions
     return Batch({name: torch.from_numpy(array) for name, array in inputs.items()}, int((labels != IGNORED).sum()))
-
-
-def _chunks(items: list[Item], size: int) -> list[list[Item]]:
-    return [items[first : first + size] for first in range(0, len(items), size)]

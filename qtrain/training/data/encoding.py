@@ -5,8 +5,9 @@ Text is tokenised whole, as it is at inference, and the marks come from characte
 
 import dataclasses
 import re
+from collections.abc import Iterator
 from datetime import date
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +15,10 @@ from transformers import PreTrainedTokenizerBase
 
 from qtrain.errors import QtrainError
 from qtrain.training.data.chat import ChatTemplate, Span
+from qtrain.training.data.literals import Literals, any_of, spare_characters
+from qtrain.training.data.long_text import Tokens, tokenize_in_stretches
 from qtrain.training.data.rows import Chat, Completion, Document
-
-# A Unicode noncharacter. While a template renders, it sits inside each special token that a user's text spells out.
-_LITERAL = "\ufdd0"
+from qtrain.training.data.values import as_text
 
 
 class Example(NamedTuple):
@@ -29,6 +30,9 @@ class Example(NamedTuple):
         """Nothing predicts the first token."""
         return int(self.trained[1:].sum())
 
+    def cut(self, start: int, end: int | None) -> "Example":
+        return Example(self.ids[start:end], self.trained[start:end])
+
 
 class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template_date: str | None = None) -> None:
@@ -37,76 +41,85 @@ class Encoder:
         if not tokenizer.is_fast:
             raise QtrainError("the model's tokenizer gives no character offsets; it needs a tokenizer.json")
         self.tokenizer = tokenizer
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        spellings = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, spellings)))
+        added = tokenizer.added_tokens_decoder.values()
+        special = {*(token.content for token in added if token.special), *tokenizer.all_special_tokens}
         today = date.fromisoformat(template_date) if template_date else date.today()
-        self._template = ChatTemplate(tokenizer, self._special, today)
+        self._template = ChatTemplate(tokenizer, any_of(special), today)
+        markers = self._template.turn_markers([token.content for token in added]) if tokenizer.chat_template else set()
+        self._literals = Literals(tokenizer, special | markers)
         # The start token, for tokenizers that add one. Some also add an end token, which is left out here.
         probe = tokenizer("a", return_special_tokens_mask=True)
         self._start_ids = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
 
-    def encode(self, row: Document | Completion | Chat) -> Example:
-        if isinstance(row, Document):
-            return self._encode_completion("", row.text)
+    def encode(self, row: Completion | Chat) -> Example:
         if isinstance(row, Completion):
             return self._encode_completion(row.prompt, row.completion)
 
-        chat = dataclasses.replace(
-            row, messages=self._mark_literals(row.messages), tools=self._mark_literals(row.tools)
-        )
+        mark, placeholder = spare_characters([row.messages, row.tools])
+        messages, tools = (self._literals.marked(part, mark) for part in (row.messages, row.tools))
+        chat = dataclasses.replace(row, messages=messages, tools=tools)
         if self.tokenizer.chat_template:
-            return self._tokenize(*self._template.render_with_spans(chat), add_start=False)
+            return self._encode_text(*self._template.render_with_spans(chat, placeholder), mark)
         if chat.needs_template:
             raise QtrainError("this row is a chat, but the model has no chat template; pass --chat_template")
         *asked, answer = (message["content"] for message in chat.messages)
-        return self._encode_completion("\n\n".join(asked) + "\n", answer)
+        return self._encode_completion("\n\n".join(asked) + "\n", answer, mark)
+
+    def encode_document(self, document: Document) -> Iterator[Example]:
+        """As stretches that follow one another."""
+        for index, ids in enumerate(tokenize_in_stretches(document.pieces, self._tokenize, self._ended)):
+            stretch = Example(ids, np.ones(len(ids), dtype=bool))
+            yield stretch if index else self._started(stretch)
 
     def encode_question(self, question: str) -> list[int]:
         """The tokens that come before the answer in a question and answer row."""
-        question = self._mark_literals(question)
+        mark, _ = spare_characters(question)
+        question = self._literals.marked(question, mark)
         if not self.tokenizer.chat_template:
-            return self._tokenize(question + "\n", [], add_start=True).ids.tolist()
+            return self._started(self._encode_text(question + "\n", [], mark)).ids.tolist()
         text = self._template.render([{"role": "user", "content": question}], ask=True)
-        return self._tokenize(text, [], add_start=False).ids.tolist()
+        return self._encode_text(text, [], mark).ids.tolist()
 
     def encode_prompt(self, prompt: str) -> list[int]:
         """The tokens that come before the completion in a prompt and completion row."""
-        return self._tokenize(prompt, [], add_start=True).ids.tolist()
+        return self._started(self._encode_text(as_text(prompt, "the prompt"), [])).ids.tolist()
 
-    def _encode_completion(self, prompt: str, completion: str) -> Example:
+    def has_special_token_inside(self, example: Example) -> bool:
+        return bool(self._literals.are_guarded(example.ids[1:-1]).any())
+
+    def _encode_completion(self, prompt: str, completion: str, mark: str | None = None) -> Example:
+        text = prompt + self._ended(completion)
+        return self._started(self._encode_text(text, [(len(prompt), len(text))], mark))
+
+    def _ended(self, text: str) -> str:
         end = self.tokenizer.eos_token
-        text = prompt + (completion.rstrip() if completion.rstrip().endswith(end) else completion + end)
-        return self._tokenize(text, [(len(prompt), len(text))], add_start=True)
+        return text.rstrip() if text.rstrip().endswith(end) else text + end
 
-    def _mark_literals(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._special.sub(lambda match: match[0][0] + _LITERAL + match[0][1:], value)
-        if isinstance(value, list):
-            return [self._mark_literals(item) for item in value]
-        if isinstance(value, dict):
-            return {key: self._mark_literals(item) for key, item in value.items()}
-        return value
+    def _started(self, example: Example) -> Example:
+        start = np.array(self._start_ids, dtype=np.int32)
+        if np.array_equal(example.ids[: len(start)], start):
+            return example
+        return Example(np.append(start, example.ids), np.append(np.zeros(len(start), dtype=bool), example.trained))
 
-    def _tokenize(self, marked: str, spans: list[Span], add_start: bool) -> Example:
-        marks = np.array([match.start() for match in re.finditer(_LITERAL, marked)], dtype=np.int64)
-        text = marked.replace(_LITERAL, "")
-        tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids, (first, last) = tokens["input_ids"], np.array(tokens["offset_mapping"]).reshape(-1, 2).T
+    def _encode_text(self, marked: str, spans: list[Span], mark: str | None = None) -> Example:
+        """Without a mark the text is raw, and every special token in it counts."""
+        text = marked.replace(mark, "") if mark else marked
+        marks = np.array([match.start() for match in re.finditer(mark, marked)] if mark else [], dtype=np.int64)
+        tokens = self._tokenize(text)
 
-        trained = np.zeros(len(ids), dtype=bool)
+        trained = np.zeros(len(tokens.ids), dtype=bool)
         for span in spans:
             start, end = span - np.searchsorted(marks, span)
-            trained |= (last > start) & ((last <= end) | (first < end))
+            after = max(np.searchsorted(tokens.last, end, "right"), np.searchsorted(tokens.first, end))
+            trained[np.searchsorted(tokens.last, start, "right") : after] = True
 
-        flags = trained.tolist()
-        # Spell each marked token out in ordinary ones, so that a user's text cannot open or close a turn.
-        for index in np.unique(np.searchsorted(last, marks - np.arange(len(marks))))[::-1]:
-            spelling = text[first[index] : last[index]]
-            if self._special.search(spelling):
-                pieces = self.tokenizer(spelling, add_special_tokens=False, split_special_tokens=True)["input_ids"]
-                ids[index : index + 1], flags[index : index + 1] = pieces, [flags[index]] * len(pieces)
+        if not mark or not (spelt := self._literals.spelt_out(text, tokens, marks - np.arange(len(marks)))):
+            return Example(tokens.ids, trained)
+        pieces = [spelt.get(index, [token]) for index, token in enumerate(tokens.ids.tolist())]
+        ids = np.array([token for piece in pieces for token in piece], dtype=np.int32)
+        return Example(ids, trained.repeat(list(map(len, pieces))))
 
-        if add_start and ids[: len(self._start_ids)] != self._start_ids:
-            ids, flags = self._start_ids + ids, [False] * len(self._start_ids) + flags
-        return Example(np.array(ids, dtype=np.int32), np.array(flags, dtype=bool))
+    def _tokenize(self, text: str) -> Tokens:
+        tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        first, last = np.array(tokens["offset_mapping"], dtype=np.int64).reshape(-1, 2).T.copy()
+        return Tokens(np.array(tokens["input_ids"], dtype=np.int32), first, last)

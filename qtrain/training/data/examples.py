@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -9,64 +10,67 @@ import torch
 from torch import Tensor
 
 from qtrain.errors import QtrainError, located
+from qtrain.training.data.columns import USUAL_COLUMNS, Columns
 from qtrain.training.data.encoding import Encoder, Example
-from qtrain.training.data.rows import Document, understand, unused_columns
-from qtrain.training.data.sources import Row
+from qtrain.training.data.rows import Chat, Completion, Document, Row, understand, unused_columns
+from qtrain.training.data.store import ExampleStore, lengths_of
+from qtrain.training.data.values import listed
 
 logger = logging.getLogger(__name__)
 
+_EMPTY = "rows dropped for an empty question, answer or text"
+_ANSWERLESS = "rows dropped because the prompt alone fills max_length={}"
+_TRUNCATED = "rows truncated to max_length={}"
+_UNASKED = "chats with an empty turn of the user's"
+_SPECIAL = "rows of raw text with special tokens inside, which count as such"
+_MOST_COLUMNS_NAMED = 20
+
 
 def read_examples(
-    name: str, rows: Iterable[Row], encoder: Encoder, max_length: int, keeps_all: bool = False
-) -> list[Example]:
+    name: str,
+    rows: Iterable[Row],
+    encoder: Encoder,
+    max_length: int,
+    keeps_all: bool = False,
+    columns: Columns = USUAL_COLUMNS,
+) -> Sequence[Example]:
     """A long document is cut into several examples. So is any row with `keeps_all`; else a long one loses its end."""
-    examples: list[Example] = []
-    empty: list[str] = []
-    answerless: list[str] = []
-    truncated: list[str] = []
-    unused: dict[str, None] = {}
+    examples, targets = ExampleStore(), 0
+    counts, first_places = Counter[str](), dict[str, str]()
+    unused, absent = dict[str, None](), columns.absent_from([])
     for place, fields in rows:
+        fates: set[str] = set()
         with located(place):
-            row = understand(fields)
-            example = None if row is None else encoder.encode(row)
-        if row is not None:
-            unused |= dict.fromkeys(name for name in unused_columns(fields) if fields[name] not in (None, ""))
-        if example is None or not example.targets:
-            empty.append(place)
-        elif isinstance(row, Document):
-            examples += [window for window in _windows(example, max_length) if window.targets]
-        elif keeps_all:
-            examples += _windows(example, max_length)
-        elif (start := next(_windows(example, max_length))).targets:
-            examples.append(start)
-            truncated += [place] * (len(example.ids) > max_length)
-        else:
-            answerless.append(place)
+            for example in _fitted(understand(fields, columns), encoder, max_length, keeps_all, fates):
+                examples.append(example)
+                targets += example.targets
+        for fate in sorted(fates):
+            counts[fate] += 1
+            first_places.setdefault(fate, place)
+        if isinstance(fields, dict):
+            absent &= columns.absent_from(fields)
+            if _EMPTY not in fates and len(unused) < _MOST_COLUMNS_NAMED:
+                unused |= dict.fromkeys(unused_columns(fields, columns))
 
-    losses = [
-        f"{fate}: {len(places)} (first at {places[0]})"
-        for fate, places in [
-            ("rows dropped for an empty question, answer or text", empty),
-            (f"rows dropped because the prompt alone fills max_length={max_length}", answerless),
-            (f"rows truncated to max_length={max_length}", truncated),
-        ]
-        if places
-    ]
+    notes = [f"{fate.format(max_length)}: {count:,} (first at {first_places[fate]})" for fate, count in counts.items()]
     if not examples:
-        raise QtrainError(f"{name}: nothing to train on: {'; '.join(losses) or 'it has no rows'}")
-    tokens, targets = sum(len(example.ids) for example in examples), sum(example.targets for example in examples)
+        raise QtrainError(f"{name}: nothing to train on: {'; '.join(notes) or 'it has no rows'}")
+    if absent:
+        raise QtrainError(f"{name}: --columns names {', '.join(sorted(absent))}, but no row has such a column")
+    tokens = int(lengths_of(examples).sum())
     logger.info(f"{name}: {len(examples):,} examples, {tokens:,} tokens, {targets:,} of them trained")
     if unused:
-        logger.info(f"columns not used: {', '.join(unused)}")
-    for loss in losses:
-        logger.warning(loss)
+        logger.info(f"columns not used: {listed(unused)}")
+    for note in notes:
+        logger.warning(note)
     return examples
 
 
-def end_to_end(examples: Sequence[Example], seed: int | None) -> Tensor:
-    """All their tokens, prompts included. With a seed, the examples are shuffled."""
-    order = range(len(examples)) if seed is None else np.random.default_rng(seed).permutation(len(examples))
-    return torch.from_numpy(np.concatenate([examples[index].ids for index in order]))
+def end_to_end(examples: Sequence[Example], seed: int | None, most: int) -> Tensor:
+    """The first `most` of their tokens, prompts included. With a seed, the examples are shuffled."""
+    order = np.arange(len(examples)) if seed is None else np.random.default_rng(seed).permutation(len(examples))
+    needed = np.searchsorted(lengths_of(examples)[order].cumsum(), most) + 1
+    return torch.from_numpy(np.concatenate([examples[index].ids for index in order[:needed]])[:most])
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
@@ -76,6 +80,48 @@ def fingerprint(examples: Sequence[Example]) -> str:
     return digest.hexdigest()
 
 
-def _windows(example: Example, length: int) -> Iterator[Example]:
-    for first in range(0, len(example.ids), length):
-        yield Example(example.ids[first : first + length], example.trained[first : first + length])
+def _fitted(
+    row: Document | Completion | Chat | None, encoder: Encoder, max_length: int, keeps_all: bool, fates: set[str]
+) -> Iterator[Example]:
+    """Adds to `fates` what the user should hear of this row."""
+    if row is None:
+        fates.add(_EMPTY)
+    elif isinstance(row, Document):
+        fates.add(_EMPTY)
+        for window in _windows(encoder.encode_document(row), max_length):
+            if encoder.has_special_token_inside(window):
+                fates.add(_SPECIAL)
+            if window.targets:
+                fates.discard(_EMPTY)
+                yield window
+    else:
+        example = encoder.encode(row)
+        if isinstance(row, Completion) and encoder.has_special_token_inside(example):
+            fates.add(_SPECIAL)
+        if isinstance(row, Chat) and any(
+            turn["role"] == "user" and not turn["content"].strip() for turn in row.messages
+        ):
+            fates.add(_UNASKED)
+        if not example.targets:
+            fates.add(_EMPTY)
+        elif keeps_all:
+            yield from _windows([example], max_length)
+        elif (start := example.cut(0, max_length)).targets:
+            if len(example.ids) > max_length:
+                fates.add(_TRUNCATED)
+            yield start
+        else:
+            fates.add(_ANSWERLESS)
+
+
+def _windows(stretches: Iterable[Example], length: int) -> Iterator[Example]:
+    """The stretches end to end, cut anew."""
+    rest = None
+    for stretch in stretches:
+        if rest is not None:
+            stretch = Example(np.append(rest.ids, stretch.ids), np.append(rest.trained, stretch.trained))
+        whole = len(stretch.ids) // length * length
+        yield from (stretch.cut(first, first + length) for first in range(0, whole, length))
+        rest = stretch.cut(whole, None)
+    if rest is not None and len(rest.ids):
+        yield rest

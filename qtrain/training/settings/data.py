@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 
 from qtrain.errors import QtrainError
+from qtrain.training.data.columns import Columns
 from qtrain.training.settings.checks import require_at_least
 from qtrain.training.settings.model import ModelSettings
 
@@ -17,6 +18,8 @@ class DataSettings(ModelSettings):
     """The Hub data set's configuration, if it has several."""
     data_split: str = "train"
     """The Hub data set's split."""
+    columns: dict[str, str] | str | None = None
+    """Which column is which, if the data has names of its own, as in question=Frage,answer=Antwort."""
     encoding: str = "utf-8-sig"
     """Of text files. The default reads UTF-8 with or without a byte-order mark."""
     chat_template: str | None = None
@@ -29,6 +32,9 @@ class DataSettings(ModelSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 2, "max_length")
+        Columns(self.columns)
+        if self.columns and not (self.data or getattr(self, "eval_data", None)):
+            raise QtrainError("columns is set, but there is no data for it to describe; pass --data")
         try:
             "".encode(self.encoding)
         except LookupError as error:

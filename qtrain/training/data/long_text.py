@@ -1,0 +1,54 @@
+"""Tokenises a document of any size a stretch at a time, into the tokens that it would give whole.
+
+A tokenizer takes hundreds of bytes for each character that it is given, and treats the two ends of a text in ways of
+its own. So stretches overlap, and tokens are taken only from well inside one.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qtrain.errors import QtrainError
+from qtrain.training.data import limits
+
+_STRETCH = 2**16  # characters
+_MARGIN = 2**10
+
+
+class Tokens(NamedTuple):
+    """Token i stands for text[first[i] : last[i]]."""
+
+    ids: NDArray[np.int32]
+    first: NDArray[np.int64]
+    last: NDArray[np.int64]
+
+    def between(self, start: int, end: int) -> NDArray[np.int32]:
+        return self.ids[np.searchsorted(self.first, start) : np.searchsorted(self.first, end)]
+
+    def boundary_before(self, position: int) -> int:
+        return int(self.first[self.first <= position].max(initial=0))
+
+
+def tokenize_in_stretches(
+    pieces: Iterable[str], tokenize: Callable[[str], Tokens], finish: Callable[[str], str]
+) -> Iterator[NDArray[np.int32]]:
+    """`finish` puts the ending on the last stretch. An empty document gives nothing."""
+    held, done, enough = "", 0, _STRETCH  # the tokens of held[:done] are already out
+    for piece in pieces:
+        for first in range(0, len(piece), _STRETCH):
+            if len(held) >= enough:
+                tokens = tokenize(held)
+                cut = tokens.boundary_before(len(held.rstrip()) - _MARGIN)
+                restart = tokens.boundary_before(cut - _MARGIN)
+                again = tokenize(held[restart:]).between(cut - restart, len(held) + 1)
+                if restart > done and np.array_equal(again, tokens.between(cut, len(held) + 1)):
+                    yield tokens.between(done, cut)
+                    held, done, enough = held[restart:], cut - restart, _STRETCH
+                elif (enough := 2 * len(held)) > limits.ROW_CHARACTERS:
+                    raise QtrainError(f"has {len(held):,} characters on end among which the tokenizer allows no break")
+            held += piece[first : first + _STRETCH]
+    if held:
+        held = finish(held)
+        yield tokenize(held).between(done, len(held) + 1)
