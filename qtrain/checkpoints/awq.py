@@ -55,17 +55,23 @@ class AwqSettings:
     def _read_weight(self, tensors: Tensors, module: str, out_features: int, in_features: int) -> Weight:
         if out_features % 8:
             raise QtrainError(f"{module}.qweight cannot hold {out_features} outputs, since AWQ packs them in eights")
-        group_size = in_features if self.group_size == -1 else self.group_size
+        group_size = in_features if self.group_size == -1 else min(self.group_size, in_features)
         group_count = ceil_div(in_features, group_size)
-        codes = _unpack(tensors.take_exactly(f"{module}.qweight", torch.int32, (in_features, out_features // 8)))
-        zeros = _unpack(tensors.take_exactly(f"{module}.qzeros", torch.int32, (group_count, out_features // 8)))
+        codes = unpack_awq(tensors.take_exactly(f"{module}.qweight", torch.int32, (in_features, out_features // 8)))
+        zeros = unpack_awq(tensors.take_exactly(f"{module}.qzeros", torch.int32, (group_count, out_features // 8)))
         scales = tensors.take_finite(f"{module}.scales", (group_count, out_features))
         if self.symmetric and (zeros != 8).any():
             raise QtrainError(f"the config says zero_point: false, but {module}.qzeros holds others than 8")
         return grouped_int_weight(pack(codes, _BITS), scales, zeros, torch.arange(in_features) // group_size, _BITS)
 
 
-def _unpack(words: Tensor) -> Tensor:
+def unpack_awq(words: Tensor) -> Tensor:
     """`[rows, N / 8]` words to `[rows, N]` bytes, in the outputs' order."""
     fields = [(words >> _BITS * nibble).to(torch.uint8) & 0xF for nibble in _NIBBLE_OF_OUTPUT]
     return torch.stack(fields, dim=-1).flatten(1)
+
+
+def pack_awq(fields: Tensor) -> Tensor:
+    """The inverse of `unpack_awq`."""
+    in_nibble_order = fields.unflatten(1, (-1, 8))[..., [_NIBBLE_OF_OUTPUT.index(nibble) for nibble in range(8)]]
+    return pack(in_nibble_order.flatten(1).T, _BITS).T

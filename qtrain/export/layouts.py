@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain.checkpoints.awq import AwqSettings
+from qtrain.checkpoints.awq import AwqSettings, pack_awq
 from qtrain.checkpoints.bitsandbytes import BitsandbytesSettings
 from qtrain.checkpoints.block_fp8 import BlockFp8Settings
 from qtrain.checkpoints.compressed_tensors import CompressedTensorsSettings
@@ -16,9 +16,7 @@ from qtrain.checkpoints.tensors import Tensors
 from qtrain.formats import quip_packing
 from qtrain.formats.base import Weight
 from qtrain.formats.quip import Quip
-from qtrain_kernels.bit_packing import pack, unpack
-
-_AWQ_OUTPUT_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
+from qtrain_kernels.bit_packing import unpack
 
 
 def stored_codes(settings: Quantization, module: str, weight: Weight, stored: Tensors) -> tuple[str, Tensor]:
@@ -28,8 +26,7 @@ def stored_codes(settings: Quantization, module: str, weight: Weight, stored: Te
         case GptqSettings():
             return f"{module}.qweight", codes
         case AwqSettings():
-            eights = unpack(codes, 4, weight.format.in_features).unflatten(1, (-1, 8))
-            return f"{module}.qweight", pack(eights[..., _AWQ_OUTPUT_OF_NIBBLE].flatten(1).T, 4).T
+            return f"{module}.qweight", pack_awq(unpack(codes, 4, weight.format.in_features))
         case CompressedTensorsSettings():
             return f"{module}.weight_packed", codes.T
         case BlockFp8Settings():
