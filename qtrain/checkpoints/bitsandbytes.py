@@ -27,6 +27,7 @@ from qtrain_kernels.nf4 import Nested
 from qtrain_kernels.runtime import ceil_div
 
 _KINDS = ("nf4", "fp4")
+_LARGEST_BLOCK = 2**15  # bitsandbytes stops at 4,096
 _STATE = "quant_state.bitsandbytes__"
 
 
@@ -74,7 +75,7 @@ def _read_weight(tensors: Tensors, name: str, kind: str, shape: tuple[int, int])
 def _parse_state(stored: Tensor, kind: str, shape: tuple[int, int]) -> dict[str, Any]:
     try:
         state = json.loads(stored.numpy().tobytes()) if stored.dtype == torch.uint8 else None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise QtrainError(f"it is not valid JSON: {error}") from error
     if not isinstance(state, dict):
         raise QtrainError("it must hold the bytes of a JSON object")
@@ -86,6 +87,8 @@ def _parse_state(stored: Tensor, kind: str, shape: tuple[int, int]) -> dict[str,
     for key in ("blocksize", "nested_blocksize") if is_nested else ("blocksize",):
         if type(state.get(key)) is not int or state[key] < 1:
             raise QtrainError(f"{key} is {state.get(key)!r}, not a positive whole number")
+        if state[key] > _LARGEST_BLOCK:
+            raise QtrainError(f"{key} is {state[key]}, and the limit is {_LARGEST_BLOCK:,}")
     offset = state.get("nested_offset")
     if is_nested and not (isinstance(offset, int | float) and abs(offset) <= torch.finfo(torch.float32).max):
         raise QtrainError(f"nested_offset is {offset!r}, not a finite number")

@@ -19,6 +19,7 @@ from qtrain.formats.base import Weight
 from qtrain.formats.block_fp8 import block_fp8_weight
 from qtrain_kernels.runtime import ceil_div
 
+_LARGEST_BLOCK = 2**16
 _EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)  # "ue8m0": the byte `s` is worth 2 ** (s - 127)
 
 
@@ -33,6 +34,8 @@ class BlockFp8Settings:
             raise QtrainError("FP8 with no weight_block_size has a scale per tensor or channel, which is not supported")
         if not isinstance(block, list) or len(block) != 2 or any(type(size) is not int or size < 1 for size in block):
             raise QtrainError(f"weight_block_size is {block!r}, not two positive whole numbers")
+        if max(block) > _LARGEST_BLOCK:
+            raise QtrainError(f"weight_block_size is {block!r}, and the limit is {_LARGEST_BLOCK:,}")
         for key, supported in [
             ("fmt", ("e4m3",)),
             ("scale_fmt", ("float", "ue8m0")),

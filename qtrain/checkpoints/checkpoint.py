@@ -11,6 +11,7 @@ from qtrain.checkpoints.config import read_config, read_generation_config
 from qtrain.checkpoints.dense import refuse_packed
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
+from qtrain.checkpoints.messages import brief_errors
 from qtrain.checkpoints.skeleton import linear_shapes, tensor_renamer
 from qtrain.checkpoints.tensors import Tensors, weight_files
 from qtrain.formats.base import Weight
@@ -26,6 +27,7 @@ class Checkpoint(Protocol):
     def generation_config(self) -> GenerationConfig | None: ...
 
 
+@brief_errors()
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     """Reads no weights yet."""
     if not is_gguf(source):

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from qtrain.checkpoints.awq import AwqSettings
 from qtrain.checkpoints.bitsandbytes import BitsandbytesSettings
 from qtrain.checkpoints.block_fp8 import BlockFp8Settings
 from qtrain.checkpoints.compressed_tensors import CompressedTensorsSettings
+from qtrain.checkpoints.config_rules import GENERATION_RULES, MODEL_RULES, check_attention, vetted
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gptq import GptqSettings
+from qtrain.checkpoints.messages import brief_errors, library_errors_as
 from qtrain.checkpoints.quip_for_all import QuipForAllSettings
 from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.errors import QtrainError, located
@@ -40,6 +41,7 @@ _SIDE_FILES = ("quantization_config.json", "quantize_config.json", "quant_config
 _TELLING_KEYS = {"codebook": "quip", "w_bit": "awq", "load_in_4bit": "bitsandbytes", "load_in_8bit": "bitsandbytes"}
 
 
+@brief_errors()
 def read_config(folder: Folder) -> tuple[PreTrainedConfig, Quantization | None]:
     """The config is returned without its quantization block, which would send PEFT looking for GPTQ libraries."""
     if (fields := folder.read_json("config.json")) is None:
@@ -48,14 +50,25 @@ def read_config(folder: Folder) -> tuple[PreTrainedConfig, Quantization | None]:
         raise QtrainError("config.json is missing")
 
     quantization = _take_quantization(folder, fields)
-    if (model_type := fields.get("model_type")) not in CONFIG_MAPPING:
-        raise QtrainError(f"transformers does not know the model_type {model_type!r}, and qtrain runs no remote code")
-    try:
-        config = CONFIG_MAPPING[model_type].from_dict(fields)
-    except (ValueError, TypeError, StrictDataclassError) as error:
-        raise QtrainError(f"config.json: {' '.join(str(error).split())}") from error
+    with located("config.json"):
+        config = build_config(fields)
     config.name_or_path = folder.source
     return config, quantization
+
+
+def build_config(fields: dict[str, Any]) -> PreTrainedConfig:
+    """From transformers' own classes and any that the program has registered, never from a checkpoint's `auto_map`."""
+    if not isinstance(model_type := fields.get("model_type"), str) or model_type not in CONFIG_MAPPING:
+        if fields.get("auto_map"):
+            raise QtrainError(
+                f"the model_type {model_type!r} needs the checkpoint's own Python code, and qtrain runs no remote "
+                "code; use a version of the model that transformers supports"
+            )
+        raise QtrainError(f"transformers does not know the model_type {model_type!r}; a newer release may")
+    with library_errors_as("transformers refuses it"):
+        config = CONFIG_MAPPING[model_type].from_dict(vetted(fields, MODEL_RULES))
+        check_attention(config)
+    return config
 
 
 def _take_quantization(folder: Folder, fields: dict[str, Any]) -> Quantization | None:
@@ -87,8 +100,7 @@ def _take_object(fields: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def read_generation_config(folder: Folder) -> GenerationConfig | None:
-    fields = folder.read_json("generation_config.json")
-    try:
-        return None if fields is None else GenerationConfig.from_dict(fields)
-    except (ValueError, TypeError) as error:
-        raise QtrainError(f"generation_config.json: {error}") from error
+    if (fields := folder.read_json("generation_config.json")) is None:
+        return None
+    with located("generation_config.json"), library_errors_as("transformers refuses it"):
+        return GenerationConfig.from_dict(vetted(fields, GENERATION_RULES))

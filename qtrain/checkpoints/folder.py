@@ -10,6 +10,8 @@ from transformers.utils import cached_file
 
 from qtrain.errors import QtrainError
 
+_LARGEST_JSON = 100_000_000  # bytes
+
 
 def expand_home(source: str | os.PathLike[str]) -> str:
     return str(Path(source).expanduser()) if str(source).startswith("~") else os.fspath(source)
@@ -24,11 +26,12 @@ class Folder:
             raise QtrainError("this is a file; give the checkpoint's folder, which holds config.json")
 
     def find(self, name: str) -> Path | None:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
+        """Links are followed, since the Hub's cache is made of them."""
+        if Path(name).anchor or ".." in Path(name).parts:
             raise QtrainError(f"the checkpoint names the file {name!r}, which is outside its folder")
         if Path(self.source).is_dir():
             path = Path(self.source, name)
-            return path if path.is_file() else None
+            return path if os.path.isfile(path) else None  # noqa: PTH113 (Path raises for an overlong name)
         try:
             found = cached_file(self.source, name, _raise_exceptions_for_missing_entries=False)
         except (OSError, ValueError) as error:
@@ -47,9 +50,11 @@ class Folder:
     def read_json(self, name: str) -> dict[str, Any] | None:
         if (path := self.find(name)) is None:
             return None
+        if (size := path.stat().st_size) > _LARGEST_JSON:
+            raise QtrainError(f"{name} has {size:,} bytes, and the limit is {_LARGEST_JSON:,}")
         try:
             content = json.loads(path.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise QtrainError(f"{name} is not valid JSON: {error}") from error
         if not isinstance(content, dict):
             raise QtrainError(f"{name} must hold a JSON object")

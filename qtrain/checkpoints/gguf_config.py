@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
-from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers import PreTrainedConfig
 
+from qtrain.checkpoints.config import build_config
 from qtrain.checkpoints.gguf_file import FLOAT_TYPES, GgufFile
 from qtrain.checkpoints.gguf_layout import ARCHITECTURES, EMBEDDING, HEAD, ROPE_DIVISORS
-from qtrain.errors import QtrainError
+from qtrain.errors import QtrainError, located
 
 _SIZES = {
     "num_hidden_layers": "block_count",
@@ -48,10 +48,8 @@ def read_gguf_config(file: GgufFile) -> PreTrainedConfig:
     for name in ("bos", "eos"):
         key = f"tokenizer.ggml.{name}_token_id"
         fields[f"{name}_token_id"] = file.get(key, int) if key in file else None
-    try:
-        return CONFIG_MAPPING[family](**fields)
-    except (ValueError, TypeError, StrictDataclassError) as error:
-        raise QtrainError(f"transformers refuses the metadata: {' '.join(str(error).split())}") from error
+    with located("the config that its metadata gives"):
+        return build_config(fields | {"model_type": family})
 
 
 def _architecture(file: GgufFile) -> str:
@@ -92,7 +90,7 @@ def _rope(file: GgufFile, prefix: str, head_size: int, positions: int) -> dict[s
         return {"rope_type": "default", "rope_theta": theta}
     rope = {"rope_type": kind, "rope_theta": theta, "factor": factor}
     if kind == "yarn":
-        rope["original_max_position_embeddings"] = file.get(f"{scaling}original_context_length", int, positions)
+        rope["original_max_position_embeddings"] = _size(file, f"{scaling}original_context_length", positions)
         rope["beta_fast"] = file.get(f"{scaling}yarn_beta_fast", float, 32.0)
         rope["beta_slow"] = file.get(f"{scaling}yarn_beta_slow", float, 1.0)
     return rope

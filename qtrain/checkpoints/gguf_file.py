@@ -15,9 +15,13 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from qtrain.checkpoints.gguf_source import MAGIC
+from qtrain.checkpoints.messages import library_errors_as
 from qtrain.errors import QtrainError
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+# Far above any model's. The package would go on reading gigabytes of weights as the header that a count claims.
+_MOST_ENTRIES, _MOST_ARRAY_ITEMS, _LONGEST_STRING, _MOST_DIMENSIONS = 2**16, 2**22, 2**27, 4
 
 Value = TypeVar("Value")
 
@@ -74,6 +78,11 @@ class GgufFile:
             raise QtrainError(f"{key} is of type {type(value).__name__}, but qtrain reads only one {kind.__name__}")
         return value
 
+    def get_list(self, key: str, kind: type[Value], default: list[Value] | None = None) -> list[Value]:
+        if (items := self.get(key, list, default)) and not isinstance(items[0], kind):  # all are of one type
+            raise QtrainError(f"{key} is a list of {type(items[0]).__name__}, not of {kind.__name__}")
+        return items
+
     def tensor(self, name: str) -> GgufTensor:
         if name not in self.tensors:
             raise QtrainError(f"the file has no tensor {name}")
@@ -86,13 +95,9 @@ def _parse(path: Path, *version: int) -> GgufFile:
     with path.open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
             raise QtrainError(f"{path.name} is not a GGUF file; a download may have failed or left a Git LFS pointer")
-    try:
+    with library_errors_as(f"the header of {path.name} is damaged or incomplete"):
         reader = _Reader(path)
         fields = {key: Field(f.contents(), f.types) for key, f in reader.fields.items() if not key.startswith("GGUF.")}
-    except QtrainError:
-        raise
-    except (ValueError, KeyError, OverflowError) as error:
-        raise QtrainError(f"the header of {path.name} is damaged or incomplete: {error}") from error
 
     for first, second in itertools.pairwise(sorted(reader.tensors, key=lambda tensor: tensor.data_offset)):
         if first.data_offset + first.n_bytes > second.data_offset:
@@ -113,16 +118,37 @@ def _read_bytes(path: Path, start: int, count: int) -> NDArray[np.uint8]:
 
 
 class _Reader(GGUFReader):
-    """The package's reader reads past the end of a file in silence, and its errors name no tensor."""
+    """The package's reader reads past the end of a file in silence, trusts every count, and names no tensor."""
+
+    _array_items = 0
 
     def _get(self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Any = None) -> NDArray[Any]:
         if self.byte_order == "S":
             raise QtrainError("this is a big-endian file; qtrain reads little-endian ones")
         return np.frombuffer(self.data, dtype, int(count), int(offset))
 
+    def _build_fields(self, offs: int, count: int) -> int:
+        return super()._build_fields(offs, _at_most(_MOST_ENTRIES, count, "keys"))
+
+    def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[ReaderField]]:
+        return super()._build_tensor_info(offs, _at_most(_MOST_ENTRIES, count, "tensors"))
+
+    def _get_str(self, offset: int) -> tuple[NDArray[np.uint64], NDArray[np.uint8]]:
+        length = self._get(offset, np.uint64)
+        return length, self._get(offset + 8, np.uint8, _at_most(_LONGEST_STRING, length[0], "bytes in a string"))
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if int(raw_type) == GGUFValueType.ARRAY:
+            if self._get(orig_offs, np.uint32)[0] == GGUFValueType.ARRAY:
+                raise QtrainError("the header holds an array of arrays, which llama.cpp does not read either")
+            count = self._array_items + int(self._get(orig_offs + 4, np.uint64)[0])
+            self._array_items = _at_most(_MOST_ARRAY_ITEMS, count, "items in its arrays")
+        return super()._get_field_parts(orig_offs, raw_type)
+
     def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
         for field in fields:
             *_, dimensions, (type_id,), (offset,) = field.parts
+            _at_most(_MOST_DIMENSIONS, dimensions.size, f"dimensions for {field.name}")
             if (sizes := GGML_QUANT_SIZES.get(type_id)) is None:
                 raise QtrainError(f"{field.name} has the type number {type_id}, which is not supported")
             weights, size = sizes
@@ -132,3 +158,9 @@ class _Reader(GGUFReader):
             if int(start_offs) + int(offset) + math.prod(dimensions.tolist()) // weights * size > len(self.data):
                 raise QtrainError(f"the file is incomplete: it ends before the tensor {field.name} does")
         super()._build_tensors(start_offs, fields)
+
+
+def _at_most(limit: int, count: int, things: str) -> int:
+    if (count := int(count)) > limit:
+        raise QtrainError(f"the header claims {count:,} {things}, and the limit is {limit:,}; the file is damaged")
+    return count

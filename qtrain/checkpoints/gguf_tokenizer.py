@@ -11,7 +11,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
-from qtrain.checkpoints.gguf_file import GgufFile
+from qtrain.checkpoints.gguf_file import GgufFile, Value
+from qtrain.checkpoints.messages import brief_errors, library_errors_as
 from qtrain.errors import QtrainError
 
 
@@ -48,13 +49,15 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file gives 
 _ENDINGS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
 
 
+@brief_errors()
+@library_errors_as("its tokenizer cannot be built")
 def read_gguf_tokenizer(file: GgufFile) -> PreTrainedTokenizerFast:
     if (kind := file.get("tokenizer.ggml.model", str)) not in ("llama", "gpt2"):
         raise QtrainError(f"the tokenizer {kind!r} is not supported; qtrain reads 'llama' (SentencePiece) and 'gpt2'")
-    tokens = file.get("tokenizer.ggml.tokens", list)
+    tokens = file.get_list("tokenizer.ggml.tokens", str)
     roles = {name: tokens[index] for name, role in _ROLES.items() if (index := _token_id(file, role)) is not None}
     backend = _sentencepiece(file, tokens, roles["unk_token"]) if kind == "llama" else _byte_pairs(file, tokens)
-    types = _per_token(file, "token_type", TokenType.NORMAL)
+    types = _per_token(file, "token_type", int(TokenType.NORMAL))
     backend.add_tokens(
         [
             AddedToken(token, normalized=False, special=token_type != TokenType.USER_DEFINED)
@@ -75,7 +78,7 @@ def read_gguf_tokenizer(file: GgufFile) -> PreTrainedTokenizerFast:
 
 
 def read_gguf_generation_config(file: GgufFile) -> GenerationConfig:
-    tokens = file.get("tokenizer.ggml.tokens", list, [])
+    tokens = file.get_list("tokenizer.ggml.tokens", str, [])
     named = (index for index, token in enumerate(tokens) if token in _ENDINGS)
     ends = dict.fromkeys([*(_token_id(file, role) for role in ("eos", "eot", "eom")), *named])
     return GenerationConfig(
@@ -88,14 +91,15 @@ def read_gguf_generation_config(file: GgufFile) -> GenerationConfig:
 def _token_id(file: GgufFile, role: str) -> int | None:
     if (key := f"tokenizer.ggml.{role}_token_id") not in file:
         return _SENTENCEPIECE_IDS.get(role) if file.get("tokenizer.ggml.model", str, "") == "llama" else None
-    if (index := file.get(key, int)) >= (count := len(file.get("tokenizer.ggml.tokens", list))):
+    index, count = file.get(key, int), len(file.get_list("tokenizer.ggml.tokens", str))
+    if not 0 <= index < count:
         raise QtrainError(f"{key} is {index}, but there are only {count} tokens")
     return index
 
 
-def _per_token(file: GgufFile, name: str, default: float) -> list[float]:
-    count = len(file.get("tokenizer.ggml.tokens", list))
-    if len(values := file.get(f"tokenizer.ggml.{name}", list, [default] * count)) != count:
+def _per_token(file: GgufFile, name: str, default: Value) -> list[Value]:
+    count = len(file.get_list("tokenizer.ggml.tokens", str))
+    if len(values := file.get_list(f"tokenizer.ggml.{name}", type(default), [default] * count)) != count:
         raise QtrainError(f"tokenizer.ggml.{name} has {len(values)} entries for {count} tokens")
     return values
 
@@ -115,7 +119,7 @@ def _sentencepiece(file: GgufFile, tokens: list[str], unknown: str) -> Tokenizer
 
 def _byte_pairs(file: GgufFile, tokens: list[str]) -> Tokenizer:
     splitting, vocabulary = _splitting(file), {token: index for index, token in enumerate(tokens)}
-    merges = [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges", list)]
+    merges = [merge.partition(" ")[::2] for merge in file.get_list("tokenizer.ggml.merges", str)]
     for left, right in merges:
         if any(part not in vocabulary for part in (left, right, left + right)):
             raise QtrainError(f"tokenizer.ggml.merges joins {left!r} and {right!r}, which the vocabulary cannot spell")
@@ -136,6 +140,6 @@ def _splitting(file: GgufFile) -> _Splitting:
 
 def _chat_templates(file: GgufFile) -> str | dict[str, str] | None:
     default = file.get("tokenizer.chat_template", str, "")
-    names = file.get("tokenizer.chat_templates", list, [])
+    names = file.get_list("tokenizer.chat_templates", str, [])
     named = {name: file.get(f"tokenizer.chat_template.{name}", str) for name in names}
     return (named | {"default": default} if named else default) if default else named or None

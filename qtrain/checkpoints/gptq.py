@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from qtrain.checkpoints.tensors import Shapes, Tensors
@@ -59,6 +60,10 @@ class GptqSettings:
         if not isinstance(dynamic, dict) or not all(isinstance(rule or {}, dict) for rule in dynamic.values()):
             raise QtrainError("dynamic must map each pattern to a JSON object")
 
+        for rule in (config, *filter(None, dynamic.values())):
+            if not isinstance(size := rule.get("group_size"), int | None):
+                raise QtrainError(f"group_size is {size!r}, not a number of inputs or -1")
+
         writers = meta.get("quantizer")
         version = re.search(r"gptqmodel:(\d+(?:\.\d+)*)", str(writers))
         return cls(
@@ -67,7 +72,7 @@ class GptqSettings:
             act_order=bool(config.get("desc_act")),
             symmetric=bool(config.get("sym")),
             checkpoint_format=declared.pop(),
-            file_stem=config.get("model_file_base_name") or f"gptq_model-{bits}bit-{config.get('group_size')}g",
+            file_stem=str(config.get("model_file_base_name") or f"gptq_model-{bits}bit-{config.get('group_size')}g"),
             names_its_writer=bool(writers),
             gptqmodel_version=tuple(map(int, version[1].split("."))) if version else None,
             dynamic=dynamic,
@@ -83,7 +88,7 @@ class GptqSettings:
             try:
                 if re.match(re.sub(r"^[+-]:", "", pattern), module):
                     return overrides or {}
-            except re.error as error:
+            except (re.error, OverflowError, RecursionError) as error:
                 raise QtrainError(f"the dynamic pattern {pattern!r} is not a regular expression: {error}") from error
         return {}
 
@@ -104,6 +109,8 @@ def _read_weight(tensors: Tensors, module: str, shape: tuple[int, int], settings
             if overrides.get("desc_act", settings.act_order) and len(scales) > 1:
                 raise QtrainError("g_idx is missing, and with desc_act it cannot be rebuilt")
             g_idx = sequential_groups(in_features, len(scales), overrides.get("group_size", settings.group_size))
+        if g_idx.dtype not in (torch.int16, torch.int32, torch.int64):
+            raise QtrainError(f"g_idx is {g_idx.dtype}, not a vector of signed integers")
         if g_idx.shape != (in_features,):
             raise QtrainError(f"g_idx has shape {list(g_idx.shape)}, but the layer has {in_features} inputs")
 

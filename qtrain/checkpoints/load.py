@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.checkpoint import open_checkpoint
 from qtrain.checkpoints.dense import fill, refuse_unplaced
+from qtrain.checkpoints.messages import brief_errors
 from qtrain.checkpoints.rounding import parse_rounding, rounded_weights
 from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.checkpoints.tensors import Tensors
@@ -57,7 +58,7 @@ def load_through(
     rounding = parse_rounding(quantize)
     dtype = resolve_dtype(dtype, worker)
 
-    with located(source):
+    with located(source), brief_errors():
         checkpoint = open_checkpoint(source)
         if checkpoint.is_quantized and rounding:
             raise QtrainError(f"this checkpoint is quantized already; leave out quantize={quantize!r}")

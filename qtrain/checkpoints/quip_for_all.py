@@ -7,7 +7,6 @@ had_left, had_right     with use_rand, the input's and the output's factor, of t
 weight                  a scalar that means nothing
 """
 
-import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from qtrain_kernels.quip.codebook import Codes
 from qtrain_kernels.runtime import next_power_of_2
 
 _LARGEST_FIXED_ORDER = 252
+_LARGEST_RESIDUAL_SCALE = 1000  # real ones are at most 1
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class QuipForAllSettings:
             )
         # The writer's default of -1 is no flag: it quantizes with that. Only null means the codebook's own.
         scale = RESIDUAL_SCALES[bits] if (given := config.get("opt_resid_scale", -1)) is None else given
-        if not isinstance(scale, int | float) or not math.isfinite(scale):
+        if not isinstance(scale, int | float) or not abs(scale) <= _LARGEST_RESIDUAL_SCALE:
             raise QtrainError(f"opt_resid_scale is {scale!r}, not a number or null")
         return cls(bits, float(scale), config["use_rand"], config.get("per_channel", False))
 

@@ -9,7 +9,6 @@ The output transform mixes all of a matrix's rows, so it cannot be split. Its la
     scaleWH        [in], with rescale_WH: divides the input
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -28,6 +27,7 @@ from qtrain_kernels.quip.codebook import Codes
 
 FUSED_LAYERS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "upgate_proj": ("up_proj", "gate_proj")}
 _FACTOR_ORDERS = (12, 20, 28, 36, 52, 60, 108, 116, 124, 140, 156, 172)
+_LEAST_DIVISOR = 0.001  # real ones are above 1
 _CODEBOOK_VERSIONS = {2: 1, 3: 0, 4: 1}
 _CODEBOOK_IDS = {2: 7, 3: 18, 4: 17}
 
@@ -54,8 +54,11 @@ class OfficialQuipSettings:
                 raise QtrainError(
                     f"quip_params has {name}={value!r}, a form that QuIP# has abandoned; qtrain reads {current!r}"
                 )
-        if not isinstance(divisor := params.get("resid_scale_override", -1), int | float) or math.isnan(divisor):
-            raise QtrainError(f"resid_scale_override is {divisor!r}, not a number")
+        divisor = params.get("resid_scale_override", -1)
+        if not isinstance(divisor, int | float) or not (divisor <= 0 or divisor >= _LEAST_DIVISOR):
+            raise QtrainError(f"resid_scale_override is {divisor!r}, not a number of at least {_LEAST_DIVISOR}, or -1")
+        if not isinstance(original_model, str | None):
+            raise QtrainError(f"_name_or_path is {original_model!r}, not a model's name")
         scale = 1 / divisor if divisor > 0 else RESIDUAL_SCALES[bits]
         return cls(bits, scale, bool(params.get("rescale_WH")), original_model)
 

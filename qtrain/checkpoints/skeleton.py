@@ -12,6 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from transformers.pytorch_utils import Conv1D
 
+from qtrain.checkpoints.messages import library_errors_as
 from qtrain.checkpoints.tensors import Shapes
 from qtrain.errors import QtrainError
 
@@ -20,6 +21,9 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_n
 # Constants that older releases of transformers saved and newer ones compute.
 _COMPUTED = r"(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$"
 
+_MOST_WEIGHTS = 2**33  # in one tensor; the largest embeddings have under a third of that
+_MOST_TABLE_BYTES = 2**30
+
 
 def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """Parameters are on the meta device, so one that nothing fills cannot pass for a trained one."""
@@ -27,14 +31,40 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
         raise QtrainError(f"{config.model_type} is not a causal language model")
     config.dtype = dtype
     # Not `from_config`, which under DeepSpeed's ZeRO-3 would partition the empty parameters.
-    try:
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    with library_errors_as("transformers cannot build the model that config.json describes"):
+        with torch.device("meta"):  # buffers too, which the real skeleton computes
+            outline = model_class(config)
+        refuse_experts(outline)
+        _refuse_absurd_sizes(outline)
         with init_empty_weights(include_buffers=False):
-            model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
-    except KeyError as error:  # it looks up activations and kinds of RoPE by name
-        raise QtrainError(f"config.json names {error}, which transformers does not know") from error
-    refuse_experts(model)
-    model.tie_weights()
+            model = model_class(config)
+        model.tie_weights()
+    _check_rope(model)
     return model
+
+
+def _check_rope(model: PreTrainedModel) -> None:
+    for name, frequencies in model.named_buffers():
+        if not name.endswith("inv_freq") or frequencies.is_meta:
+            continue
+        if not frequencies.isfinite().all():
+            raise QtrainError("the config's RoPE settings give frequencies that are NaN or infinite")
+        # Scaled RoPE follows partial_rotary_factor even in these, whose attention turns every channel.
+        if (config := model.config).model_type in ("llama", "mistral", "qwen2", "qwen3"):
+            size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+            if (turned := 2 * len(frequencies)) != size:
+                raise QtrainError(f"the config's RoPE settings turn {turned} channels, but a head has {size}")
+
+
+def _refuse_absurd_sizes(outline: nn.Module) -> None:
+    for name, parameter in outline.named_parameters():
+        if parameter.numel() > _MOST_WEIGHTS:
+            raise QtrainError(f"the config gives {name} the shape {list(parameter.shape)}, which no model has")
+    tables = {name: buffer.nbytes for name, buffer in outline.named_buffers()}
+    if (size := sum(tables.values())) > _MOST_TABLE_BYTES:
+        largest = max(tables, key=tables.__getitem__)
+        raise QtrainError(f"the config implies {size:,} bytes of tables such as {largest}; the limit is 1 GiB")
 
 
 def refuse_experts(model: nn.Module) -> None:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.messages import library_errors_as
 from qtrain.errors import QtrainError
 
 _SUFFIXES = (".safetensors", ".bin", ".pt")
@@ -124,20 +125,38 @@ def _shards(folder: Folder, index_name: str, weight_map: object) -> list[Path]:
 
 
 def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+    if path.suffix != ".safetensors":
+        return {name: tensor.detach for name, tensor in _unpickled(path).items()}
     try:
-        if path.suffix == ".safetensors":
-            file = safe_open(path, "pt")
-            return {name: functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        raise QtrainError(f"{path.name} is damaged or holds more than tensors; qtrain runs no pickled code") from error
-    except SafetensorError as error:
+        file = safe_open(path, "pt")  # which checks every size in the header against the file's
+    except (SafetensorError, OSError) as error:
         raise QtrainError(f"{path.name} is damaged or incomplete: {_where_it_ends(path) or error}") from error
-    except (RuntimeError, EOFError, OSError) as error:
-        raise QtrainError(f"{path.name} is damaged or incomplete: {error}") from error
+
+    def read(name: str) -> Tensor:
+        with library_errors_as(f"{name} cannot be read from {path.name}"):
+            return file.get_tensor(name)
+
+    return {name: functools.partial(read, name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+
+
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    with library_errors_as(damaged := f"{path.name} is damaged or incomplete"):
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except pickle.UnpicklingError as error:
+            raise QtrainError(
+                f"{path.name} is damaged or holds more than tensors; qtrain runs no pickled code"
+            ) from error
+        except (OSError, zipfile.BadZipFile) as error:
+            raise QtrainError(f"{damaged}: {error}") from error
     if not isinstance(state, dict):
         raise QtrainError(f"{path.name} does not hold named tensors")
-    return {name: tensor.detach for name, tensor in state.items() if isinstance(tensor, Tensor)}
+    tensors = {str(name): tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
+    for name, tensor in tensors.items():
+        # With strides of 0, or no storage, a few bytes can claim any shape.
+        if tensor.layout != torch.strided or tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes():
+            raise QtrainError(f"{name} has shape {list(tensor.shape)}, but {path.name} does not hold that many values")
+    return tensors
 
 
 def _where_it_ends(path: Path) -> str | None:
@@ -151,6 +170,6 @@ def _where_it_ends(path: Path) -> str | None:
     try:
         ends = {name: entry["data_offsets"][1] for name, entry in json.loads(header).items() if name != "__metadata__"}
         lost = sorted((data_start + end, name) for name, end in ends.items() if data_start + end > size)
-    except (ValueError, LookupError, TypeError, AttributeError):  # the header itself is damaged
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):  # the header itself is damaged
         return None
     return f"it is cut off in the tensor {lost[0][1]}, after {size:,} of {lost[-1][0]:,} bytes" if lost else None

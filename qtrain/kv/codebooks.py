@@ -8,6 +8,7 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from qtrain.checkpoints.messages import brief_errors
 from qtrain.errors import QtrainError, located
 from qtrain.kv.geometry import Geometry
 from qtrain.kv.quantizer import by_head
@@ -39,7 +40,7 @@ class Codebooks(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        with located(path):
+        with located(path), brief_errors():
             if not path.is_file():
                 fault = "is a folder" if path.is_dir() else "does not exist"
                 raise QtrainError(f"this {fault}; name the file that qtrain calibrate-kv wrote")

@@ -6,13 +6,13 @@ from pathlib import Path
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from qtrain.checkpoints.config import read_config
+from qtrain.checkpoints.config_rules import MODEL_RULES, vetted
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
+from qtrain.checkpoints.messages import brief_errors, library_errors_as
 from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.errors import QtrainError, located
-from qtrain.training.settings import (
-    ModelSettings,
-)
+from qtrain.training.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
@@ -45,16 +45,30 @@ def _tokenizer_home(model: str | None) -> str:
 
 
 def _tokenizer(source: str) -> PreTrainedTokenizerBase:
-    with located(source):
-        if is_gguf(source):
-            require_gguf_package()
-            from qtrain.checkpoints.gguf import GgufCheckpoint
+    with located(source), brief_errors():
+        if not is_gguf(source):
+            return _folder_tokenizer(Folder(source))
+        require_gguf_package()
+        from qtrain.checkpoints.gguf import GgufCheckpoint
 
-            return GgufCheckpoint(source).tokenizer()
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise QtrainError(f"{source}: cannot load its tokenizer: {str(error).strip().splitlines()[0]}") from error
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers builds an empty one from the config alone
-        raise QtrainError(f"{source}: there is no tokenizer (tokenizer.json); copy it from the original model")
+        return GgufCheckpoint(source).tokenizer()
+
+
+def _folder_tokenizer(folder: Folder) -> PreTrainedTokenizerBase:
+    with located("config.json"):  # transformers builds the model's config too
+        vetted(folder.read_json("config.json"), MODEL_RULES)
+    if (folder.read_json("tokenizer_config.json") or {}).get("auto_map"):
+        own_code = "its tokenizer has Python code of its own, and qtrain runs no remote code"
+        if not any(map(folder.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
+            raise QtrainError(f"{own_code}; use a version of the model that has a tokenizer.json")
+        logger.warning(f"{folder.source}: {own_code}. transformers' class reads it, and may give other tokens.")
+
+    with library_errors_as(fault := "cannot load its tokenizer"):
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder.source, trust_remote_code=False)
+        except OSError as error:
+            raise QtrainError(f"{fault}: {error}") from error
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers builds an empty one from the config
+            raise QtrainError("there is no tokenizer (tokenizer.json); copy it from the original model")
+        tokenizer("A trial, since some settings fail only in use.", verbose=False)
     return tokenizer

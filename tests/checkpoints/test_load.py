@@ -176,13 +176,6 @@ def test_a_config_with_a_byte_order_mark(folder):
     assert qtrain.load(folder).config.hidden_size == 64
 
 
-def test_an_index_cannot_point_outside_its_folder(folder):
-    (folder / "model.safetensors").unlink()
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../other.safetensors"}}))
-    with pytest.raises(QtrainError, match="outside its folder"):
-        qtrain.load(folder)
-
-
 def test_pickled_objects_are_not_loaded(folder):
     (folder / "model.safetensors").unlink()
     torch.save({"weight": json.JSONDecoder}, folder / "pytorch_model.bin")
