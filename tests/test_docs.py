@@ -5,6 +5,7 @@ import pytest
 from support.kv import write_codebooks
 from support.models import tiny_model
 from support.processes import ROOT
+from support.tokenizer import tiny_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
@@ -15,10 +16,14 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_python_examples_run(code, tmp_path, monkeypatch):
+def test_python_examples_run(code, tmp_path, monkeypatch, own_accelerate_state):
+    for package in ("trl", "datasets"):
+        if re.search(rf"^(import|from) .*\b{package}\b", code, re.MULTILINE):
+            pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     model = tiny_model()
     model.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")  # a folder of that name spares the download
+    tiny_tokenizer().save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     write_codebooks(tmp_path / "kv.safetensors", model)
     exec(code, names := {})
     assert "model" in names or "layer" in names

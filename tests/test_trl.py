@@ -14,6 +14,7 @@ from support.tokenizer import tiny_tokenizer
 
 trl = pytest.importorskip("trl", minversion="1.20")
 datasets = pytest.importorskip("datasets")
+pytestmark = pytest.mark.usefixtures("own_accelerate_state")
 
 ANSWERS = ["yes", "no, not at all", "perhaps so", "it is 7", "never", "ask me again later", "so it is", "why"]
 TEXTS = [{"text": f"Question {index}: {answer}"} for index, answer in enumerate(ANSWERS)]
