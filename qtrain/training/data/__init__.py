@@ -1,1 +1,1 @@
-"""Private. From a user's files to batches: `sources`, then `rows`, `encoding`, `store` and `batches`."""
+"""Private. From a user's files to batches: `sources`, then `rows`, `encoding`, `examples` and `batches`."""

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from qtrain.errors import QtrainError
-from qtrain.training.data.chat import ChatTemplate, Span
+from qtrain.training.data.chat import ChatTemplate
 from qtrain.training.data.literals import Literals, any_of, spare_characters
 from qtrain.training.data.long_text import Tokens, tokenize_in_stretches
 from qtrain.training.data.rows import Chat, Completion, Document
+from qtrain.training.data.turns import Span, TurnFinder
 from qtrain.training.data.values import as_text
 
 
@@ -44,7 +45,8 @@ class Encoder:
         added = tokenizer.added_tokens_decoder.values()
         special = {*(token.content for token in added if token.special), *tokenizer.all_special_tokens}
         today = date.fromisoformat(template_date) if template_date else date.today()
-        self._template = ChatTemplate(tokenizer, any_of(special), today)
+        self._template = ChatTemplate(tokenizer, today)
+        self._turns = TurnFinder(self._template, any_of(special), tokenizer.eos_token)
         markers = self._template.turn_markers([token.content for token in added]) if tokenizer.chat_template else set()
         self._literals = Literals(tokenizer, special | markers)
         # The start token, for tokenizers that add one. Some also add an end token, which is left out here.
@@ -59,7 +61,7 @@ class Encoder:
         messages, tools = (self._literals.marked(part, mark) for part in (row.messages, row.tools))
         chat = dataclasses.replace(row, messages=messages, tools=tools)
         if self.tokenizer.chat_template:
-            return self._encode_text(*self._template.render_with_spans(chat, placeholder), mark)
+            return self._encode_text(*self._turns.render_with_spans(chat, placeholder), mark)
         if chat.needs_template:
             raise QtrainError("this row is a chat, but the model has no chat template; pass --chat_template")
         *asked, answer = (message["content"] for message in chat.messages)

@@ -35,6 +35,10 @@ def read_tools(value: object, column: str) -> list[dict[str, Any]]:
     return [{"type": "function", "function": tool} if "name" in tool and "type" not in tool else tool for tool in tools]
 
 
+def calls_in(message: Message) -> list[dict[str, Any]]:
+    return message.get("tool_calls", [])
+
+
 def _message(turn: object, place: str) -> Message:
     if isinstance(turn, str) and turn.startswith("{"):  # as `datasets` stores turns that differ in their keys
         turn = as_object(turn, place)

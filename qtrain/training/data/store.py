@@ -64,7 +64,8 @@ class ExampleStore(Sequence[Example]):
         self._bounds.append(self._bounds[-1] + len(example.ids))
 
     def lengths(self) -> NDArray[np.int64]:
-        return np.ediff1d(np.frombuffer(self._bounds, dtype=np.int64))
+        bounds = np.frombuffer(self._bounds, dtype=np.int64)
+        return bounds[1:] - bounds[:-1]
 
     def _read(self, index: int) -> Example:
         start, length = self._bounds[index], self._bounds[index + 1] - self._bounds[index]
