@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.training import inputs, run_folder
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
+from qtrain.training.data.examples import end_to_end
+from qtrain.training.data.store import lengths_of
 from qtrain.training.durable import staged
 from qtrain.training.inference import stop_tokens, summed_loss
 from qtrain.training.quantizing import copy_tokenizer
@@ -111,7 +114,7 @@ def _write_quantized(
     settings: MergeSettings,
     tokenizer: PreTrainedTokenizerBase,
     calibration: Tensor | None,
-    held_out: list[Example],
+    held_out: Sequence[Example],
     folder: Path,
 ) -> None:
     write, result = (_write_gguf, _GGUF_MODEL) if settings.format == "gguf" else (_write_source, "")
@@ -162,7 +165,7 @@ def _is_the_bases_own(tokenizer: PreTrainedTokenizerBase, settings: MergeSetting
     return ours == theirs
 
 
-def _measure(settings: MergeSettings, written: MergeSettings, held_out: list[Example]) -> dict[str, float | None]:
+def _measure(settings: MergeSettings, written: MergeSettings, held_out: Sequence[Example]) -> dict[str, float | None]:
     if not held_out:
         inputs.load_base(written, device="cpu")  # it must at least load
         logger.warning("Nothing was measured. With --eval_data, the report says how much of the gain was kept.")
@@ -181,20 +184,20 @@ def _measure(settings: MergeSettings, written: MergeSettings, held_out: list[Exa
     return {"loss_base": base, "loss_adapter": adapted, "loss_merged": merged, "gain_kept": kept}
 
 
-def _loss(settings: MergeSettings, examples: list[Example]) -> float:
+def _loss(settings: MergeSettings, examples: Sequence[Example]) -> float:
     """As `qtrain eval` gives it. Each model is loaded on its own, so the device holds one at a time."""
     gc.collect()  # a quantized model refers to itself, through its `save_pretrained`
     model = optimize(inputs.load_adapted(settings))
-    length = max(settings.max_length or 0, *(len(example.ids) for example in examples))
+    length = max(settings.max_length or 0, int(lengths_of(examples).max()))
     total = summed_loss(model, examples, Batching(length, packing=is_optimized(model)))
     return total.item() / sum(example.targets for example in examples)
 
 
 def _choose_text(
     settings: MergeSettings, encoder: Encoder, max_length: int | None
-) -> tuple[Tensor | None, list[Example]]:
+) -> tuple[Tensor | None, Sequence[Example]]:
     """The windows to calibrate on, and the examples to measure on. `max_length` is as the user gave it."""
-    held_out = []
+    held_out: Sequence[Example] = []
     if settings.eval_data:
         as_data = replace(settings, data=settings.eval_data, data_split=settings.eval_split, max_length=max_length)
         held_out = inputs.load_examples(inputs.resolve(as_data), encoder)
@@ -202,14 +205,16 @@ def _choose_text(
         return None, held_out
 
     examples = inputs.load_examples(settings, encoder)
-    examples = [examples[index] for index in np.random.default_rng(settings.seed).permutation(len(examples))]
+    tokens = int(lengths_of(examples).sum())
     spare = min(math.ceil(len(examples) / _HELD_OUT_SHARE), _MOST_HELD_OUT, len(examples) - 1)
     if spare and not settings.eval_data:
-        examples, held_out = examples[:-spare], examples[-spare:]
+        order = np.random.default_rng(settings.seed).permutation(len(examples))  # that of `end_to_end`
+        held_out = [examples[index] for index in order[-spare:]]
+        tokens -= int(lengths_of(held_out).sum())
         logger.info(f"Measuring on {spare} examples of data, which calibration does not see but training may have.")
-    ids = torch.from_numpy(np.concatenate([example.ids for example in examples]))
     assert settings.max_length is not None
-    length = min(settings.max_length, len(ids))
-    windows = ids[: min(settings.windows, len(ids) // length) * length].view(-1, length).long()
+    length = min(settings.max_length, tokens)
+    ids = end_to_end(examples, settings.seed, min(settings.windows, tokens // length) * length)
+    windows = ids.view(-1, length).long()
     logger.info(f"Calibrating on {len(windows)} windows of {length} tokens.")
     return windows, held_out

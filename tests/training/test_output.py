@@ -75,11 +75,11 @@ def test_after_every_change_to_the_folder_what_has_a_name_is_whole(train, tmp_pa
     assert listings == {tuple(names_in(folder / "checkpoint-3"))} and len(adapters) == 1
 
 
-def test_everything_is_synced_before_it_takes_its_name_and_its_folder_after(train, monkeypatch):
+def test_everything_is_synced_before_it_takes_its_name_and_its_folder_after(train, tmp_path, monkeypatch):
     synced, renamed, fsync, replace = [], [], os.fsync, os.replace
 
     def noted_replace(source, target):
-        if not str(target).endswith(".partial"):
+        if Path(target).is_relative_to(tmp_path):  # Triton's cache renames files too
             assert {path.stat().st_ino for path in (source, *source.rglob("*"))} <= set(synced), source
             renamed.append((target.name, target.parent.stat().st_ino, len(synced)))
         replace(source, target)
