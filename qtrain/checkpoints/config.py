@@ -103,4 +103,7 @@ def read_generation_config(folder: Folder) -> GenerationConfig | None:
     if (fields := folder.read_json("generation_config.json")) is None:
         return None
     with located("generation_config.json"), library_errors_as("transformers refuses it"):
-        return GenerationConfig.from_dict(vetted(fields, GENERATION_RULES))
+        fields = vetted(fields, GENERATION_RULES)
+        if penalty := fields.get("repetition_penalty"):
+            fields["repetition_penalty"] = float(penalty)  # `generate` refuses a whole number
+        return GenerationConfig.from_dict(fields)

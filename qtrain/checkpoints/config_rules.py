@@ -34,7 +34,8 @@ def _real(keys: str, least: float, most: float) -> Rule:
 
 def _are_token_ids(value: object) -> bool:
     """Old Llama configs pad with -1."""
-    return all(type(index) is int and abs(index) < 2**31 for index in (value if isinstance(value, list) else [value]))
+    ids = value if isinstance(value, list) else [value]
+    return bool(ids) and all(type(index) is int and abs(index) < 2**31 for index in ids)
 
 
 _TOKEN_IDS = (_whole("(bos|pad)_token_id", -(2**31), 2**31 - 1), Rule("eos_token_id", _are_token_ids, "token ids"))
@@ -49,7 +50,6 @@ MODEL_RULES = (
     _real("rope_theta|rotary_emb_base", 1, 1e30),
     _real(r"(attn|final)_logit_softcapping|query_pre_attn_scalar", 1e-3, 1e30),
     _real(r"attention_dropout|partial_rotary_factor|rotary_pct", 0, 1),
-    Rule("is_causal", lambda value: value is True, "true: qtrain supports causal language models only"),
 )
 GENERATION_RULES = (
     *_TOKEN_IDS,
@@ -89,6 +89,8 @@ def vetted(content: Any, rules: tuple[Rule, ...], depth: int = 0) -> Any:
 def check_attention(config: PreTrainedConfig) -> None:
     """On the built config, since the defaults and the meaning of these fields differ by architecture."""
     text = config.get_text_config()
+    if (is_causal := getattr(text, "is_causal", None)) is not None and is_causal is not True:
+        raise QtrainError(f"is_causal is {is_causal!r}; qtrain supports causal language models only")
     kinds, window = getattr(text, "layer_types", None), getattr(text, "sliding_window", None)
     has_window = window is not None if kinds is None else "sliding_attention" in kinds
     if has_window and not (type(window) is int and 0 < window < 2**31):

@@ -60,10 +60,6 @@ class GptqSettings:
         if not isinstance(dynamic, dict) or not all(isinstance(rule or {}, dict) for rule in dynamic.values()):
             raise QtrainError("dynamic must map each pattern to a JSON object")
 
-        for rule in (config, *filter(None, dynamic.values())):
-            if not isinstance(size := rule.get("group_size"), int | None):
-                raise QtrainError(f"group_size is {size!r}, not a number of inputs or -1")
-
         writers = meta.get("quantizer")
         version = re.search(r"gptqmodel:(\d+(?:\.\d+)*)", str(writers))
         return cls(
@@ -108,7 +104,9 @@ def _read_weight(tensors: Tensors, module: str, shape: tuple[int, int], settings
         if g_idx is None or g_idx.numel() == 0:
             if overrides.get("desc_act", settings.act_order) and len(scales) > 1:
                 raise QtrainError("g_idx is missing, and with desc_act it cannot be rebuilt")
-            g_idx = sequential_groups(in_features, len(scales), overrides.get("group_size", settings.group_size))
+            if not isinstance(group_size := overrides.get("group_size", settings.group_size), int | None):
+                raise QtrainError(f"group_size is {group_size!r}, not a number of inputs or -1")
+            g_idx = sequential_groups(in_features, len(scales), group_size)
         if g_idx.dtype not in (torch.int16, torch.int32, torch.int64):
             raise QtrainError(f"g_idx is {g_idx.dtype}, not a vector of signed integers")
         if g_idx.shape != (in_features,):

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from qtrain.checkpoints.dense import read_dense, refuse_unplaced
+from qtrain.checkpoints.messages import brief_errors
 from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.errors import located
 from qtrain.training.settings import InspectSettings
@@ -30,7 +31,7 @@ class Stored(NamedTuple):
 
 
 def inspect(settings: InspectSettings) -> None:
-    with located(settings.model):
+    with located(settings.model), brief_errors():
         checkpoint = open_checkpoint(settings.model)
         model = build_skeleton(checkpoint.config, torch.float32)
         everything = list(_read(checkpoint, model))

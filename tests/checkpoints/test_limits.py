@@ -80,6 +80,7 @@ def test_a_config_does_not_choose_what_a_call_returns(tmp_path):
     ("file", "fields", "message"),
     [
         ("generation_config.json", {"eos_token_id": [2, "x"]}, "generation_config.json: eos_token_id is"),
+        ("generation_config.json", {"eos_token_id": []}, "generation_config.json: eos_token_id is"),
         ("config.json", {"num_labels": 10**9}, "config.json: num_labels is"),
         ("tokenizer_config.json", {"model_max_length": []}, "cannot load its tokenizer"),
         ("tokenizer.json", {"version": True}, "cannot load its tokenizer: invalid type"),
@@ -107,6 +108,13 @@ def test_the_files_beside_the_weights(tmp_path, file, fields, message):
         qtrain.load(tmp_path)
 
 
+def test_a_whole_number_is_a_repetition_penalty(tmp_path):
+    (dense := tiny_model()).save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"repetition_penalty": 2}))
+    expected = dense.generate(ids := random_ids(1), max_new_tokens=3, repetition_penalty=2.0)
+    assert torch.equal(qtrain.load(tmp_path, device="cpu").generate(ids, max_new_tokens=3), expected)
+
+
 def test_blocks_and_groups(tmp_path):
     packed.write_folder(tiny_model(), tmp_path, packed.FP8 | {"weight_block_size": [128, 2**63]}, packed.fp8_layer)
     assert_refused(tmp_path, "weight_block_size is .* the limit is 65,536")
@@ -117,6 +125,8 @@ def test_blocks_and_groups(tmp_path):
     assert_refused(tmp_path, "blocksize is 1099511627776, and the limit is 32,768")
 
     write_gptq_folder(tiny_model(), tmp_path, dynamic={".*": {"group_size": "32"}})
+    with edited_tensors(tmp_path) as tensors:
+        del tensors["model.layers.0.mlp.up_proj.g_idx"]
     assert_refused(tmp_path, "group_size is '32'")
 
     write_gptq_folder(tiny_model(), tmp_path)
