@@ -48,6 +48,7 @@ MODEL_RULES = (
     _whole("max_position_embeddings|n_positions", -1, 2**31 - 1),
     _real(r"\w*norm_eps(ilon)?", 0, 1),
     _real("rope_theta|rotary_emb_base", 1, 1e30),
+    _real("factor|attention_factor", 0, 1e30),
     _real(r"(attn|final)_logit_softcapping|query_pre_attn_scalar", 1e-3, 1e30),
     _real(r"attention_dropout|partial_rotary_factor|rotary_pct", 0, 1),
 )

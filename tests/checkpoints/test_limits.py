@@ -52,6 +52,7 @@ def rope(**fields):
         ("gpt2", {"n_head": -1}, "n_head is -1"),
         ("llama", {"rms_norm_eps": -1.0}, "rms_norm_eps is -1.0"),
         ("llama", rope(factor=math.nan), "factor is NaN"),
+        ("llama", rope(rope_type="yarn", factor=math.inf), "factor is inf"),
         ("llama", rope(factor=0.0), "frequencies that are NaN or infinite"),
         ("llama", rope(partial_rotary_factor=0.5), "turn 16 channels, but a head has 32"),
         ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
