@@ -4,6 +4,7 @@ Weights have the spread that transformers gives them: a GPU's speed depends on t
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,10 +19,11 @@ from qtrain.formats.block_fp8 import round_to_fp8
 from qtrain.formats.gguf import BLOCK_TYPES, Gguf, planes_of
 from qtrain.formats.grouped_int import round_to_nearest
 from qtrain.formats.nf4 import round_to_nf4
-from qtrain.formats.quip import quip_weight, side
+from qtrain.formats.quip import RESIDUAL_SCALES, quip_weight, side
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear
 from qtrain.quantize.quip import draw_transform
+from qtrain_kernels.gguf import IQ4_VALUES
 from qtrain_kernels.quip.codebook import Codes
 
 VOCABULARY, SPREAD = 128256, 0.02
@@ -38,35 +40,46 @@ def normal(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=SPREAD)
 
 
-def _random_quip(dense: Tensor) -> Weight:
-    """At 2 bits. The codebook's values have a root mean square of 1.1."""
+def _act_order(dense: Tensor) -> Weight:
+    form, tensors = round_to_nearest(dense, bits=4, group_size=128)
+    order = torch.randperm(form.in_features, dtype=torch.int32, device="cuda")
+    return Weight(replace(form, act_order=True), [*tensors, order])  # type: ignore[call-arg]
+
+
+def _random_quip(dense: Tensor, bits: int) -> Weight:
+    """The codebook's values have a root mean square of 1.1."""
     rows, columns = dense.shape
     drawn = [draw_transform(width, torch.default_generator, dense.device) for width in (columns, rows)]
     inputs, outputs = (side(signs, len(signs), factor) for signs, factor in drawn)
-    codes = torch.randint(-(2**15), 2**15, (rows, columns // 8), dtype=torch.int16, device="cuda")
-    return quip_weight(inputs, Codes(codes, scale=SPREAD / 1.1), outputs)
+    main, more = (torch.randint(2**16, (rows, columns // 8), device="cuda").short() for _ in range(2))
+    residual = {2: None, 3: more.byte(), 4: more}[bits]
+    return quip_weight(inputs, Codes(main, residual, RESIDUAL_SCALES[bits], SPREAD / 1.1), outputs)
 
 
-def _k_quant(dense: Tensor, kind: str) -> Weight:
-    """Q4_K or Q6_K, with steps of about the size that llama.cpp would choose."""
+def _random_gguf(dense: Tensor, kind: str) -> Weight:
+    """With steps of about the size that llama.cpp would choose."""
     (N, K), layout = dense.shape, BLOCK_TYPES[kind][0]
     largest = 2 ** (layout.low_bits + layout.high_bits) - 1
     codes = (dense.T * (largest / 5 / SPREAD) + (layout.zero or largest / 2)).round_().clamp_(0, largest).byte()
-    scales = torch.randint(36, 45, (K // layout.group_size, N), dtype=layout.scale_dtype, device="cuda")
+    scales = torch.randint(12, 15, (K // layout.group_size, N), dtype=layout.scale_dtype, device="cuda")
     scales |= scales << layout.min_bits  # each min is its scale
-    d = torch.full((K // layout.block_size, N), 5 * SPREAD / largest / 40, dtype=torch.float16, device="cuda")
-    fields = {"low": codes & 15, "high": codes >> 4, "d": d, "m": -largest / 2 * d, "scales": scales}
+    span = (IQ4_VALUES[-1] - IQ4_VALUES[0] if layout.uses_table else largest) * (13 if "scales" in layout.planes else 1)
+    d = torch.full((K // layout.block_size, N), 5 * SPREAD / span, dtype=torch.float16, device="cuda")
+    low, high = codes & 2**layout.low_bits - 1, codes >> layout.low_bits
+    fields = {"low": low, "high": high, "d": d, "m": -largest / 2 * d, "scales": scales}
     return Weight(Gguf(N, K, kind), planes_of(layout, fields))
 
 
-# AWQ and compressed-tensors' W4A16 load into the same format as gptq4, and W8A16 into that of gptq8.
+# AWQ and compressed-tensors' W4A16 load into the same format as gptq4, W8A16 into that of gptq8, and FP4 into nf4's.
 BASES: dict[str, Callable[[Tensor], Weight]] = {
-    "gptq4": partial(round_to_nearest, bits=4, group_size=128),
-    "gptq8": partial(round_to_nearest, bits=8, group_size=128),
-    "quip2": _random_quip,
+    **{f"gptq{bits}": partial(round_to_nearest, bits=bits, group_size=128) for bits in (4, 2, 3, 8)},
+    "gptq4-g32": partial(round_to_nearest, bits=4, group_size=32),
+    "gptq4-act-order": _act_order,
     "nf4": round_to_nf4,
     "fp8": round_to_fp8,
-    "gguf": partial(_k_quant, kind="Q4_K"),
+    "gguf": partial(_random_gguf, kind="Q4_K"),
+    **{kind: partial(_random_gguf, kind=kind) for kind in BLOCK_TYPES},
+    **{f"quip{bits}": partial(_random_quip, bits=bits) for bits in (2, 3, 4)},
 }
 
 
@@ -76,7 +89,7 @@ def random_model(config: LlamaConfig, base: str) -> PreTrainedModel:
     for name, shape in linear_shapes(model).items():
         is_finer = name == "lm_head" or (name.endswith(("v_proj", "down_proj")) and int(name.split(".")[2]) % 2)
         if base == "gguf" or name != "lm_head":
-            weight = _k_quant(normal(*shape), "Q6_K") if base == "gguf" and is_finer else BASES[base](normal(*shape))
+            weight = BASES["Q6_K" if base == "gguf" and is_finer else base](normal(*shape))
             model.set_submodule(name, QuantLinear(weight, None, torch.bfloat16))
     if base == "gguf":
         model.model.embed_tokens = QuantEmbedding(BASES[base](normal(VOCABULARY, config.hidden_size)), torch.bfloat16)

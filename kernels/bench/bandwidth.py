@@ -1,21 +1,17 @@
-"""Each memory-bound kernel's rate, as a share of a device copy's in the same run. One JSON line each.
+"""The rate of each kernel that streams activations, as a share of a device copy's in the same run. One JSON line each.
 
 python kernels/bench/bandwidth.py
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from types import ModuleType
-from typing import Any
 
 import torch
 from timing import HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY, Case, normal, print_rates
-from torch import Tensor
 
-from qtrain_kernels import cross_entropy, grouped_int, lora_backward, rms_norm, rope, swiglu, swiglu_lora
-from qtrain_kernels.bit_packing import word_count
-from qtrain_kernels.eight_bit import cast, decode, norm, outer
+from qtrain_kernels import cross_entropy, lora_backward, rms_norm, rope, swiglu, swiglu_lora
+from qtrain_kernels.eight_bit import cast, norm, outer
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
 
 RANK = 16
@@ -23,53 +19,7 @@ stream, activation = partial(normal, TOKENS, HIDDEN), partial(normal, TOKENS, IN
 gate_up = partial(normal, TOKENS, 2 * INTERMEDIATE)
 
 
-def packed_weight(bits: int, group_size: int, act_order: bool) -> grouped_int.GroupedCodes:
-    K, N = HIDDEN, INTERMEDIATE
-    words = torch.randint(-(2**31), 2**31 - 1, (word_count(K, bits), N), dtype=torch.int32, device="cuda")
-    zeros = torch.randint(2**bits, (K // group_size, N), dtype=torch.uint8, device="cuda")
-    groups = (torch.randperm(K, device="cuda") // group_size).int() if act_order else None
-    return grouped_int.GroupedCodes(words, normal(*zeros.shape).half(), zeros, groups, bits, group_size)
-
-
-def decode_case(bits: int, group_size: int, act_order: bool, backward: bool = False) -> Case:
-    def scratch() -> Tensor:
-        return normal(INTERMEDIATE, HIDDEN).T if backward else normal(HIDDEN, INTERMEDIATE)
-
-    return Case(
-        f"decode {bits}-bit, groups of {group_size}{', act-order' * act_order}{', for backward' * backward}",
-        grouped_int.decode_triton,
-        grouped_int.decode_reference,
-        lambda: (scratch(), packed_weight(bits, group_size, act_order)),
-    )
-
-
-def decode_to_codes_case(name: str, module: ModuleType, make: Callable[[], Any], backward: bool) -> Case:
-    scheme = cast.Scheme(torch.int8)
-    if not backward:
-        scheme = scheme.keeping(torch.arange(cast.KEPT, device="cuda"), HIDDEN)
-
-    def rows_of(weight: Any) -> cast.Rotated:
-        module.decode_reference(transposed := normal(HIDDEN, INTERMEDIATE), weight)
-        return cast.cast_reference(transposed if backward else transposed.T, scheme)
-
-    def arguments() -> tuple[Any, ...]:
-        rows = rows_of(weight := make())
-        return torch.empty_like(rows.codes, memory_format=torch.contiguous_format), rows.scales, weight
-
-    def kernel(codes: Tensor, scales: Tensor, weight: Any) -> None:
-        decoder = module.tile_decoder(weight)
-        decode.decode_and_cast_tiles(codes, codes.shape[1], scales, decoder, scheme, torch.bfloat16, backward)
-
-    def reference(codes: Tensor, scales: Tensor, weight: Any) -> None:
-        codes.copy_(rows_of(weight).codes)
-
-    return Case(f"decode {name} to int8{', transposed' * backward}", kernel, reference, arguments, 0.01)
-
-
 def cases_in_16_bits() -> Iterator[Case]:
-    four_bit = itertools.product([4], [128, 32], [False, True], [False, True])
-    yield from itertools.starmap(decode_case, [*four_bit, (2, 64, False), (3, 128, False), (8, 128, False)])
-
     heads, table = partial(normal, 4, 2048, 32, 128), partial(normal, 1, 2048, 128)
     yield Case(
         "add and RMSNorm",
@@ -128,8 +78,6 @@ def cases_in_16_bits() -> Iterator[Case]:
 def cases_in_8_bits() -> Iterator[Case]:
     plain = cast.Scheme(torch.int8)
     narrow, wide = (plain.keeping(torch.arange(cast.KEPT, device="cuda"), width) for width in (HIDDEN, INTERMEDIATE))
-    for backward in (False, True):
-        yield decode_to_codes_case("4-bit", grouped_int, partial(packed_weight, 4, 128, False), backward)
     yield Case("cast", cast.cast_triton, cast.cast_reference, lambda: (stream(), narrow), 0.01)
     yield Case(
         "add, RMSNorm and cast",

@@ -1,8 +1,9 @@
-"""The 8-bit product's rate in TOP/s, beside cuBLAS's in the same run. One JSON line for each projection group.
+"""The 8-bit products' rates in TOP/s. One JSON line each.
 
     python kernels/bench/products.py
 
-Ours also scales the sums, and adds the kept channels and LoRA's term. cuBLAS only multiplies.
+Our int8 product also scales the sums, and adds the kept channels and LoRA's term; cuBLAS's only multiplies. The native
+FP8 product also rounds its rows, and in the backward pass transposes the weight.
 """
 
 import json
@@ -10,9 +11,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from random_weights import random_fp8
 from timing import HIDDEN, INTERMEDIATE, TOKENS, Case, checked_tensors, normal, seconds_per_call
 from torch import Tensor
 
+from qtrain_kernels.block_fp8 import product as fp8
 from qtrain_kernels.eight_bit.cast import KEPT, Scheme, cast
 from qtrain_kernels.eight_bit.gemm import multiply_reference, multiply_triton
 
@@ -35,7 +38,19 @@ def cast_operands(N: int, K: int, rank: int) -> tuple[Any, ...]:
     return x, w, torch.bfloat16, (normal(TOKENS, rank), normal(N, rank))
 
 
+def print_fp8_product(N: int, K: int, backward: bool) -> None:
+    def arguments() -> tuple[Any, ...]:
+        return normal(TOKENS, N if backward else K), random_fp8(N, K), backward
+
+    checked_tensors(Case("FP8", fp8.multiply_natively, fp8.multiply_reference, arguments, 0.005))
+    rate = round(2 * TOKENS * N * K / seconds_per_call(fp8.multiply_natively, arguments) / 1e12)
+    print(json.dumps({"product": f"FP8 {N}x{K}{', backward' * backward}", "tflop_per_s": rate}), flush=True)
+
+
 def main() -> None:
+    for N, K in [(INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)]:
+        print_fp8_product(N, K, backward=False)
+        print_fp8_product(N, K, backward=True)
     for name, (N, K, rank) in GROUPS.items():
         operands = partial(cast_operands, N, K, rank)
         checked_tensors(Case(name, multiply_triton, multiply_reference, operands, tolerance=0.001))

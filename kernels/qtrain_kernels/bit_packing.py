@@ -43,3 +43,17 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     next_word = (word + 1).clamp(max=len(words) - 1)
     pair = (words[word].long() & 0xFFFFFFFF) | (words[next_word].long() << 32)
     return ((pair >> shift) & mask).int()
+
+
+def reorder(words: Tensor, bits: int, rows: Tensor) -> Tensor:
+    """`pack` of the codes' `rows`, which are a permutation."""
+    if 32 % bits:
+        return torch.cat([pack(unpack(part, bits, len(rows))[rows], bits) for part in words.split(1024, 1)], 1)
+
+    # One field of every word at a time, which is several times faster than unpacking them all.
+    out, fields = torch.zeros_like(words), 32 // bits
+    for field in range(fields):
+        source = rows[field::fields, None].int()
+        codes = words.index_select(0, source[:, 0] // fields).bitwise_right_shift_(source % fields * bits)
+        out[: len(codes)] |= codes.bitwise_and_((1 << bits) - 1).bitwise_left_shift_(field * bits)
+    return out

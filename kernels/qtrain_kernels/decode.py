@@ -1,8 +1,8 @@
 """Decodes a whole weight of any format, given that format's tile decoder.
 
 A tile decoder is a `@jit` function `(tensors, first_k, first_n, K, N, OPTIONS, BLOCK_K, BLOCK_N)`. It returns the
-float32 `[BLOCK_K, BLOCK_N]` tile of the transposed weight that starts at `[first_k, first_n]`, with the inputs in
-their natural order. It masks its own loads; entries outside the weight may hold anything finite.
+float32 `[BLOCK_K, BLOCK_N]` tile of the transposed weight that starts at `[first_k, first_n]`. It masks its own loads;
+entries outside the weight may hold anything finite. If it has an `order`, its row `k` belongs to the input `order[k]`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, jit, launch, tl
 
 
 class FewRowsTiling(NamedTuple):
@@ -40,6 +40,14 @@ class TileDecoder(NamedTuple):
     block_n: int
     num_warps: int
     few_rows: FewRowsTiling = IN_REGISTERS
+    order: Tensor | None = None
+
+
+@jit
+def input_of(order_ptr: Pointer, k: Block, K: Index) -> Block:
+    if order_ptr is not None:
+        k = tl.load(order_ptr + k, mask=k < K, other=0)
+    return k
 
 
 @jit
@@ -48,6 +56,7 @@ def _decode_kernel(
     stride_k: Index,
     stride_n: Index,
     tensors: Pointer,
+    order_ptr: Pointer,
     K: Index,
     N: Index,
     DECODE_TILE: tl.constexpr,
@@ -63,11 +72,12 @@ def _decode_kernel(
 
     k = first_k + tl.arange(0, BLOCK_K)[:, None]
     n = first_n + tl.arange(0, BLOCK_N)[None, :]
-    tl.store(out_ptr + k.to(tl.int64) * stride_k + n.to(tl.int64) * stride_n, tile, mask=(k < K) & (n < N))
+    offsets = input_of(order_ptr, k, K).to(tl.int64) * stride_k + n.to(tl.int64) * stride_n
+    tl.store(out_ptr + offsets, tile, mask=(k < K) & (n < N))
 
 
 def decode_tiles(out: Tensor, decoder: TileDecoder) -> None:
-    """Fill `out`, `[K, N]` with any strides, with the transposed weight."""
+    """Fill `out`, `[K, N]` with any strides, with the transposed weight. An `order` wants dense rows."""
     K, N = out.shape
     launch(
         _decode_kernel,
@@ -75,6 +85,7 @@ def decode_tiles(out: Tensor, decoder: TileDecoder) -> None:
         out,
         *out.stride(),
         decoder.tensors,
+        decoder.order,
         K,
         N,
         DECODE_TILE=decoder.function,

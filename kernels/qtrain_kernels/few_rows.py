@@ -4,7 +4,7 @@ With so few rows the time goes into reading the weight, so each tile is multipli
 is decoding to `x`'s dtype and then multiplying, and both use the same rounded weight.
 
 The inputs are shared out among programs until every processor is busy, and a second kernel adds their parts, in a
-fixed order. On Hopper each of the two is launched while the one before it drains, which spares a tenth of the time.
+fixed order. On Hopper each kernel is launched while the one before it drains, which spares a tenth of the time.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qtrain_kernels.decode import THROUGH_MEMORY, TileDecoder
+from qtrain_kernels.decode import THROUGH_MEMORY, TileDecoder, input_of
 from qtrain_kernels.runtime import (
     IS_INTERPRETED,
     Index,
@@ -30,7 +30,18 @@ MOST_ROWS = 31
 _BLOCK_N = 64  # the rows of one tensor-core instruction
 _PROGRAMS_PER_PROCESSOR = 6
 _MOST_PARTS = 32  # their sum is unrolled, and hundreds take minutes to compile
-_SUMS_AT_ONCE = 512
+_BLOCK = 512  # of the small kernels on either side
+
+
+@jit
+def _reorder_kernel(
+    out_ptr: Pointer, x_ptr: Pointer, order_ptr: Pointer, K: Index, BLOCK: tl.constexpr, IS_EARLY: tl.constexpr
+) -> None:
+    if IS_EARLY:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+    row, k = tl.program_id(0).to(tl.int64) * K, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + row + k, tl.load(x_ptr + row + input_of(order_ptr, k, K), mask=k < K), mask=k < K)
 
 
 @jit
@@ -105,6 +116,11 @@ def multiply_few_rows(
     tiling = decoder.few_rows if is_hopper and x.dtype != torch.float32 else THROUGH_MEMORY
     early = dict.fromkeys(("IS_EARLY", "launch_pdl"), is_hopper and not IS_INTERPRETED)
 
+    x = x.contiguous()
+    if decoder.order is not None:
+        given, x = x, torch.empty_like(x)
+        launch(_reorder_kernel, (M, ceil_div(K, _BLOCK)), x, given, decoder.order, K, BLOCK=_BLOCK, **early)
+
     block_m = 16 if M <= 16 else 32
     tiles, row_blocks, all_steps = ceil_div(N, _BLOCK_N), ceil_div(M, block_m), ceil_div(K, tiling.block_k)
     wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * card.processors, tiles * max(1, row_blocks))
@@ -113,7 +129,7 @@ def multiply_few_rows(
     launch(
         _few_rows_kernel,
         (tiles, len(parts), row_blocks),
-        x.contiguous(),
+        x,
         parts,
         decoder.tensors,
         M,
@@ -133,6 +149,6 @@ def multiply_few_rows(
 
     addend = None if addend is None else with_dense_rows(addend).expand(M, N)
     arguments = (out.stride(0), parts, addend, 0 if addend is None else addend.stride(0), N)
-    grid = M, ceil_div(N, _SUMS_AT_ONCE)
-    launch(_add_parts_kernel, grid, out, *arguments, PARTS=len(parts), BLOCK=_SUMS_AT_ONCE, **early)
+    grid = M, ceil_div(N, _BLOCK)
+    launch(_add_parts_kernel, grid, out, *arguments, PARTS=len(parts), BLOCK=_BLOCK, **early)
     return out

@@ -3,11 +3,15 @@
     words    int32 [ceil(K * bits / 32), N]   the codes, packed along the inputs (see `bit_packing`)
     scales   float [G, N]
     zeros    uint8 [G, N]                     true zero points, with no "minus one"
-    groups   int32 [K]                        each input's group; None where that is `k // group_size`
+    groups   int32 [K]                        each row's group; None where that is `k // group_size`
+    order    int32 [K]                        each row's input; None where that is `k`
 
-    W[n, k] = scales[g, n] * (code[k, n] - zeros[g, n]),   g = groups[k]
+    W[n, order[k]] = scales[g, n] * (code[k, n] - zeros[g, n]),   g = groups[k]
 
-All four are contiguous, and `groups` lies in `[0, G)`: the format checks both when a weight is built.
+Act-order scatters a group over the inputs. Its rows are held sorted by group, with an `order`, so that a tile shares
+its scales. That leaves `groups` to weights whose groups differ in size, where each code must fetch a scale of its own.
+
+All are contiguous, `groups` lies in `[0, G)` and `order` is a permutation: the format sees to that.
 """
 
 from __future__ import annotations
@@ -30,12 +34,14 @@ class GroupedCodes(NamedTuple):
     groups: Tensor | None
     bits: int
     group_size: int
+    order: Tensor | None = None
 
 
 def decode_reference(out: Tensor, weight: GroupedCodes) -> None:
     """Fill `out`, `[K, N]`, with the transposed weight."""
     K = len(out)
-    values = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+    is_in_place = out.dtype == torch.float32 and weight.order is None
+    values = out if is_in_place else torch.empty_like(out, dtype=torch.float32)
     values.copy_(unpack(weight.words, weight.bits, K))
     scales, zeros = weight.scales.float(), weight.zeros.float()
     if weight.groups is None and K % weight.group_size == 0:
@@ -44,7 +50,10 @@ def decode_reference(out: Tensor, weight: GroupedCodes) -> None:
     else:
         groups = torch.arange(K, device=out.device) // weight.group_size if weight.groups is None else weight.groups
         values.sub_(zeros[groups]).mul_(scales[groups])
-    out.copy_(values)
+    if weight.order is None:
+        out.copy_(values)
+    else:
+        out[weight.order] = values.to(out.dtype)
 
 
 @jit
@@ -59,7 +68,7 @@ def _decode_tile(
     BLOCK_N: tl.constexpr,
 ) -> Block:
     BITS: tl.constexpr = OPTIONS[0]
-    GROUP_SIZE: tl.constexpr = OPTIONS[1]  # 0: read each input's group from tensors[3]
+    GROUP_SIZE: tl.constexpr = OPTIONS[1]  # 0: read each row's group from tensors[3]
     n = first_n + tl.arange(0, BLOCK_N)[None, :]
 
     if GROUP_SIZE == 0:
@@ -75,12 +84,14 @@ def _decode_tile(
 
 
 def tile_decoder(weight: GroupedCodes) -> TileDecoder:
-    tensors, options = (weight.words, weight.scales, weight.zeros), (weight.bits, weight.group_size)
-    # Of 18 shapes tried on an H100, this was within 1% of the best both with and without act-order.
+    tensors: tuple[Tensor, ...] = (weight.words, weight.scales, weight.zeros)
+    options = (weight.bits, weight.group_size)
+    # Of 18 shapes tried on an H100, this was within 1% of the best both with and without `groups`.
     shape = {"block_k": 32, "block_n": 128, "num_warps": 4}
-    if weight.groups is None:
-        return TileDecoder(_decode_tile, tensors, options, **shape, few_rows=tiling_for_groups(weight.group_size))
-    return TileDecoder(_decode_tile, (*tensors, weight.groups), (weight.bits, 0), **shape, few_rows=THROUGH_MEMORY)
+    few_rows = tiling_for_groups(weight.group_size)
+    if weight.groups is not None:
+        tensors, options, few_rows = (*tensors, weight.groups), (weight.bits, 0), THROUGH_MEMORY
+    return TileDecoder(_decode_tile, tensors, options, **shape, few_rows=few_rows, order=weight.order)
 
 
 def decode_triton(out: Tensor, weight: GroupedCodes) -> None:

@@ -15,13 +15,15 @@ from qtrain.checkpoints.quip_official import FUSED_LAYERS, OfficialQuipSettings
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.formats import quip_packing
 from qtrain.formats.base import Weight
+from qtrain.formats.grouped_int import GroupedInt
 from qtrain.formats.quip import Quip
 from qtrain_kernels.bit_packing import unpack
 
 
 def stored_codes(settings: Quantization, module: str, weight: Weight, stored: Tensors) -> tuple[str, Tensor]:
     """The name and the new content of the one tensor, among those `stored`, that holds this layer's codes."""
-    codes = weight.tensors[0]
+    form, tensors = weight
+    codes = form.unsorted(tensors)[0] if isinstance(form, GroupedInt) else tensors[0]
     match settings:
         case GptqSettings():
             return f"{module}.qweight", codes

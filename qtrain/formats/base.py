@@ -31,6 +31,11 @@ class Format(ABC):
     @abstractmethod
     def tensor_names(self) -> tuple[str, ...]: ...
 
+    @property
+    def reorders_inputs(self) -> bool:
+        """Whether its tiles' inputs are scattered, so that it decodes fast only into a dense row for each."""
+        return False
+
     @abstractmethod
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         """Fill `out`, `[in_features, out_features]` with any strides, rounding once to its dtype."""
@@ -93,8 +98,9 @@ def decode_stacked(weights: Sequence[Weight], dtype: torch.dtype, spare_rows: in
 
     (N, K), like = _joint_shape(weights), weights[0].tensors[0]
     out = like.new_empty(N + spare_rows, K, dtype=dtype)
-    # cuBLAS is faster with dense rows, which cost the kernels little and the references a slow transposing copy.
-    out = out if uses_triton(out.device) else out.view(K, -1).T
+    # cuBLAS is faster with dense rows, which cost most kernels little and the references a slow transposing copy.
+    if not uses_triton(out.device) or any(weight.format.reorders_inputs for weight in weights):
+        out = out.view(K, -1).T
     _decode_side_by_side(out[:N].T, weights)
     return out
 

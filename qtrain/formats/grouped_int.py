@@ -14,7 +14,7 @@ from torch import Tensor
 from qtrain.errors import QtrainError
 from qtrain.formats.base import Format, Weight, require_finite
 from qtrain_kernels import grouped_int
-from qtrain_kernels.bit_packing import pack
+from qtrain_kernels.bit_packing import pack, reorder
 from qtrain_kernels.decode import TileDecoder
 
 
@@ -22,17 +22,22 @@ from qtrain_kernels.decode import TileDecoder
 class GroupedInt(Format):
     bits: int
     group_size: int
-    act_order: bool
     scale_dtype: str
+    act_order: bool = False
+    is_uneven: bool = False  # no sorting would leave its groups of one size
 
     @property
     def name(self) -> str:
         groups = "per channel" if self.group_size == self.in_features else f"groups of {self.group_size}"
-        return f"int{self.bits}, {groups}{', act-order' * self.act_order}"
+        return f"int{self.bits}, {'uneven groups' if self.is_uneven else groups}{', act-order' * self.act_order}"
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
-        return ("words", "scale_bytes", "zeros", "g_idx") if self.act_order else ("words", "scale_bytes", "zeros")
+        return ("words", "scale_bytes", "zeros", *("order",) * self.act_order, *("g_idx",) * self.is_uneven)
+
+    @property
+    def reorders_inputs(self) -> bool:
+        return self.act_order
 
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         grouped_int.decode(out, self.codes(tensors))
@@ -43,8 +48,18 @@ class GroupedInt(Format):
     def codes(self, tensors: Sequence[Tensor]) -> grouped_int.GroupedCodes:
         words, scale_bytes, zeros = tensors[:3]
         scales = scale_bytes.view(getattr(torch, self.scale_dtype))
-        groups = tensors[3] if self.act_order else None
-        return grouped_int.GroupedCodes(words, scales, zeros, groups, self.bits, self.group_size)
+        order, groups = (tensors[3] if is_held else None for is_held in (self.act_order, self.is_uneven))
+        return grouped_int.GroupedCodes(words, scales, zeros, groups, self.bits, self.group_size, order)
+
+    def unsorted(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The words, scales, zeros and groups that the weight was built from."""
+        words, scales, zeros, groups, _, _, order = self.codes(tensors)
+        if groups is None:
+            groups = torch.arange(self.in_features, device=words.device) // self.group_size
+        if order is not None:
+            rows = order.argsort()
+            words, groups = reorder(words, self.bits, rows), groups[rows]
+        return words, scales, zeros, groups
 
 
 def grouped_int_weight(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> Weight:
@@ -56,12 +71,19 @@ def grouped_int_weight(words: Tensor, scales: Tensor, zeros: Tensor, groups: Ten
         raise QtrainError(f"g_idx runs from {lowest} to {highest}, but scales has groups 0 to {len(scales) - 1}")
 
     group_size = max(1, int((groups == 0).sum()))
-    act_order = not torch.equal(groups.long(), torch.arange(len(groups), device=groups.device) // group_size)
-    tensors = [words.contiguous(), scales.contiguous().view(torch.uint8), zeros.to(torch.uint8).contiguous()]
-    if act_order:
-        tensors.append(groups.int().contiguous())
+    in_turn = torch.arange(len(groups), device=groups.device) // group_size
+    sorted_groups, order = groups.long().sort(stable=True)
+    is_uneven = not torch.equal(sorted_groups, in_turn)
+    act_order = not is_uneven and not torch.equal(groups.long(), in_turn)
+
+    tensors = [reorder(words, bits, order) if act_order else words, scales, zeros.to(torch.uint8)]
+    if act_order or is_uneven:
+        tensors.append((order if act_order else groups).int())
+    tensors = [tensor.contiguous() for tensor in tensors]
+    tensors[1] = tensors[1].view(torch.uint8)
     scale_dtype = str(scales.dtype).removeprefix("torch.")
-    return Weight(GroupedInt(scales.shape[1], len(groups), bits, group_size, act_order, scale_dtype), tensors)
+    form = GroupedInt(scales.shape[1], len(groups), bits, group_size, scale_dtype, act_order, is_uneven)
+    return Weight(form, tensors)
 
 
 def round_to_nearest(dense: Tensor, bits: int, group_size: int) -> Weight:

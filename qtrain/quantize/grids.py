@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qtrain.formats.base import Weight
 from qtrain.formats.block_fp8 import BlockFp8
-from qtrain.formats.grouped_int import GroupedInt
+from qtrain.formats.grouped_int import GroupedInt, grouped_int_weight
 from qtrain.formats.nf4 import Nf4
 from qtrain.formats.quip import Quip
 from qtrain.quantize.quip import both_sides, nearest_residual
@@ -97,10 +97,11 @@ class _Levels(Grid):
         return self._spacings[codes].mul_(self._scales[at]).abs_()
 
     def weights(self, codes: Tensor) -> list[Weight]:
-        form, others = self._weights[0].format, self._weights[0].tensors[1:]
-        bits = form.bits if isinstance(form, GroupedInt) else 4
-        stored = codes.to(torch.uint8) if isinstance(form, BlockFp8) else pack(codes.T, bits)
-        return [self._weights[0]._replace(tensors=[stored.contiguous(), *others])]
+        form, tensors = self._weights[0]
+        if isinstance(form, GroupedInt):
+            return [grouped_int_weight(pack(codes.T, form.bits), *form.unsorted(tensors)[1:], form.bits)]
+        stored = codes.to(torch.uint8) if isinstance(form, BlockFp8) else pack(codes.T, 4)
+        return [Weight(form, [stored.contiguous(), *tensors[1:]])]
 
 
 def _levels_of(weight: Weight) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -109,10 +110,9 @@ def _levels_of(weight: Weight) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     n, k = torch.arange(form.out_features, device=device), torch.arange(form.in_features, device=device)
     zeros = torch.zeros((), device=device).expand(len(n), len(k))
     if isinstance(form, GroupedInt):
-        stored = form.codes(weight.tensors)
-        groups = k // form.group_size if stored.groups is None else stored.groups
-        codes, table = unpack(stored.words, form.bits, len(k)).T, torch.arange(2.0**form.bits, device=device)
-        scales, zeros = stored.scales.T.float()[:, groups], stored.zeros.T[:, groups]
+        words, scales, zeros, groups = form.unsorted(weight.tensors)
+        codes, table = unpack(words, form.bits, len(k)).T, torch.arange(2.0**form.bits, device=device)
+        scales, zeros = scales.T.float()[:, groups], zeros.T[:, groups]
     elif isinstance(form, Nf4):
         indexed = form.codes(weight.tensors)
         codes, table = unpack(indexed.words, 4, len(k)).T, indexed.table

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from qtrain import QtrainError, QuantLinear
+from qtrain.formats.gptq import read_gptq
 from support.compare import relative_error
 from support.gptq import Gptq, pack_bits
 
@@ -42,6 +43,18 @@ def test_groups_of_uneven_size(any_device):
     weight = Gptq.random(8, 64, group_size=16)
     weight.g_idx = torch.randint(1, 4, (64,)).sort().values
     assert torch.equal(decoded(weight.tensors(), device=any_device), weight.dense())
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+@pytest.mark.parametrize("kind", ["in turn", "act-order", "uneven"])
+def test_the_checkpoints_own_codes_come_back(bits, kind):
+    weight = Gptq.random(8, 96, bits, group_size=40, act_order=kind != "in turn")
+    if kind == "uneven":
+        weight.g_idx[weight.g_idx.argmin()] = 1
+    form, tensors = read_gptq(**weight.tensors(), bits=bits, checkpoint_format="gptq")
+    assert (form.act_order, form.is_uneven) == (kind == "act-order", kind == "uneven")
+    words, _, _, groups = form.unsorted(tensors)
+    assert torch.equal(words, weight.tensors()["qweight"]) and torch.equal(groups, weight.g_idx)
 
 
 def test_column_major_tensors(any_device):

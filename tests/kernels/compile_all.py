@@ -85,8 +85,9 @@ def call_every_launcher(dtype):
 
     words, scales, zeros = x.int(), x.half(), x.to(torch.uint8)
     widths = [2, 3, 4, 8] if dtype == torch.bfloat16 else [4]
-    for bits, (groups, size) in itertools.product(widths, [(None, 128), (None, 24), (words[0], 128)]):
-        grouped_int.decode_triton(x, grouped_int.GroupedCodes(words, scales, zeros, groups, bits, size))
+    layouts = [(None, 128, words[0]), (None, 24, None), (words[0], 128, None)]
+    for bits, (groups, size, order) in itertools.product(widths, layouts):
+        grouped_int.decode_triton(x, grouped_int.GroupedCodes(words, scales, zeros, groups, bits, size, order))
 
 
 def call_every_8_bit_launcher(dtype, codes):
@@ -108,10 +109,10 @@ def call_every_8_bit_launcher(dtype, codes):
     outer.outer_of_codes_triton(factor, tall)
 
     weight = grouped_int.GroupedCodes(x.int(), x.half(), x.to(torch.uint8), None, 4, 128)
-    for scheme, backward in [(keeping, False), (plain, True)]:
-        decode.decode_and_cast_tiles(
-            tall.codes, 128, tall.scales, grouped_int.tile_decoder(weight), scheme, dtype, backward
-        )
+    orders = [None, x[0].int()] if dtype == torch.bfloat16 and codes == torch.int8 else [None]
+    for order, (scheme, backward) in itertools.product(orders, [(keeping, False), (plain, True)]):
+        decoder = grouped_int.tile_decoder(weight._replace(order=order))
+        decode.decode_and_cast_tiles(tall.codes, 128, tall.scales, decoder, scheme, dtype, backward)
 
 
 def call_the_codecs(dtype):
@@ -141,7 +142,7 @@ def call_every_format():
     x, reals = torch.zeros(16, 4096, dtype=torch.bfloat16), torch.zeros(256)
     words, octets = reals.int(), reals.byte()
     decoders = [
-        grouped_int.tile_decoder(grouped_int.GroupedCodes(words, reals, octets, words, 3, 128)),
+        grouped_int.tile_decoder(grouped_int.GroupedCodes(words, reals, octets, None, 3, 128, words)),
         nf4.tile_decoder(nf4.TableCodes(words, gguf.IQ4_VALUES, octets, 64, nf4.Nested(reals, reals, reals, 16384))),
         block_fp8.tile_decoder(block_fp8.Fp8Blocks(octets, reals, 128, 128)),
     ]

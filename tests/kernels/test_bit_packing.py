@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qtrain_kernels.bit_packing import pack, unpack
+from qtrain_kernels.bit_packing import pack, reorder, unpack
 from support.gptq import pack_bits
 
 
@@ -12,3 +12,5 @@ def test_words_are_the_bit_string(bits, count, device):
     words = pack(codes.to(device), bits)
     assert torch.equal(words.cpu(), pack_bits(codes, bits))
     assert torch.equal(unpack(words, bits, count).cpu(), codes.int())
+    rows = torch.randperm(count)
+    assert torch.equal(reorder(words, bits, rows.to(device)).cpu(), pack_bits(codes[rows], bits))

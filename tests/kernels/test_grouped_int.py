@@ -9,29 +9,32 @@ from support.gptq import Gptq, pack_bits
 SHAPES = [(8, 8, 8), (129, 257, 48), (128, 256, 64), (96, 12, 96)]
 
 
-def stored(weight, group_size, act_order, device):
-    tensors = (pack_bits(weight.codes, weight.bits), weight.scales, weight.zeros.to(torch.uint8))
-    groups = weight.g_idx.to(device) if act_order else None
-    return GroupedCodes(*(tensor.to(device) for tensor in tensors), groups, weight.bits, group_size)
+def stored(weight, group_size, device, index=None):
+    order = weight.g_idx.argsort().int() if index == "order" else slice(None)
+    tensors = (pack_bits(weight.codes[order], weight.bits), weight.scales, weight.zeros.to(torch.uint8))
+    codes = GroupedCodes(*(tensor.to(device) for tensor in tensors), None, weight.bits, group_size)
+    return codes._replace(**{index: (order if index == "order" else weight.g_idx).to(device)}) if index else codes
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
-@pytest.mark.parametrize("act_order", [False, True])
+@pytest.mark.parametrize("index", [None, "order", "groups"])
 @pytest.mark.parametrize(("inputs", "outputs", "group_size"), SHAPES)
-def test_decodes_exactly_along_either_axis(bits, act_order, inputs, outputs, group_size, any_device):
-    weight, nan = Gptq.random(outputs, inputs, bits, group_size, act_order), torch.tensor(torch.nan, device=any_device)
+def test_decodes_exactly_along_either_axis(bits, index, inputs, outputs, group_size, any_device):
+    weight = Gptq.random(outputs, inputs, bits, group_size, act_order=bool(index))
+    nan = torch.tensor(torch.nan, device=any_device)
     for out in (nan.repeat(inputs, outputs), nan.repeat(outputs, inputs).T):
-        decode(out, stored(weight, group_size, act_order, any_device))
+        decode(out, stored(weight, group_size, any_device, index))
         assert torch.equal(out.T.cpu(), weight.dense())
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_fills_only_its_slice_of_the_scratch(dtype, transposed, any_device):
-    weight = Gptq.random(20, 64)
+@pytest.mark.parametrize("index", [None, "order"])
+def test_fills_only_its_slice_of_the_scratch(dtype, transposed, index, any_device):
+    weight = Gptq.random(20, 64, act_order=bool(index))
     scratch = torch.zeros((50, 64) if transposed else (64, 50), dtype=dtype, device=any_device)
     scratch = scratch.T if transposed else scratch
-    decode(scratch[:, 7:27], stored(weight, 32, False, any_device))
+    decode(scratch[:, 7:27], stored(weight, 32, any_device, index))
     assert_rounded_once(scratch[:, 7:27].T.cpu(), weight.dense())
     assert not scratch[:, :7].any() and not scratch[:, 27:].any()
 

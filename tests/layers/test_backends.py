@@ -6,15 +6,20 @@ import torch.nn.functional as F
 
 import qtrain
 from qtrain.formats.block_fp8 import block_fp8_weight, round_to_fp8
+from qtrain.formats.gptq import read_gptq
 from qtrain.formats.grouped_int import round_to_nearest
 from qtrain.formats.nf4 import round_to_nf4
 from qtrain.layers import backends
 from qtrain_kernels import runtime
 from support.compare import FLOATS, relative_error, strided
 from support.eight_bit import FP8, skip_unless_it_runs
+from support.gptq import Gptq
 
 INPUTS, OUTPUTS = 100, 65
 ROUNDINGS = {"int3": lambda dense: round_to_nearest(dense, 3, 32), "nf4": round_to_nf4, "fp8": round_to_fp8}
+ROUNDINGS["act-order"] = lambda dense: read_gptq(
+    **Gptq.random(*dense.shape, act_order=True).tensors(), bits=4, checkpoint_format="gptq"
+)
 
 
 def layer_of(weight, backend, device, bias=None):
@@ -36,7 +41,10 @@ def dirty_memory(monkeypatch):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(
     ("kind", "backend"),
-    [*(("int3", name) for name in ("decode", "fused", "stream", "cpu", "torch")), ("nf4", "auto"), ("fp8", "fp8")],
+    [
+        *(("int3", name) for name in ("decode", "fused", "stream", "cpu", "torch")),
+        *[("act-order", "auto"), ("nf4", "auto"), ("fp8", "fp8")],
+    ],
 )
 def test_ragged_strided_inputs_of_three_axes(kind, backend, dtype, device, dirty_memory):
     layer = layer_of(ROUNDINGS[kind](torch.randn(OUTPUTS, INPUTS)), backend, device, bias := torch.randn(OUTPUTS))
@@ -62,7 +70,7 @@ def test_the_scale_multiplies_and_the_bias_adds(backend, device):  # B7
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize(("kind", "rows"), [("int3", 1), ("nf4", 17), ("fp8", 40)])
+@pytest.mark.parametrize(("kind", "rows"), [("int3", 1), ("act-order", 3), ("nf4", 17), ("fp8", 40)])
 def test_the_fused_product(kind, rows, dtype, triton_device):
     skip_unless_it_runs(triton_device, dtype, None)
     layer = layer_of(ROUNDINGS[kind](torch.randn(OUTPUTS, 300)), "fused", triton_device, torch.randn(OUTPUTS)).to(dtype)

@@ -15,7 +15,7 @@ from qtrain_kernels.eight_bit.cast import LARGEST_CODE
 from support.ranks import launcher_variables, run_ranks
 from support.runs import qtrain_command
 
-_PACKED = ("words", "scale_bytes", "zeros", "g_idx", "codes", "_signs", "_factor", "row_scales")
+_PACKED = ("words", "scale_bytes", "zeros", "order", "g_idx", "codes", "_signs", "_factor", "row_scales")
 
 
 class Seen(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qtrain_kernels.decode import TileDecoder
+from qtrain_kernels.decode import TileDecoder, decode_tiles, input_of
 from qtrain_kernels.eight_bit.cast import ORDER, Scheme, hadamard, run_columns, store_codes
 from qtrain_kernels.runtime import Block, Index, Pointer, card_of, ceil_div, jit, launch, tl
 from qtrain_kernels.tiles import in_thread_order
@@ -38,6 +38,7 @@ def _decode_and_cast_kernel(
     is_kept_ptr: Pointer,
     hadamard_ptr: Pointer,
     tensors: Pointer,
+    order_ptr: Pointer,
     rows: Index,
     columns: Index,
     span: Index,
@@ -45,6 +46,7 @@ def _decode_and_cast_kernel(
     OPTIONS: tl.constexpr,
     BACKWARD: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     first, start = tl.program_id(0) * 64, tl.program_id(1) * span
     column = first + tl.arange(0, 64)[None, :]
@@ -54,15 +56,31 @@ def _decode_and_cast_kernel(
         is_used &= tl.load(is_kept_ptr + column, mask=is_used, other=0) == 0
     rotation = tl.trans(_shuffled(tl.load(hadamard_ptr + run_columns(0, 64), mask=is_used, other=0.0), BACKWARD))
 
-    for first_row in tl.range(start, tl.minimum(start + span, rows), BLOCK_ROWS, num_stages=3):
-        row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
-        scale = tl.load(scales_ptr + row, mask=row < rows, other=1.0)
+    for first_row in tl.range(start, tl.minimum(start + span, rows), BLOCK_ROWS, num_stages=STAGES):
+        stored_row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+        row, is_row = input_of(order_ptr, stored_row, rows), stored_row < rows
+        scale = tl.load(scales_ptr + row, mask=is_row, other=1.0)
         if BACKWARD:
             tile = DECODE_TILE(tensors, first_row, first, rows, columns, OPTIONS, BLOCK_ROWS, 64)
         else:
             tile = tl.trans(DECODE_TILE(tensors, first, first_row, columns, rows, OPTIONS, 64, BLOCK_ROWS))
         rotated = tl.dot(_shuffled(tile.to(rotation.dtype), BACKWARD), rotation)
-        store_codes(codes_ptr + row.to(tl.int64) * stride + column, rotated, scale, row < rows)
+        store_codes(codes_ptr + row.to(tl.int64) * stride + column, rotated, scale, is_row)
+
+
+@jit
+def _load_tile(
+    tensors: Pointer,
+    first_k: Index,
+    first_n: Index,
+    K: Index,
+    N: Index,
+    OPTIONS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> Block:
+    k, n = first_k + tl.arange(0, BLOCK_K)[:, None], first_n + tl.arange(0, BLOCK_N)[None, :]
+    return tl.load(tensors[0] + k.to(tl.int64) * N + n, mask=(k < K) & (n < N), other=0.0).to(tl.float32)
 
 
 def decode_and_cast_tiles(
@@ -75,6 +93,10 @@ def decode_and_cast_tiles(
     backward: bool,
 ) -> None:
     """Fill `codes`, which may be a slice of a group's, with rows of `columns` values rounded to `dtype` on the way."""
+    if decoder.order is not None and not backward:  # a rotated run needs neighbouring inputs, which no tile then has
+        decode_tiles(dense := codes.new_empty(columns, len(codes), dtype=dtype), decoder)
+        decoder = decoder._replace(function=_load_tile, tensors=(dense,), options=(), order=None)
+
     runs, block_rows = ceil_div(columns, ORDER), 128 if backward else 64
     share = ceil_div(runs * len(codes), _PROGRAMS_PER_PROCESSOR * card_of(codes.device).processors)
     span = min(ceil_div(share, block_rows) * block_rows, _MOST_ROWS)
@@ -87,6 +109,7 @@ def decode_and_cast_tiles(
         scheme.is_kept,
         hadamard(codes.device, dtype),
         decoder.tensors,
+        decoder.order,
         len(codes),
         columns,
         span,
@@ -94,4 +117,5 @@ def decode_and_cast_tiles(
         OPTIONS=decoder.options,
         BACKWARD=backward,
         BLOCK_ROWS=block_rows,
+        STAGES=3,
     )
