@@ -100,8 +100,8 @@ def _decode_tile(
     ASSEMBLY: tl.constexpr = OPTIONS[8]
     low_ptr, high_ptr, d_ptr, m_ptr, scales_ptr, table_ptr = tensors
     n = first_n + tl.arange(0, BLOCK_N)[None, :]
-    group = groups_of_tile(first_k, K, GROUP_SIZE, BLOCK_K).to(tl.int64) * N + n
-    block = groups_of_tile(first_k, K, BLOCK_SIZE, BLOCK_K).to(tl.int64) * N + n  # as `group`, or one for the tile
+    group = groups_of_tile(first_k, K, GROUP_SIZE, BLOCK_K, IS_NARROW=True).to(tl.int64) * N + n
+    block = groups_of_tile(first_k, K, BLOCK_SIZE, BLOCK_K, IS_NARROW=True).to(tl.int64) * N + n  # as many, or one
 
     step = tl.load(d_ptr + block, mask=n < N, other=0.0).to(tl.float32)
     if GROUP_SIZE < BLOCK_SIZE:
@@ -127,7 +127,7 @@ def tile_decoder(weight: Planes) -> TileDecoder:
     low = weight.tensors["low"]  # also stands in for the planes that are never read
     tensors = (*(weight.tensors.get(name, low) for name in _PLANES), as_tensor(IQ4_VALUES, low.device))
     options = (*weight.layout, as_assembly(IQ4_VALUES))
-    return TileDecoder(_decode_tile, tensors, options, block_k=64, block_n=64, num_warps=4)
+    return TileDecoder(_decode_tile, tensors, options, block_k=32, block_n=128, num_warps=4)
 
 
 def decode_triton(out: Tensor, weight: Planes) -> None:

@@ -75,7 +75,7 @@ def _decode_tile(
         k = first_k + tl.arange(0, BLOCK_K)[:, None]
         group = tl.load(tensors[3] + k, mask=k < K, other=0)
     else:
-        group = groups_of_tile(first_k, K, GROUP_SIZE, BLOCK_K, IN_BYTES=True)
+        group = groups_of_tile(first_k, K, GROUP_SIZE, BLOCK_K, IS_NARROW=True)
     offset = group.to(tl.int64) * N + n
     scale = tl.load(tensors[1] + offset, mask=n < N, other=0.0).to(tl.float32)
     zero = real_field(tl.load(tensors[2] + offset, mask=n < N, other=0).to(tl.int32), 0, 8)

@@ -78,14 +78,16 @@ def load_codes(
 
 @jit
 def groups_of_tile(
-    first_k: Index, K: Index, GROUP_SIZE: tl.constexpr, BLOCK_K: tl.constexpr, IN_BYTES: tl.constexpr = False
+    first_k: Index, K: Index, GROUP_SIZE: tl.constexpr, BLOCK_K: tl.constexpr, IS_NARROW: tl.constexpr = False
 ) -> Block:
-    """A column of the groups that a tile meets, each once if they divide it evenly, and else one for each input.
+    """A column of the groups that a tile meets: at even steps where they fit it, and else one for each input.
 
-    For values `IN_BYTES`, a tall tile's groups come more than once: under four bytes a thread are not fetched ahead.
+    A loop fetches ahead only what gives each thread four bytes, so for narrower values the groups repeat to fill eight
+    rows. Tiles of 32 inputs are in no such loop, and those of 128 within one group are faster without.
     """
-    EVEN_STEP: tl.constexpr = 16 if IN_BYTES and BLOCK_K >= 128 and GROUP_SIZE > 16 else GROUP_SIZE
-    STEP: tl.constexpr = BLOCK_K if GROUP_SIZE % BLOCK_K == 0 else EVEN_STEP if BLOCK_K % GROUP_SIZE == 0 else 1
+    REPEATS: tl.constexpr = IS_NARROW and (BLOCK_K == 64 or (BLOCK_K > 64 and GROUP_SIZE < BLOCK_K))
+    FITS: tl.constexpr = GROUP_SIZE % BLOCK_K == 0 or BLOCK_K % GROUP_SIZE == 0
+    STEP: tl.constexpr = min(GROUP_SIZE, BLOCK_K // 8 if REPEATS else BLOCK_K) if FITS else 1
     return tl.minimum(first_k + STEP * tl.arange(0, BLOCK_K // STEP)[:, None], K - 1) // GROUP_SIZE
 
 

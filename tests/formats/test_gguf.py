@@ -6,6 +6,7 @@ from qtrain import QtrainError
 from qtrain.formats.base import decode_stacked, decode_transposed
 from qtrain.formats.gguf import BLOCK_TYPES, gguf_weight
 from qtrain.layers.embedding import QuantEmbedding
+from qtrain_kernels.decode import decode_tiles
 from support.shared import fixture_folder
 
 
@@ -22,6 +23,16 @@ def test_each_block_type_gives_ggmls_values_and_stays_packed(kind, any_device):
     assert torch.equal(decode_stacked([weight], torch.float32).cpu(), expected)
     more_bits = {"Q3_K": 1 / 8, "Q4_K": 1 / 8, "Q5_K": 1 / 8, "IQ4_XS": 1 / 16}.get(kind, 0)
     assert sum(plane.nbytes for plane in weight.tensors) == raw.nbytes + expected.numel() * more_bits / 8
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+@pytest.mark.parametrize("block_k", [64, 128])
+def test_the_taller_tiles_of_the_8_bit_and_few_row_kernels(kind, block_k, triton_device):
+    raw, expected = blocks(kind)
+    form, tensors = gguf_weight(kind, raw.to(triton_device))
+    out = torch.empty(expected.T.shape, device=triton_device)
+    decode_tiles(out, form.tile_decoder(tensors)._replace(block_k=block_k))
+    assert torch.equal(out.T.cpu(), expected)
 
 
 @pytest.mark.parametrize("kind", ["Q5_0", "Q4_K"])

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from qtrain_kernels.grouped_int import GroupedCodes, decode
+from qtrain_kernels.decode import decode_tiles
+from qtrain_kernels.grouped_int import GroupedCodes, decode, tile_decoder
 from support.compare import FLOATS, assert_rounded_once
 from support.gptq import Gptq, pack_bits
 
@@ -25,6 +26,14 @@ def test_decodes_exactly_along_either_axis(bits, index, inputs, outputs, group_s
     for out in (nan.repeat(inputs, outputs), nan.repeat(outputs, inputs).T):
         decode(out, stored(weight, group_size, any_device, index))
         assert torch.equal(out.T.cpu(), weight.dense())
+
+
+@pytest.mark.parametrize("block_k", [64, 128])
+@pytest.mark.parametrize("group_size", [4, 32, 48, 64, 192])
+def test_the_taller_tiles_of_the_8_bit_and_few_row_kernels(block_k, group_size, triton_device):
+    weight, out = Gptq.random(20, 300, group_size=group_size), torch.empty(300, 20, device=triton_device)
+    decode_tiles(out, tile_decoder(stored(weight, group_size, triton_device))._replace(block_k=block_k))
+    assert torch.equal(out.T.cpu(), weight.dense())
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -15,8 +15,8 @@ from qtrain_kernels.runtime import Block, Index, Pointer, card_of, ceil_div, jit
 from qtrain_kernels.tiles import in_thread_order
 
 # The best of a sweep on an H100.
-_MOST_ROWS = 1280  # for one program, which fetches the next tiles' codes while it rotates one
-_PROGRAMS_PER_PROCESSOR = 4
+_BLOCK_ROWS = 128
+_PROGRAMS_PER_PROCESSOR = 8  # each takes several tiles, and fetches the next ones' codes while it rotates one
 
 
 @jit
@@ -46,7 +46,6 @@ def _decode_and_cast_kernel(
     OPTIONS: tl.constexpr,
     BACKWARD: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     first, start = tl.program_id(0) * 64, tl.program_id(1) * span
     column = first + tl.arange(0, 64)[None, :]
@@ -56,7 +55,7 @@ def _decode_and_cast_kernel(
         is_used &= tl.load(is_kept_ptr + column, mask=is_used, other=0) == 0
     rotation = tl.trans(_shuffled(tl.load(hadamard_ptr + run_columns(0, 64), mask=is_used, other=0.0), BACKWARD))
 
-    for first_row in tl.range(start, tl.minimum(start + span, rows), BLOCK_ROWS, num_stages=STAGES):
+    for first_row in tl.range(start, tl.minimum(start + span, rows), BLOCK_ROWS, num_stages=3):
         stored_row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
         row, is_row = input_of(order_ptr, stored_row, rows), stored_row < rows
         scale = tl.load(scales_ptr + row, mask=is_row, other=1.0)
@@ -97,9 +96,9 @@ def decode_and_cast_tiles(
         decode_tiles(dense := codes.new_empty(columns, len(codes), dtype=dtype), decoder)
         decoder = decoder._replace(function=_load_tile, tensors=(dense,), options=(), order=None)
 
-    runs, block_rows = ceil_div(columns, ORDER), 128 if backward else 64
+    runs = ceil_div(columns, ORDER)
     share = ceil_div(runs * len(codes), _PROGRAMS_PER_PROCESSOR * card_of(codes.device).processors)
-    span = min(ceil_div(share, block_rows) * block_rows, _MOST_ROWS)
+    span = ceil_div(share, _BLOCK_ROWS) * _BLOCK_ROWS
     launch(
         _decode_and_cast_kernel,
         (runs, ceil_div(len(codes), span)),
@@ -116,6 +115,5 @@ def decode_and_cast_tiles(
         DECODE_TILE=decoder.function,
         OPTIONS=decoder.options,
         BACKWARD=backward,
-        BLOCK_ROWS=block_rows,
-        STAGES=3,
+        BLOCK_ROWS=_BLOCK_ROWS,
     )
