@@ -25,6 +25,10 @@ from qtrain.training.settings import (
 logger = logging.getLogger("qtrain")
 
 _BROKEN_PIPE = 141  # as a shell reports it
+_HOW_TO_CONTINUE = {
+    "train": "; --resume continues from the last checkpoint",
+    "quantize": "; the same command continues from the last whole block",
+}
 
 # Each command's settings, and where its function is. That is imported late, so that help and typos come at once.
 _COMMANDS: dict[str, tuple[type, str, str]] = {
@@ -56,8 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout = None
         sys.exit(_BROKEN_PIPE if command == "train" else 0)  # that run is not finished
     except KeyboardInterrupt:
-        advice = "; --resume continues from the last checkpoint" if command == "train" else ""
-        print(f"qtrain {command}: interrupted{advice}", file=sys.stderr)
+        print(f"qtrain {command}: interrupted{_HOW_TO_CONTINUE.get(command, '')}", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
     except (QtrainError, OSError) as error:
         sys.exit(f"qtrain {command}: error: {error}")

@@ -46,7 +46,7 @@ def read_config(folder: Folder) -> tuple[PreTrainedConfig, Quantization | None]:
     """The config is returned without its quantization block, which would send PEFT looking for GPTQ libraries."""
     if (fields := folder.read_json("config.json")) is None:
         if folder.find("adapter_config.json"):
-            raise QtrainError("this is an adapter; load its base model, then call peft.PeftModel.from_pretrained")
+            raise QtrainError("this is an adapter; pass it as --adapter, or to peft.PeftModel.from_pretrained")
         raise QtrainError("config.json is missing")
 
     quantization = _take_quantization(folder, fields)

@@ -2,15 +2,25 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import list_repo_files
-from transformers.utils import cached_file
+from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+from huggingface_hub.utils import httpx
 
 from qtrain.errors import QtrainError
 
 _LARGEST_JSON = 100_000_000  # bytes
+_CONFIGS = ("config.json", "adapter_config.json")
 
 
 def expand_home(source: str | os.PathLike[str]) -> str:
@@ -32,20 +42,21 @@ class Folder:
         if Path(self.source).is_dir():
             path = Path(self.source, name)
             return path if os.path.isfile(path) else None  # noqa: PTH113 (Path raises for an overlong name)
-        try:
-            found = cached_file(self.source, name, _raise_exceptions_for_missing_entries=False)
-        except (OSError, ValueError) as error:
-            reason = str(error).splitlines()[0]
-            raise QtrainError(f"there is no such folder, and fetching it from the Hub failed: {reason}") from error
-        return Path(found) if found else None
+        with _asking_the_hub():
+            try:
+                return Path(hf_hub_download(self.source, name))
+            except RemoteEntryNotFoundError:
+                return None
+            except LocalEntryNotFoundError:  # offline, what the cache has of a repository is all that it has
+                if any(isinstance(try_to_load_from_cache(self.source, config), str) for config in _CONFIGS):
+                    return None
+                raise
 
     def names(self) -> list[str]:
         if Path(self.source).is_dir():
             return sorted(path.name for path in Path(self.source).iterdir())
-        try:
+        with _asking_the_hub():
             return sorted(list_repo_files(self.source))
-        except OSError as error:
-            raise QtrainError(f"listing its files on the Hub failed: {str(error).splitlines()[0]}") from error
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         if (path := self.find(name)) is None:
@@ -59,3 +70,18 @@ class Folder:
         if not isinstance(content, dict):
             raise QtrainError(f"{name} must hold a JSON object")
         return content
+
+
+@contextmanager
+def _asking_the_hub() -> Iterator[None]:
+    try:
+        yield
+    except HFValidationError as error:  # no repository could have that name
+        raise QtrainError("there is no such folder") from error
+    except GatedRepoError as error:
+        raise QtrainError("it is gated; ask for access on its Hub page, then run `hf auth login`") from error
+    except RepositoryNotFoundError as error:
+        raise QtrainError("there is no such folder or Hub repository; if private, run `hf auth login`") from error
+    except (LocalEntryNotFoundError, ConnectionError, httpx.HTTPError) as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise QtrainError(f"there is no such folder, and fetching it from the Hub failed: {reason}") from error

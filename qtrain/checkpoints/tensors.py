@@ -32,7 +32,12 @@ class Tensors:
 
     @classmethod
     def open(cls, files: Iterable[Path], rename: Callable[[str], str] = str) -> Self:
-        return cls({rename(name): read for path in files for name, read in _readers(path).items()})
+        readers: dict[str, Callable[[], Tensor]] = {}
+        for path in files:
+            for name, read in _readers(path).items():
+                if (first := readers.setdefault(rename(name), read)) is not read and not _are_same(first(), read()):
+                    raise QtrainError(f"{name} is stored twice with different values, the second time in {path.name}")
+        return cls(readers)
 
     @classmethod
     def of(cls, tensors: dict[str, Tensor]) -> Self:
@@ -137,6 +142,10 @@ def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
             return file.get_tensor(name)
 
     return {name: functools.partial(read, name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+
+
+def _are_same(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and torch.equal(first, second)
 
 
 def _unpickled(path: Path) -> dict[str, Tensor]:

@@ -1,16 +1,10 @@
-"""Merges an adapter into its GGUF base, a tensor at a time. Importing this imports the `gguf` package.
-
-Rounding to the type that a tensor had gives nearly its old scales and then its old codes, which erases a small update.
-So such a tensor keeps its scales and has its codes chosen again. Only a change of type needs an encoder.
-"""
+"""Merges an adapter into its GGUF base, a tensor at a time. Importing this imports the `gguf` package."""
 
 import copy
 import logging
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from gguf import GGML_QUANT_VERSION, GGUFValueType, LlamaFileType
@@ -20,32 +14,17 @@ from transformers import PreTrainedModel
 from qtrain.checkpoints.gguf import GgufCheckpoint
 from qtrain.checkpoints.gguf_file import FLOAT_TYPES, Field, GgufFile, GgufTensor
 from qtrain.checkpoints.gguf_layout import EMBEDDING, HEAD, to_file_order
-from qtrain.checkpoints.load import default_device
 from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.errors import QtrainError, located
-from qtrain.export.gguf_calibration import damped_hessians
-from qtrain.export.gguf_grid import GgufGrid
-from qtrain.export.gguf_tools import CALIBRATOR, QUANTIZER, WINDOW, is_installed, requantize
-from qtrain.export.gguf_writing import ENCODED_TYPES, encoded, scalar, write_file
+from qtrain.export.gguf_recode import MergedTensor, calibration_windows, is_large_change, recode_tensors
+from qtrain.export.gguf_tools import CALIBRATOR, QUANTIZER, is_installed, requantize
+from qtrain.export.gguf_writing import ENCODED_TYPES, scalar, write_file
 from qtrain.export.merge import fill_merged
 from qtrain.layers.packed import Packed
-from qtrain.quantize.recode import round_at_random, round_for_inputs
 
 logger = logging.getLogger(__name__)
 
 _UNCALIBRATED = {*FLOAT_TYPES, "Q8_0"}  # llama.cpp rounds these in one way only
-_LARGE_CHANGE = 0.6  # in steps of the grid: twice the error of rounding, which then cannot erase it
-_LEAST_SHARE, _OVERSHOOT = 0.25, 0.75  # on SmolLM2, a power of 0.5 gives 0.9 of the update and a power of 1 gives 1.1
-
-
-class _Merged(NamedTuple):
-    module: str
-    original: GgufTensor
-    values: Callable[[], Tensor]  # in float32, with the rows in the file's order
-    is_untouched: bool  # quantized and with no adapter, so that the original's bytes are exact
-
-    def encoded(self, kind: str) -> GgufTensor:
-        return encoded(kind, self.original.shape, self.values)
 
 
 @torch.no_grad()
@@ -78,18 +57,18 @@ def write_merged(
                 else:
                     to_recode[name] = tensor
         if to_recode:
-            tensors |= _recode(base, to_recode, _windows(checkpoint, calibration_text), seed)
+            tensors |= recode_tensors(base, to_recode, calibration_windows(checkpoint, calibration_text), seed)
         write_file(path, fields, tensors)
 
 
-def _merged_tensors(model: PreTrainedModel, checkpoint: GgufCheckpoint) -> dict[str, _Merged]:
+def _merged_tensors(model: PreTrainedModel, checkpoint: GgufCheckpoint) -> dict[str, MergedTensor]:
     skeleton = build_skeleton(copy.deepcopy(checkpoint.config), torch.float32)
 
-    def merged(name: str, key: str) -> _Merged:
+    def merged(name: str, key: str) -> MergedTensor:
         path, _, attribute = name.rpartition(".")
         original = checkpoint.file.tensors[key]
         is_untouched = isinstance(model.get_submodule(path), Packed) and original.kind not in FLOAT_TYPES
-        return _Merged(path, original, partial(values, path, attribute, key), is_untouched)
+        return MergedTensor(path, original, partial(values, path, attribute, key), is_untouched)
 
     def values(path: str, attribute: str, key: str) -> Tensor:
         fill_merged([(path, layer := copy.deepcopy(skeleton.get_submodule(path)))], model, torch.float32)
@@ -107,7 +86,7 @@ def _kind_for(original: GgufTensor, kind: str | None) -> str:
     return kind if kind and len(original.shape) == 2 else original.kind  # norms and biases stay as they are
 
 
-def _unrounded(merged: dict[str, _Merged]) -> dict[str, GgufTensor]:
+def _unrounded(merged: dict[str, MergedTensor]) -> dict[str, GgufTensor]:
     return {
         name: tensor.original if tensor.is_untouched else tensor.encoded(_kind_for(tensor.original, "F16"))
         for name, tensor in merged.items()
@@ -130,71 +109,17 @@ def _choose_tool(kind: str, calibration_text: str | None) -> str | None:
     return None if kind in ENCODED_TYPES else QUANTIZER
 
 
-def _from_package(tensor: _Merged, kind: str | None) -> GgufTensor | None:
+def _from_package(tensor: MergedTensor, kind: str | None) -> GgufTensor | None:
     return tensor.encoded(own) if (own := _kind_for(tensor.original, kind)) in ENCODED_TYPES else None
 
 
-def _choose_tensor(tensor: _Merged, new: GgufTensor | None) -> GgufTensor | None:
+def _choose_tensor(tensor: MergedTensor, new: GgufTensor | None) -> GgufTensor | None:
     """Between the original and one that was rounded afresh, if there is one. None for new codes on the old grid."""
     if new and new.kind in FLOAT_TYPES:
         return new
     if tensor.is_untouched:  # rounding it again only loses, unless it gets smaller
         return new if new and new.size < tensor.original.size else tensor.original
-    return new if new and (new.kind != tensor.original.kind or _is_large_change(tensor)) else None
-
-
-def _is_large_change(tensor: _Merged) -> bool:
-    grid, targets = _aim(tensor)
-    return bool((targets - grid.values(grid.codes)).norm() > _LARGE_CHANGE * grid.spacing(grid.codes).norm())
-
-
-def _aim(tensor: _Merged) -> tuple[GgufGrid, Tensor]:
-    device = default_device()
-    return GgufGrid(tensor.original.kind, tensor.original.rows().to(device)), tensor.values().to(device)[..., None]
-
-
-def _recode(
-    base: PreTrainedModel, tensors: dict[str, _Merged], windows: Tensor | None, seed: int
-) -> dict[str, GgufTensor]:
-    names, device = {tensor.module: name for name, tensor in tensors.items()}, default_device()
-    random, recoded = torch.Generator(device).manual_seed(seed), {}
-
-    def recode(name: str, hessian: Tensor | None) -> None:
-        grid, targets = _aim(tensors[name])
-        codes = round_at_random(grid, targets, random) if hessian is None else _round_in_full(grid, targets, hessian)
-        recoded[name] = tensors[name].original._replace(read=grid.rows(codes).cpu().numpy().ravel)
-
-    if windows is not None:
-        for module, hessian in damped_hessians(base, names, windows, device):
-            with located(names[module]):
-                recode(names[module], hessian)
-    for name in [name for name in tensors if name not in recoded]:  # with text, only the embedding and the head
-        recode(name, None)
-    return recoded
-
-
-def _round_in_full(grid: GgufGrid, targets: Tensor, hessian: Tensor) -> Tensor:
-    """The codes of least error leave out much of a small update, which costs more than noise. So aim past it."""
-    present = grid.values(grid.codes)
-    change, made = targets - present, grid.values(round_for_inputs(grid, targets, hessian)) - present
-    pull = change.flatten(1) @ hessian
-    share = ((pull * made.flatten(1)).sum() / (pull * change.flatten(1)).sum()).nan_to_num(1).clamp(_LEAST_SHARE, 1)
-    return round_for_inputs(grid, present + change / share**_OVERSHOOT, hessian)
-
-
-def _windows(checkpoint: GgufCheckpoint, text: str | None) -> Tensor | None:
-    if not text:
-        logger.warning("Rounding stochastically, which adds noise. To calibrate, pass the training data as --data.")
-        return None
-    ids = torch.tensor(checkpoint.tokenizer().encode(text, add_special_tokens=False))
-    length = min(WINDOW, len(ids))
-    windows = ids[: len(ids) // length * length].view(-1, length)
-    if windows.numel() < (inputs := checkpoint.config.intermediate_size):
-        raise QtrainError(
-            f"a layer has {inputs} inputs, which {windows.numel()} tokens of calibration cannot all measure; "
-            "give more text, raise windows or max_length, or leave out data"
-        )
-    return windows
+    return new if new and (new.kind != tensor.original.kind or is_large_change(tensor)) else None
 
 
 def _fields(original: dict[str, Field], kind: str | None, template: str | dict[str, str] | None) -> dict[str, Field]:

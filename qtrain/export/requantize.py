@@ -14,6 +14,7 @@ from qtrain.export.merge import fill_merged, stays_tied
 from qtrain.formats.base import Weight
 from qtrain.layers.linear import QuantLinear, stored_weight
 from qtrain.quantize.blockwise import Shell
+from qtrain.quantize.hessians import require_enough_tokens
 from qtrain.quantize.imitation import Matrix, aim, imitate, moved
 from qtrain.quantize.recode import round_at_random
 
@@ -104,9 +105,4 @@ def _check(
         raise QtrainError(f"transformers does not name the blocks of a {model.config.model_type} model; leave out data")
     if windows.max() >= (known := len(model.get_input_embeddings().weight)):
         raise QtrainError(f"the tokenizer gives ids beyond the model's {known} embeddings; they do not match")
-    for name, layer in layers.items():
-        if windows.numel() < layer.in_features:
-            raise QtrainError(
-                f"{name} has {layer.in_features} inputs, which {windows.numel()} tokens of calibration cannot all "
-                "measure; give more text, raise windows or max_length, or leave out data"
-            )
+    require_enough_tokens(windows, {name: layer.in_features for name, layer in layers.items()})

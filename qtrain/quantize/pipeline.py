@@ -19,7 +19,7 @@ from qtrain.formats.base import decode_transposed
 from qtrain.quantize.blockwise import BlockCall, Shell
 from qtrain.quantize.draft import Draft
 from qtrain.quantize.gptq import Gptq
-from qtrain.quantize.hessians import hessian_at, input_groups
+from qtrain.quantize.hessians import hessian_at, input_groups, require_enough_tokens
 from qtrain.quantize.quip import Quip
 from qtrain.quantize.source import Source
 from qtrain.quantize.tuning import tune_signs
@@ -127,12 +127,7 @@ class Job:
             raise QtrainError(
                 f"{first} has {unfit[first]}; leave such layers out with --keep_dense {','.join(patterns)}"
             )
-        widest = max(layers, key=lambda name: layers[name][1])
-        if (tokens := self.calibration.numel()) < (inputs := layers[widest][1]):
-            raise QtrainError(
-                f"{widest} has {inputs} inputs, which {tokens} tokens of calibration cannot all measure; "
-                "give more text, or raise windows or max_length"
-            )
+        require_enough_tokens(self.calibration, {name: inputs for name, (_, inputs) in layers.items()})
         if self.tune_epochs and len(self.calibration) < 2:
             raise QtrainError("tune_epochs needs two windows or more, one to train on and one to judge by")
 

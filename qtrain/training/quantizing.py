@@ -60,8 +60,6 @@ def quantize(settings: QuantizeSettings) -> None:
     job = Job(source, method, calibration, held_out, device, settings.keep_dense, settings.tune_epochs, settings.seed)
     try:
         report = job.run(folder, partial(copy_tokenizer, tokenizer, source.folder))
-    except KeyboardInterrupt:
-        raise QtrainError("interrupted; the same command continues from the last whole block") from None
     except torch.OutOfMemoryError as error:
         raise QtrainError(
             "the GPU has no room for one block and its Hessians. Free it, or hide it with CUDA_VISIBLE_DEVICES= to "

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -15,6 +16,7 @@ from qtrain.errors import QtrainError
 from qtrain.layers.embedding import QuantEmbedding
 from support.compare import relative_error
 from support.gguf_files import gguf, llama_cpp_logits, needs, write_gguf
+from support.hub import hub_error
 from support.models import assert_same_gradients, loss_and_gradients, random_ids, tiny_model, with_adapters
 from support.shared import fixture_folder
 
@@ -151,10 +153,12 @@ def test_hub_ids(tmp_path, monkeypatch):
     (repository := tmp_path / "cache" / "owner" / "repo" / "Q5").mkdir(parents=True)
     dense = write_gguf(repository / "m.gguf", parts=2)
 
-    def cached_file(source, name, **_):
-        return path if (path := tmp_path / "cache" / source / name).is_file() else None
+    def download(source, name):
+        if not (path := tmp_path / "cache" / source / name).is_file():
+            raise hub_error(RemoteEntryNotFoundError)
+        return path
 
-    monkeypatch.setattr(folder, "cached_file", cached_file)
+    monkeypatch.setattr(folder, "hf_hub_download", download)
     monkeypatch.setattr(folder, "list_repo_files", lambda _: [f"Q5/{path.name}" for path in repository.iterdir()])
     model = qtrain.load("owner/repo", device="cpu")
     assert model.name_or_path == "owner/repo/Q5/m-00001-of-00002.gguf"

@@ -3,6 +3,7 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 import qtrain
@@ -201,3 +202,12 @@ def test_bad_arguments_are_refused(folder, tmp_path):
 def test_a_quantized_base_is_not_saved_as_a_folder_that_would_load_at_random(folder):
     with pytest.raises(QtrainError, match=r"qtrain\.merge"):
         qtrain.load(folder, "int4").save_pretrained(folder / "saved")
+
+
+def test_a_tensor_in_two_shards_must_be_the_same_in_both(tmp_path):
+    paths = [tmp_path / f"{index}.safetensors" for index in range(3)]
+    for path, value in zip(paths, (1.0, 1.0, 2.0), strict=True):
+        save_file({"norm.weight": torch.full((2,), value)}, path)
+    assert Tensors.open(paths[:2]).take("norm.weight").tolist() == [1, 1]
+    with pytest.raises(QtrainError, match=r"norm\.weight is stored twice .* in 2\.safetensors"):
+        Tensors.open(paths)

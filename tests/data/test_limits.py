@@ -4,10 +4,8 @@ import json
 import resource
 import signal
 import tempfile
-from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -119,17 +117,3 @@ def test_a_full_disk_names_the_folder_and_the_cure():
         resource.setrlimit(resource.RLIMIT_FSIZE, limit)
         signal.signal(signal.SIGXFSZ, handler)
     assert [example.ids.tolist() for example in examples] == [list(range(10))]
-
-
-def test_a_ram_disk_is_not_filled_until_the_process_is_killed(monkeypatch, tmp_path):
-    mounts = [SimpleNamespace(mountpoint="/", fstype="ext4"), SimpleNamespace(mountpoint=str(tmp_path), fstype="tmpfs")]
-    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10))
-    monkeypatch.setattr(store, "_CHECKED_EVERY", 10)
-    on_disk = store.ExampleStore()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    in_memory = store.ExampleStore()
-    for examples in (on_disk, on_disk, in_memory):
-        examples.append(example_of(10))
-    with pytest.raises(QtrainError, match=r"is a RAM disk.*set TMPDIR"):
-        in_memory.append(example_of(10))

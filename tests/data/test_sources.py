@@ -1,5 +1,7 @@
 import csv
+import gzip
 import json
+import zipfile
 
 import pyarrow
 import pyarrow.parquet
@@ -120,7 +122,7 @@ def test_plain_text_is_one_document(tmp_path):
     assert ["".join(row.fields.pieces) for row in read_rows(str(tmp_path / "book.txt"))] == ["One\n\nTwo"]
 
 
-@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("suffix", ["jsonl.gz", "zip", "csv", "jsonl", "parquet"])
 def test_a_data_set_with_splits_keeps_text_too(suffix, tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
@@ -131,11 +133,19 @@ def test_a_data_set_with_splits_keeps_text_too(suffix, tmp_path, monkeypatch):
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), path)
         elif suffix == "csv":
             write_table(path)
+        elif suffix == "zip":
+            with zipfile.ZipFile(path, "w") as archive:
+                archive.writestr("rows/all.jsonl", LINES)
+                archive.writestr("rows/none.jsonl", "")
+                archive.writestr("notes.txt", "Not a row.")
         else:
-            path.write_text(LINES, "utf-8")
+            path.write_bytes((gzip.compress if suffix.endswith("gz") else bytes)(LINES.encode()))
     assert pairs(folder, split="test") == PAIRS
     with pytest.raises(QtrainError, match="validation"):
         pairs(folder, split="validation")
+    if suffix == "jsonl.gz":
+        path.write_bytes(gzip.compress(LINES.splitlines()[0].encode()))
+        assert pairs(folder, split="test") == PAIRS[:1]
 
 
 @pytest.mark.parametrize(

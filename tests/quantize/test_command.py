@@ -149,7 +149,7 @@ def test_an_interrupted_run_continues_to_the_same_files(settings, interrupted_at
 
     unbroken, expected = quantize("unbroken", **settings)
     monkeypatch.setattr(draft, "save_file", fail_once)
-    with pytest.raises(SystemExit, match="the same command continues"):
+    with pytest.raises(SystemExit, match="130"):
         quantize(**settings)
     assert not (tmp_path / "out").exists()
     if interrupted_at:

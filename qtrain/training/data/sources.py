@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from qtrain.training.data.rows import Row
 from qtrain.training.data.tables import read_table
 from qtrain.training.data.text_files import TextFile, read_document
 
-_TEXT_READERS: dict[str, Callable[[TextFile, Columns], Iterator[Row]]] = {
+_TextReader = Callable[[TextFile, Columns], Iterator[Row]]
+_TEXT_READERS: dict[str, _TextReader] = {
     ".jsonl": read_json_lines,
     ".ndjson": read_json_lines,
     ".json": read_json,
@@ -78,17 +80,38 @@ def _read_dataset(name: str, encoding: str, subset: str | None, split: str, colu
             files = {str(key): list(map(str, value)) for key, value in builder.config.data_files.items()}
             if split not in files:
                 raise ValueError(f"it has no split {split!r}, only {', '.join(files)}")
-            if all(Path(file).suffix.lower() in _TEXT_READERS for file in files[split]):
-                paths = datasets.DownloadManager().download(files[split])
-                return itertools.chain.from_iterable(
-                    _TEXT_READERS[Path(file).suffix.lower()](TextFile(Path(path), encoding, file), columns)
-                    for file, path in zip(files[split], paths, strict=True)
-                )
+            paths = datasets.DownloadManager().download(files[split])
+            return itertools.chain.from_iterable(
+                _read_packed(*file, encoding, columns) for file in zip(files[split], paths, strict=True)
+            )
         dataset = datasets.load_dataset(name, subset, split=split)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         reason = " ".join(str(error).split())
         raise QtrainError(f"{name}: not a file, and loading it as a data set failed: {reason}") from error
     return _from_arrow(name, dataset)
+
+
+def _read_packed(name: str, path: str, encoding: str, columns: Columns) -> Iterator[Row]:
+    from datasets import DownloadConfig, DownloadManager
+
+    with tempfile.TemporaryDirectory() as scratch:  # its own cache goes by the path, and would miss an edit
+        unpacked = DownloadManager(download_config=DownloadConfig(cache_dir=scratch)).extract(path)
+        for reader, member, label in _text_files(name, Path(unpacked)):
+            yield from reader(TextFile(member, encoding, label), columns)
+
+
+def _text_files(name: str, unpacked: Path) -> list[tuple[_TextReader, Path, str]]:
+    """An archive has become a folder, and a compressed file is known by its name's inner suffix."""
+    if unpacked.is_dir():
+        members = [(_TEXT_READERS.get(path.suffix.lower()), path) for path in sorted(unpacked.rglob("[!.]*"))]
+        tables = [(reader, path) for reader, path in members if reader and reader is not read_document]  # no README
+        found = [(reader, path, f"{name}/{path.relative_to(unpacked)}") for reader, path in tables]
+    else:
+        found = [(_TEXT_READERS[end], unpacked, name) for end in Path(name.lower()).suffixes if end in _TEXT_READERS]
+        found = found[-1:]
+    if not found:
+        raise QtrainError(f"{name}: only {', '.join(_TEXT_READERS)} files are read, and archives of them")
+    return found
 
 
 def _from_arrow(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:

@@ -1,0 +1,89 @@
+"""Gives a GGUF tensor new codes under its old scales.
+
+Rounding to the type that a tensor had gives nearly its old scales and then its old codes, which erases a small update.
+So such a tensor has only its codes chosen again, which needs no encoder.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from qtrain.checkpoints.gguf import GgufCheckpoint
+from qtrain.checkpoints.gguf_file import GgufTensor
+from qtrain.checkpoints.load import default_device
+from qtrain.errors import located
+from qtrain.export.gguf_calibration import damped_hessians
+from qtrain.export.gguf_grid import GgufGrid
+from qtrain.export.gguf_tools import WINDOW
+from qtrain.export.gguf_writing import encoded
+from qtrain.quantize.hessians import require_enough_tokens
+from qtrain.quantize.recode import round_at_random, round_for_inputs
+
+logger = logging.getLogger(__name__)
+
+_LARGE_CHANGE = 0.6  # in steps of the grid: twice the error of rounding, which then cannot erase it
+_LEAST_SHARE, _OVERSHOOT = 0.25, 0.75  # on SmolLM2, a power of 0.5 gives 0.9 of the update and a power of 1 gives 1.1
+
+
+class MergedTensor(NamedTuple):
+    module: str
+    original: GgufTensor
+    values: Callable[[], Tensor]  # in float32, with the rows in the file's order
+    is_untouched: bool  # quantized and with no adapter, so that the original's bytes are exact
+
+    def encoded(self, kind: str) -> GgufTensor:
+        return encoded(kind, self.original.shape, self.values)
+
+
+def is_large_change(tensor: MergedTensor) -> bool:
+    grid, targets = _aim(tensor)
+    return bool((targets - grid.values(grid.codes)).norm() > _LARGE_CHANGE * grid.spacing(grid.codes).norm())
+
+
+def _aim(tensor: MergedTensor) -> tuple[GgufGrid, Tensor]:
+    device = default_device()
+    return GgufGrid(tensor.original.kind, tensor.original.rows().to(device)), tensor.values().to(device)[..., None]
+
+
+def recode_tensors(
+    base: PreTrainedModel, tensors: dict[str, MergedTensor], windows: Tensor | None, seed: int
+) -> dict[str, GgufTensor]:
+    names, device = {tensor.module: name for name, tensor in tensors.items()}, default_device()
+    random, recoded = torch.Generator(device).manual_seed(seed), {}
+
+    def recode(name: str, hessian: Tensor | None) -> None:
+        grid, targets = _aim(tensors[name])
+        codes = round_at_random(grid, targets, random) if hessian is None else _round_in_full(grid, targets, hessian)
+        recoded[name] = tensors[name].original._replace(read=grid.rows(codes).cpu().numpy().ravel)
+
+    if windows is not None:
+        for module, hessian in damped_hessians(base, names, windows, device):
+            with located(names[module]):
+                recode(names[module], hessian)
+    for name in [name for name in tensors if name not in recoded]:  # with text, only the embedding and the head
+        recode(name, None)
+    return recoded
+
+
+def _round_in_full(grid: GgufGrid, targets: Tensor, hessian: Tensor) -> Tensor:
+    """The codes of least error leave out much of a small update, which costs more than noise. So aim past it."""
+    present = grid.values(grid.codes)
+    change, made = targets - present, grid.values(round_for_inputs(grid, targets, hessian)) - present
+    pull = change.flatten(1) @ hessian
+    share = ((pull * made.flatten(1)).sum() / (pull * change.flatten(1)).sum()).nan_to_num(1).clamp(_LEAST_SHARE, 1)
+    return round_for_inputs(grid, present + change / share**_OVERSHOOT, hessian)
+
+
+def calibration_windows(checkpoint: GgufCheckpoint, text: str | None) -> Tensor | None:
+    if not text:
+        logger.warning("Rounding stochastically, which adds noise. To calibrate, pass the training data as --data.")
+        return None
+    ids = torch.tensor(checkpoint.tokenizer().encode(text, add_special_tokens=False))
+    length = min(WINDOW, len(ids))
+    windows = ids[: len(ids) // length * length].view(-1, length)
+    require_enough_tokens(windows, {"ffn_down": checkpoint.config.intermediate_size})
+    return windows
