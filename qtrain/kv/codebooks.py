@@ -1,6 +1,5 @@
 """A model's codebooks, and their file. docs/kv-cache.md describes it."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -9,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from qtrain.checkpoints.messages import brief_errors
+from qtrain.durable import staged_file
 from qtrain.errors import QtrainError, located
 from qtrain.kv.geometry import Geometry
 from qtrain.kv.quantizer import by_head
@@ -24,19 +24,11 @@ class Codebooks(NamedTuple):
     geometry: Geometry
 
     def save(self, path: Path) -> None:
-        """The file takes its name only when it is whole."""
         sizes = self.geometry._asdict() | {"entries": self.keys.shape[2], "group_size": self.keys.shape[3]}
         fields = {"kind": _KIND, "format_version": FORMAT_VERSION, "rope": _ROPE} | sizes
         metadata = {name: str(value) for name, value in fields.items()}
-        staging = _staging(path)
-        try:
-            with staging.open("wb") as file:
-                file.write(safetensors.torch.save({"keys": self.keys, "values": self.values}, metadata))
-                file.flush()
-                os.fsync(file)
-            staging.replace(path)
-        finally:
-            staging.unlink(missing_ok=True)
+        with staged_file(path) as staging:
+            staging.write_bytes(safetensors.torch.save({"keys": self.keys, "values": self.values}, metadata))
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -65,17 +57,6 @@ class Codebooks(NamedTuple):
                 f"these codebooks were made for {self.geometry}, but this model has {needed}; "
                 "make its own with qtrain calibrate-kv"
             )
-
-
-def require_writable(path: Path) -> None:
-    """To be asked before the work whose result `save` is to write."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _staging(path).touch()
-    _staging(path).unlink()
-
-
-def _staging(path: Path) -> Path:
-    return path.with_name(path.name + ".partial")
 
 
 def _geometry_in(metadata: dict[str, str]) -> Geometry:

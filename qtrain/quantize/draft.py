@@ -1,7 +1,6 @@
 """A checkpoint that is being written. It gains a shard for each block, and takes its name only when it is whole."""
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.tensors import Tensors
+from qtrain.durable import PARTIAL, staged_file
 from qtrain.errors import QtrainError
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ class Draft:
         self.folder = self._destination.with_name(f"{self._destination.name}.unfinished")
         self._job = json.loads(json.dumps({"format_version": FORMAT_VERSION} | job))
         if not self.has_shard(0):
-            if any(path.name != _JOB_FILE for path in self.folder.glob("[!.]*")):
+            if any(path.name != _JOB_FILE and path.suffix != PARTIAL for path in self.folder.glob("[!.]*")):
                 raise QtrainError(f"{self.folder} is in the way of this run's unfinished work; move or delete it")
             return
         earlier = Folder(self.folder).read_json(_JOB_FILE) or {}
@@ -54,12 +54,14 @@ class Draft:
         # Copied, since safetensors refuses tensors that share memory.
         own = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
         try:
-            self._write(self._shard(index).name, lambda path: save_file(own, path, {"format": "pt"}))
+            with staged_file(self._shard(index)) as staging:
+                save_file(own, staging, {"format": "pt"})
         except SafetensorError as error:
             raise QtrainError(f"cannot write {self._shard(index)}: {error}") from error
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
-        self._write(name, lambda path: path.write_text(json.dumps(content, indent=2) + "\n", "utf-8"))
+        with staged_file(self.folder / name) as staging:
+            staging.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
 
     def finish(self) -> None:
         """Index the shards, which must all be there, and give the folder its name."""
@@ -72,10 +74,3 @@ class Draft:
 
     def _shard(self, index: int) -> Path:
         return self.folder / f"model-{index + 1:05}-of-{self._shards:05}.safetensors"
-
-    def _write(self, name: str, write: Callable[[Path], object]) -> None:
-        """A file under its own name is whole and on disk."""
-        write(staging := self.folder / f".{name}")
-        with staging.open("rb+") as file:
-            os.fsync(file)
-        staging.replace(self.folder / name)

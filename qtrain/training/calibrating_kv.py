@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from qtrain.durable import require_writable_file
 from qtrain.errors import QtrainError, located
 from qtrain.fused.optimize import is_optimized
 from qtrain.kv import calibration
-from qtrain.kv.codebooks import require_writable
 from qtrain.training import inputs
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import end_to_end
@@ -65,7 +65,7 @@ def _windows(examples: Sequence[Example], settings: CalibrateKvSettings) -> Sequ
 
 
 def _write_codebooks(path: Path, windows: Sequence[Tensor], settings: CalibrateKvSettings) -> None:
-    require_writable(path)
+    require_writable_file(path)
     model, ids = inputs.load_for_inference(settings, settings.backend), torch.cat(list(windows))
     inputs.require_known_ids(model, ids)
     if len(ids) < settings.tokens:

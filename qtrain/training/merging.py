@@ -19,6 +19,7 @@ from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.checkpoints.load import DTYPES, default_device
 from qtrain.checkpoints.rounding import parse_rounding
 from qtrain.checkpoints.skeleton import language_model_of
+from qtrain.durable import staged
 from qtrain.errors import QtrainError
 from qtrain.export.gguf_lora import write_gguf_lora
 from qtrain.export.gguf_model import write_gguf_model
@@ -30,7 +31,6 @@ from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import end_to_end
 from qtrain.training.data.store import lengths_of
-from qtrain.training.durable import staged
 from qtrain.training.inference import stop_tokens, summed_loss
 from qtrain.training.quantizing import copy_tokenizer
 from qtrain.training.settings import MergeSettings

@@ -6,8 +6,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+from qtrain.durable import keep_a_copy, write_file
 from qtrain.errors import writing
-from qtrain.training.durable import keep_a_copy, write_file
 from qtrain.training.settings_file import FORMAT_VERSION, check_version
 
 logger = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from qtrain.distributed.agreement import failing_together, from_every_rank
+from qtrain.durable import locked
 from qtrain.errors import QtrainError
 from qtrain.training import run_folder
-from qtrain.training.durable import locked
 from qtrain.training.metrics import append_metrics, read_metrics, rewind_metrics
 from qtrain.training.publishing import adopt_published, publish, publish_adapter
 from qtrain.training.settings import TrainSettings

@@ -4,7 +4,8 @@ import json
 import logging
 from pathlib import Path
 
-from qtrain.training.durable import digest, files_in, keep_a_copy, write_file
+from qtrain.durable import keep_a_copy, write_file
+from qtrain.training.hashes import digest, files_in
 from qtrain.training.run_folder import ADAPTER_CONFIG_FILE, CARD_FILE, CODEBOOK_FILE, STATE_FILE, last_checkpoint
 from qtrain.training.settings_file import FORMAT_VERSION, SETTINGS_FILE, check_version
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from qtrain.durable import LOCK_FILE, PARTIAL, remove_folder, staged, sync
 from qtrain.errors import QtrainError, writing
-from qtrain.training.durable import LOCK_FILE, PARTIAL, remove_folder, staged, sync
 from qtrain.training.metrics import METRICS_FILE
 from qtrain.training.settings_file import SETTINGS_FILE, read_settings_file
 

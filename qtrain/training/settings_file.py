@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from qtrain.durable import write_file
 from qtrain.errors import QtrainError, one_line
-from qtrain.training.durable import write_file
 from qtrain.training.settings import TrainSettings
 
 FORMAT_VERSION = 1

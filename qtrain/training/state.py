@@ -16,7 +16,7 @@ from qtrain.distributed.replicas import Replicas
 from qtrain.errors import QtrainError, allocating
 from qtrain.fused.optimize import is_optimized
 from qtrain.fused.policy import compute_state, restore_compute_state
-from qtrain.training.durable import digest, files_in
+from qtrain.training.hashes import digest, files_in
 from qtrain.training.run_folder import STATE_FILE
 from qtrain.training.settings_file import FORMAT_VERSION, SETTINGS_FILE, check_version
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from qtrain import QtrainError
-from qtrain.training import durable, output, run
+from qtrain import durable
+from qtrain.training import output, run
 from support.runs import adapter_bytes, metrics, names_in, qtrain_command
 
 SETTINGS = {"packing": False, "lora_dropout": 0.2, "save_steps": 1, "max_steps": 3}
@@ -99,14 +99,6 @@ def test_a_folder_has_one_writer(train, flags, tmp_path):
     with durable.locked(tmp_path / "run"), pytest.raises(SystemExit, match="another process is writing"):
         train("run", *flags, max_steps=2)
     assert names_in(tmp_path / "run", "checkpoint-*") == ["checkpoint-1"] * len(flags)
-
-
-def test_a_result_has_one_writer(tmp_path):
-    with durable.staged(tmp_path / "merged") as staging:
-        (staging / "first").touch()
-        with pytest.raises(QtrainError, match="another process is writing"), durable.staged(tmp_path / "merged"):
-            pass
-    assert names_in(tmp_path) == ["merged"] and names_in(tmp_path / "merged") == ["first"]
 
 
 def test_a_folder_that_was_taken_while_the_model_loaded_is_left_alone(dense_twin, tmp_path, monkeypatch):

@@ -1,11 +1,10 @@
 """Files and folders that take their names only when they are whole and on disk, and that have one writer."""
 
-import hashlib
 import itertools
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -19,7 +18,8 @@ LOCK_FILE = ".lock"
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Make the folder if need be. The system frees the lock of a process that dies."""
-    lock, new = filelock.FileLock(folder / LOCK_FILE), [path for path in (folder, *folder.parents) if not path.exists()]
+    lock = filelock.FileLock(folder / LOCK_FILE)
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for path in new:
@@ -44,28 +44,45 @@ def staged(folder: Path) -> Iterator[Path]:
             shutil.rmtree(staging := workspace / target.name, ignore_errors=True)
             staging.mkdir()
             yield staging
-            for path in (*staging.rglob("*"), staging):
+            usual_mode = staging.stat().st_mode & 0o666  # a new folder's mode shows the umask
+            for path in staging.rglob("*"):
+                if path.is_file():
+                    _set_mode(path, usual_mode)
                 sync(path)
-            staging.replace(target)
-            sync(target.parent)
+            _rename(staging, target)
         finally:
             shutil.rmtree(workspace, ignore_errors=True)
 
 
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Yield an empty file to write, which then becomes `path`."""
+    staging = _partial(path)
+    try:
+        staging.unlink(missing_ok=True)
+        staging.touch()
+        usual_mode = staging.stat().st_mode & 0o666
+        yield staging
+        _set_mode(staging, usual_mode)
+        _rename(staging, path)
+    finally:
+        staging.unlink(missing_ok=True)
+
+
 def write_file(path: Path, content: bytes | Path) -> None:
     """`content` may be a file to copy."""
-    staging = _partial(path)
-    with writing(path):
-        try:
-            if isinstance(content, Path):
-                shutil.copyfile(content, staging)
-            else:
-                staging.write_bytes(content)
-            sync(staging)
-            staging.replace(path)
-            sync(path.parent)
-        finally:
-            staging.unlink(missing_ok=True)
+    with writing(path), staged_file(path) as staging:
+        if isinstance(content, Path):
+            shutil.copyfile(content, staging)
+        else:
+            staging.write_bytes(content)
+
+
+def require_writable_file(path: Path) -> None:
+    """To be asked before the work whose result it is to hold."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _partial(path).touch()
+    _partial(path).unlink()
 
 
 def remove_folder(folder: Path) -> None:
@@ -80,17 +97,6 @@ def keep_a_copy(path: Path, label: str) -> Path:
     return copy
 
 
-def digest(content: bytes | Path) -> str:
-    if isinstance(content, bytes):
-        return hashlib.sha256(content).hexdigest()
-    with content.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def files_in(folder: Path) -> dict[str, Path]:
-    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-
-
 def sync(path: Path) -> None:
     """A new name is on disk only once its folder has been synced."""
     if path.is_dir() and os.name != "posix":
@@ -100,6 +106,18 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _rename(staging: Path, target: Path) -> None:
+    sync(staging)
+    staging.replace(target)
+    sync(target.parent)
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    """safetensors makes files that only their owner can read, whatever the umask."""
+    with suppress(OSError):  # FAT and mounted buckets have no modes to set
+        path.chmod(mode)
 
 
 def _partial(path: Path) -> Path:
