@@ -33,13 +33,13 @@ _HOW_TO_CONTINUE = {
 # Each command's settings, and where its function is. That is imported late, so that help and typos come at once.
 _COMMANDS: dict[str, tuple[type, str, str]] = {
     "train": (TrainSettings, "qtrain.training.loop", "train"),
-    "data": (ShowDataSettings, "qtrain.training.commands", "show_data"),
-    "eval": (EvalSettings, "qtrain.training.commands", "evaluate"),
-    "generate": (GenerateSettings, "qtrain.training.commands", "generate"),
-    "merge": (MergeSettings, "qtrain.training.merging", "merge_adapter"),
-    "quantize": (QuantizeSettings, "qtrain.training.quantizing", "quantize"),
-    "calibrate-kv": (CalibrateKvSettings, "qtrain.training.calibrating_kv", "calibrate_kv"),
-    "inspect": (InspectSettings, "qtrain.training.inspecting", "inspect"),
+    "data": (ShowDataSettings, "qtrain.training.commands.showing_data", "show_data"),
+    "eval": (EvalSettings, "qtrain.training.commands.evaluating", "evaluate"),
+    "generate": (GenerateSettings, "qtrain.training.commands.generating", "generate"),
+    "merge": (MergeSettings, "qtrain.training.commands.merging", "merge_adapter"),
+    "quantize": (QuantizeSettings, "qtrain.training.commands.quantizing", "quantize"),
+    "calibrate-kv": (CalibrateKvSettings, "qtrain.training.commands.calibrating_kv", "calibrate_kv"),
+    "inspect": (InspectSettings, "qtrain.training.commands.inspecting", "inspect"),
 }
 
 

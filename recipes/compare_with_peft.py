@@ -14,10 +14,11 @@ from pathlib import Path
 import torch
 
 import qtrain
-from qtrain.training import inputs, run_folder
+from qtrain.training import inputs
 from qtrain.training.adapters import add_adapters
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder
+from qtrain.training.output import run_folder
 from qtrain.training.settings import TrainSettings
 from qtrain.training.tokenizer import load_tokenizer
 

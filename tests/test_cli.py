@@ -58,7 +58,7 @@ def test_a_misspelt_flag_is_corrected():
 
 
 def inspect_by(monkeypatch, work):
-    monkeypatch.setattr("qtrain.training.inspecting.inspect", lambda settings: work())
+    monkeypatch.setattr("qtrain.training.commands.inspecting.inspect", lambda settings: work())
     main(["inspect", "--model", "any"])
 
 

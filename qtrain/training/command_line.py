@@ -12,8 +12,8 @@ from typing import Any
 import jsonargparse
 
 from qtrain.errors import QtrainError, located, one_line
-from qtrain.training import run_folder
-from qtrain.training.settings_file import read_settings_file
+from qtrain.training.output import run_folder
+from qtrain.training.output.settings_file import read_settings_file
 
 _TYPE_NAMES = {
     int: "a whole number, such as 1000",

@@ -17,16 +17,18 @@ from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.errors import QtrainError, located
 from qtrain.fused.phases import set_phase
 from qtrain.fused.placement import keeps_any_on_host
-from qtrain.training.adapters import load_adapter, read_adapter_config
+from qtrain.kv import CodebookCache
+from qtrain.training.adapter_files import load_adapter, read_adapter_config
 from qtrain.training.data.columns import Columns
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import read_examples
 from qtrain.training.data.sources import read_rows
 from qtrain.training.inference import position_limit
-from qtrain.training.run_folder import SETTINGS_FILE, read_settings_file
+from qtrain.training.output.settings_file import SETTINGS_FILE, read_settings_file
 from qtrain.training.settings import (
     STARTER_MODEL,
     AdapterSettings,
+    CacheSettings,
     CalibrateKvSettings,
     DataSettings,
     ModelSettings,
@@ -81,6 +83,12 @@ def load_adapted(
 def load_for_inference(settings: AdapterSettings, backend: str, prefill: str | None = None) -> nn.Module:
     model = load_adapted(settings, on_host=keeps_any_on_host(backend=backend, prefill=prefill))
     return set_phase(model, "generate", backend=backend, prefill=prefill, device=default_device())
+
+
+def load_cache(settings: CacheSettings, model: nn.Module, **options: Any) -> CodebookCache | None:
+    if settings.kv_codebook is None:
+        return None
+    return CodebookCache.load(settings.kv_codebook, model, window=settings.kv_window, **options)
 
 
 def load_examples(settings: DataSettings, encoder: Encoder) -> Sequence[Example]:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from qtrain.distributed.agreement import from_every_rank
 from qtrain.errors import located
-from qtrain.training.calibrating_kv import calibrate_run
+from qtrain.training.commands.calibrating_kv import calibrate_run
 from qtrain.training.run import Run
 from qtrain.training.settings import TrainSettings
 from qtrain.training.stopping import StopRequest

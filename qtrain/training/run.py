@@ -19,18 +19,21 @@ from qtrain.errors import QtrainError, allocating
 from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.fused.placement import keeps_any_on_host
 from qtrain.fused.policy import policy_of
-from qtrain.training import calibrating_kv, inputs, launch, run_folder
-from qtrain.training.adapters import add_adapters, restore_adapter, save_adapter, untrained_tokens
+from qtrain.training import inputs, launch
+from qtrain.training.adapter_files import restore_adapter, save_adapter
+from qtrain.training.adapters import add_adapters, untrained_tokens
+from qtrain.training.commands import calibrating_kv
 from qtrain.training.data.batches import Batching, Step
 from qtrain.training.data.encoding import Encoder
 from qtrain.training.data.examples import fingerprint
 from qtrain.training.inference import answer, summed_loss
-from qtrain.training.model_card import model_card
-from qtrain.training.output import Output
+from qtrain.training.output import run_folder
+from qtrain.training.output.model_card import model_card
+from qtrain.training.output.settings_file import check_same_run, write_settings
+from qtrain.training.output.state import capture_state, read_state, require_finite, restore_state, write_state
+from qtrain.training.output.writer import Output
 from qtrain.training.planning import prepare
 from qtrain.training.settings import TrainSettings
-from qtrain.training.settings_file import check_same_run, write_settings
-from qtrain.training.state import capture_state, read_state, require_finite, restore_state, write_state
 from qtrain.training.step import Update, train_step
 from qtrain.training.tokenizer import load_tokenizer
 from qtrain_kernels.runtime import uses_triton

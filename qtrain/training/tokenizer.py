@@ -1,6 +1,7 @@
-"""Finds and loads the tokenizer that the settings name."""
+"""Finds, loads and copies the tokenizer that the settings name."""
 
 import logging
+import shutil
 from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
@@ -16,6 +17,14 @@ from qtrain.training.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+
 
 def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     """A run saves its tokenizer, with the chat template that it was trained on."""
@@ -28,6 +37,16 @@ def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
         if not tokenizer.chat_template:
             raise QtrainError(f"chat_template is {template}, which holds no template")
     return tokenizer
+
+
+def copy_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Folder, destination: Path) -> None:
+    """As the source has it: `save_pretrained` would name classes that earlier releases of transformers lack."""
+    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+    templates = [f"additional_chat_templates/{name}.jinja" for name in named]
+    for name in {*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values(), *templates}:
+        if path := source.find(name):
+            (destination / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, destination / name)
 
 
 def _has_tokenizer(source: str) -> bool:

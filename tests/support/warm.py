@@ -11,7 +11,7 @@ from qtrain.checkpoints.skeleton import build_skeleton, tensor_renamer
 from support.models import tiny_model
 
 import_module("support.watched")
-import_module("qtrain.training.loss_plot")
+import_module("qtrain.training.output.loss_plot")
 tensor_renamer(build_skeleton(tiny_model().config, torch.float32))  # compiles a thousand patterns
 if find_spec("deepspeed"):
     import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # which imports torch's compiler

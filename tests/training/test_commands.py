@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from qtrain.training.adapters import save_adapter
+from qtrain.training.adapter_files import save_adapter
 from support.gptq import edited_json
 from support.models import tiny_model, twins, with_adapters
 from support.processes import ROOT, run_python

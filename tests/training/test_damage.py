@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qtrain
-from qtrain.training.adapters import load_adapter
+from qtrain.training.adapter_files import load_adapter
 from support.runs import metrics, qtrain_command
 
 

@@ -10,7 +10,8 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from qtrain import durable
-from qtrain.training import output, run
+from qtrain.training import run
+from qtrain.training.output import writer
 from support.runs import adapter_bytes, metrics, names_in, qtrain_command
 
 SETTINGS = {"packing": False, "lora_dropout": 0.2, "save_steps": 1, "max_steps": 3}
@@ -32,18 +33,18 @@ def limit_files(monkeypatch, owner, name, size, spared=0):
 
 
 def test_a_full_disk_under_any_writer_is_one_line_and_the_run_resumes(train, tmp_path, monkeypatch, tolerance):
-    for *writer, file, checkpoints in [
-        (output, "write_settings", 100, "settings.yaml", []),
+    for *limit, file, checkpoints in [
+        (writer, "write_settings", 100, "settings.yaml", []),
         (run, "save_adapter", 20_000, 1, "checkpoint-2", [1]),  # safetensors
         (PreTrainedTokenizerBase, "save_pretrained", 2000, "checkpoint-2", [1]),
         (torch, "save", 20_000, "checkpoint-2", [1]),
-        (output, "append_metrics", 250, "metrics.jsonl", [1]),
+        (writer, "append_metrics", 250, "metrics.jsonl", [1]),
         (shutil, "copyfile", 20_000, "adapter_model.safetensors", [2, 3]),
-        (output, "publish", 5000, "loss.png", [2, 3]),
+        (writer, "publish", 5000, "loss.png", [2, 3]),
     ]:
         message = rf"^qtrain train: error: cannot write \S*/run/{file}: File too large. Make room on its disk$"
         with monkeypatch.context() as patch, pytest.raises(SystemExit, match=message):
-            limit_files(patch, *writer)
+            limit_files(patch, *limit)
             train("run", "--resume", **SETTINGS)
         assert names_in(tmp_path / "run", "checkpoint-*") == [f"checkpoint-{step}" for step in checkpoints]
         assert not names_in(tmp_path / "run", "*.partial")

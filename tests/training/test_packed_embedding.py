@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import qtrain
-from qtrain.training.adapters import load_adapter
+from qtrain.training.adapter_files import load_adapter
 from support.gguf_files import write_gguf
 
 

@@ -10,7 +10,8 @@ import torch
 from qtrain.distributed.replicas import Replicas
 from qtrain.distributed.zero import Zero
 from qtrain.errors import QtrainError
-from qtrain.training import output, run, step
+from qtrain.training import run, step
+from qtrain.training.output import writer
 from support.ranks import run_alone
 from support.replay import replay_on_the_cpu
 from support.runs import adapter_bytes, metrics, names_in, qtrain_command, sums, write_rows
@@ -109,7 +110,7 @@ def refuse_the_second_line_of_metrics():
     def refuse():
         raise QtrainError("cannot write metrics.jsonl")
 
-    before_call(2, output, "append_metrics", refuse)
+    before_call(2, writer, "append_metrics", refuse)
 
 
 def test_all_ranks_learn_that_the_first_cannot_log(settings):

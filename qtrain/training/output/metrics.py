@@ -8,7 +8,7 @@ from typing import Any
 
 from qtrain.durable import keep_a_copy, write_file
 from qtrain.errors import writing
-from qtrain.training.settings_file import FORMAT_VERSION, check_version
+from qtrain.training.output.version import FORMAT_VERSION, check_version
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,10 @@ from qtrain.distributed.replicas import Replicas
 from qtrain.errors import QtrainError, allocating
 from qtrain.fused.optimize import is_optimized
 from qtrain.fused.policy import compute_state, restore_compute_state
-from qtrain.training.hashes import digest, files_in
-from qtrain.training.run_folder import STATE_FILE
-from qtrain.training.settings_file import FORMAT_VERSION, SETTINGS_FILE, check_version
+from qtrain.training.output.hashes import digest, files_in
+from qtrain.training.output.run_folder import STATE_FILE
+from qtrain.training.output.settings_file import SETTINGS_FILE
+from qtrain.training.output.version import FORMAT_VERSION, check_version
 
 _KEYS = {"step", "data", "optimizer", "scaler", "generators", "compute"}
 _MOMENTS = ("exp_avg", "exp_avg_sq")

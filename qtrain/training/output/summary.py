@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from qtrain.training.metrics import Line
-from qtrain.training.run_folder import CARD_FILE
+from qtrain.training.output.metrics import Line
+from qtrain.training.output.run_folder import CARD_FILE
 
 PLOT_FILE = "loss.png"
 

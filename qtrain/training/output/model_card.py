@@ -10,9 +10,9 @@ from huggingface_hub import ModelCardData
 from torch import nn
 
 from qtrain.layers.packed import Packed
+from qtrain.training.output.settings_file import SETTINGS_FILE
+from qtrain.training.output.summary import PLOT_FILE, Summary
 from qtrain.training.settings import TrainSettings
-from qtrain.training.settings_file import SETTINGS_FILE
-from qtrain.training.summary import PLOT_FILE, Summary
 
 _SHOWN = ["lora_rank", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "rslora", "dora"]
 _SHOWN += ["learning_rate", "schedule", "warmup_steps", "weight_decay", "batch_size", "grad_accum", "max_length"]

@@ -2,16 +2,13 @@
 
 import json
 import logging
-import shutil
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.checkpoints.load import default_device, resolve_dtype
 from qtrain.errors import QtrainError, located
@@ -19,23 +16,17 @@ from qtrain.quantize.gptq import Gptq
 from qtrain.quantize.pipeline import Job
 from qtrain.quantize.quip import Quip
 from qtrain.quantize.source import Source
-from qtrain.training import inputs, run_folder
+from qtrain.training import inputs
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import end_to_end
 from qtrain.training.data.store import lengths_of
+from qtrain.training.output import run_folder
 from qtrain.training.settings import QuantizeSettings
-from qtrain.training.tokenizer import load_tokenizer
+from qtrain.training.tokenizer import copy_tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE = 8  # of a short text, one window in so many is held out
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
 
 
 def quantize(settings: QuantizeSettings) -> None:
@@ -69,16 +60,6 @@ def quantize(settings: QuantizeSettings) -> None:
     if settings.method == "gptq" and not settings.symmetric:
         logger.info("Its checkpoint_format is gptq_v2. For a server that ignores that setting, use --symmetric.")
     print(json.dumps(report._asdict()))
-
-
-def copy_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Folder, destination: Path) -> None:
-    """As the source has it: `save_pretrained` would name classes that earlier releases of transformers lack."""
-    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
-    templates = [f"additional_chat_templates/{name}.jinja" for name in named]
-    for name in {*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values(), *templates}:
-        if path := source.find(name):
-            (destination / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, destination / name)
 
 
 def _choose_windows(settings: QuantizeSettings, encoder: Encoder) -> tuple[Tensor, Tensor]:

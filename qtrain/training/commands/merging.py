@@ -26,15 +26,15 @@ from qtrain.export.gguf_model import write_gguf_model
 from qtrain.export.merge import merge
 from qtrain.export.source_format import write_source_format
 from qtrain.fused.optimize import is_optimized, optimize
-from qtrain.training import inputs, run_folder
+from qtrain.training import inputs
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import end_to_end
 from qtrain.training.data.store import lengths_of
 from qtrain.training.inference import stop_tokens, summed_loss
-from qtrain.training.quantizing import copy_tokenizer
+from qtrain.training.output import run_folder
 from qtrain.training.settings import MergeSettings
-from qtrain.training.tokenizer import load_tokenizer
+from qtrain.training.tokenizer import copy_tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from qtrain.kv import calibration
 from qtrain.training import inputs
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import end_to_end
-from qtrain.training.run_folder import CODEBOOK_FILE
+from qtrain.training.output.run_folder import CODEBOOK_FILE
 from qtrain.training.settings import CalibrateKvSettings, TrainSettings
 from qtrain.training.tokenizer import load_tokenizer
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from qtrain.durable import LOCK_FILE, PARTIAL, remove_folder, staged, sync
 from qtrain.errors import QtrainError, writing
-from qtrain.training.metrics import METRICS_FILE
-from qtrain.training.settings_file import SETTINGS_FILE, read_settings_file
+from qtrain.training.output.metrics import METRICS_FILE
+from qtrain.training.output.settings_file import SETTINGS_FILE, read_settings_file
 
 STATE_FILE = "state.pt"
 CODEBOOK_FILE = "kv_codebook.safetensors"

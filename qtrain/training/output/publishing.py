@@ -5,9 +5,10 @@ import logging
 from pathlib import Path
 
 from qtrain.durable import keep_a_copy, write_file
-from qtrain.training.hashes import digest, files_in
-from qtrain.training.run_folder import ADAPTER_CONFIG_FILE, CARD_FILE, CODEBOOK_FILE, STATE_FILE, last_checkpoint
-from qtrain.training.settings_file import FORMAT_VERSION, SETTINGS_FILE, check_version
+from qtrain.training.output.hashes import digest, files_in
+from qtrain.training.output.run_folder import ADAPTER_CONFIG_FILE, CARD_FILE, CODEBOOK_FILE, STATE_FILE, last_checkpoint
+from qtrain.training.output.settings_file import SETTINGS_FILE
+from qtrain.training.output.version import FORMAT_VERSION, check_version
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Settings as YAML: a user's --config, and what a run records. A run's other files share its format version."""
+"""Settings as YAML: a user's --config, and what a run records."""
 
 import dataclasses
 from collections import Counter
@@ -10,9 +10,9 @@ import yaml
 
 from qtrain.durable import write_file
 from qtrain.errors import QtrainError, one_line
+from qtrain.training.output.version import FORMAT_VERSION, check_version
 from qtrain.training.settings import TrainSettings
 
-FORMAT_VERSION = 1
 SETTINGS_FILE = "settings.yaml"
 
 # A resumed run may differ in these: none alters the updates already made. The data is compared by its tokens.
@@ -48,13 +48,6 @@ def write_settings(folder: Path, settings: TrainSettings) -> None:
 def recorded_fields(settings: TrainSettings) -> dict[str, Any]:
     """Without the folder, so that they can start a new run, as --config."""
     return {name: value for name, value in dataclasses.asdict(settings).items() if name not in ("resume", "output_dir")}
-
-
-def check_version(version: object, path: Path) -> None:
-    if version is None:
-        raise QtrainError(f"{path} has no format_version, so it is damaged or was not written by qtrain")
-    if version != FORMAT_VERSION:
-        raise QtrainError(f"{path} has format version {version}, but this release of qtrain reads {FORMAT_VERSION}")
 
 
 def check_same_run(checkpoint: Path, settings: TrainSettings) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 from qtrain.distributed.agreement import failing_together, from_every_rank
 from qtrain.durable import locked
 from qtrain.errors import QtrainError
-from qtrain.training import run_folder
-from qtrain.training.metrics import append_metrics, read_metrics, rewind_metrics
-from qtrain.training.publishing import adopt_published, publish, publish_adapter
+from qtrain.training.output import run_folder
+from qtrain.training.output.metrics import append_metrics, read_metrics, rewind_metrics
+from qtrain.training.output.publishing import adopt_published, publish, publish_adapter
+from qtrain.training.output.settings_file import SETTINGS_FILE, write_settings
+from qtrain.training.output.summary import PLOT_FILE, Summary
 from qtrain.training.settings import TrainSettings
-from qtrain.training.settings_file import SETTINGS_FILE, write_settings
-from qtrain.training.summary import PLOT_FILE, Summary
 
 
 class Output:
@@ -68,7 +68,7 @@ class Output:
     def publish_summary(self, done: int, peak_bytes: int, card_of: Callable[[Summary], bytes]) -> None:
         with failing_together():
             if self._may_write():
-                from qtrain.training.loss_plot import loss_plot  # matplotlib takes half a second to import
+                from qtrain.training.output.loss_plot import loss_plot  # matplotlib takes half a second to import
 
                 summary = Summary(self.folder, done, read_metrics(self.folder), peak_bytes)
                 publish(self.folder, {PLOT_FILE: loss_plot(summary), run_folder.CARD_FILE: card_of(summary)})

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from qtrain.training.summary import Summary
+from qtrain.training.output.summary import Summary
 
 _POINTS_OF_THE_MEAN = 50  # a longer run's steps are noise to the eye, so their means are drawn over them
 

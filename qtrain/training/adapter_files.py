@@ -1,0 +1,111 @@
+"""Saves PEFT adapters, and loads them with the checks that PEFT lacks."""
+
+import logging
+import math
+import pickle
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import extract_model_from_parallel
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from qtrain.checkpoints.folder import Folder
+from qtrain.errors import QtrainError, allocating, located, one_line
+
+logger = logging.getLogger(__name__)
+
+# PEFT checks few of a configuration's values, and fails wherever it first uses a bad one.
+_MISCONFIGURED = (AttributeError, ImportError, LookupError, RuntimeError, TypeError, ValueError, re.error)
+# With these it would not fail, or not before the first pass.
+_FIELD_TYPES = {"base_model_name_or_path": str, "use_rslora": bool, "use_dora": bool, "alora_invocation_tokens": list}
+
+
+def save_adapter(model: nn.Module, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+    """Saved from inside any wrapper, whose name would otherwise get into the keys. A sharded model needs `weights`:
+    its trained parameters, whole."""
+    is_bare = isinstance(model, PeftModel)  # Accelerate would take seconds to import DeepSpeed, to look for its wrapper
+    adapted: Any = model if is_bare else extract_model_from_parallel(model, keep_torch_compile=False)
+    state = None if weights is None else dict(adapted.named_buffers()) | weights
+    adapted.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
+
+
+def restore_adapter(model: PeftModel, folder: Path) -> None:
+    set_peft_model_state_dict(model, _matching_weights(model, _read_weights(str(folder)), str(folder)))
+
+
+def read_adapter_config(source: str) -> PeftConfig:
+    with located(source):
+        if (fields := Folder(source).read_json("adapter_config.json")) is None:
+            raise QtrainError("adapter_config.json is missing; an unfinished run has its adapter in checkpoint-N")
+        with located("adapter_config.json"):
+            _check_fields(fields)
+    try:
+        return PeftConfig.from_pretrained(source)
+    except _MISCONFIGURED as error:
+        raise QtrainError(f"{source}: PEFT cannot read adapter_config.json: {one_line(error)}") from error
+
+
+def load_adapter(base: PreTrainedModel, source: str) -> PeftModel:
+    """Unlike `PeftModel.from_pretrained`, refuses an adapter whose tensors do not match the base one for one."""
+    config, stored = read_adapter_config(source), _read_weights(source)
+    longest = max((size for tensor in stored.values() for size in tensor.shape), default=0)
+    if isinstance(config, LoraConfig) and not config.rank_pattern and config.r > longest:  # before PEFT allocates it
+        raise QtrainError(f"{source}: adapter_config.json has r={config.r}, which none of the adapter's tensors has")
+    trained_on = config.base_model_name_or_path
+    config.base_model_name_or_path, config.inference_mode = base.name_or_path, True
+    try:
+        with allocating():
+            model = get_peft_model(base, config)
+    except QtrainError:
+        raise
+    except _MISCONFIGURED as error:
+        fault = "does not fit this model, or its adapter_config.json is damaged"
+        raise QtrainError(f"{source} {fault}: {one_line(error)}") from error
+    set_peft_model_state_dict(model, _matching_weights(model, stored, source))
+    if trained_on and Path(trained_on).name != Path(base.name_or_path).name:
+        logger.warning(f"{source} was trained on {trained_on}. Check that this base is a form of that one.")
+    return model.eval()
+
+
+def _check_fields(fields: dict[str, Any]) -> None:
+    for name, kind in _FIELD_TYPES.items():
+        if not isinstance(fields.get(name), kind | None):
+            raise QtrainError(f"{name} is {fields[name]!r}, but must be a {kind.__name__}")
+    for name in ("r", "lora_alpha") if fields.get("peft_type") == "LORA" else ():  # a default would rescale the adapter
+        if type(fields.get(name)) not in (int, float) or not 0 < fields[name] < math.inf:
+            raise QtrainError(f"{name} is {fields.get(name, 'missing')}, but must be a number above 0")
+    if fields.get("megatron_config"):  # PEFT would import whichever module the file names
+        raise QtrainError("megatron_config is set, but qtrain's models have no Megatron layers")
+
+
+def _read_weights(source: str) -> dict[str, Tensor]:
+    try:
+        return load_peft_weights(source, device="cpu")  # which reads a pickle with weights_only
+    except (OSError, ValueError, SafetensorError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+        is_pickle = isinstance(error, pickle.UnpicklingError)  # whose message advises loading it unsafely
+        reason = "the file is damaged, or holds more than tensors" if is_pickle else one_line(error)
+        raise QtrainError(f"{source}: cannot read the adapter's weights: {reason}") from error
+
+
+def _matching_weights(model: PeftModel, stored: dict[str, Tensor], source: str) -> dict[str, Tensor]:
+    needed = get_peft_model_state_dict(model, save_embedding_layers=False)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # PEFT warns where there are no embeddings to add
+        allowed = get_peft_model_state_dict(model, save_embedding_layers=True)
+    # With an adapted embedding or head, PEFT saves the base's packed tensors too. They belong to that base alone.
+    stored = {name: tensor for name, tensor in stored.items() if tensor.is_floating_point() or name in needed}
+    for name, tensor in stored.items():
+        if name not in allowed:
+            raise QtrainError(f"{source} does not fit this model, which has no place for {name}")
+        if tensor.shape != allowed[name].shape:
+            shapes = f"{list(tensor.shape)}, not {list(allowed[name].shape)}"
+            raise QtrainError(f"{source} does not fit this model: {name} has shape {shapes}")
+    if missing := [name for name in needed if name not in stored]:
+        raise QtrainError(f"{source} does not fit this model: it lacks {missing[0]}")
+    return stored

@@ -1,0 +1,25 @@
+"""What `qtrain generate` does: answers one prompt."""
+
+import torch
+from accelerate.utils import set_seed
+
+from qtrain.fused.optimize import obstacle_to_optimizing, optimize
+from qtrain.training import inputs
+from qtrain.training.data.encoding import Encoder
+from qtrain.training.inference import answer
+from qtrain.training.settings import GenerateSettings
+from qtrain.training.tokenizer import load_tokenizer
+
+
+def generate(settings: GenerateSettings) -> None:
+    settings = inputs.resolve(settings)
+    tokenizer = load_tokenizer(settings)
+    encoder = Encoder(tokenizer)
+    prompt = encoder.encode_prompt(settings.prompt) if settings.raw else encoder.encode_question(settings.prompt)
+    model = inputs.load_for_inference(settings, settings.backend, settings.prefill)
+    inputs.require_known_ids(model, torch.tensor(prompt))
+    if not obstacle_to_optimizing(model):
+        optimize(model)
+    cache = inputs.load_cache(settings, model)
+    set_seed(settings.seed)
+    print(answer(model, tokenizer, prompt, settings.max_new_tokens, settings.temperature, cache=cache))
