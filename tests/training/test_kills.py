@@ -31,7 +31,7 @@ def train_until(moment, flags, settings):
             key, outer = (name, step if name in ("update", "log", "save") else 0), sys.getprofile()
 
             def count(frame, event, _):
-                if frame.f_globals.get("__name__", "").startswith(("qtrain.training", "shutil")):
+                if frame.f_globals.get("__name__", "").startswith(("qtrain.training", "qtrain.durable", "shutil")):
                     counts[key] += 1
                     if (*key, counts[key]) == moment:
                         os.kill(os.getpid(), signal.SIGKILL)
