@@ -51,3 +51,8 @@ def allocating(advice: str = "Free some, or lower max_length or the model's size
 def one_line(error: BaseException) -> str:
     """Another library's message, to be quoted in ours."""
     return " ".join(str(error).split())
+
+
+def first_line(error: BaseException) -> str:
+    """The same, where the lines after the first are advice that would not help our user."""
+    return str(error).strip().partition("\n")[0]

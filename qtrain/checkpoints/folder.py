@@ -17,7 +17,7 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import httpx
 
-from qtrain.errors import QtrainError
+from qtrain.errors import QtrainError, first_line
 
 _LARGEST_JSON = 100_000_000  # bytes
 _CONFIGS = ("config.json", "adapter_config.json")
@@ -83,5 +83,5 @@ def _asking_the_hub() -> Iterator[None]:
     except RepositoryNotFoundError as error:
         raise QtrainError("there is no such folder or Hub repository; if private, run `hf auth login`") from error
     except (LocalEntryNotFoundError, ConnectionError, httpx.HTTPError) as error:
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        reason = first_line(error.__cause__ or error)
         raise QtrainError(f"there is no such folder, and fetching it from the Hub failed: {reason}") from error

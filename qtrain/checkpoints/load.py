@@ -15,7 +15,7 @@ from qtrain.checkpoints.messages import brief_errors
 from qtrain.checkpoints.rounding import parse_rounding, rounded_weights
 from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.checkpoints.tensors import Tensors
-from qtrain.errors import QtrainError, located
+from qtrain.errors import QtrainError, first_line, located
 from qtrain.formats.base import Weight
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear, stored_weight
@@ -81,16 +81,15 @@ def default_device() -> torch.device:
         return torch.device("cpu")
     # Under a launcher each rank takes its own GPU, even if nothing has selected it yet.
     local_rank = int(os.environ.get("LOCAL_RANK", -1))
-    return torch.device(
-        "cuda", local_rank % torch.cuda.device_count() if local_rank >= 0 else torch.cuda.current_device()
-    )
+    index = local_rank % torch.cuda.device_count() if local_rank >= 0 else torch.cuda.current_device()
+    return torch.device("cuda", index)
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
     try:
         return default_device() if device is None else torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:  # torch asserts where it was built without CUDA
-        raise QtrainError(f"device is {device!r}, which cannot be used here: {str(error).splitlines()[0]}") from error
+        raise QtrainError(f"device is {device!r}, which cannot be used here: {first_line(error)}") from error
 
 
 def resolve_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torch.dtype:
@@ -120,9 +119,8 @@ def _record_tie(model: PreTrainedModel) -> None:
     )
     if model.config.tie_word_embeddings:
         paths = {module: path for path, module in model.named_modules()}
-        ties = {
-            f"{paths[head]}.{name}": f"{paths[embedding]}.{name}" for name in stored_weight(head).format.tensor_names
-        }
+        names = stored_weight(head).format.tensor_names
+        ties = {f"{paths[head]}.{name}": f"{paths[embedding]}.{name}" for name in names}
         model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
 
 

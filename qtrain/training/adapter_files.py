@@ -3,7 +3,6 @@
 import logging
 import math
 import pickle
-import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.messages import FROM_BAD_VALUES
 from qtrain.errors import QtrainError, allocating, located, one_line
 
 logger = logging.getLogger(__name__)
 
-# PEFT checks few of a configuration's values, and fails wherever it first uses a bad one.
-_MISCONFIGURED = (AttributeError, ImportError, LookupError, RuntimeError, TypeError, ValueError, re.error)
-# With these it would not fail, or not before the first pass.
+# PEFT checks few of a configuration's values. A bad one of these would not even fail before the first pass.
 _FIELD_TYPES = {"base_model_name_or_path": str, "use_rslora": bool, "use_dora": bool, "alora_invocation_tokens": list}
 
 
@@ -48,7 +46,7 @@ def read_adapter_config(source: str) -> PeftConfig:
             _check_fields(fields)
     try:
         return PeftConfig.from_pretrained(source)
-    except _MISCONFIGURED as error:
+    except FROM_BAD_VALUES as error:
         raise QtrainError(f"{source}: PEFT cannot read adapter_config.json: {one_line(error)}") from error
 
 
@@ -65,7 +63,7 @@ def load_adapter(base: PreTrainedModel, source: str) -> PeftModel:
             model = get_peft_model(base, config)
     except QtrainError:
         raise
-    except _MISCONFIGURED as error:
+    except FROM_BAD_VALUES as error:
         fault = "does not fit this model, or its adapter_config.json is damaged"
         raise QtrainError(f"{source} {fault}: {one_line(error)}") from error
     set_peft_model_state_dict(model, _matching_weights(model, stored, source))

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
-from qtrain.errors import QtrainError
+from qtrain.errors import QtrainError, one_line
 from qtrain.training.data.messages import Message, calls_in
 from qtrain.training.data.rows import Chat
 
@@ -38,7 +38,7 @@ class ChatTemplate:
                 messages, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=ask
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise QtrainError(f"the chat template refuses this conversation: {' '.join(str(error).split())}") from error
+            raise QtrainError(f"the chat template refuses this conversation: {one_line(error)}") from error
 
     def adapt(self, chat: Chat) -> Chat:
         """With its tool calls in the form that this template takes."""

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from qtrain.errors import QtrainError
+from qtrain.errors import QtrainError, one_line
 from qtrain.training.data import limits
 from qtrain.training.data.columns import USUAL_COLUMNS, Columns, column_name
 from qtrain.training.data.json_files import read_json, read_json_lines
@@ -68,7 +68,7 @@ def _read_parquet(path: Path) -> Iterator[dict[str, Any]]:
                     yield from batch.to_pylist()
                 first += group.num_rows
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise QtrainError(f"{path}: not a readable Parquet file: {' '.join(str(error).split())}") from error
+        raise QtrainError(f"{path}: not a readable Parquet file: {one_line(error)}") from error
 
 
 def _read_dataset(name: str, encoding: str, subset: str | None, split: str, columns: Columns) -> Iterator[Row]:
@@ -82,16 +82,15 @@ def _read_dataset(name: str, encoding: str, subset: str | None, split: str, colu
                 raise ValueError(f"it has no split {split!r}, only {', '.join(files)}")
             paths = datasets.DownloadManager().download(files[split])
             return itertools.chain.from_iterable(
-                _read_packed(*file, encoding, columns) for file in zip(files[split], paths, strict=True)
+                _unpack_and_read(*file, encoding, columns) for file in zip(files[split], paths, strict=True)
             )
         dataset = datasets.load_dataset(name, subset, split=split)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        reason = " ".join(str(error).split())
-        raise QtrainError(f"{name}: not a file, and loading it as a data set failed: {reason}") from error
+        raise QtrainError(f"{name}: not a file, and loading it as a data set failed: {one_line(error)}") from error
     return _from_arrow(name, dataset)
 
 
-def _read_packed(name: str, path: str, encoding: str, columns: Columns) -> Iterator[Row]:
+def _unpack_and_read(name: str, path: str, encoding: str, columns: Columns) -> Iterator[Row]:
     from datasets import DownloadConfig, DownloadManager
 
     with tempfile.TemporaryDirectory() as scratch:  # its own cache goes by the path, and would miss an edit
