@@ -19,17 +19,13 @@ class Rule(NamedTuple):
 
 
 def _whole(keys: str, least: int, most: int) -> Rule:
-    return Rule(
-        keys, lambda value: type(value) is int and least <= value <= most, f"a whole number from {least:,} to {most:,}"
-    )
+    wanted = f"a whole number from {least:,} to {most:,}"
+    return Rule(keys, lambda value: type(value) is int and least <= value <= most, wanted)
 
 
 def _real(keys: str, least: float, most: float) -> Rule:
-    return Rule(
-        keys,
-        lambda value: type(value) in (int, float) and least <= value <= most,
-        f"a number from {least:g} to {most:g}",
-    )
+    wanted = f"a number from {least:g} to {most:g}"
+    return Rule(keys, lambda value: type(value) in (int, float) and least <= value <= most, wanted)
 
 
 def _are_token_ids(value: object) -> bool:

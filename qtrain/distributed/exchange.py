@@ -57,9 +57,8 @@ def all_to_all(
     size = size_of(group)
     if check:
         shapes = [f"{tensor.dtype} {list(tensor.shape)}" for tensor in tensors]
-        require_same(
-            {"scatter": scatter, "codec": codec, "x": ", ".join(shapes)}, group, near=next(iter(tensors), None)
-        )
+        facts = {"scatter": scatter, "codec": codec, "x": ", ".join(shapes)}
+        require_same(facts, group, near=next(iter(tensors), None))
     check_codec(codec)
     if scatter not in ("heads", "tokens"):
         raise QtrainError(f"scatter is {scatter!r}, but must be 'heads' or 'tokens'")

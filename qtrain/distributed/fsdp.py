@@ -55,8 +55,10 @@ class Fsdp(Replicas):
         super().load_optimizer_state(state)
 
     def _whole(self, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, DTensor) or not tensor.ndim:
-            return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if not isinstance(tensor, DTensor):
+            return tensor
+        if not tensor.ndim:
+            return tensor.full_tensor()
         # Not `full_tensor`, whose gather crashes on gloo with a GPU's tensors.
         ranks, own = self.accelerator.num_processes, tensor.to_local()
         shards = own.new_empty(ranks, ceil_div(len(tensor), ranks), *own.shape[1:])

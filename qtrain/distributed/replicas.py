@@ -15,6 +15,8 @@ from qtrain.checkpoints.skeleton import decoder_layers
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
+MOMENTS = ("exp_avg", "exp_avg_sq")  # in AdamW's state, each shaped as its parameter
+
 
 class Replicas:
     """Call `place`, then `wrap`, then for each update `backward` on every batch and `update`.

@@ -43,18 +43,18 @@ def while_whole(module: nn.Module, x: Tensor, work: Callable[[], Any]) -> Any:
     results, own_forward = [], vars(module).get("forward")
 
     def forward(x: Tensor) -> Tensor:
-        with _set(module, "forward", own_forward), torch.enable_grad():
+        with _overriding(module, "forward", own_forward), torch.enable_grad():
             results.append(work())
         return x
 
     # transformers' checkpointing would save nothing here, and its reentrant kind refuses `autograd.grad`.
-    with _set(module, "forward", forward), _set(module, "gradient_checkpointing", False), torch.no_grad():
+    with _overriding(module, "forward", forward), _overriding(module, "gradient_checkpointing", False), torch.no_grad():
         module(x.detach())
     return results[0]
 
 
 @contextmanager
-def _set(module: nn.Module, name: str, value: object) -> Iterator[None]:
+def _overriding(module: nn.Module, name: str, value: object) -> Iterator[None]:
     """None uncovers the class's own attribute."""
 
     def assign(value: object) -> None:
@@ -72,6 +72,6 @@ def _set(module: nn.Module, name: str, value: object) -> Iterator[None]:
 
 def held_bytes(parameter: Tensor) -> int:
     """On this rank, between calls."""
-    return (
-        parameter.to_local() if isinstance(parameter, DTensor) else getattr(parameter, "ds_tensor", parameter)
-    ).nbytes
+    if isinstance(parameter, DTensor):
+        return parameter.to_local().nbytes
+    return getattr(parameter, "ds_tensor", parameter).nbytes

@@ -12,11 +12,9 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from qtrain.distributed.replicas import MakeOptimizer, Replicas, gathered_bytes
+from qtrain.distributed.replicas import MOMENTS, MakeOptimizer, Replicas, gathered_bytes
 from qtrain.distributed.zero_config import blaming_the_config, launched_config
 from qtrain.errors import QtrainError
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Zero(Replicas):
@@ -71,7 +69,7 @@ class Zero(Replicas):
         whole = self._deepspeed.utils.safe_get_full_optimizer_state
         step = next(iter(self.optimizer.state.values()))["step"].cpu()
         state = {
-            index: {"step": step.clone()} | {key: whole(parameter, key).cpu() for key in _MOMENTS}
+            index: {"step": step.clone()} | {key: whole(parameter, key).cpu() for key in MOMENTS}
             for index, parameter in enumerate(self.trained.values())
         }
         return {"state": state, "param_groups": self._groups}
@@ -81,14 +79,14 @@ class Zero(Replicas):
         zero, utils, device = self._engine.optimizer, self._deepspeed.utils, self.accelerator.device
         step = max((moments["step"] for moments in state["state"].values()), default=torch.zeros(()))
         for flat in zero.fp32_partitioned_groups_flat if self.shards_base else zero.single_partition_of_fp32_groups:
-            zeros = {key: torch.zeros_like(flat) for key in _MOMENTS}
+            zeros = {key: torch.zeros_like(flat) for key in MOMENTS}
             self.optimizer.state[flat] = {"step": step.to(device, copy=True), **zeros}
         if not self.shards_base:
             zero._lazy_init_hp_params_optimizer_state()
 
         parameters: list[Any] = list(self.trained.values())
         for index, moments in state["state"].items():
-            for key in _MOMENTS:
+            for key in MOMENTS:
                 if self.shards_base:  # DeepSpeed's own cut fails unless the ranks divide the size
                     utils.safe_set_local_optimizer_state(parameters[index], self._own_part(moments[key]), key)
                 else:

@@ -41,10 +41,8 @@ class Footprint:
         """A sharded model holds up to `gathered` bytes of other ranks' weights. No document exceeds `longest`."""
         config, size, layer = model.config, model.dtype.itemsize, model.model.layers[0]
         hidden, inner = config.hidden_size * size, config.intermediate_size * size
-        q, kv = (
-            heads * layer.self_attn.head_dim * size
-            for heads in (config.num_attention_heads, config.num_key_value_heads)
-        )
+        head = layer.self_attn.head_dim * size
+        q, kv = config.num_attention_heads * head, config.num_key_value_heads * head
 
         norms_write_codes = policy_of(model).compute != "exact" and not multiplies_alone(layer.mlp.gate_proj)
         norm_saved = 2 * hidden + (0 if norms_write_codes else MARGIN * size)
@@ -52,9 +50,8 @@ class Footprint:
         mlp_saved = norm_saved + 2 * inner
         mlp_scratch, decoded_together = 3 * inner + hidden, 2
         if multiplies_alone(gate := layer.mlp.gate_proj):
-            decoded_together = 1 + (
-                base_of(gate).first_tensor is getattr(base_of(layer.mlp.up_proj), "first_tensor", None)
-            )
+            is_one_matrix = base_of(gate).first_tensor is getattr(base_of(layer.mlp.up_proj), "first_tensor", None)
+            decoded_together = 1 + is_one_matrix
             mlp_scratch += hidden + decoded_together * inner  # one matrix's rows, between their two transforms
         elif norms_write_codes:
             mlp_saved += inner // 2  # the activation's codes
@@ -64,11 +61,10 @@ class Footprint:
         logits = min(tokens, GPU_CHUNK_TOKENS if model.device.type == "cuda" else CPU_CHUNK_TOKENS) * config.vocab_size
         is_decoded = isinstance(base_of(model.lm_head), QuantLinear)
         is_trained = any(parameter.requires_grad for parameter in model.lm_head.parameters())
+        held = sum(held_bytes(weight) * (5 if weight.requires_grad else 1) for weight in model.parameters())
         return cls(
             tokens,
-            resident=gathered
-            + sum(held_bytes(weight) * (5 if weight.requires_grad else 1) for weight in model.parameters())
-            - _bytes_on_host(model),
+            resident=gathered + held - _bytes_on_host(model),
             spare=_spare_bytes(model) if model.device.type == "cuda" and not gathered else 0,
             hidden=hidden,
             attention_saved=factor * attention_saved,

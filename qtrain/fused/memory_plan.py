@@ -86,10 +86,8 @@ def choose_plan(model: Any, footprint: Footprint, memory_gib: float | None, leas
 
     limit = f"only {free / GIB:.2f} GiB is free" if budget == free else f"memory_gib is {memory_gib}"
     if footprint.lasting > budget:
-        need, remedy = (
-            f"the model and its adapters need {footprint.lasting / GIB:.2f}",
-            "lora_rank, or use a smaller model, or shard this one over more GPUs, or pass --backend stream",
-        )
+        need = f"the model and its adapters need {footprint.lasting / GIB:.2f}"
+        remedy = "lora_rank, or use a smaller model, or shard this one over more GPUs, or pass --backend stream"
     else:
         need = f"a batch of {footprint.tokens} tokens needs at least {plans[-1].peak(footprint) / GIB:.2f}"
         remedy = "batch_size (a higher grad_accum keeps the update the same) or max_length"

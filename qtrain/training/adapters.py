@@ -97,9 +97,8 @@ def _token_rows(base: PreTrainedModel, ids: Sequence[int], settings: TrainSettin
     """The rows to train in the embedding and the head, unless the settings train those tables already."""
     names = {module: path.rpartition(".")[2] for path, module in base.named_modules()}
     embedding, head = names[base.get_input_embeddings()], names[base.get_output_embeddings()]
-    untouched = [
-        name for name in (embedding, head) if name not in (*settings.modules_to_save, *settings.target_modules)
-    ]
+    trained = (*settings.modules_to_save, *settings.target_modules)
+    untouched = [name for name in (embedding, head) if name not in trained]
     if ids and base.config.tie_word_embeddings and untouched == [embedding]:
         raise QtrainError(
             f"rows of {embedding} cannot be trained on their own while the tied {head} is; "

@@ -6,6 +6,7 @@ import shlex
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from tqdm import tqdm
@@ -13,8 +14,10 @@ from tqdm import tqdm
 from qtrain.distributed.agreement import from_every_rank
 from qtrain.errors import located
 from qtrain.training.commands.calibrating_kv import calibrate_run
+from qtrain.training.data.batches import Step
 from qtrain.training.run import Run
 from qtrain.training.settings import TrainSettings
+from qtrain.training.step import Update
 from qtrain.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)
@@ -71,18 +74,8 @@ def _make_updates(run: Run, done: int, total: int, request: StopRequest) -> int:
                 if must_stop():
                     break
 
-            started, learning_rate = time.perf_counter(), settings.learning_rate_at(done, total)
-            for group in run.replicas.optimizer.param_groups:
-                group["lr"] = learning_rate
             done += 1
-            with located(f"step {done}"):
-                update = run.update(step, wants_to_stop)
-            seconds = time.perf_counter() - started
-            speed = round(step.tokens / seconds, 1)
-            metrics = {"loss": update.loss, "grad_norm": update.grad_norm, "tokens_per_s": speed}
-            metrics |= {"learning_rate": learning_rate, "tokens": step.tokens, "seconds": round(seconds, 6)}
-            run.log(done, **metrics, **run.traffic())
-
+            update, speed = _logged_update(run, step, done, total, wants_to_stop)
             if done == total or (settings.save_steps and done % settings.save_steps == 0):
                 run.save(saved := done)
             if update.is_last or must_stop():
@@ -93,3 +86,21 @@ def _make_updates(run: Run, done: int, total: int, request: StopRequest) -> int:
         if saved < done:
             run.save(done)
     return done
+
+
+def _logged_update(
+    run: Run, step: Step, number: int, total: int, wants_to_stop: Callable[[], bool]
+) -> tuple[Update, float]:
+    """`number` counts from 1. Return the update, and its speed in tokens a second."""
+    started, learning_rate = time.perf_counter(), run.settings.learning_rate_at(number - 1, total)
+    for group in run.replicas.optimizer.param_groups:
+        group["lr"] = learning_rate
+    with located(f"step {number}"):
+        update = run.update(step, wants_to_stop)
+    seconds = time.perf_counter() - started
+
+    speed = round(step.tokens / seconds, 1)
+    metrics = {"loss": update.loss, "grad_norm": update.grad_norm, "tokens_per_s": speed}
+    metrics |= {"learning_rate": learning_rate, "tokens": step.tokens, "seconds": round(seconds, 6)}
+    run.log(number, **metrics, **run.traffic())
+    return update, speed

@@ -58,17 +58,15 @@ def _train(prelude, bare_flags, settings):
         seen.append(_look_at(self, *loaded_on))
 
     run.prepare, run.Run.save = watched_prepare, watched_save
-    qtrain_command(
-        "train", *bare_flags, **{name: value() if callable(value) else value for name, value in settings.items()}
-    )
+    own = {name: value() if callable(value) else value for name, value in settings.items()}
+    qtrain_command("train", *bare_flags, **own)
     return seen[-1]
 
 
 def _look_at(trainer, loaded_on):
     model, settings = trainer.replicas.model, trainer.settings
-    stored = _packed(
-        qtrain.load(settings.model, None if settings.quantize == "none" else settings.quantize, device="cpu")
-    )
+    quantize = None if settings.quantize == "none" else settings.quantize
+    stored = _packed(qtrain.load(settings.model, quantize, device="cpu"))
     held = _packed(trainer.adapted)
     pairs = list(zip(held.values(), stored.values(), strict=True))
     share = sum(_held_bytes(parameter) for parameter in held.values()) / sum(tensor.nbytes for _, tensor in pairs)

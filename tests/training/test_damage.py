@@ -114,9 +114,8 @@ def test_damaged_metrics_are_kept_aside_and_the_sound_lines_stay(folder, capsys)
 def test_a_mutated_adapter_config_is_refused_or_changes_nothing(folder, tmp_path):
     def logits():
         with torch.no_grad():
-            return load_adapter(qtrain.load(tmp_path / "model", device="cpu"), str(folder))(
-                torch.arange(5)[None]
-            ).logits
+            model = load_adapter(qtrain.load(tmp_path / "model", device="cpu"), str(folder))
+            return model(torch.arange(5)[None]).logits
 
     path, rng, expected = folder / "adapter_config.json", random.Random(0), logits()
     sound = json.loads(path.read_text())

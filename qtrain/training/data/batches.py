@@ -93,9 +93,8 @@ class Batching:
             # Every rank must join every collective, so one that has run out takes a batch of no weight.
             batches.append(_collate(groups[0])._replace(targets=0))
         examples = [example for group in groups for row in group for example in row]
-        return Step(
-            batches, sum(example.targets for example in examples), sum(len(e.ids) for e in examples), self.world_size
-        )
+        targets, tokens = sum(example.targets for example in examples), sum(len(example.ids) for example in examples)
+        return Step(batches, targets, tokens, self.world_size)
 
 
 def _pack(lengths: NDArray[np.int64], max_length: int) -> NDArray[np.int64]:

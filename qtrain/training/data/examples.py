@@ -87,31 +87,41 @@ def _fitted(
     if row is None:
         fates.add(_EMPTY)
     elif isinstance(row, Document):
-        fates.add(_EMPTY)
-        for window in _windows(encoder.encode_document(row), max_length):
-            if encoder.has_special_token_inside(window):
-                fates.add(_SPECIAL)
-            if window.targets:
-                fates.discard(_EMPTY)
-                yield window
+        yield from _fitted_document(row, encoder, max_length, fates)
     else:
-        example = encoder.encode(row)
-        if isinstance(row, Completion) and encoder.has_special_token_inside(example):
+        yield from _fitted_answers(row, encoder, max_length, keeps_all, fates)
+
+
+def _fitted_document(document: Document, encoder: Encoder, max_length: int, fates: set[str]) -> Iterator[Example]:
+    fates.add(_EMPTY)
+    for window in _windows(encoder.encode_document(document), max_length):
+        if encoder.has_special_token_inside(window):
             fates.add(_SPECIAL)
-        if isinstance(row, Chat) and any(
-            turn["role"] == "user" and not turn["content"].strip() for turn in row.messages
-        ):
-            fates.add(_UNASKED)
-        if not example.targets:
-            fates.add(_EMPTY)
-        elif keeps_all:
-            yield from _windows([example], max_length)
-        elif (start := example.cut(0, max_length)).targets:
-            if len(example.ids) > max_length:
-                fates.add(_TRUNCATED)
-            yield start
-        else:
-            fates.add(_ANSWERLESS)
+        if window.targets:
+            fates.discard(_EMPTY)
+            yield window
+
+
+def _fitted_answers(
+    row: Completion | Chat, encoder: Encoder, max_length: int, keeps_all: bool, fates: set[str]
+) -> Iterator[Example]:
+    example = encoder.encode(row)
+    if isinstance(row, Completion):
+        if encoder.has_special_token_inside(example):
+            fates.add(_SPECIAL)
+    elif any(turn["role"] == "user" and not turn["content"].strip() for turn in row.messages):
+        fates.add(_UNASKED)
+
+    if not example.targets:
+        fates.add(_EMPTY)
+    elif keeps_all:
+        yield from _windows([example], max_length)
+    elif (start := example.cut(0, max_length)).targets:
+        if len(example.ids) > max_length:
+            fates.add(_TRUNCATED)
+        yield start
+    else:
+        fates.add(_ANSWERLESS)
 
 
 def _windows(stretches: Iterable[Example], length: int) -> Iterator[Example]:

@@ -47,13 +47,12 @@ class TurnFinder:
         return text, spans
 
     def _locate_all(self, chat: Chat, text: str, placeholder: str) -> list[Span]:
-        if len(chat.trained_turns) > _TURNS_PER_EXCERPT and (
-            spans := self._locate_in_excerpts(chat, text, placeholder)
-        ):
+        answers = len(chat.trained_turns)
+        if answers > _TURNS_PER_EXCERPT and (spans := self._locate_in_excerpts(chat, text, placeholder)):
             return spans
-        if len(chat.trained_turns) > _MOST_TURNS_WITHOUT_EXCERPTS:
+        if answers > _MOST_TURNS_WITHOUT_EXCERPTS:
             raise QtrainError(
-                f"the row has {len(chat.trained_turns):,} answers, and with a chat template that prints a turn by its "
+                f"the row has {answers:,} answers, and with a chat template that prints a turn by its "
                 f"place in the conversation, the limit is {_MOST_TURNS_WITHOUT_EXCERPTS}; split the conversation"
             )
         return [self._locate(chat, turn, text, placeholder) for turn in chat.trained_turns]
@@ -64,10 +63,8 @@ class TurnFinder:
         answers = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
         bounds = [0, *answers, len(chat.messages)]
         round_of = functools.partial(bisect.bisect_right, answers)
-        last_question = max(
-            (turn for turn, message in enumerate(chat.messages) if message["role"] == "user"), default=0
-        )
-        always = {0, round_of(last_question), len(answers)}  # templates look at these from any turn
+        questions = [turn for turn, message in enumerate(chat.messages) if message["role"] == "user"]
+        always = {0, round_of(max(questions, default=0)), len(answers)}  # templates look at these from any turn
 
         spans: list[Span] = []
         for first in range(0, len(chat.trained_turns), _TURNS_PER_EXCERPT):
@@ -97,9 +94,8 @@ class TurnFinder:
         except QtrainError:
             if not has_results:
                 raise
-            stand_in = self._template.render(
-                asked + later[results:], chat.tools
-            )  # gpt-oss's refuses a result with no call
+            # gpt-oss's template refuses a result with no call.
+            stand_in = self._template.render(asked + later[results:], chat.tools)
         before, found, after = stand_in.partition(placeholder)
         start = _shared_length(before, text)
         end = len(text) - _shared_length(after[::-1], text[start:][::-1])
@@ -118,9 +114,8 @@ class TurnFinder:
         """Some templates print a tool's result only after its call, so that it falls in the stretch that differs. The
         turn then ends at the token on which a conversation would end there."""
         through, (result, *later) = chat.messages[: turn + 1], chat.messages[turn + 1 :]
-        result_at = self._template.render([*through, result | {"content": placeholder}, *later], chat.tools).find(
-            placeholder
-        )
+        stand_in = self._template.render([*through, result | {"content": placeholder}, *later], chat.tools)
+        result_at = stand_in.find(placeholder)
         if not span[0] <= result_at < span[1]:
             return span[1]
         closers = self._special.findall(self._template.render(through, chat.tools))

@@ -9,6 +9,8 @@ from typing import Any, Self
 from qtrain.errors import QtrainError
 from qtrain.training.data import limits
 
+_MOST_DIGITS = 640  # the lowest that Python's limit on an integer's digits can be set
+
 
 class _Number(float):
     """A JSON number that prints as it was typed: an answer of 1.50 is not 1.5."""
@@ -26,7 +28,7 @@ class _Number(float):
 
 def _integer(text: str) -> int | _Number:
     """Python refuses an integer of thousands of digits, and never prints -0."""
-    return _Number(text) if len(text) > 640 or text == "-0" else int(text)
+    return _Number(text) if len(text) > _MOST_DIGITS or text == "-0" else int(text)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

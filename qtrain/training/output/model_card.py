@@ -81,6 +81,7 @@ def model_card(summary: Summary, settings: TrainSettings, model: nn.Module, fact
         pipeline_tag="text-generation",
         tags=["lora", "qtrain"],
     )
+    shown = {name: getattr(settings, name) for name in _SHOWN}
     return _CARD.format(
         metadata=metadata.to_yaml(),
         title=summary.folder.resolve().name,
@@ -91,9 +92,7 @@ def model_card(summary: Summary, settings: TrainSettings, model: nn.Module, fact
         arguments=repr(settings.model) + f", quantize={settings.quantize!r}" * is_rounded,
         caveat=_CAVEAT if formats else "",
         settings_file=SETTINGS_FILE,
-        settings=yaml.safe_dump(
-            {name: getattr(settings, name) for name in _SHOWN}, sort_keys=False, default_flow_style=None
-        ),
+        settings=yaml.safe_dump(shown, sort_keys=False, default_flow_style=None),
     ).encode(errors="replace")
 
 

@@ -23,7 +23,7 @@ def publish_adapter(checkpoint: Path, folder: Path) -> None:
     if (folder / CODEBOOK_FILE).exists() and _digest_at(folder / _ADAPTER_FILE) != digest(files[_ADAPTER_FILE]):
         (folder / CODEBOOK_FILE).replace(folder / _OUTDATED_CODEBOOK_FILE)
         logger.warning(f"{CODEBOOK_FILE} was made for the earlier adapter, and is now {_OUTDATED_CODEBOOK_FILE}.")
-    names = sorted(files.keys() - {STATE_FILE, SETTINGS_FILE, CARD_FILE}, key=ADAPTER_CONFIG_FILE.__eq__)
+    names = sorted(files.keys() - {STATE_FILE, SETTINGS_FILE, CARD_FILE}, key=lambda name: name == ADAPTER_CONFIG_FILE)
     publish(folder, {name: files[name] for name in names})
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.distributed.agreement import from_every_rank
-from qtrain.distributed.replicas import Replicas
+from qtrain.distributed.replicas import MOMENTS, Replicas
 from qtrain.errors import QtrainError, allocating
 from qtrain.fused.optimize import is_optimized
 from qtrain.fused.policy import compute_state, restore_compute_state
@@ -22,7 +22,6 @@ from qtrain.training.output.settings_file import SETTINGS_FILE
 from qtrain.training.output.version import FORMAT_VERSION, check_version
 
 _KEYS = {"step", "data", "optimizer", "scaler", "generators", "compute"}
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _UNREADABLE = (OSError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error)
 _MISSHAPEN = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -46,7 +45,7 @@ def capture_state(replicas: Replicas, model: nn.Module, step: int, data: str, pe
 
 def require_finite(weights: dict[str, Tensor], state: dict) -> None:
     """A finite gradient can still overflow a weight or its moments, which only the next loss would show."""
-    moments = [each[key] for each in state["optimizer"]["state"].values() for key in _MOMENTS]
+    moments = [each[key] for each in state["optimizer"]["state"].values() for key in MOMENTS]
     if not all(tensor.isfinite().all() for tensor in (*weights.values(), *moments)):
         raise QtrainError(
             f"step {state['step']}: the adapter or the optimizer has overflowed, so training stopped without saving "
@@ -79,11 +78,7 @@ def read_state(checkpoint: Path, data: str, processes: int, trained: list[nn.Par
             raise QtrainError(f"cannot resume {checkpoint}: the training data is not what it was")
         if (ranks := len(state["generators"])) != processes:
             raise QtrainError(f"cannot resume {checkpoint} on {processes} processes: it ran on {ranks}")
-        # The fused optimizer would read past the end of a moment that is too short.
-        shapes = [
-            (each[key].shape, trained[i].shape) for i, each in state["optimizer"]["state"].items() for key in _MOMENTS
-        ]
-        if not shapes or any(stored != needed for stored, needed in shapes):
+        if not _moments_fit(state["optimizer"]["state"], trained):
             raise _damaged(path)
     return state
 
@@ -100,6 +95,12 @@ def restore_state(replicas: Replicas, model: nn.Module, state: dict, checkpoint:
         torch.set_rng_state(generators["cpu"])
         if accelerator.device.type == "cuda" and "cuda" in generators:
             torch.cuda.set_rng_state(generators["cuda"], accelerator.device)
+
+
+def _moments_fit(moments: dict[int, dict[str, Tensor]], trained: list[nn.Parameter]) -> bool:
+    """The fused optimizer would read past the end of one that is too short."""
+    fits = [own[key].shape == trained[index].shape for index, own in moments.items() for key in MOMENTS]
+    return bool(fits) and all(fits)
 
 
 @contextmanager
