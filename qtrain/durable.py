@@ -39,19 +39,25 @@ def staged(folder: Path) -> Iterator[Path]:
     """Yield an empty folder to fill, which then becomes `folder`."""
     target = folder.resolve()
     workspace = _partial(target)
+    if any(path.name not in (target.name, LOCK_FILE) for path in workspace.glob("*")):
+        raise QtrainError(f"{workspace} is in the way, and is not qtrain's to delete; move it")
     with locked(workspace), writing(folder):
         try:
             shutil.rmtree(staging := workspace / target.name, ignore_errors=True)
             staging.mkdir()
             yield staging
-            usual_mode = staging.stat().st_mode & 0o666  # a new folder's mode shows the umask
-            for path in staging.rglob("*"):
-                if path.is_file():
-                    _set_mode(path, usual_mode)
-                sync(path)
-            _rename(staging, target)
+            rename_folder(staging, target)
         finally:
             shutil.rmtree(workspace, ignore_errors=True)
+
+
+def rename_folder(whole: Path, target: Path) -> None:
+    usual_mode = whole.stat().st_mode & 0o666  # a new folder's mode shows the umask
+    for path in whole.rglob("*"):
+        if path.is_file():
+            _set_mode(path, usual_mode)
+        sync(path)
+    _rename(whole, target)
 
 
 @contextmanager

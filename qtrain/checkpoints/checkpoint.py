@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -24,6 +25,8 @@ class Checkpoint(Protocol):
     def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[Iterator[tuple[str, Weight]], Tensors]:
         """For the skeleton `model`: the packed weights by module, and the tensors that are left once those are read."""
 
+    def weight_files(self) -> list[Path]: ...
+
     def generation_config(self) -> GenerationConfig | None: ...
 
 
@@ -45,13 +48,15 @@ class FolderCheckpoint:
         self.is_quantized = self.settings is not None
 
     def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[Iterator[tuple[str, Weight]], Tensors]:
-        files = weight_files(self.folder, self.settings.file_stem if self.settings else None)
-        tensors = Tensors.open(files, tensor_renamer(model))
+        tensors = Tensors.open(self.weight_files(), tensor_renamer(model))
         if not self.settings:
             refuse_packed(tensors)
             return iter(()), tensors
         # Any linear may have been left dense, so each is decided by the tensors that it has.
         return self.settings.read_weights(tensors, linear_shapes(model)), tensors
+
+    def weight_files(self) -> list[Path]:
+        return weight_files(self.folder, self.settings.file_stem if self.settings else None)
 
     def generation_config(self) -> GenerationConfig | None:
         return read_generation_config(self.folder)

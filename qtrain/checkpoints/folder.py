@@ -64,12 +64,18 @@ class Folder:
         if (size := path.stat().st_size) > _LARGEST_JSON:
             raise QtrainError(f"{name} has {size:,} bytes, and the limit is {_LARGEST_JSON:,}")
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(path.read_bytes(), object_hook=_untagged)
         except (ValueError, RecursionError) as error:
             raise QtrainError(f"{name} is not valid JSON: {error}") from error
         if not isinstance(content, dict):
             raise QtrainError(f"{name} must hold a JSON object")
         return content
+
+
+def _untagged(members: dict[str, Any]) -> Any:
+    """transformers writes infinity as an object, since JSON has none."""
+    is_tagged = len(members) == 1 and members.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(members["__float__"]) if is_tagged else members
 
 
 @contextmanager

@@ -7,6 +7,7 @@ they are one matrix.
 import os
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -26,8 +27,8 @@ from qtrain.layers.guards import FrozenParameter
 
 class GgufCheckpoint:
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        name, parts = find_gguf(source)
-        self.file = GgufFile.open(parts)
+        name, self._parts = find_gguf(source)
+        self.file = GgufFile.open(self._parts)
         self.config = read_gguf_config(self.file)
         self.config.name_or_path = name  # an adapter finds its base by this, even once the folder holds other files
         self.is_quantized = any(tensor.kind not in FLOAT_TYPES for tensor in self.file.tensors.values())
@@ -38,6 +39,9 @@ class GgufCheckpoint:
         packed = {name.removesuffix(".weight"): key for name, key in stored.items() if name not in dense}
         tensors = Tensors({name: partial(self._floats, key) for name, key in dense.items()})
         return self._weights(packed, worker), tensors
+
+    def weight_files(self) -> list[Path]:
+        return self._parts
 
     def generation_config(self) -> GenerationConfig:
         return read_gguf_generation_config(self.file)

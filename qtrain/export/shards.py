@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.tensors import Tensors
-from qtrain.errors import QtrainError
 
 # By the model's name for a tensor: those that take its place, by their names within its module.
 Replacements = dict[str, dict[str, Tensor]]
@@ -52,10 +51,8 @@ def _beside(name: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _save_like(original: Path, tensors: dict[str, Tensor], path: Path) -> None:
-    try:
-        if original.suffix == ".safetensors":
-            save_file(tensors, path, safe_open(original, "pt").metadata() or {"format": "pt"})
-        else:
-            torch.save(tensors, path)
-    except (SafetensorError, RuntimeError) as error:  # as on a full disk
-        raise QtrainError(f"cannot write {path}: {error}") from error
+    if original.suffix == ".safetensors":
+        save_file(tensors, path, safe_open(original, "pt").metadata() or {"format": "pt"})
+    else:
+        with path.open("wb") as file:  # given a path, torch would not say why a write failed
+            torch.save(tensors, file)

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from qtrain.checkpoints.messages import brief_errors
-from qtrain.durable import staged_file
+from qtrain.durable import write_file
 from qtrain.errors import QtrainError, located
 from qtrain.kv.geometry import Geometry
 from qtrain.kv.quantizer import by_head
@@ -24,11 +24,13 @@ class Codebooks(NamedTuple):
     geometry: Geometry
 
     def save(self, path: Path) -> None:
+        write_file(path, self.to_bytes())
+
+    def to_bytes(self) -> bytes:
         sizes = self.geometry._asdict() | {"entries": self.keys.shape[2], "group_size": self.keys.shape[3]}
         fields = {"kind": _KIND, "format_version": FORMAT_VERSION, "rope": _ROPE} | sizes
         metadata = {name: str(value) for name, value in fields.items()}
-        with staged_file(path) as staging:
-            staging.write_bytes(safetensors.torch.save({"keys": self.keys, "values": self.values}, metadata))
+        return safetensors.torch.save({"keys": self.keys, "values": self.values}, metadata)
 
     @classmethod
     def read(cls, path: Path) -> Self:

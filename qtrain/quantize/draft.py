@@ -5,14 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.tensors import Tensors
-from qtrain.durable import PARTIAL, staged_file
-from qtrain.errors import QtrainError
+from qtrain.durable import PARTIAL, rename_folder, staged_file
+from qtrain.errors import QtrainError, writing
 
 FORMAT_VERSION = 1
 _JOB_FILE = "quantizing.json"
@@ -53,11 +52,8 @@ class Draft:
             self.write_json(_JOB_FILE, self._job)
         # Copied, since safetensors refuses tensors that share memory.
         own = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-        try:
-            with staged_file(self._shard(index)) as staging:
-                save_file(own, staging, {"format": "pt"})
-        except SafetensorError as error:
-            raise QtrainError(f"cannot write {self._shard(index)}: {error}") from error
+        with writing(self._shard(index)), staged_file(self._shard(index)) as staging:
+            save_file(own, staging, {"format": "pt"})
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         with staged_file(self.folder / name) as staging:
@@ -69,7 +65,7 @@ class Draft:
         homes = {name: self._shard(index).name for index in shards for name in self.read_shard(index).remaining()}
         total = sum(map(self.tensor_bytes, shards))
         self.write_json("model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": homes})
-        self.folder.replace(self._destination)
+        rename_folder(self.folder, self._destination)
         (self._destination / _JOB_FILE).unlink()
 
     def _shard(self, index: int) -> Path:

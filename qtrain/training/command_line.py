@@ -52,11 +52,13 @@ def parse_settings(command: str, kind: type, flags: list[str]) -> Any:
         stored |= read_settings_file(Path(path))
         with located(path):
             _require_known(stored, list(types))
+    if any(name == "--epochs" for name, _, _ in named):
+        stored["max_steps"] = None  # or a stored length would overrule the new one
     given = parse(stored)
     if given.get("resume"):
         recorded = _recorded(given["output_dir"], list(types))
-        if any(name == "--epochs" for name, _, _ in named):
-            recorded.pop("max_steps", None)  # or the old length would overrule the new one
+        if "epochs" in stored:
+            recorded.pop("max_steps", None)
         with located("resuming with the run's settings.yaml"):
             given = parse(recorded | stored)
     if empty := [field.name for field in settable if given[field.name] is None and field.default is not None]:

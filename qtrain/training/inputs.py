@@ -24,6 +24,7 @@ from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import read_examples
 from qtrain.training.data.sources import read_rows
 from qtrain.training.inference import position_limit
+from qtrain.training.output.publishing import warn_if_overtaken
 from qtrain.training.output.settings_file import SETTINGS_FILE, read_settings_file
 from qtrain.training.settings import (
     STARTER_MODEL,
@@ -52,6 +53,8 @@ def resolve(settings: Settings) -> Settings:
         raise QtrainError(f"{adapter} does not name its base; pass --model")
     with located(model):
         checkpoint = open_checkpoint(model)
+    if adapter:
+        warn_if_overtaken(Path(adapter).expanduser())
 
     paths = {name: getattr(settings, name, None) for name in ("adapter", "data", "eval_data", "chat_template")}
     changes: dict[str, Any] = {name: _absolute(path) for name, path in (paths | {"model": model}).items() if path}
@@ -71,6 +74,11 @@ def load_base(
     worker = default_device() if device is None else torch.device(device)
     home = torch.device("cpu") if on_host else worker
     return load_through(settings.model, quantize, None if dtype == "auto" else dtype, worker, home)
+
+
+def base_files(settings: ModelSettings) -> list[Path]:
+    assert settings.model is not None, "resolve the settings first"
+    return open_checkpoint(settings.model).weight_files()
 
 
 def load_adapted(

@@ -28,9 +28,17 @@ from qtrain.training.data.encoding import Encoder
 from qtrain.training.data.examples import fingerprint
 from qtrain.training.inference import answer, summed_loss
 from qtrain.training.output import run_folder
+from qtrain.training.output.hashes import sampled_digest
 from qtrain.training.output.model_card import model_card
 from qtrain.training.output.settings_file import check_same_run, write_settings
-from qtrain.training.output.state import capture_state, read_state, require_finite, restore_state, write_state
+from qtrain.training.output.state import (
+    Fingerprints,
+    capture_state,
+    read_state,
+    require_finite,
+    restore_state,
+    write_state,
+)
 from qtrain.training.output.writer import Output
 from qtrain.training.planning import prepare
 from qtrain.training.settings import TrainSettings
@@ -84,11 +92,11 @@ class Run:
         self.tokenizer = load_tokenizer(settings)
         encoder = Encoder(self.tokenizer, settings.template_date)
         self.examples, self.held_out = inputs.load_examples(settings, encoder), inputs.load_held_out(settings, encoder)
-        self.fingerprint = fingerprint(self.examples)
 
         dtype, device = launch.choose_dtype(settings), self.accelerator.device
         on_host = keeps_any_on_host(backend=settings.backend) or self.replicas.shards_base
         base = inputs.load_base(settings, dtype, device, on_host)
+        self._fingerprints = Fingerprints(fingerprint(self.examples), sampled_digest(inputs.base_files(settings)))
         set_seed(settings.seed)
         self.adapted = add_adapters(base, settings, untrained_tokens(base, self.tokenizer, self.examples))
         optimize(self.adapted, settings.compute)
@@ -99,7 +107,7 @@ class Run:
 
         self._state, self._earlier_peak = None, 0
         if self._checkpoint:
-            self._state = read_state(self._checkpoint, self.fingerprint, self.accelerator.num_processes, trained)
+            self._state = read_state(self._checkpoint, self._fingerprints, self.accelerator.num_processes, trained)
             self._earlier_peak = self._state["peak_bytes"]
             restore_adapter(self.adapted, self._checkpoint)  # while the model is still whole
 
@@ -110,7 +118,8 @@ class Run:
         facts["dtype"] = launch.choose_dtype(self.settings)
         facts["the kind of launch"] = self.replicas.name
         facts["the number of parameters"] = sum(parameter.numel() for parameter in self.adapted.parameters())
-        facts["the fingerprint of data"] = self.fingerprint
+        facts["the fingerprint of data"] = self._fingerprints.data
+        facts["the fingerprint of model"] = self._fingerprints.base
         facts["the fingerprint of eval_data"] = fingerprint(self.held_out)
         require_same(facts)
 
@@ -191,7 +200,7 @@ class Run:
 
     def save(self, done: int) -> None:
         """All that needs other ranks is gathered before anything is written."""
-        state = capture_state(self.replicas, self.adapted, done, self.fingerprint, self._peak_bytes())
+        state = capture_state(self.replicas, self.adapted, done, self._fingerprints, self._peak_bytes())
         weights = self.replicas.weights()
 
         def fill(checkpoint: Path) -> None:

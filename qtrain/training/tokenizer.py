@@ -33,7 +33,7 @@ def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     if template:
         path = Path(template)
         is_file = path.suffix in (".jinja", ".j2", ".txt") or (path.is_file() and not is_gguf(path))
-        tokenizer.chat_template = path.read_text("utf-8-sig") if is_file else _tokenizer(template).chat_template
+        tokenizer.chat_template = _read_template(path) if is_file else _tokenizer(template).chat_template
         if not tokenizer.chat_template:
             raise QtrainError(f"chat_template is {template}, which holds no template")
     return tokenizer
@@ -47,6 +47,13 @@ def copy_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Folder, destinati
         if path := source.find(name):
             (destination / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, destination / name)
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise QtrainError(f"chat_template {path} is not UTF-8 text; save it as that") from error
 
 
 def _has_tokenizer(source: str) -> bool:

@@ -4,7 +4,7 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import qtrain
 from qtrain import QtrainError, QuantLinear
@@ -211,3 +211,9 @@ def test_a_tensor_in_two_shards_must_be_the_same_in_both(tmp_path):
     assert Tensors.open(paths[:2]).take("norm.weight").tolist() == [1, 1]
     with pytest.raises(QtrainError, match=r"norm\.weight is stored twice .* in 2\.safetensors"):
         Tensors.open(paths)
+
+
+def test_a_config_with_infinity_as_transformers_writes_it(tmp_path):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "num_heads": 4, "head_dim": 8, "n_groups": 1, "num_hidden_layers": 1}
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("mamba2", **sizes)).save_pretrained(tmp_path)
+    assert qtrain.load(tmp_path, device="cpu").config.time_step_limit[1] == float("inf")

@@ -256,3 +256,38 @@ def test_the_date_in_a_template_is_the_one_given():
 @pytest.mark.parametrize("answer", [None, "", " ", float("nan")])
 def test_a_row_without_its_answer_is_dropped_whatever_else_it_holds(answer):
     assert understand({"instruction": "a", "output": answer, "text": "### Instruction: a"}) is None
+
+
+def test_a_list_of_arguments_is_printed_as_it_was_typed():
+    call = {"role": "assistant", "tool_calls": [{"name": "sh", "arguments": {"argv": ["ls", ">", "f"]}}]}
+    row, calls = {"messages": [*turns("Go"), call]}, "{{ call.function | tojson }}"
+    printed = WITH_CALLS.replace(calls, "{{ call.function.name }}{{ call.function.arguments.argv }}")
+    assert encoded(row, chat_template=printed)[1] == f"sh['ls', '>', 'f']{END}"
+    with pytest.raises(QtrainError, match="in a field that the chat template escapes"):
+        encoded(row, chat_template=WITH_CALLS.replace("call.function | tojson", "call | tojson(ensure_ascii=True)"))
+
+
+def test_an_end_token_after_another_closer_is_trained():
+    template = CHATML.replace("{{ m.content }}", "{{ m.content }}" + BOS)
+    assert encoded({"messages": turns("a", "b", "c", "d")}, chat_template=template)[1] == f"b{BOS}{END}d{BOS}{END}"
+
+
+def test_words_that_are_printed_after_a_calls_result_are_trained():
+    template = (
+        "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.role }}\n{% for call in m.tool_calls %}"
+        "{{ call.function.name }}<s>{{ messages | selectattr('role', '==', 'tool') | map(attribute='content') | join }}"
+        "{% endfor %}{{ m.content }}{{ '' if m.tool_calls and messages[-1] is sameas m else '<|im_end|>' }}{% endfor %}"
+    )
+    call = {"role": "assistant", "content": "", "tool_calls": [ADD]}
+    for words in ("", "Checked."):
+        messages = [*turns("Go"), call | {"content": words}, {"role": "tool", "content": "RESULT"}]
+        assert encoded({"messages": messages}, chat_template=template)[1] == f"add{BOS}" + (words and words + END)
+
+
+def test_a_row_that_lost_its_output_is_no_document():
+    assert understand({"input": "q", "output": "", "text": "### q"}) is None
+
+
+def test_a_template_that_fails_is_named():
+    with pytest.raises(QtrainError, match="the chat template refuses this conversation: division by zero"):
+        encoded({"question": "a", "answer": "b"}, chat_template="{{ 1 / 0 }}")

@@ -30,8 +30,8 @@ FRAGMENTS = [
     "<",
     "you>",
     "\ufdd0",
-    "\ufdd1",
-    "\ufdd2",
+    "\U00020000",
+    "\U00020001",
     "{{ 1 }}",
     "{% raw %}",
     "é",
@@ -94,7 +94,7 @@ def test_a_vocabulary_that_holds_the_token_and_adds_a_space_at_the_start():
     assert tokenizer.convert_ids_to_tokens(example.ids[example.trained]) == [*f"a{END}b", END]
 
 
-@pytest.mark.parametrize("text", ["a\ufdd0\ufdd1b", "".join(map(chr, range(0xFDD0, 0xFDF0)))])
+@pytest.mark.parametrize("text", ["a\ufdd0\ufdd1b", "".join(map(chr, range(0x20000, 0x20020)))])
 def test_noncharacters_are_kept(text):
     assert TOKENIZER.decode(ENCODER.encode_prompt(text)) == text
     assert TOKENIZER.decode(ENCODER.encode_question(text + END)) == f"<you>{text}{END}"

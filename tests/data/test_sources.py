@@ -170,3 +170,32 @@ def test_a_bad_file_gets_its_line_and_cause(name, text, message, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(QtrainError, match=message):
         list(read_rows(str(tmp_path / name)))
+
+
+def test_a_table_holds_a_prompt_and_a_completion_that_are_chats(tmp_path):
+    asked, answer = (json.dumps([{"role": role, "content": role}]) for role in ("user", "assistant"))
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("prompt", "completion"), (asked, answer), ("Print it: ", answer)])
+    chat, raw = (understand(row.fields) for row in read_rows(str(tmp_path / "rows.csv")))
+    assert [turn["content"] for turn in chat.messages] == ["user", "assistant"] and raw.completion == answer
+
+
+def test_a_folder_of_text_files_holds_a_document_in_each(tmp_path):
+    pytest.importorskip("datasets")
+    (tmp_path / "train.txt").write_text("Café\nau lait", "cp1252")
+    assert ["".join(row.fields.pieces) for row in read_rows(str(tmp_path), "cp1252")] == ["Café\nau lait"]
+
+
+def test_a_data_set_that_was_saved_to_disk(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.DatasetDict(test=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path)
+    assert pairs(tmp_path, split="test") == pairs(tmp_path / "test") == PAIRS
+    with pytest.raises(QtrainError, match="train"):
+        pairs(tmp_path)
+
+
+def test_a_parquet_value_that_python_cannot_hold_is_named(tmp_path):
+    table = pyarrow.table({"text": ["a"], "when": pyarrow.array([2**62], pyarrow.timestamp("ms"))})
+    pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
+    with pytest.raises(QtrainError, match="not a readable Parquet file"):
+        pairs(tmp_path / "rows.parquet")

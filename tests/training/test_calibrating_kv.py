@@ -82,7 +82,11 @@ def test_codebooks_stay_beside_only_their_own_adapter(train, rows):
     train("run", "--resume", data=rows, max_steps=1, kv_bits="null")
     assert path.read_bytes() == content
     train("run", "--resume", data=rows, max_steps=2)
-    assert not path.exists() and path.with_suffix(".outdated.safetensors").read_bytes() == content
+    assert not path.exists() and path.with_suffix(".outdated-1.safetensors").read_bytes() == content
+
+    path.write_bytes(b"the user's own")
+    train("run", "--resume", data=rows, max_steps=2, kv_bits=1)
+    assert path.with_suffix(".edited-1.safetensors").read_bytes() == b"the user's own" != path.read_bytes()
 
 
 def test_long_prompts_are_calibration_text(model, tmp_path, capsys):

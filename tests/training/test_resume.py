@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.runs import metrics, qtrain_command, sums, write_rows
+from support.runs import metrics, qtrain_command, sums, write_model, write_rows
 from support.tokenizer import CHATML
 
 # Ten examples make five steps a pass.
@@ -116,3 +116,46 @@ def test_a_template_that_prints_the_date_resumes_on_a_later_day(train, tmp_path)
     with pytest.raises(SystemExit, match="template_date was 2001-02-03"):
         train("run", "--resume", template_date="2002-02-03")
     assert len(metrics(train("run", "--resume", max_steps=2))) == 2
+
+
+def test_epochs_replace_max_steps_from_any_earlier_source(train, tmp_path):
+    recorded = train("run", **SETTINGS, max_steps=2) / "settings.yaml"
+    assert len(metrics(train("other", config=recorded, epochs=1))) == 5
+    (tmp_path / "longer.yaml").write_text("epochs: 1")
+    assert len(metrics(train("run", "--resume", config=tmp_path / "longer.yaml"))) == 5
+
+
+def test_the_base_may_move_but_not_change(train, tmp_path):
+    train("run", max_steps=1)
+    moved = (tmp_path / "model").rename(tmp_path / "moved")
+    assert len(metrics(train("run", "--resume", model=moved, max_steps=2))) == 2
+    write_model(moved, initializer_range=0.05)
+    with pytest.raises(SystemExit, match="the model's files are not those that it was trained on"):
+        train("run", "--resume", model=moved, max_steps=3)
+
+
+def test_an_adapter_that_a_later_checkpoint_has_overtaken_is_named(train, tmp_path, capsys):
+    folder = train("run", **SETTINGS, max_steps=2)
+    for is_overtaken in (False, True):
+        qtrain_command("eval", adapter=folder, data=tmp_path / "data.jsonl")
+        assert (f"for that one, pass {folder / 'checkpoint-2'}" in capsys.readouterr().err) == is_overtaken
+        shutil.copy(folder / "checkpoint-1" / "adapter_model.safetensors", folder)
+
+
+def test_a_folder_with_copied_settings_keeps_its_own_metrics(train, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    shutil.copy(train("run", max_steps=1) / "settings.yaml", project)
+    (project / "metrics.jsonl").write_text(own := '{"step": 1, "accuracy": 0.5}\n')
+    assert len(metrics(train("project", "--resume"))) == 1
+    assert (project / "metrics.earlier-1.jsonl").read_text() == own
+
+
+def test_nothing_is_written_where_it_would_be_deleted_or_would_delete(train, tmp_path):
+    folder = train("run", max_steps=1)
+    with pytest.raises(SystemExit, match="is a checkpoint, which its run deletes"):
+        qtrain_command("merge", adapter=folder, output_dir=folder / "checkpoint-1" / "merged")
+    (notes := tmp_path / "out.partial" / "notes.txt").parent.mkdir()
+    notes.touch()
+    with pytest.raises(SystemExit, match=r"out\.partial is in the way"):
+        qtrain_command("merge", adapter=folder, output_dir=tmp_path / "out")
+    assert notes.exists()

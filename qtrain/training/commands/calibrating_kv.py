@@ -12,10 +12,12 @@ from qtrain.durable import require_writable_file
 from qtrain.errors import QtrainError, located
 from qtrain.fused.optimize import is_optimized
 from qtrain.kv import calibration
+from qtrain.kv.codebooks import Codebooks
 from qtrain.training import inputs
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import end_to_end
-from qtrain.training.output.run_folder import CODEBOOK_FILE
+from qtrain.training.output.publishing import publish
+from qtrain.training.output.run_folder import CODEBOOK_FILE, require_writable
 from qtrain.training.settings import CalibrateKvSettings, TrainSettings
 from qtrain.training.tokenizer import load_tokenizer
 
@@ -31,7 +33,10 @@ def calibrate_kv(settings: CalibrateKvSettings) -> None:
         raise QtrainError(f"output {path} exists; choose another name for the file, or delete it")
     settings = inputs.resolve(settings)
     examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings), settings.template_date))
-    _write_codebooks(path, _windows(examples, settings), settings)
+    windows = _windows(examples, settings)
+    require_writable(path.parent)
+    require_writable_file(path)
+    _calibrate(windows, settings).save(path)
 
 
 def check_run(adapted: nn.Module, examples: Sequence[Example], settings: TrainSettings) -> None:
@@ -47,7 +52,7 @@ def check_run(adapted: nn.Module, examples: Sequence[Example], settings: TrainSe
 def calibrate_run(folder: Path, examples: Sequence[Example], settings: TrainSettings) -> None:
     with located(f"the adapter is saved, but {CODEBOOK_FILE} is not"):
         own = _settings_after(folder, settings)
-        _write_codebooks(Path(own.output), _windows(examples, own), own)
+        publish(folder, {CODEBOOK_FILE: _calibrate(_windows(examples, own), own).to_bytes()})
 
 
 def _settings_after(folder: Path, settings: TrainSettings) -> CalibrateKvSettings:
@@ -64,8 +69,7 @@ def _windows(examples: Sequence[Example], settings: CalibrateKvSettings) -> Sequ
     return windows
 
 
-def _write_codebooks(path: Path, windows: Sequence[Tensor], settings: CalibrateKvSettings) -> None:
-    require_writable_file(path)
+def _calibrate(windows: Sequence[Tensor], settings: CalibrateKvSettings) -> Codebooks:
     model, ids = inputs.load_for_inference(settings, settings.backend), torch.cat(list(windows))
     inputs.require_known_ids(model, ids)
     if len(ids) < settings.tokens:
@@ -76,5 +80,5 @@ def _write_codebooks(path: Path, windows: Sequence[Tensor], settings: CalibrateK
         raise QtrainError(
             "the GPU ran out of memory. Run qtrain calibrate-kv with a lower max_length or tokens, or backend stream"
         ) from error
-    codebooks.save(path)
-    logger.info(f"Wrote {path}: {settings.bits}-bit codebooks for {codebooks.geometry}, from {len(ids):,} tokens.")
+    logger.info(f"{settings.output}: {settings.bits}-bit codebooks for {codebooks.geometry}, from {len(ids):,} tokens.")
+    return codebooks

@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
+from qtrain.checkpoints.messages import FROM_BAD_VALUES
 from qtrain.errors import QtrainError, one_line
 from qtrain.training.data.messages import Message, calls_in
 from qtrain.training.data.rows import Chat
@@ -37,7 +38,7 @@ class ChatTemplate:
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=ask
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except (jinja2.TemplateError, *FROM_BAD_VALUES) as error:
             raise QtrainError(f"the chat template refuses this conversation: {one_line(error)}") from error
 
     def adapt(self, chat: Chat) -> Chat:

@@ -4,6 +4,7 @@ Text is tokenised whole, as it is at inference, and the marks come from characte
 """
 
 import dataclasses
+import json
 import re
 from collections.abc import Iterator
 from datetime import date
@@ -61,7 +62,10 @@ class Encoder:
         messages, tools = (self._literals.marked(part, mark) for part in (row.messages, row.tools))
         chat = dataclasses.replace(row, messages=messages, tools=tools)
         if self.tokenizer.chat_template:
-            return self._encode_text(*self._turns.render_with_spans(chat, placeholder), mark)
+            text, spans = self._turns.render_with_spans(chat, placeholder)
+            if chat != row and json.dumps(mark).strip('"') in text:
+                raise QtrainError("the row spells part of a special token in a field that the chat template escapes")
+            return self._encode_text(text, spans, mark)
         if chat.needs_template:
             raise QtrainError("this row is a chat, but the model has no chat template; pass --chat_template")
         *asked, answer = (message["content"] for message in chat.messages)

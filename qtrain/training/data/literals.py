@@ -21,8 +21,8 @@ from qtrain.training.data.long_text import Tokens
 from qtrain.training.data.messages import ROLES
 from qtrain.training.data.values import as_text
 
-# Unicode's noncharacters, which are reserved for such uses, and then its planes for private use.
-_SPARE_CHARACTERS = (range(0xFDD0, 0xFDF0), range(0xF0000, 0x110000))
+# Rare ideographs. A template that prints a list would escape the characters that Unicode reserves for such uses.
+_SPARE_CHARACTERS = range(0x20000, 0x2A6D0)
 _LOOKED_UP = re.compile(r"""[.'"](\w+)""")  # in a template, as in message.name or message['name']
 
 
@@ -33,9 +33,9 @@ def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 def spare_characters(value: object) -> tuple[str, str]:
     """Two that occur nowhere in `value`."""
     taken = set(as_text(json.dumps(value, ensure_ascii=False, default=str), "the row"))
-    free = (character for character in map(chr, itertools.chain(*_SPARE_CHARACTERS)) if character not in taken)
+    free = (character for character in map(chr, _SPARE_CHARACTERS) if character not in taken)
     if len(spare := list(itertools.islice(free, 2))) < 2:
-        raise QtrainError("the row holds every private-use character, and qtrain needs two for itself")
+        raise QtrainError("the row holds every character of CJK Extension B, and qtrain needs two for itself")
     return spare[0], spare[1]
 
 

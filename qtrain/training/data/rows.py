@@ -10,6 +10,8 @@ from qtrain.training.data.columns import DETAILS, SYSTEM, TOOLS, USUAL_COLUMNS, 
 from qtrain.training.data.messages import Message, read_messages, read_tools
 from qtrain.training.data.values import as_text, is_missing, kind_of, listed
 
+_QUESTIONS = {"question", "instruction", "prompt", "input"}
+
 
 class Row(NamedTuple):
     place: str
@@ -84,7 +86,7 @@ def _layout(row: dict[Any, Any], columns: Columns) -> Layout | None:
     not thereby a document."""
     filled = [name for name, value in row.items() if not is_missing(value)]
     layout = columns.layout_of(filled)
-    lost_answer = layout == ("text",) and {"question", "instruction", "prompt"} & set(map(columns.meaning, filled))
+    lost_answer = layout == ("text",) and _QUESTIONS & set(map(columns.meaning, filled))
     return columns.layout_of(row) if layout is None or lost_answer else layout
 
 

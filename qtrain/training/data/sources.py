@@ -67,7 +67,7 @@ def _read_parquet(path: Path) -> Iterator[dict[str, Any]]:
                 for batch in file.iter_batches(_PARQUET_ROWS, row_groups=[index], use_threads=False):
                     yield from batch.to_pylist()
                 first += group.num_rows
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+    except (pyarrow.ArrowException, OSError, OverflowError, UnicodeError) as error:
         raise QtrainError(f"{path}: not a readable Parquet file: {one_line(error)}") from error
 
 
@@ -75,8 +75,12 @@ def _read_dataset(name: str, encoding: str, subset: str | None, split: str, colu
     import datasets  # slow to import, and local files do not need it
 
     try:
+        if Path(name, "dataset_dict.json").exists():  # as `save_to_disk` writes splits, or else one data set
+            return _from_arrow(name, datasets.load_from_disk(Path(name, split)))
+        if Path(name, "state.json").exists() and Path(name, "dataset_info.json").exists():
+            return _from_arrow(name, datasets.load_from_disk(name))
         builder = datasets.load_dataset_builder(name, subset)
-        if builder.name in ("csv", "json"):  # these builders guess types, so read their files as any other
+        if builder.name in ("csv", "json", "text"):  # these guess types or cut at lines, so read their files as others
             files = {str(key): list(map(str, value)) for key, value in builder.config.data_files.items()}
             if split not in files:
                 raise ValueError(f"it has no split {split!r}, only {', '.join(files)}")
@@ -103,8 +107,8 @@ def _text_files(name: str, unpacked: Path) -> list[tuple[_TextReader, Path, str]
     """An archive has become a folder, and a compressed file is known by its name's inner suffix."""
     if unpacked.is_dir():
         members = [(_TEXT_READERS.get(path.suffix.lower()), path) for path in sorted(unpacked.rglob("[!.]*"))]
-        tables = [(reader, path) for reader, path in members if reader and reader is not read_document]  # no README
-        found = [(reader, path, f"{name}/{path.relative_to(unpacked)}") for reader, path in tables]
+        found = [(reader, path, f"{name}/{path.relative_to(unpacked)}") for reader, path in members if reader]
+        found = [file for file in found if file[0] is not read_document] or found  # text beside rows is a README
     else:
         found = [(_TEXT_READERS[end], unpacked, name) for end in Path(name.lower()).suffixes if end in _TEXT_READERS]
         found = found[-1:]

@@ -3,19 +3,22 @@
 import csv
 import itertools
 import logging
+import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from qtrain.errors import QtrainError
+from qtrain.errors import QtrainError, located
 from qtrain.training.data import limits
 from qtrain.training.data.columns import OPTIONAL, Columns, column_name
 from qtrain.training.data.rows import Row
 from qtrain.training.data.text_files import TextFile
+from qtrain.training.data.values import as_list
 
 logger = logging.getLogger(__name__)
 
 _HEADER_LINES = 20  # the header is among so many, blank ones aside
 _LONGEST_HEADER = 2**16
+_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:')
 
 
 class _Header(NamedTuple):
@@ -54,9 +57,19 @@ def read_table(file: TextFile, columns: Columns) -> Iterator[Row]:
                     f"{place}: {len(cells)} cells under {len(names)} columns; "
                     f"put quotes around text that contains {header.delimiter!r}"
                 )
-            yield Row(place, dict(itertools.zip_longest(names, cells[: len(names)])))
+            with located(place):
+                fields = _with_chat_pair(dict(itertools.zip_longest(names, cells[: len(names)])), columns)
+            yield Row(place, fields)
     except csv.Error as error:
         raise QtrainError(f'{file.name}, line {line}: {error}; write a quote inside quoted text as ""') from error
+
+
+def _with_chat_pair(row: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    """A prompt and a completion may be text or lists of messages, and a cell can hold those only as JSON."""
+    pair = [name for name in row if columns.meaning(name) in ("prompt", "completion") and _TURNS.match(row[name] or "")]
+    if len(pair) < 2:
+        return row
+    return row | {name: as_list(row[name], name) for name in pair}
 
 
 def _repeats(cells: list[str], plain_names: list[str]) -> bool:

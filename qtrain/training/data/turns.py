@@ -36,8 +36,11 @@ class TurnFinder:
         for turn, (start, end) in zip(chat.trained_turns, self._locate_all(chat, text, placeholder), strict=True):
             if any(call["function"]["name"] not in text[start:end] for call in calls_in(chat.messages[turn])):
                 raise QtrainError(_not_printed(chat, turn))
-            if closer := self._special_token.match(text, end):
-                end = closer.end()
+            if words := self._words_after_results(chat, turn, text, placeholder, (start, end)):
+                spans.append((start, self._past_closer(text, end) or end))
+                start, end = words
+            if closed := self._past_closer(text, end):
+                end = closed
             else:
                 end += len(self._template.turn_ending) * text.startswith(self._template.turn_ending, end)
                 if turn == len(chat.messages) - 1:  # no end token closes it, and the model must learn to stop
@@ -45,6 +48,22 @@ class TurnFinder:
                     end = len(text)
             spans.append((start, end))
         return text, spans
+
+    def _past_closer(self, text: str, end: int) -> int | None:
+        """Command R closes the words with one token, and then the turn with the end token."""
+        if not (closer := self._special_token.match(text, end)):
+            return None
+        is_followed = not closer[0].endswith(self._end_token) and text.startswith(self._end_token, closer.end())
+        return closer.end() + len(self._end_token) * is_followed
+
+    def _words_after_results(self, chat: Chat, turn: int, text: str, placeholder: str, span: Span) -> Span | None:
+        """Gemma 4 prints what the assistant said beside a call only after the call's result."""
+        words = (message := chat.messages[turn])["content"].strip()
+        if not calls_in(message) or words in text[slice(*span)] or text.find(words, span[1]) < 0:
+            return None
+        messages = [*chat.messages[:turn], message | {"content": placeholder}, *chat.messages[turn + 1 :]]
+        before, found, _ = self._template.render(messages, chat.tools).partition(placeholder)
+        return (len(before), len(before) + len(words)) if found and text.startswith(before + words) else None
 
     def _locate_all(self, chat: Chat, text: str, placeholder: str) -> list[Span]:
         answers = len(chat.trained_turns)

@@ -28,13 +28,15 @@ def read_metrics(folder: Path) -> list[Line]:
 
 def rewind_metrics(folder: Path, step: int, evaluates_again: bool) -> None:
     """Forget what came after the checkpoint at `step`, a line that a crash cut short included."""
-    lines = _read(path := folder / METRICS_FILE) if step else []
-    if None in lines[:-1]:
+    lines = _read(path := folder / METRICS_FILE)
+    if not step and lines and not (lines[0] or {}).get("format_version") and path.read_bytes().count(b"\n"):
+        logger.warning(f"{path} was not this run's; it is now {keep_a_copy(path, 'earlier').name}.")
+    elif step and None in lines[:-1]:
         copy = keep_a_copy(path, "damaged")
         logger.warning(
             f"{path}: left out line {lines.index(None) + 1} and any other damaged one; {copy.name} has them."
         )
-    kept = [line for line in lines if line and line["step"] <= step]
+    kept = [line for line in lines if step and line and line["step"] <= step]
     if evaluates_again:
         kept = [line for line in kept if not (line["step"] == step and "eval_loss" in line)]
     write_file(folder / METRICS_FILE, b"".join(map(_encode, kept)))

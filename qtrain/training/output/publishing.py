@@ -14,15 +14,15 @@ logger = logging.getLogger(__name__)
 
 _RECORD_FILE = ".published.json"  # the hash of everything that was ever published here
 _ADAPTER_FILE = "adapter_model.safetensors"
-_OUTDATED_CODEBOOK_FILE = "kv_codebook.outdated.safetensors"
 
 
 def publish_adapter(checkpoint: Path, folder: Path) -> None:
     """Its configuration goes last, since PEFT takes a folder that has one for an adapter."""
     files = files_in(checkpoint)
     if (folder / CODEBOOK_FILE).exists() and _digest_at(folder / _ADAPTER_FILE) != digest(files[_ADAPTER_FILE]):
-        (folder / CODEBOOK_FILE).replace(folder / _OUTDATED_CODEBOOK_FILE)
-        logger.warning(f"{CODEBOOK_FILE} was made for the earlier adapter, and is now {_OUTDATED_CODEBOOK_FILE}.")
+        copy = keep_a_copy(folder / CODEBOOK_FILE, "outdated")
+        (folder / CODEBOOK_FILE).unlink()
+        logger.warning(f"{CODEBOOK_FILE} was made for the earlier adapter, and is now {copy.name}.")
     names = sorted(files.keys() - {STATE_FILE, SETTINGS_FILE, CARD_FILE}, key=lambda name: name == ADAPTER_CONFIG_FILE)
     publish(folder, {name: files[name] for name in names})
 
@@ -35,6 +35,13 @@ def publish(folder: Path, files: dict[str, bytes | Path]) -> None:
             logger.warning(f"{path} had been edited; that version is now {keep_a_copy(path, 'edited').name}.")
         path.parent.mkdir(parents=True, exist_ok=True)
         write_file(path, content)
+
+
+def warn_if_overtaken(folder: Path) -> None:
+    """A finished run that was taken further, and then stopped, still has its earlier adapter at the top."""
+    checkpoint = last_checkpoint(folder)
+    if checkpoint and _digest_at(checkpoint / _ADAPTER_FILE) != _digest_at(folder / _ADAPTER_FILE):
+        logger.warning(f"The adapter in {folder} is not that of its last checkpoint; for that one, pass {checkpoint}.")
 
 
 def adopt_published(folder: Path) -> None:

@@ -58,6 +58,9 @@ def require_unused(folder: Path, advice: str = "") -> None:
 
 def require_writable(folder: Path) -> None:
     """To be asked before a model is loaded."""
+    for path in (folder.resolve(), *folder.resolve().parents):
+        if path.name.startswith("checkpoint-") and (path / STATE_FILE).exists():
+            raise QtrainError(f"{path} is a checkpoint, which its run deletes when it goes on; write somewhere else")
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise QtrainError(f"output_dir cannot be inside {nearest}, which is a file")

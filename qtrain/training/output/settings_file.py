@@ -15,8 +15,8 @@ from qtrain.training.settings import TrainSettings
 
 SETTINGS_FILE = "settings.yaml"
 
-# A resumed run may differ in these: none alters the updates already made. The data is compared by its tokens.
-_MAY_CHANGE = {"output_dir", "resume", "epochs", "max_steps", "save_steps", "trackers"}
+# A resumed run may differ in these: none alters the updates already made. Data and model are compared by content.
+_MAY_CHANGE = {"output_dir", "model", "resume", "epochs", "max_steps", "save_steps", "trackers"}
 _MAY_CHANGE |= {"memory_gib", "gradient_checkpointing", "cuda_graphs", "backend"}
 _MAY_CHANGE |= {"data", "data_subset", "data_split", "encoding", "columns", "chat_template"}
 _MAY_CHANGE |= {"eval_data", "eval_split", "eval_steps", "sample_tokens", "kv_bits"}

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,15 +27,20 @@ _UNREADABLE = (OSError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile, zl
 _MISSHAPEN = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
-def capture_state(replicas: Replicas, model: nn.Module, step: int, data: str, peak_bytes: int) -> dict:
-    """Every rank must call this. `data` is the examples' fingerprint; their order and the rate follow from `step`."""
+class Fingerprints(NamedTuple):
+    data: str
+    base: str
+
+
+def capture_state(replicas: Replicas, model: nn.Module, step: int, inputs: Fingerprints, peak_bytes: int) -> dict:
+    """Every rank must call this. The examples' order and the rate follow from `step`."""
     accelerator, generators = replicas.accelerator, {"cpu": torch.get_rng_state()}
     if accelerator.device.type == "cuda":
         generators["cuda"] = torch.cuda.get_rng_state(accelerator.device)
     return {
         "format_version": FORMAT_VERSION,
         "step": step,
-        "data": data,
+        **inputs._asdict(),
         "optimizer": replicas.optimizer_state(),
         "scaler": accelerator.scaler.state_dict() if accelerator.scaler else None,
         "generators": from_every_rank(generators),
@@ -60,13 +66,14 @@ def write_state(checkpoint: Path, state: dict) -> None:
         torch.save(state | {"files": hashes}, file)
 
 
-def read_state(checkpoint: Path, data: str, processes: int, trained: list[nn.Parameter]) -> dict:
-    """The first checkpoints of version 1 have neither `files` nor `peak_bytes`."""
+def read_state(checkpoint: Path, inputs: Fingerprints, processes: int, trained: list[nn.Parameter]) -> dict:
+    """The first checkpoints of version 1 lack `files`, `peak_bytes` and `base`."""
     with _blaming(path := checkpoint / STATE_FILE):
         with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not compare them
             if archive.testzip():
                 raise _damaged(path)
-        state = {"files": {}, "peak_bytes": 0} | torch.load(path, map_location="cpu", weights_only=True)
+        state = {"files": {}, "peak_bytes": 0, "base": inputs.base}
+        state |= torch.load(path, map_location="cpu", weights_only=True)
         check_version(state.get("format_version"), path)
         if _KEYS - state.keys() or checkpoint.name != f"checkpoint-{state['step']:d}" or state["peak_bytes"] < 0:
             raise _damaged(path)
@@ -74,7 +81,9 @@ def read_state(checkpoint: Path, data: str, processes: int, trained: list[nn.Par
         for name, expected in state["files"].items():
             if name not in present or digest(present[name]) != expected:
                 raise _damaged(checkpoint / name, checkpoint)
-        if state["data"] != data:
+        if state["base"] != inputs.base:
+            raise QtrainError(f"cannot resume {checkpoint}: the model's files are not those that it was trained on")
+        if state["data"] != inputs.data:
             raise QtrainError(f"cannot resume {checkpoint}: the training data is not what it was")
         if (ranks := len(state["generators"])) != processes:
             raise QtrainError(f"cannot resume {checkpoint} on {processes} processes: it ran on {ranks}")
@@ -115,4 +124,5 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _damaged(path: Path, checkpoint: Path | None = None) -> QtrainError:
-    return QtrainError(f"{path} is missing or damaged; remove {(checkpoint or path.parent).name} to use the one before")
+    name = (checkpoint or path.parent).name
+    return QtrainError(f"{path} is missing or damaged; remove {name} to go back to an earlier one, or the start")
