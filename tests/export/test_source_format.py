@@ -247,5 +247,5 @@ def test_shards_keep_their_names_and_get_a_new_index(tmp_path):
 
 def test_too_little_text_is_refused(tmp_path):
     model = adapted(source := source_folder("mixed GPTQ", tmp_path), 0.1)
-    with pytest.raises(QtrainError, match="o_proj has 128 inputs, which 100 tokens"):
+    with pytest.raises(QtrainError, match="down_proj has 192 inputs, which 100 tokens"):
         merged_back(model, source, tmp_path / "merged", random_ids(2, 50))
