@@ -60,11 +60,16 @@ def _random_gguf(dense: Tensor, kind: str) -> Weight:
     """With steps of about the size that llama.cpp would choose."""
     (N, K), layout = dense.shape, BLOCK_TYPES[kind][0]
     largest = 2 ** (layout.low_bits + layout.high_bits) - 1
-    codes = (dense.T * (largest / 5 / SPREAD) + (layout.zero or largest / 2)).round_().clamp_(0, largest).byte()
+    # To the nearest level. Weights whose mean is off zero make a random model's gradient too unstable to check.
+    even = [code - (layout.zero or largest / 2) for code in range(largest + 1)]
+    levels = torch.tensor(IQ4_VALUES if layout.uses_table else even, dtype=torch.float32, device="cuda")
+    span = (levels[-1] - levels[0]).item()
+    targets = dense.T.float().contiguous() * (span / 5 / SPREAD)
+    codes = torch.bucketize(targets, (levels[:-1] + levels[1:]) / 2, out_int32=True).byte()
     scales = torch.randint(12, 15, (K // layout.group_size, N), dtype=layout.scale_dtype, device="cuda")
     scales |= scales << layout.min_bits  # each min is its scale
-    span = (IQ4_VALUES[-1] - IQ4_VALUES[0] if layout.uses_table else largest) * (13 if "scales" in layout.planes else 1)
-    d = torch.full((K // layout.block_size, N), 5 * SPREAD / span, dtype=torch.float16, device="cuda")
+    step = 5 * SPREAD / span / (13 if "scales" in layout.planes else 1)
+    d = torch.full((K // layout.block_size, N), step, dtype=torch.float16, device="cuda")
     low, high = codes & 2**layout.low_bits - 1, codes >> layout.low_bits
     fields = {"low": low, "high": high, "d": d, "m": -largest / 2 * d, "scales": scales}
     return Weight(Gguf(N, K, kind), planes_of(layout, fields))
