@@ -1,4 +1,4 @@
-"""Draw tokens/s for each workload from JSON lines such as `benchmark_step.py` prints. It needs matplotlib.
+"""Draw tokens/s for each workload from JSON lines such as `benchmark_step.py` prints.
 
 python recipes/chart_steps.py results.jsonl docs/speed.svg
 """
