@@ -72,7 +72,7 @@ def read_state(checkpoint: Path, inputs: Fingerprints, processes: int, trained: 
         with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not compare them
             if archive.testzip():
                 raise _damaged(path)
-        state = {"files": {}, "peak_bytes": 0, "base": inputs.base}
+        state: dict = {"files": {}, "peak_bytes": 0, "base": inputs.base}
         state |= torch.load(path, map_location="cpu", weights_only=True)
         check_version(state.get("format_version"), path)
         if _KEYS - state.keys() or checkpoint.name != f"checkpoint-{state['step']:d}" or state["peak_bytes"] < 0:
