@@ -41,6 +41,7 @@ class TileDecoder(NamedTuple):
     num_warps: int
     few_rows: FewRowsTiling = IN_REGISTERS
     order: Tensor | None = None
+    has_one_bit_fields: bool = False  # a thread with fewer than 32 inputs must then share its word, through memory
 
 
 @jit

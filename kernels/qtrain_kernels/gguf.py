@@ -110,10 +110,11 @@ def _decode_tile(
     if USES_TABLE:
         values = look_up_codes(table_ptr, ASSEMBLY, low_ptr, first_k, n, K, N, BLOCK_K) * spread(step, BLOCK_K)
     else:
-        codes = load_codes(low_ptr, first_k, n, K, N, LOW_BITS, BLOCK_K) - ZERO * UNIT
+        LOW_UNIT: tl.constexpr = UNIT / 2**LOW_BITS  # so that the high bits come in their place
+        codes = load_codes(low_ptr, first_k, n, K, N, LOW_BITS, BLOCK_K, HALVINGS=LOW_BITS) - ZERO * LOW_UNIT
         if HIGH_BITS:
-            codes += load_codes(high_ptr, first_k, n, K, N, HIGH_BITS, BLOCK_K) * (1 << LOW_BITS)
-        values = codes * spread(step * (1 / UNIT), BLOCK_K)
+            codes += load_codes(high_ptr, first_k, n, K, N, HIGH_BITS, BLOCK_K)
+        values = codes * spread(step * (1 / LOW_UNIT), BLOCK_K)
 
     if HAS_MINS:
         least = tl.load(m_ptr + block, mask=n < N, other=0.0).to(tl.float32)
@@ -127,7 +128,8 @@ def tile_decoder(weight: Planes) -> TileDecoder:
     low = weight.tensors["low"]  # also stands in for the planes that are never read
     tensors = (*(weight.tensors.get(name, low) for name in _PLANES), as_tensor(IQ4_VALUES, low.device))
     options = (*weight.layout, as_assembly(IQ4_VALUES))
-    return TileDecoder(_decode_tile, tensors, options, block_k=32, block_n=128, num_warps=4)
+    shape = {"block_k": 32, "block_n": 128, "num_warps": 4}
+    return TileDecoder(_decode_tile, tensors, options, **shape, has_one_bit_fields=weight.layout.high_bits == 1)
 
 
 def decode_triton(out: Tensor, weight: Planes) -> None:

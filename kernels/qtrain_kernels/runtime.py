@@ -83,6 +83,7 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, 
     """Run `kernel` on the GPU that holds its first argument. Triton itself would take the current one."""
     if 0 in grid:
         return
+    options.setdefault("enable_fp_fusion", True)  # the kernels count on fused multiply-adds, which 3.10 makes opt-in
     with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
         if (binaries := _compiling.get()) is None:
             kernel[grid](first, *args, **options)

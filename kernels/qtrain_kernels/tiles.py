@@ -33,22 +33,23 @@ def expand(source: Block, READ: tl.constexpr, COUNT: tl.constexpr) -> Block:
 
 
 @jit
-def real_field(word: Block, FIRST: tl.constexpr, BITS: tl.constexpr) -> Block:
+def real_field(word: Block, FIRST: tl.constexpr, BITS: tl.constexpr, HALVINGS: tl.constexpr = 0) -> Block:
     """Times `UNIT`. Masked where it lies, a field is a subnormal float32, which spares a shift and a conversion."""
     SHIFT: tl.constexpr = FIRST if FIRST + BITS <= 23 else FIRST - 9  # into the mantissa
     subnormal = (word >> (FIRST - SHIFT) & ((1 << BITS) - 1) << SHIFT).to(tl.float32, bitcast=True)
-    return subnormal * 2.0 ** (126 - SHIFT)
+    return subnormal * 2.0 ** (126 - SHIFT - HALVINGS)
 
 
 @jit
-def _real_code(words: Block, INDEX: tl.constexpr, COUNT: tl.constexpr) -> Block:
+def _real_code(source: Block, INDEX: tl.constexpr, COUNT: tl.constexpr) -> Block:
+    words = source[0]
     BITS: tl.constexpr = 32 * len(words) // COUNT
     FIRST: tl.constexpr = INDEX * BITS % 32
     word = words[INDEX * BITS // 32].to(tl.uint32, bitcast=True)
     if FIRST + BITS > 32:
-        code = real_field(word >> FIRST | words[INDEX * BITS // 32 + 1] << (32 - FIRST), 0, BITS)
+        code = real_field(word >> FIRST | words[INDEX * BITS // 32 + 1] << (32 - FIRST), 0, BITS, source[1])
     else:
-        code = real_field(word, FIRST, BITS)
+        code = real_field(word, FIRST, BITS, source[1])
     return code
 
 
@@ -69,11 +70,18 @@ def load_runs(
 
 @jit
 def load_codes(
-    words_ptr: Pointer, first_k: Index, n: Block, K: Index, N: Index, BITS: tl.constexpr, BLOCK_K: tl.constexpr
+    words_ptr: Pointer,
+    first_k: Index,
+    n: Block,
+    K: Index,
+    N: Index,
+    BITS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    HALVINGS: tl.constexpr = 0,
 ) -> Block:
-    """The tile's codes times `UNIT`, in float32."""
+    """The tile's codes times `UNIT`, in float32. Halving them here costs nothing, and doubling would overflow."""
     words = load_runs(words_ptr, first_k, n, K, N, BITS, BLOCK_K)
-    return expand(words, _real_code, 32 * len(words) // BITS)
+    return expand((words, HALVINGS), _real_code, 32 * len(words) // BITS)
 
 
 @jit

@@ -7,12 +7,24 @@ from qtrain.formats.base import decode_stacked, decode_transposed
 from qtrain.formats.gguf import BLOCK_TYPES, gguf_weight
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain_kernels.decode import decode_tiles
+from qtrain_kernels.eight_bit.cast import cast
+from qtrain_kernels.eight_bit.decode import decode_and_cast_tiles
+from support.eight_bit import assert_is_cast_of, scheme_for
 from support.shared import fixture_folder
 
 
 def blocks(kind):
     stored = load_file(fixture_folder("gguf-blocks.safetensors"))
     return stored[f"{kind}.raw"], stored[f"{kind}.expected"]
+
+
+def drawn_weight(kind, outputs, inputs, device):
+    """Of any shape, from the fixture's blocks, with its values."""
+    raw, expected = blocks(kind)
+    size, block_bytes = BLOCK_TYPES[kind][0].block_size, sum(BLOCK_TYPES[kind][1].values())
+    picked = torch.randint(expected.numel() // size, (outputs, inputs // size))
+    weight = gguf_weight(kind, raw.view(-1, block_bytes)[picked].flatten(1).to(device))
+    return weight, expected.view(-1, size)[picked].flatten(1).to(device)
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
@@ -37,11 +49,20 @@ def test_the_taller_tiles_of_the_8_bit_and_few_row_kernels(kind, block_k, triton
 
 @pytest.mark.parametrize("kind", ["Q5_0", "Q4_K"])
 def test_an_odd_number_of_blocks_and_one_output_past_a_tile(kind, any_device):
-    raw, expected = blocks(kind)
-    size, block_bytes = BLOCK_TYPES[kind][0].block_size, sum(BLOCK_TYPES[kind][1].values())
-    picked = torch.randint(expected.numel() // size, (129, 3))
-    weight = gguf_weight(kind, raw.view(-1, block_bytes)[picked].flatten(1).to(any_device))
-    assert torch.equal(decode_stacked([weight], torch.float32).cpu(), expected.view(-1, size)[picked].flatten(1))
+    weight, expected = drawn_weight(kind, 129, 3 * BLOCK_TYPES[kind][0].block_size, any_device)
+    assert torch.equal(decode_stacked([weight], torch.float32), expected)
+
+
+@pytest.mark.parametrize(("kind", "inputs"), [*((kind, 256) for kind in BLOCK_TYPES), ("Q5_0", 160), ("Q5_1", 192)])
+@pytest.mark.parametrize("backward", [False, True])
+def test_each_block_type_decodes_straight_to_8_bit_codes(kind, inputs, backward, triton_device):
+    (form, tensors), expected = drawn_weight(kind, 129, inputs, triton_device)
+    rows = expected.T if backward else expected
+    scheme = scheme_for(torch.int8, rows.shape[1], triton_device, keeps=not backward)
+    result = cast(rows.half(), scheme)
+    codes, decoder = result.codes.fill_(99), form.tile_decoder(tensors)
+    decode_and_cast_tiles(codes, rows.shape[1], result.scales, decoder, scheme, torch.float16, backward)
+    assert_is_cast_of(result, rows, torch.float16)
 
 
 @pytest.mark.parametrize("ids", [[[3, 0, 3], [1, 2, 0]], [2], [[]]])

@@ -151,6 +151,9 @@ def call_every_format():
         decoders.append(gguf.tile_decoder(gguf.Planes(layout, planes)))
     for decoder in decoders:
         few_rows.multiply_few_rows(x, decoder, 4096, x[0])
+        if decoder.has_one_bit_fields:  # whose tiles are the widest
+            codes = octets.view(torch.int8).view(2, 128)
+            decode.decode_and_cast_tiles(codes, 128, reals, decoder, cast.Scheme(torch.int8), x.dtype, backward=False)
     if CAPABILITY == 90:
         fp8_product.cast_triton(x)
 
@@ -175,6 +178,7 @@ def main():
         binary = run(kernel, *args, warmup=True, **kwargs)
         most = WITHOUT_TILES if kernel.fn.__name__ == "_attend_to_codes_kernel" else SHARED_MEMORY
         assert binary.asm["cubin"] and binary.metadata.shared <= most, (kernel, binary.metadata.shared)
+        assert binary.metadata.enable_fp_fusion
         compiled.add(kernel.fn.__name__)
 
     triton.runtime.driver.set_active(AbsentGpu())

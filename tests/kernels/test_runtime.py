@@ -11,7 +11,8 @@ from support.processes import run_python
 def test_every_kernel_compiles(capability, tmp_path):
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_all.py")  # about a hundred compilations, for minutes
-    result = run_python(script, capability, timeout=600, TRITON_CACHE_DIR=str(tmp_path))
+    environment = {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_DEFAULT_FP_FUSION": "0"}  # Triton 3.10's default
+    result = run_python(script, capability, timeout=600, **environment)
     assert "_decode_kernel" in result
 
 
@@ -40,7 +41,7 @@ def test_a_kernel_is_launched_on_its_tensors_gpu(monkeypatch):
             events.append("restored")
 
     monkeypatch.setattr(torch.cuda, "device", Selected)
-    runtime.launch({(1,): lambda tensor: events.append("launched")}, (1,), OnSecondGpu())
+    runtime.launch({(1,): lambda tensor, **_: events.append("launched")}, (1,), OnSecondGpu())
     assert events == [torch.device("cuda", 1), "launched", "restored"]
 
 

@@ -6,17 +6,26 @@ The forward product sums over the inputs and takes the rows of `W`; the backward
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from qtrain_kernels.decode import TileDecoder, decode_tiles, input_of
-from qtrain_kernels.eight_bit.cast import ORDER, Scheme, hadamard, run_columns, store_codes
+from qtrain_kernels.eight_bit.cast import ORDER, Scheme, hadamard, store_codes
 from qtrain_kernels.runtime import Block, Index, Pointer, card_of, ceil_div, jit, launch, tl
 from qtrain_kernels.tiles import in_thread_order
 
-# The best of a sweep on an H100.
-_BLOCK_ROWS = 128
-_PROGRAMS_PER_PROCESSOR = 8  # each takes several tiles, and fetches the next ones' codes while it rotates one
+
+class _Tiling(NamedTuple):
+    rows: int
+    columns: int
+    registers: int | None
+    programs_per_processor: int  # as many as those registers allow
+
+
+# The best of a sweep on an H100. Two runs double the rotation's work, but give each thread 32 neighbouring inputs.
+_ONE_RUN, _TWO_RUNS = _Tiling(128, ORDER, 128, 4), _Tiling(64, 2 * ORDER, 168, 3)
 
 
 @jit
@@ -26,7 +35,7 @@ def _shuffled(rows: Block, BACKWARD: tl.constexpr) -> Block:
     if BACKWARD:
         rows = tl.reshape(tl.permute(tl.reshape(rows, (rows.shape[0], 16, 4)), (0, 2, 1)), rows.shape)
     else:
-        rows = in_thread_order(rows, 16)
+        rows = in_thread_order(rows, rows.shape[1] // 4)
     return rows
 
 
@@ -46,23 +55,27 @@ def _decode_and_cast_kernel(
     OPTIONS: tl.constexpr,
     BACKWARD: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    first, start = tl.program_id(0) * 64, tl.program_id(1) * span
-    column = first + tl.arange(0, 64)[None, :]
+    first, start = tl.program_id(0) * BLOCK_COLUMNS, tl.program_id(1) * span
+    i, j = tl.arange(0, BLOCK_COLUMNS)[:, None], tl.arange(0, BLOCK_COLUMNS)[None, :]
+    column = first + j
     # A zero line of H drops a column, for less than masking every tile would cost.
     is_used = column < columns
     if is_kept_ptr is not None:
         is_used &= tl.load(is_kept_ptr + column, mask=is_used, other=0) == 0
-    rotation = tl.trans(_shuffled(tl.load(hadamard_ptr + run_columns(0, 64), mask=is_used, other=0.0), BACKWARD))
+    if BLOCK_COLUMNS > 64:
+        is_used &= i // 64 == j // 64
+    rotation = tl.trans(_shuffled(tl.load(hadamard_ptr + i % 64 * 64 + j % 64, mask=is_used, other=0.0), BACKWARD))
 
     for first_row in tl.range(start, tl.minimum(start + span, rows), BLOCK_ROWS, num_stages=3):
         stored_row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
         row, is_row = input_of(order_ptr, stored_row, rows), stored_row < rows
         scale = tl.load(scales_ptr + row, mask=is_row, other=1.0)
         if BACKWARD:
-            tile = DECODE_TILE(tensors, first_row, first, rows, columns, OPTIONS, BLOCK_ROWS, 64)
+            tile = DECODE_TILE(tensors, first_row, first, rows, columns, OPTIONS, BLOCK_ROWS, BLOCK_COLUMNS)
         else:
-            tile = tl.trans(DECODE_TILE(tensors, first, first_row, columns, rows, OPTIONS, 64, BLOCK_ROWS))
+            tile = tl.trans(DECODE_TILE(tensors, first, first_row, columns, rows, OPTIONS, BLOCK_COLUMNS, BLOCK_ROWS))
         rotated = tl.dot(_shuffled(tile.to(rotation.dtype), BACKWARD), rotation)
         store_codes(codes_ptr + row.to(tl.int64) * stride + column, rotated, scale, is_row)
 
@@ -96,12 +109,17 @@ def decode_and_cast_tiles(
         decode_tiles(dense := codes.new_empty(columns, len(codes), dtype=dtype), decoder)
         decoder = decoder._replace(function=_load_tile, tensors=(dense,), options=(), order=None)
 
-    runs = ceil_div(columns, ORDER)
-    share = ceil_div(runs * len(codes), _PROGRAMS_PER_PROCESSOR * card_of(codes.device).processors)
-    span = ceil_div(share, _BLOCK_ROWS) * _BLOCK_ROWS
+    card, tiling = card_of(codes.device), _ONE_RUN
+    if card.capability[0] != 9 or dtype == torch.float32:  # more must then be held in registers
+        tiling = tiling._replace(registers=None)
+    elif decoder.has_one_bit_fields and not backward and columns % _TWO_RUNS.columns == 0:
+        tiling = _TWO_RUNS
+    strips = ceil_div(columns, tiling.columns)
+    parts = _parts_of_a_strip(strips, places=tiling.programs_per_processor * card.processors)
+    span = ceil_div(len(codes), parts * tiling.rows) * tiling.rows
     launch(
         _decode_and_cast_kernel,
-        (runs, ceil_div(len(codes), span)),
+        (strips, ceil_div(len(codes), span)),
         codes,
         codes.stride(0),
         scales,
@@ -115,5 +133,14 @@ def decode_and_cast_tiles(
         DECODE_TILE=decoder.function,
         OPTIONS=decoder.options,
         BACKWARD=backward,
-        BLOCK_ROWS=_BLOCK_ROWS,
+        BLOCK_ROWS=tiling.rows,
+        BLOCK_COLUMNS=tiling.columns,
+        maxnreg=tiling.registers,
     )
+
+
+def _parts_of_a_strip(strips: int, places: int) -> int:
+    """A program fetches its next tiles' codes while it rotates one, so few and long ones are best: a single wave of
+    them if that nearly fills the card, and else two, which even out."""
+    waves = 1 if places % strips < places / 20 else 2
+    return max(1, waves * places // strips)
