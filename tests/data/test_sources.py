@@ -194,6 +194,17 @@ def test_a_data_set_that_was_saved_to_disk(tmp_path):
         pairs(tmp_path)
 
 
+@pytest.mark.parametrize("kind", ["float16", "float32", "float64"])
+def test_a_float_of_any_width_prints_as_it_was_typed(kind, tmp_path):
+    answers = pyarrow.array([0.1, 12.7, None, float("nan")]).cast(kind)
+    table = pyarrow.table({"prompt": list("abcd"), "completion": answers})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    pytest.importorskip("datasets").Dataset(table).save_to_disk(tmp_path / "saved")
+    for source in ("a.parquet", "saved"):
+        rows = [understand(row.fields) for row in read_rows(str(tmp_path / source))]
+        assert [row and row.completion for row in rows] == ["0.1", "12.7", None, None]
+
+
 def test_a_parquet_value_that_python_cannot_hold_is_named(tmp_path):
     table = pyarrow.table({"text": ["a"], "when": pyarrow.array([2**62], pyarrow.timestamp("ms"))})
     pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")

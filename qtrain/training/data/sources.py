@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 
@@ -29,6 +30,7 @@ _TEXT_READERS: dict[str, _TextReader] = {
     ".md": read_document,
 }
 _SUFFIXES = (*_TEXT_READERS, ".parquet")
+_NARROW_FLOATS = {pyarrow.float16(): np.float16, pyarrow.float32(): np.float32}
 _PARQUET_ROWS = 64  # decoded at once
 _BYTES_PER_CHARACTER = 4  # at most
 
@@ -65,7 +67,7 @@ def _read_parquet(path: Path) -> Iterator[dict[str, Any]]:
                 if group.total_byte_size > max(group.num_rows, 1) * limits.ROW_CHARACTERS * _BYTES_PER_CHARACTER:
                     raise QtrainError(f"{path}, row {first} or one in its group: {limits.TOO_LONG}")
                 for batch in file.iter_batches(_PARQUET_ROWS, row_groups=[index], use_threads=False):
-                    yield from batch.to_pylist()
+                    yield from _with_short_floats(batch.to_pylist(), batch.schema)
                 first += group.num_rows
     except (pyarrow.ArrowException, OSError, OverflowError, UnicodeError) as error:
         raise QtrainError(f"{path}: not a readable Parquet file: {one_line(error)}") from error
@@ -76,9 +78,9 @@ def _read_dataset(name: str, encoding: str, subset: str | None, split: str, colu
 
     try:
         if Path(name, "dataset_dict.json").exists():  # as `save_to_disk` writes splits, or else one data set
-            return _from_arrow(name, datasets.load_from_disk(Path(name, split)))
+            return _from_dataset(name, datasets.load_from_disk(Path(name, split)))
         if Path(name, "state.json").exists() and Path(name, "dataset_info.json").exists():
-            return _from_arrow(name, datasets.load_from_disk(name))
+            return _from_dataset(name, datasets.load_from_disk(name))
         builder = datasets.load_dataset_builder(name, subset)
         if builder.name in ("csv", "json", "text"):  # these guess types or cut at lines, so read their files as others
             files = {str(key): list(map(str, value)) for key, value in builder.config.data_files.items()}
@@ -91,7 +93,7 @@ def _read_dataset(name: str, encoding: str, subset: str | None, split: str, colu
         dataset = datasets.load_dataset(name, subset, split=split)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise QtrainError(f"{name}: not a file, and loading it as a data set failed: {one_line(error)}") from error
-    return _from_arrow(name, dataset)
+    return _from_dataset(name, dataset)
 
 
 def _unpack_and_read(name: str, path: str, encoding: str, columns: Columns) -> Iterator[Row]:
@@ -115,6 +117,17 @@ def _text_files(name: str, unpacked: Path) -> list[tuple[_TextReader, Path, str]
     if not found:
         raise QtrainError(f"{name}: only {', '.join(_TEXT_READERS)} files are read, and archives of them")
     return found
+
+
+def _from_dataset(name: str, dataset: Any) -> Iterator[Row]:
+    return _from_arrow(name, _with_short_floats(dataset, dataset.data.schema))
+
+
+def _with_short_floats(rows: Iterable[dict[str, Any]], schema: pyarrow.Schema) -> Iterator[dict[str, Any]]:
+    """A float32 that was typed as 0.1 would otherwise print as 0.10000000149011612."""
+    kinds = {field.name: _NARROW_FLOATS[field.type] for field in schema if field.type in _NARROW_FLOATS}
+    for row in rows:
+        yield row | {name: float(str(kind(row[name]))) for name, kind in kinds.items() if row[name] is not None}
 
 
 def _from_arrow(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
