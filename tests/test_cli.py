@@ -52,6 +52,11 @@ def test_a_list_is_written_in_a_file_as_in_a_flag(text, tmp_path):
     assert parsed(tmp_path, f"target_modules: {text}").target_modules == ["q_proj", "v_proj"]
 
 
+@pytest.mark.parametrize("text", ["*_proj,0,no", "[*_proj, 0, no]", """['*_proj', "0", no,]"""])
+def test_the_names_in_a_flags_list_stay_text(text):
+    assert parse_settings("train", TrainSettings, ["--target_modules", text]).target_modules == ["*_proj", "0", "no"]
+
+
 def test_a_misspelt_flag_is_corrected():
     with pytest.raises(SystemExit, match=r"error: --max-steps is no setting; did you mean --max_steps\?$"):
         main(["train", "--max-steps", "3"])

@@ -11,6 +11,7 @@ from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.skeleton import build_skeleton, decoder_layers, linear_shapes, tensor_renamer
 from qtrain.checkpoints.tensors import Shapes, Tensors, weight_files
 from qtrain.errors import QtrainError
+from qtrain.rules import matches
 
 
 class Source:
@@ -49,7 +50,7 @@ class Source:
         layers = [layer for shapes in linears.values() for layer in shapes]
         dense: set[str] = set()
         for pattern in keep_dense:
-            if not (found := [layer for layer in layers if f".{pattern}." in f".{layer}."]):
+            if not (found := [layer for layer in layers if matches(pattern, layer)]):
                 kinds = ", ".join(sorted({layer.rpartition(".")[2] for layer in layers}))
                 raise QtrainError(f"keep_dense names {pattern}, but the blocks' linear layers are {kinds}")
             dense.update(found)

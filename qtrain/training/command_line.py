@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import json
 import re
 import typing
 from collections.abc import Iterable
@@ -93,7 +94,11 @@ def _spell_out(types: dict[str, Any], flags: list[str]) -> list[str]:
 
 
 def _listed(value: Any, kind: Any) -> Any:
-    return f"[{value}]" if kind == list[str] and isinstance(value, str) and not value.startswith("[") else value
+    """Split here, since YAML would take `*_proj` for an alias and `0` for a number."""
+    if kind != list[str] or not isinstance(value, str):
+        return value
+    names = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+    return json.dumps(list(filter(None, (name.strip(" \"'") for name in names.split(",")))))
 
 
 def _require_known(given: Iterable[str], known: list[str], prefix: str = "") -> None:

@@ -194,6 +194,7 @@ def test_a_long_prompt_is_calibration_text(quantize, tmp_path, caplog):
         ({"max_length": 512}, "eval_data has 129 tokens, and needs at least 512"),
         ({"method": "quip", "bits": 8}, "bits is 8, but quip takes 2, 3, 4"),
         ({"method": "quip", "group_size": 32}, "group_size is set, but the method quip"),
+        ({"keep_dense": "mlp,?_proj"}, "keep_dense leaves nothing"),
         ({"keep_dense": "down"}, "keep_dense names down, but .* down_proj"),
         ({"windows": 2, "damping": 1e-12}, r"layers\.0\.self_attn\.q_proj: its Hessian is singular .* raise damping"),
     ],
