@@ -104,6 +104,6 @@ def read_generation_config(folder: Folder) -> GenerationConfig | None:
         return None
     with located("generation_config.json"), library_errors_as("transformers refuses it"):
         fields = vetted(fields, GENERATION_RULES)
-        if penalty := fields.get("repetition_penalty"):
-            fields["repetition_penalty"] = float(penalty)  # `generate` refuses a whole number
+        # `generate` refuses whole numbers for these.
+        fields |= {name: float(fields[name]) for name in ("repetition_penalty", "temperature") if fields.get(name)}
         return GenerationConfig.from_dict(fields)

@@ -16,11 +16,12 @@ class Rule(NamedTuple):
     keys: str  # a regular expression
     holds: Callable[[Any], bool]
     wanted: str
+    is_whole: bool = False
 
 
 def _whole(keys: str, least: int, most: int) -> Rule:
     wanted = f"a whole number from {least:,} to {most:,}"
-    return Rule(keys, lambda value: type(value) is int and least <= value <= most, wanted)
+    return Rule(keys, lambda value: type(value) is int and least <= value <= most, wanted, is_whole=True)
 
 
 def _real(keys: str, least: float, most: float) -> Rule:
@@ -70,17 +71,22 @@ def vetted(content: Any, rules: tuple[Rule, ...], depth: int = 0) -> Any:
     if not isinstance(content, dict):
         return content
 
-    for key, value in content.items():
-        if isinstance(value, float) and math.isnan(value):
-            raise QtrainError(f"{key} is NaN")
-        for rule in rules:
-            if value is not None and re.fullmatch(rule.keys, key) and not rule.holds(value):
-                raise QtrainError(f"{key} is {value!r}, but must be {rule.wanted}")
     return {
-        key: vetted(value, rules, depth + 1)
+        key: vetted(_checked(key, value, rules), rules, depth + 1)
         for key, value in content.items()
         if not _NOT_FOLLOWED.fullmatch(key) or (key == "attn_implementation" and value in ("eager", "sdpa"))
     }
+
+
+def _checked(key: str, value: Any, rules: tuple[Rule, ...]) -> Any:
+    if isinstance(value, float) and math.isnan(value):
+        raise QtrainError(f"{key} is NaN")
+    if value is None or not (rule := next((rule for rule in rules if re.fullmatch(rule.keys, key)), None)):
+        return value
+    meant = int(value) if rule.is_whole and isinstance(value, float) and value.is_integer() else value
+    if not rule.holds(meant):
+        raise QtrainError(f"{key} is {value!r}, but must be {rule.wanted}")
+    return meant
 
 
 def check_attention(config: PreTrainedConfig) -> None:

@@ -109,11 +109,17 @@ def test_the_files_beside_the_weights(tmp_path, file, fields, message):
         qtrain.load(tmp_path)
 
 
-def test_a_whole_number_is_a_repetition_penalty(tmp_path):
+def test_a_whole_number_may_be_written_with_a_point_or_without(tmp_path):
     (dense := tiny_model()).save_pretrained(tmp_path)
-    (tmp_path / "generation_config.json").write_text(json.dumps({"repetition_penalty": 2}))
-    expected = dense.generate(ids := random_ids(1), max_new_tokens=3, repetition_penalty=2.0)
-    assert torch.equal(qtrain.load(tmp_path, device="cpu").generate(ids, max_new_tokens=3), expected)
+    written = {"do_sample": True, "repetition_penalty": 2, "temperature": 3, "top_k": 5.0}
+    (tmp_path / "generation_config.json").write_text(json.dumps(written))
+    with edited_json(tmp_path / "config.json") as config:
+        config["max_position_embeddings"] *= 1.0
+    model, ids = qtrain.load(tmp_path, device="cpu"), random_ids(1)
+    torch.manual_seed(0)
+    expected = dense.generate(ids, max_new_tokens=8, do_sample=True, repetition_penalty=2.0, temperature=3.0, top_k=5)
+    torch.manual_seed(0)
+    assert torch.equal(model.generate(ids, max_new_tokens=8), expected)
 
 
 def test_blocks_and_groups(tmp_path):
