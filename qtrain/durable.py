@@ -1,6 +1,7 @@
 """Files and folders that take their names only when they are whole and on disk, and that have one writer."""
 
 import itertools
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -82,6 +83,10 @@ def write_file(path: Path, content: bytes | Path) -> None:
             shutil.copyfile(content, staging)
         else:
             staging.write_bytes(content)
+
+
+def write_json(path: Path, content: object) -> None:
+    write_file(path, f"{json.dumps(content, indent=2)}\n".encode())
 
 
 def require_writable_file(path: Path) -> None:

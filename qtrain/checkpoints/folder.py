@@ -19,8 +19,8 @@ from huggingface_hub.utils import httpx
 
 from qtrain.errors import QtrainError, first_line
 
+CONFIG_FILES = ("config.json", "adapter_config.json")
 _LARGEST_JSON = 100_000_000  # bytes
-_CONFIGS = ("config.json", "adapter_config.json")
 
 
 def expand_home(source: str | os.PathLike[str]) -> str:
@@ -48,7 +48,7 @@ class Folder:
             except RemoteEntryNotFoundError:
                 return None
             except LocalEntryNotFoundError:  # offline, what the cache has of a repository is all that it has
-                if any(isinstance(try_to_load_from_cache(self.source, config), str) for config in _CONFIGS):
+                if any(isinstance(try_to_load_from_cache(self.source, config), str) for config in CONFIG_FILES):
                     return None
                 raise
 

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from qtrain.checkpoints.folder import Folder, expand_home
+from qtrain.checkpoints.folder import CONFIG_FILES, Folder, expand_home
 from qtrain.errors import QtrainError
 
 MAGIC = b"GGUF"
@@ -18,7 +18,7 @@ def is_gguf(source: str | os.PathLike[str]) -> bool:
     if _names_a_file(source := expand_home(source)):
         return source.lower().endswith(".gguf") or _starts_with_magic(source)
     folder = Folder(source)
-    return not any(map(folder.find, ("config.json", "adapter_config.json"))) and bool(_models_in(folder))
+    return not any(map(folder.find, CONFIG_FILES)) and bool(_models_in(folder))
 
 
 def require_gguf_package() -> None:

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from typing import SupportsInt
 
 import torch
 from accelerate import init_empty_weights
@@ -80,6 +81,11 @@ def language_model_of(model: nn.Module) -> PreTrainedModel:
         if isinstance(module, PreTrainedModel):
             return module
     raise QtrainError(f"expected a transformers or PEFT model, got {type(model).__name__}")
+
+
+def require_known_ids(model: nn.Module, largest: SupportsInt) -> None:
+    if int(largest) >= (known := language_model_of(model).config.get_text_config().vocab_size):
+        raise QtrainError(f"the tokenizer gives ids beyond the model's {known} embeddings; they do not match")
 
 
 def cache_argument(model: nn.Module) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from qtrain.checkpoints.skeleton import decoder_layers, linear_shapes, out_by_in
+from qtrain.checkpoints.skeleton import decoder_layers, linear_shapes, out_by_in, require_known_ids
 from qtrain.errors import QtrainError
 from qtrain.export.merge import fill_merged, stays_tied
 from qtrain.formats.base import Weight
@@ -103,6 +103,5 @@ def _check(
 ) -> None:
     if not blocks:
         raise QtrainError(f"transformers does not name the blocks of a {model.config.model_type} model; leave out data")
-    if windows.max() >= (known := len(model.get_input_embeddings().weight)):
-        raise QtrainError(f"the tokenizer gives ids beyond the model's {known} embeddings; they do not match")
+    require_known_ids(model, windows.max())
     require_enough_tokens(windows, {name: layer.in_features for name, layer in layers.items()})

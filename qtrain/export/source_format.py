@@ -1,6 +1,5 @@
 """Writes a base's checkpoint again with its adapters merged. What they leave alone is copied."""
 
-import json
 from pathlib import Path
 
 import torch
@@ -11,6 +10,7 @@ from qtrain.checkpoints.checkpoint import FolderCheckpoint
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.skeleton import tensor_renamer
 from qtrain.checkpoints.tensors import Tensors, weight_files
+from qtrain.durable import write_json
 from qtrain.errors import QtrainError
 from qtrain.export.layouts import stored_codes
 from qtrain.export.merge import mergeable_model, untied_skeleton
@@ -65,7 +65,7 @@ def write_source_format(
         for fields in (config, config.get("text_config") or {}):
             fields["tie_word_embeddings"] = False
     for name, content in files.items():
-        (destination / name).write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+        write_json(destination / name, content)
 
 
 def _dense_replacements(merged: Merged, stored: Tensors, tables: list[str]) -> Replacements:

@@ -76,14 +76,12 @@ def grouped_int_weight(words: Tensor, scales: Tensor, zeros: Tensor, groups: Ten
     is_uneven = not torch.equal(sorted_groups, in_turn)
     act_order = not is_uneven and not torch.equal(groups.long(), in_turn)
 
-    tensors = [reorder(words, bits, order) if act_order else words, scales, zeros.to(torch.uint8)]
+    tensors = [reorder(words, bits, order) if act_order else words, scales.contiguous().view(torch.uint8), zeros.byte()]
     if act_order or is_uneven:
         tensors.append((order if act_order else groups).int())
-    tensors = [tensor.contiguous() for tensor in tensors]
-    tensors[1] = tensors[1].view(torch.uint8)
     scale_dtype = str(scales.dtype).removeprefix("torch.")
     form = GroupedInt(scales.shape[1], len(groups), bits, group_size, scale_dtype, act_order, is_uneven)
-    return Weight(form, tensors)
+    return Weight(form, [tensor.contiguous() for tensor in tensors])
 
 
 def round_to_nearest(dense: Tensor, bits: int, group_size: int) -> Weight:

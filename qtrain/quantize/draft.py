@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.tensors import Tensors
-from qtrain.durable import PARTIAL, rename_folder, staged_file
+from qtrain.durable import PARTIAL, rename_folder, staged_file, write_json
 from qtrain.errors import QtrainError, writing
 
 FORMAT_VERSION = 1
@@ -49,22 +49,18 @@ class Draft:
     def write_shard(self, index: int, tensors: dict[str, Tensor]) -> None:
         if index == 0:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self.write_json(_JOB_FILE, self._job)
+            write_json(self.folder / _JOB_FILE, self._job)
         # Copied, since safetensors refuses tensors that share memory.
         own = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
         with writing(self._shard(index)), staged_file(self._shard(index)) as staging:
             save_file(own, staging, {"format": "pt"})
 
-    def write_json(self, name: str, content: dict[str, Any]) -> None:
-        with staged_file(self.folder / name) as staging:
-            staging.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
-
     def finish(self) -> None:
         """Index the shards, which must all be there, and give the folder its name."""
         shards = range(self._shards)
         homes = {name: self._shard(index).name for index in shards for name in self.read_shard(index).remaining()}
-        total = sum(map(self.tensor_bytes, shards))
-        self.write_json("model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": homes})
+        index = {"metadata": {"total_size": sum(map(self.tensor_bytes, shards))}, "weight_map": homes}
+        write_json(self.folder / "model.safetensors.index.json", index)
         rename_folder(self.folder, self._destination)
         (self._destination / _JOB_FILE).unlink()
 

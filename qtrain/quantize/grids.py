@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qtrain.formats.base import Weight
 from qtrain.formats.block_fp8 import BlockFp8
-from qtrain.formats.grouped_int import GroupedInt, grouped_int_weight
+from qtrain.formats.grouped_int import GroupedInt
 from qtrain.formats.nf4 import Nf4
 from qtrain.formats.quip import Quip
 from qtrain.quantize.quip import both_sides, nearest_residual
@@ -99,8 +99,10 @@ class _Levels(Grid):
     def weights(self, codes: Tensor) -> list[Weight]:
         form, tensors = self._weights[0]
         if isinstance(form, GroupedInt):
-            return [grouped_int_weight(pack(codes.T, form.bits), *form.unsorted(tensors)[1:], form.bits)]
-        stored = codes.to(torch.uint8) if isinstance(form, BlockFp8) else pack(codes.T, 4)
+            order = form.codes(tensors).order
+            stored = pack(codes.T if order is None else codes.T[order], form.bits)
+        else:
+            stored = codes.to(torch.uint8) if isinstance(form, BlockFp8) else pack(codes.T, 4)
         return [Weight(form, [stored.contiguous(), *tensors[1:]])]
 
 

@@ -36,12 +36,12 @@ def input_groups(call: BlockCall, layers: dict[str, nn.Module], hidden: Tensor) 
 
 
 def require_enough_tokens(windows: Tensor, inputs_by_layer: dict[str, int]) -> None:
-    for layer, inputs in sorted(inputs_by_layer.items(), key=lambda item: -item[1]):
-        if windows.numel() < inputs:
-            raise QtrainError(
-                f"{layer} has {inputs} inputs, which {windows.numel()} tokens of calibration cannot all measure; "
-                "give more text, or raise windows or max_length"
-            )
+    layer, inputs = max(inputs_by_layer.items(), key=lambda item: item[1], default=("", 0))
+    if windows.numel() < inputs:
+        raise QtrainError(
+            f"{layer} has {inputs} inputs, which {windows.numel()} tokens of calibration cannot all measure; "
+            "give more text, or raise windows or max_length"
+        )
 
 
 def hessian_at(call: BlockCall, layer: nn.Module, windows: Sequence[Tensor]) -> Tensor:

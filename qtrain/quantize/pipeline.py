@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from qtrain.checkpoints.skeleton import out_by_in
 from qtrain.checkpoints.tensors import Shapes, Tensors
+from qtrain.durable import write_json
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import decode_transposed
 from qtrain.quantize.blockwise import BlockCall, Shell
@@ -148,7 +149,7 @@ class Job:
         folder, settings = self.source.folder, self.method.to_config(dense)
         config = (folder.read_json("config.json") or {}) | {"quantization_config": settings}
         config.pop("auto_map", None)  # it names code that was neither run nor copied
-        draft.write_json("config.json", config)
-        draft.write_json(self.method.side_file, settings)
+        write_json(draft.folder / "config.json", config)
+        write_json(draft.folder / self.method.side_file, settings)
         if generation := folder.read_json("generation_config.json"):
-            draft.write_json("generation_config.json", generation)
+            write_json(draft.folder / "generation_config.json", generation)

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
+from qtrain.checkpoints.skeleton import require_known_ids
 from qtrain.errors import QtrainError, one_line
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.packed import Packed
@@ -64,8 +65,7 @@ def untrained_tokens(
     used = np.zeros(max(len(tokenizer), len(embedding)), dtype=bool)
     for example in examples:
         used[example.ids] = True
-    if used[len(embedding) :].any():
-        raise QtrainError(f"the tokenizer gives ids beyond the model's {len(embedding)} embeddings; they do not match")
+    require_known_ids(base, np.flatnonzero(used).max(initial=0))
 
     added = [token for token in sorted(tokenizer.added_tokens_decoder) if token < len(embedding)]
     rows = embedding[added].float()

@@ -13,7 +13,6 @@ from transformers import PreTrainedModel
 from qtrain.checkpoints.checkpoint import open_checkpoint
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.load import default_device, load_through
-from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.errors import QtrainError, located
 from qtrain.fused.phases import set_phase
 from qtrain.fused.placement import keeps_any_on_host
@@ -107,11 +106,6 @@ def load_held_out(settings: TrainSettings | QuantizeSettings, encoder: Encoder) 
     if settings.data and not settings.eval_data:
         return []
     return _examples(settings.eval_data, "held_out.jsonl", settings.eval_split, settings, encoder)
-
-
-def require_known_ids(model: nn.Module, ids: torch.Tensor) -> None:
-    if (ids >= (known := language_model_of(model).config.get_text_config().vocab_size)).any():
-        raise QtrainError(f"the tokenizer gives ids beyond the model's {known} embeddings; they do not match")
 
 
 def _examples(

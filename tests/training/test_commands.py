@@ -47,12 +47,26 @@ def test_columns_apply_to_eval_data_too(train, tmp_path):
     assert metrics(own, "eval_loss") == pytest.approx(metrics(usual, "eval_loss"), rel=1e-3)
 
 
-@pytest.mark.parametrize("command", ["eval", "generate"])
+@pytest.mark.parametrize("command", ["train", "eval", "generate", "merge"])
 def test_a_tokenizer_that_outruns_the_embeddings_is_named(command, tmp_path):
     write_model(tmp_path / "model", gptq=False, vocab_size=8)
-    text = {"data": write_rows(tmp_path / "rows.jsonl", sums(2))} if command == "eval" else {"prompt": "Hello"}
+    rows, out = write_rows(tmp_path / "rows.jsonl", sums(2)), tmp_path / "out"
+    settings = {
+        "train": {"data": rows, "output_dir": out},
+        "eval": {"data": rows},
+        "generate": {"prompt": "Hello"},
+        "merge": {"eval_data": rows, "output_dir": out, "format": "source", "quantize": "int4"},
+    }
     with pytest.raises(SystemExit, match="ids beyond the model's 8 embeddings"):
-        qtrain_command(command, model=tmp_path / "model", **text)
+        qtrain_command(command, model=tmp_path / "model", **settings[command])
+    assert not out.exists()
+
+
+def test_a_template_that_is_not_utf_8_is_named(tmp_path):
+    write_model(tmp_path / "model", gptq=False)
+    (tmp_path / "chat.jinja").write_text("{{ messages }}", "utf-16")
+    with pytest.raises(SystemExit, match=r"chat\.jinja is not UTF-8 text"):
+        qtrain_command("data", model=tmp_path / "model", chat_template=tmp_path / "chat.jinja")
 
 
 def test_eval_gives_the_dense_models_loss(dense_twin, tmp_path, capsys):

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from qtrain.checkpoints.skeleton import require_known_ids
 from qtrain.durable import require_writable_file
 from qtrain.errors import QtrainError, located
 from qtrain.fused.optimize import is_optimized
@@ -71,7 +72,7 @@ def _windows(examples: Sequence[Example], settings: CalibrateKvSettings) -> Sequ
 
 def _calibrate(windows: Sequence[Tensor], settings: CalibrateKvSettings) -> Codebooks:
     model, ids = inputs.load_for_inference(settings, settings.backend), torch.cat(list(windows))
-    inputs.require_known_ids(model, ids)
+    require_known_ids(model, ids.max())
     if len(ids) < settings.tokens:
         logger.warning(f"The data has only {len(ids):,} tokens to calibrate on; codebooks gain from more.")
     try:

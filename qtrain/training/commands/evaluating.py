@@ -5,8 +5,8 @@ import logging
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
+from qtrain.checkpoints.skeleton import require_known_ids
 from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.training import inputs
 from qtrain.training.data.batches import Batching
@@ -23,7 +23,7 @@ def evaluate(settings: EvalSettings) -> None:
     assert settings.max_length is not None
     examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings), settings.template_date))
     model = optimize(inputs.load_for_inference(settings, settings.backend))
-    inputs.require_known_ids(model, torch.tensor(max(example.ids.max() for example in examples)))
+    require_known_ids(model, max(example.ids.max() for example in examples))
     if (cache := inputs.load_cache(settings, model, exact_prompt=False)) is None:
         total = summed_loss(model, examples, Batching(settings.max_length, packing=is_optimized(model)))
     else:

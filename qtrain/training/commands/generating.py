@@ -1,8 +1,8 @@
 """What `qtrain generate` does: answers one prompt."""
 
-import torch
 from accelerate.utils import set_seed
 
+from qtrain.checkpoints.skeleton import require_known_ids
 from qtrain.fused.optimize import obstacle_to_optimizing, optimize
 from qtrain.training import inputs
 from qtrain.training.data.encoding import Encoder
@@ -17,7 +17,7 @@ def generate(settings: GenerateSettings) -> None:
     encoder = Encoder(tokenizer)
     prompt = encoder.encode_prompt(settings.prompt) if settings.raw else encoder.encode_question(settings.prompt)
     model = inputs.load_for_inference(settings, settings.backend, settings.prefill)
-    inputs.require_known_ids(model, torch.tensor(prompt))
+    require_known_ids(model, max(prompt, default=0))
     if not obstacle_to_optimizing(model):
         optimize(model)
     cache = inputs.load_cache(settings, model)

@@ -18,8 +18,8 @@ from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.checkpoints.load import DTYPES, default_device
 from qtrain.checkpoints.rounding import parse_rounding
-from qtrain.checkpoints.skeleton import language_model_of
-from qtrain.durable import staged
+from qtrain.checkpoints.skeleton import language_model_of, require_known_ids
+from qtrain.durable import staged, write_json
 from qtrain.errors import QtrainError
 from qtrain.export.gguf_lora import write_gguf_lora
 from qtrain.export.gguf_model import write_gguf_model
@@ -148,7 +148,7 @@ def _write_source(
 
     if stops not in (generation.eos_token_id, [generation.eos_token_id]):
         fields = Folder(folder).read_json("generation_config.json") or generation.to_diff_dict()
-        (folder / "generation_config.json").write_text(json.dumps(fields | {"eos_token_id": stops}, indent=2), "utf-8")
+        write_json(folder / "generation_config.json", fields | {"eos_token_id": stops})
     if _is_the_bases_own(tokenizer, settings):
         copy_tokenizer(tokenizer, Folder(settings.model), folder)
     else:
@@ -188,6 +188,7 @@ def _loss(settings: MergeSettings, examples: Sequence[Example]) -> float:
     """As `qtrain eval` gives it. Each model is loaded on its own, so the device holds one at a time."""
     gc.collect()  # a quantized model refers to itself, through its `save_pretrained`
     model = optimize(inputs.load_adapted(settings))
+    require_known_ids(model, max(example.ids.max() for example in examples))
     length = max(settings.max_length or 0, int(lengths_of(examples).max()))
     total = summed_loss(model, examples, Batching(length, packing=is_optimized(model)))
     return total.item() / sum(example.targets for example in examples)

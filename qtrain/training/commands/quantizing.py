@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.checkpoints.load import default_device, resolve_dtype
+from qtrain.checkpoints.skeleton import require_known_ids
 from qtrain.errors import QtrainError, located
 from qtrain.quantize.gptq import Gptq
 from qtrain.quantize.pipeline import Job
@@ -40,7 +41,7 @@ def quantize(settings: QuantizeSettings) -> None:
         source = Source(settings.model, resolve_dtype(None if settings.dtype == "auto" else settings.dtype, device))
     tokenizer = load_tokenizer(settings)
     calibration, held_out = _choose_windows(settings, Encoder(tokenizer, settings.template_date))
-    inputs.require_known_ids(source.model, torch.cat([calibration, held_out]))
+    require_known_ids(source.model, torch.cat([calibration, held_out]).max())
     logger.info(f"Calibrating on {len(calibration)} windows of {settings.max_length} tokens, on {device}.")
 
     method = (

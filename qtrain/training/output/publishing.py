@@ -1,5 +1,6 @@
 """Puts a run's results at the top of its folder, and keeps any that a user has edited since the last time."""
 
+import filecmp
 import json
 import logging
 from pathlib import Path
@@ -19,7 +20,7 @@ _ADAPTER_FILE = "adapter_model.safetensors"
 def publish_adapter(checkpoint: Path, folder: Path) -> None:
     """Its configuration goes last, since PEFT takes a folder that has one for an adapter."""
     files = files_in(checkpoint)
-    if (folder / CODEBOOK_FILE).exists() and _digest_at(folder / _ADAPTER_FILE) != digest(files[_ADAPTER_FILE]):
+    if (folder / CODEBOOK_FILE).exists() and not _have_one_adapter(checkpoint, folder):
         copy = keep_a_copy(folder / CODEBOOK_FILE, "outdated")
         (folder / CODEBOOK_FILE).unlink()
         logger.warning(f"{CODEBOOK_FILE} was made for the earlier adapter, and is now {copy.name}.")
@@ -39,8 +40,7 @@ def publish(folder: Path, files: dict[str, bytes | Path]) -> None:
 
 def warn_if_overtaken(folder: Path) -> None:
     """A finished run that was taken further, and then stopped, still has its earlier adapter at the top."""
-    checkpoint = last_checkpoint(folder)
-    if checkpoint and _digest_at(checkpoint / _ADAPTER_FILE) != _digest_at(folder / _ADAPTER_FILE):
+    if (checkpoint := last_checkpoint(folder)) and not _have_one_adapter(checkpoint, folder):
         logger.warning(f"The adapter in {folder} is not that of its last checkpoint; for that one, pass {checkpoint}.")
 
 
@@ -69,5 +69,6 @@ def _read_record(folder: Path) -> set[str]:
     return digests
 
 
-def _digest_at(path: Path) -> str | None:
-    return digest(path) if path.exists() else None
+def _have_one_adapter(first: Path, second: Path) -> bool:
+    same, _, _ = filecmp.cmpfiles(first, second, [_ADAPTER_FILE], shallow=False)
+    return bool(same)
