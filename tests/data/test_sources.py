@@ -194,15 +194,40 @@ def test_a_data_set_that_was_saved_to_disk(tmp_path):
         pairs(tmp_path)
 
 
+@pytest.mark.parametrize("kind", [None, "numpy", "pandas"])
+def test_the_format_that_a_data_set_was_saved_in_changes_nothing(kind, tmp_path):
+    table = pyarrow.Table.from_pylist(ROWS).append_column("score", pyarrow.array([0.5] * len(ROWS), "float32"))
+    pytest.importorskip("datasets").Dataset(table).with_format(kind, ["question", "answer"]).save_to_disk(tmp_path)
+    assert pairs(tmp_path) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("names", "left_out"),
+    [
+        ("faq.jsonl orders.jsonl training-extra.jsonl", "faq.jsonl, orders.jsonl"),
+        ("a.jsonl b.csv C.JSONL", "C.JSONL, b.csv"),
+        ("a.jsonl b.jsonl README.md .notes/c.jsonl", None),
+        ("train/a.jsonl test/b.jsonl", None),
+    ],
+)
+def test_a_folders_files_that_are_in_no_split_are_named(names, left_out, tmp_path, caplog):
+    pytest.importorskip("datasets")
+    for path in map(tmp_path.joinpath, names.split()):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("" if path.suffix == ".md" else LINES, "utf-8")
+    assert pairs(tmp_path)[: len(PAIRS)] == PAIRS
+    assert f"not read: {left_out}. " in caplog.text if left_out else "not read" not in caplog.text
+
+
 @pytest.mark.parametrize("kind", ["float16", "float32", "float64"])
 def test_a_float_of_any_width_prints_as_it_was_typed(kind, tmp_path):
-    answers = pyarrow.array([0.1, 12.7, None, float("nan")]).cast(kind)
-    table = pyarrow.table({"prompt": list("abcd"), "completion": answers})
+    answers = pyarrow.array([0.1, 12.7, 4112, None, float("nan")]).cast(kind)
+    table = pyarrow.table({"prompt": list("abcde"), "completion": answers})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     pytest.importorskip("datasets").Dataset(table).save_to_disk(tmp_path / "saved")
     for source in ("a.parquet", "saved"):
         rows = [understand(row.fields) for row in read_rows(str(tmp_path / source))]
-        assert [row and row.completion for row in rows] == ["0.1", "12.7", None, None]
+        assert [row and row.completion for row in rows] == ["0.1", "12.7", "4112.0", None, None]
 
 
 def test_a_parquet_value_that_python_cannot_hold_is_named(tmp_path):

@@ -1,23 +1,22 @@
 """Streams rows from files and from the Hub. Text is never taken for a number, a date or a missing value."""
 
 import itertools
+import logging
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import pyarrow
-import pyarrow.parquet
 
 from qtrain.errors import QtrainError, one_line
-from qtrain.training.data import limits
-from qtrain.training.data.columns import USUAL_COLUMNS, Columns, column_name
+from qtrain.training.data.arrow import read_arrow_dataset, read_parquet
+from qtrain.training.data.columns import USUAL_COLUMNS, Columns
 from qtrain.training.data.json_files import read_json, read_json_lines
 from qtrain.training.data.rows import Row
 from qtrain.training.data.tables import read_table
 from qtrain.training.data.text_files import TextFile, read_document
+from qtrain.training.data.values import listed
+
+logger = logging.getLogger(__name__)
 
 _TextReader = Callable[[TextFile, Columns], Iterator[Row]]
 _TEXT_READERS: dict[str, _TextReader] = {
@@ -30,9 +29,7 @@ _TEXT_READERS: dict[str, _TextReader] = {
     ".md": read_document,
 }
 _SUFFIXES = (*_TEXT_READERS, ".parquet")
-_NARROW_FLOATS = {pyarrow.float16(): np.float16, pyarrow.float32(): np.float32}
-_PARQUET_ROWS = 64  # decoded at once
-_BYTES_PER_CHARACTER = 4  # at most
+_NO_DATA = re.compile(r"(^|/)(\.|readme|licen[cs]e|dataset_info)", re.IGNORECASE)
 
 
 def read_rows(
@@ -53,24 +50,8 @@ def read_rows(
     if suffix not in _SUFFIXES:
         raise QtrainError(f"{source}: the name must end in one of {', '.join(_SUFFIXES)}")
     if suffix == ".parquet":
-        return _from_arrow(str(path), _read_parquet(path))
+        return read_parquet(path)
     return _TEXT_READERS[suffix](TextFile(path, encoding, str(path)), columns)
-
-
-def _read_parquet(path: Path) -> Iterator[dict[str, Any]]:
-    try:
-        # By default, each row group's columns are read whole.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            first = 1
-            for index in range(file.num_row_groups):
-                group = file.metadata.row_group(index)
-                if group.total_byte_size > max(group.num_rows, 1) * limits.ROW_CHARACTERS * _BYTES_PER_CHARACTER:
-                    raise QtrainError(f"{path}, row {first} or one in its group: {limits.TOO_LONG}")
-                for batch in file.iter_batches(_PARQUET_ROWS, row_groups=[index], use_threads=False):
-                    yield from _with_short_floats(batch.to_pylist(), batch.schema)
-                first += group.num_rows
-    except (pyarrow.ArrowException, OSError, OverflowError, UnicodeError) as error:
-        raise QtrainError(f"{path}: not a readable Parquet file: {one_line(error)}") from error
 
 
 def _read_dataset(name: str, encoding: str, subset: str | None, split: str, columns: Columns) -> Iterator[Row]:
@@ -78,10 +59,12 @@ def _read_dataset(name: str, encoding: str, subset: str | None, split: str, colu
 
     try:
         if Path(name, "dataset_dict.json").exists():  # as `save_to_disk` writes splits, or else one data set
-            return _from_dataset(name, datasets.load_from_disk(Path(name, split)))
+            return read_arrow_dataset(name, datasets.load_from_disk(Path(name, split)))
         if Path(name, "state.json").exists() and Path(name, "dataset_info.json").exists():
-            return _from_dataset(name, datasets.load_from_disk(name))
+            return read_arrow_dataset(name, datasets.load_from_disk(name))
         builder = datasets.load_dataset_builder(name, subset)
+        if Path(name).is_dir() and len(builder.builder_configs) < 2:  # other subsets have files of their own
+            _warn_of_files_in_no_split(Path(name), builder.config.data_files)
         if builder.name in ("csv", "json", "text"):  # these guess types or cut at lines, so read their files as others
             files = {str(key): list(map(str, value)) for key, value in builder.config.data_files.items()}
             if split not in files:
@@ -93,7 +76,18 @@ def _read_dataset(name: str, encoding: str, subset: str | None, split: str, colu
         dataset = datasets.load_dataset(name, subset, split=split)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise QtrainError(f"{name}: not a file, and loading it as a data set failed: {one_line(error)}") from error
-    return _from_dataset(name, dataset)
+    return read_arrow_dataset(name, dataset)
+
+
+def _warn_of_files_in_no_split(folder: Path, splits: dict[str, list[str]]) -> None:
+    """`datasets` goes by their names, and takes only the commonest type."""
+    taken = {Path(file).resolve() for files in splits.values() for file in files}
+    found = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.resolve() not in taken)
+    if left := [path for path in found if path.suffix.lower() in _SUFFIXES and not _NO_DATA.search(path.as_posix())]:
+        logger.warning(
+            f"{folder}: these are in no split, so they are not read: {listed(left)}. A split's files must be of one "
+            "type, and lie in a folder of its name, such as train"
+        )
 
 
 def _unpack_and_read(name: str, path: str, encoding: str, columns: Columns) -> Iterator[Row]:
@@ -117,30 +111,3 @@ def _text_files(name: str, unpacked: Path) -> list[tuple[_TextReader, Path, str]
     if not found:
         raise QtrainError(f"{name}: only {', '.join(_TEXT_READERS)} files are read, and archives of them")
     return found
-
-
-def _from_dataset(name: str, dataset: Any) -> Iterator[Row]:
-    return _from_arrow(name, _with_short_floats(dataset, dataset.data.schema))
-
-
-def _with_short_floats(rows: Iterable[dict[str, Any]], schema: pyarrow.Schema) -> Iterator[dict[str, Any]]:
-    """A float32 that was typed as 0.1 would otherwise print as 0.10000000149011612."""
-    kinds = {field.name: _NARROW_FLOATS[field.type] for field in schema if field.type in _NARROW_FLOATS}
-    for row in rows:
-        yield row | {name: float(str(kind(row[name]))) for name, kind in kinds.items() if row[name] is not None}
-
-
-def _from_arrow(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
-    for number, fields in enumerate(rows, start=1):
-        yield Row(f"{name}, row {number}", {column: _without_filler(value) for column, value in fields.items()})
-
-
-def _without_filler(value: Any, depth: int = 0) -> Any:
-    """Arrow gives an object every key that any object in its column has, with None for those that it lacks. A turn, at
-    depth 1, keeps them: it may have None for its content."""
-    if isinstance(value, list):
-        return [_without_filler(item, depth + 1) for item in value]
-    if not isinstance(value, dict):
-        return value
-    is_turn = depth == 1 and not {"role", "from"}.isdisjoint(map(column_name, value))
-    return {key: _without_filler(item, depth + 1) for key, item in value.items() if item is not None or is_turn}
