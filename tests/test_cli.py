@@ -47,7 +47,9 @@ def test_a_bad_config_file_is_refused(text, message, tmp_path):
         parsed(tmp_path, text)
 
 
-@pytest.mark.parametrize("text", ["q_proj,v_proj", "[q_proj, v_proj]", "\n- q_proj\n- v_proj"])
+@pytest.mark.parametrize(
+    "text", ["q_proj,v_proj", "[q_proj, v_proj]", "\n- q_proj\n- v_proj", "|\n q_proj,\n v_proj\n"]
+)
 def test_a_list_is_written_in_a_file_as_in_a_flag(text, tmp_path):
     assert parsed(tmp_path, f"target_modules: {text}").target_modules == ["q_proj", "v_proj"]
 
@@ -55,6 +57,15 @@ def test_a_list_is_written_in_a_file_as_in_a_flag(text, tmp_path):
 @pytest.mark.parametrize("text", ["*_proj,0,no", "[*_proj, 0, no]", """['*_proj', "0", no,]"""])
 def test_the_names_in_a_flags_list_stay_text(text):
     assert parse_settings("train", TrainSettings, ["--target_modules", text]).target_modules == ["*_proj", "0", "no"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["[qk]_proj,layers.[0,1]"], ["[[qk]_proj, layers.[0,1]]"], ["[]", "--target_modules+", "[qk]_proj,layers.[0,1]"]],
+)
+def test_a_wildcards_brackets_are_not_the_lists(flags):
+    settings = parse_settings("train", TrainSettings, ["--target_modules", *flags])
+    assert settings.target_modules == ["[qk]_proj", "layers.[0,1]"]
 
 
 def test_a_misspelt_flag_is_corrected():

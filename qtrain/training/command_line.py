@@ -23,6 +23,8 @@ _TYPE_NAMES = {
     str: "text; in YAML, quote it",
     list[str]: "a list of names, such as a,b",
 }
+# Brackets may enclose a whole list, or be a wildcard's, as in layers.[0,1].
+_IN_BRACKETS, _NAME = re.compile(r"\[((?:[^][]|\[[^][]*\])*)\]"), re.compile(r"(?:\[[^][]*\]|[^,])+")
 
 
 def parse_settings(command: str, kind: type, flags: list[str]) -> Any:
@@ -83,7 +85,7 @@ def _spell_out(types: dict[str, Any], flags: list[str]) -> list[str]:
     pending, spelt = list(flags), []
     while pending:
         flag, equals, value = pending.pop(0).partition("=")
-        kind = types.get(flag[2:]) if flag.startswith("--") else None
+        kind = types.get(flag[2:].removesuffix("+")) if flag.startswith("--") else None
         if kind and not equals:
             if kind is bool and (not pending or pending[0].startswith("--")):
                 equals, value = "=", "true"
@@ -97,8 +99,8 @@ def _listed(value: Any, kind: Any) -> Any:
     """Split here, since YAML would take `*_proj` for an alias and `0` for a number."""
     if kind != list[str] or not isinstance(value, str):
         return value
-    names = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-    return json.dumps(list(filter(None, (name.strip(" \"'") for name in names.split(",")))))
+    names = _NAME.findall(whole[1] if (whole := _IN_BRACKETS.fullmatch(value.strip())) else value)
+    return json.dumps(list(filter(None, (name.strip().strip("\"'") for name in names))))
 
 
 def _require_known(given: Iterable[str], known: list[str], prefix: str = "") -> None:
