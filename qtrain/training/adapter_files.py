@@ -40,6 +40,8 @@ def restore_adapter(model: PeftModel, folder: Path) -> None:
 
 def read_adapter_config(source: str) -> PeftConfig:
     with located(source):
+        if Path(source).expanduser().is_file():
+            raise QtrainError("this is a file; give the adapter's folder, which holds adapter_config.json")
         if (fields := Folder(source).read_json("adapter_config.json")) is None:
             raise QtrainError("adapter_config.json is missing; an unfinished run has its adapter in checkpoint-N")
         with located("adapter_config.json"):

@@ -25,12 +25,14 @@ from qtrain.training.data.sources import read_rows
 from qtrain.training.inference import position_limit
 from qtrain.training.output.publishing import warn_if_overtaken
 from qtrain.training.output.settings_file import SETTINGS_FILE, read_settings_file
+from qtrain.training.output.state import warn_if_base_changed
 from qtrain.training.settings import (
     STARTER_MODEL,
     AdapterSettings,
     CacheSettings,
     CalibrateKvSettings,
     DataSettings,
+    MergeSettings,
     ModelSettings,
     QuantizeSettings,
     TrainSettings,
@@ -47,13 +49,16 @@ _STARTER_TASK = Path(__file__).parent / "starter_task"
 def resolve(settings: Settings) -> Settings:
     """Fill in the defaults that depend on the model or the adapter, and make paths absolute."""
     adapter = getattr(settings, "adapter", None)
-    model = settings.model or (read_adapter_config(adapter).base_model_name_or_path if adapter else STARTER_MODEL)
-    if not model:
+    usual = read_adapter_config(adapter).base_model_name_or_path if adapter else STARTER_MODEL
+    if not (model := settings.model or usual):
         raise QtrainError(f"{adapter} does not name its base; pass --model")
     with located(model):
         checkpoint = open_checkpoint(model)
     if adapter:
         warn_if_overtaken(Path(adapter).expanduser())
+        if _absolute(model) == usual:  # another base is the user's choice, and `load_adapter` speaks of it
+            with located(model):
+                warn_if_base_changed(Path(adapter).expanduser(), checkpoint.weight_files())
 
     paths = {name: getattr(settings, name, None) for name in ("adapter", "data", "eval_data", "chat_template")}
     changes: dict[str, Any] = {name: _absolute(path) for name, path in (paths | {"model": model}).items() if path}
@@ -99,13 +104,21 @@ def load_cache(settings: CacheSettings, model: nn.Module, **options: Any) -> Cod
 
 
 def load_examples(settings: DataSettings, encoder: Encoder) -> Sequence[Example]:
+    _require_splits(settings, "data", "data_split", DataSettings.data_split)
     return _examples(settings.data, "train.jsonl", settings.data_split, settings, encoder)
 
 
-def load_held_out(settings: TrainSettings | QuantizeSettings, encoder: Encoder) -> Sequence[Example]:
+def load_held_out(settings: TrainSettings | QuantizeSettings | MergeSettings, encoder: Encoder) -> Sequence[Example]:
     if settings.data and not settings.eval_data:
         return []
+    _require_splits(settings, "eval_data", "eval_split", type(settings).eval_split)
     return _examples(settings.eval_data, "held_out.jsonl", settings.eval_split, settings, encoder)
+
+
+def _require_splits(settings: DataSettings, source_name: str, split_name: str, default: str) -> None:
+    source, split = getattr(settings, source_name), getattr(settings, split_name)
+    if split != default and source and Path(source).is_file():
+        raise QtrainError(f"{split_name} is {split}, but {source} is one file, which has no splits and is read whole")
 
 
 def _examples(

@@ -69,6 +69,8 @@ class Run:
             enable_sequence_parallel(self.adapted, group_size, settings.sp_codec)
         self._split, self._bytes_logged = split_of(language_model_of(self.adapted)), (0, 0)
 
+        if settings.eval_steps and not self.held_out:
+            logger.warning("eval_steps is set, but there is no eval_data, so nothing will be evaluated.")
         if settings.packing and not is_optimized(self.adapted):
             logger.warning("Only fused models keep packed examples apart, so each row holds one example.")
         assert settings.max_length is not None

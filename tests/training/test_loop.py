@@ -157,6 +157,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_reaches_no_checkpoint(train
         ({"seed": 2**40}, "seed must be"),
         ({"eval_data": ""}, "eval_data is empty"),
         ({"chat_template": "absent.jinja"}, "No such file.*absent.jinja"),
+        ({"data_split": "test"}, "data_split is test, but .*data.jsonl is one file"),
         ({"encoding": "hex"}, "encoding is 'hex'"),
         ({"trackers": "abacus"}, "trackers names abacus"),
         ({"encoding": "morse"}, "encoding is 'morse'"),

@@ -134,6 +134,23 @@ def test_the_base_may_move_but_not_change(train, tmp_path):
         train("run", "--resume", model=moved, max_steps=3)
 
 
+def test_a_base_that_was_replaced_under_an_adapter_is_named(train, tmp_path, capsys):
+    folder = train("run", max_steps=1)
+    for is_replaced in (False, True):
+        for adapter in (folder, folder / "checkpoint-1"):
+            qtrain_command("eval", adapter=adapter, data=tmp_path / "data.jsonl")
+            assert ("The base's files have changed" in capsys.readouterr().err) == is_replaced
+        write_model(tmp_path / "model", initializer_range=0.05)
+
+
+def test_comments_in_the_settings_outlive_a_change_of_them(train):
+    folder = train("run", max_steps=1)
+    train("run", "--resume", max_steps=2)
+    (folder / "settings.yaml").write_bytes(noted := (folder / "settings.yaml").read_bytes() + b"# my notes\n")
+    train("run", "--resume", max_steps=3)
+    assert [path.read_bytes() for path in folder.glob("settings.edited-*")] == [noted]
+
+
 def test_an_adapter_that_a_later_checkpoint_has_overtaken_is_named(train, tmp_path, capsys):
     folder = train("run", **SETTINGS, max_steps=2)
     for is_overtaken in (False, True):

@@ -94,8 +94,9 @@ def _write_dense(settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, fo
 
     # On the CPU, since the dense model of a base that just fits a GPU does not. In float32, so as to round once.
     model = inputs.load_adapted(settings, "float32", "cpu")
-    dense = merge(model, dtype)
     probe = tokenizer(_PROBE, return_tensors="pt")["input_ids"]
+    require_known_ids(model, probe.max())
+    dense = merge(model, dtype)
     expected = model(input_ids=probe).logits
     difference = dense(input_ids=probe).logits - expected
     gap = difference.abs().max()
@@ -200,8 +201,8 @@ def _choose_text(
     """The windows to calibrate on, and the examples to measure on. `max_length` is as the user gave it."""
     held_out: Sequence[Example] = []
     if settings.eval_data:
-        as_data = replace(settings, data=settings.eval_data, data_split=settings.eval_split, max_length=max_length)
-        held_out = inputs.load_examples(inputs.resolve(as_data), encoder)
+        as_data = replace(settings, adapter=None, data=settings.eval_data, max_length=max_length)  # for its default
+        held_out = inputs.load_held_out(inputs.resolve(as_data), encoder)
     if not settings.data:
         return None, held_out
 

@@ -1,6 +1,7 @@
 """Settings as YAML: a user's --config, and what a run records."""
 
 import dataclasses
+import logging
 from collections import Counter
 from datetime import date
 from pathlib import Path
@@ -8,10 +9,12 @@ from typing import Any
 
 import yaml
 
-from qtrain.durable import write_file
+from qtrain.durable import keep_a_copy, write_file
 from qtrain.errors import QtrainError, one_line
 from qtrain.training.output.version import FORMAT_VERSION, check_version
 from qtrain.training.settings import TrainSettings
+
+logger = logging.getLogger(__name__)
 
 SETTINGS_FILE = "settings.yaml"
 
@@ -39,10 +42,14 @@ def read_settings_file(path: Path, is_recorded: bool = False) -> dict[str, Any]:
 
 
 def write_settings(folder: Path, settings: TrainSettings) -> None:
-    """A file that says the same already stays, with any comments that it has gained."""
+    """A file that says the same already stays. Of another that has gained comments, a copy is kept."""
     path, fields = folder / SETTINGS_FILE, recorded_fields(settings)
-    if not path.exists() or read_settings_file(path) != fields:
-        write_file(path, yaml.safe_dump({"format_version": FORMAT_VERSION} | fields, sort_keys=False).encode())
+    if path.exists():
+        if (earlier := read_settings_file(path)) == fields:
+            return
+        if path.read_bytes() != _as_yaml(earlier):
+            logger.warning(f"{path} had been edited; that version is now {keep_a_copy(path, 'edited').name}.")
+    write_file(path, _as_yaml(fields))
 
 
 def recorded_fields(settings: TrainSettings) -> dict[str, Any]:
@@ -58,6 +65,10 @@ def check_same_run(checkpoint: Path, settings: TrainSettings) -> None:
             raise QtrainError(f"{path} sets {name}, which is no setting")
         if name not in _MAY_CHANGE and now[name] != recorded:
             raise QtrainError(f"cannot resume {checkpoint}: {name} was {recorded} and is now {now[name]}")
+
+
+def _as_yaml(fields: dict[str, Any]) -> bytes:
+    return yaml.safe_dump({"format_version": FORMAT_VERSION} | fields, sort_keys=False).encode()
 
 
 def _yaml_fault(error: Exception) -> str:

@@ -1,10 +1,11 @@
 """What a checkpoint holds besides the adapter, so that a resumed run makes the very same updates."""
 
+import logging
 import pickle
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +18,12 @@ from qtrain.distributed.replicas import MOMENTS, Replicas
 from qtrain.errors import QtrainError, allocating
 from qtrain.fused.optimize import is_optimized
 from qtrain.fused.policy import compute_state, restore_compute_state
-from qtrain.training.output.hashes import digest, files_in
-from qtrain.training.output.run_folder import STATE_FILE
+from qtrain.training.output.hashes import digest, files_in, sampled_digest
+from qtrain.training.output.run_folder import STATE_FILE, last_checkpoint
 from qtrain.training.output.settings_file import SETTINGS_FILE
 from qtrain.training.output.version import FORMAT_VERSION, check_version
+
+logger = logging.getLogger(__name__)
 
 _KEYS = {"step", "data", "optimizer", "scaler", "generators", "compute"}
 _UNREADABLE = (OSError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error)
@@ -90,6 +93,15 @@ def read_state(checkpoint: Path, inputs: Fingerprints, processes: int, trained: 
         if not _moments_fit(state["optimizer"]["state"], trained):
             raise _damaged(path)
     return state
+
+
+def warn_if_base_changed(adapter: Path, base_files: list[Path]) -> None:
+    """`adapter` is a run's folder or a checkpoint. Any other holds no record of its base."""
+    path = (last_checkpoint(adapter) or adapter) / STATE_FILE
+    with suppress(QtrainError), _blaming(path):  # the adapter works without that file
+        recorded = torch.load(path, map_location="cpu", weights_only=True, mmap=True).get("base")
+        if recorded and recorded != sampled_digest(base_files):
+            logger.warning(f"The base's files have changed since {adapter} was trained on them, so it may not fit.")
 
 
 def restore_state(replicas: Replicas, model: nn.Module, state: dict, checkpoint: Path) -> None:
