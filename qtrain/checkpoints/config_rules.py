@@ -35,7 +35,10 @@ def _are_token_ids(value: object) -> bool:
     return bool(ids) and all(type(index) is int and abs(index) < 2**31 for index in ids)
 
 
-_TOKEN_IDS = (_whole("(bos|pad)_token_id", -(2**31), 2**31 - 1), Rule("eos_token_id", _are_token_ids, "token ids"))
+_TOKEN_IDS = (
+    _whole("(bos|pad)_token_id", -(2**31), 2**31 - 1),
+    Rule("eos_token_id", _are_token_ids, "token ids", is_whole=True),
+)
 MODEL_RULES = (
     *_TOKEN_IDS,
     # Configs and models loop over these as they are built.
@@ -83,10 +86,16 @@ def _checked(key: str, value: Any, rules: tuple[Rule, ...]) -> Any:
         raise QtrainError(f"{key} is NaN")
     if value is None or not (rule := next((rule for rule in rules if re.fullmatch(rule.keys, key)), None)):
         return value
-    meant = int(value) if rule.is_whole and isinstance(value, float) and value.is_integer() else value
+    meant = value
+    if rule.is_whole:
+        meant = list(map(_without_point, value)) if isinstance(value, list) else _without_point(value)
     if not rule.holds(meant):
         raise QtrainError(f"{key} is {value!r}, but must be {rule.wanted}")
     return meant
+
+
+def _without_point(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def check_attention(config: PreTrainedConfig) -> None:

@@ -8,7 +8,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.load import resolve_dtype
@@ -19,6 +19,8 @@ from qtrain.layers.deferred import ATTENTION
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear
 from qtrain.layers.packed import Packed
+
+_MODES = ("do_sample", "num_beams", "use_cache", "return_dict_in_generate")  # which decide what other options do
 
 
 @torch.no_grad()
@@ -41,11 +43,7 @@ def merge(model: nn.Module, dtype: torch.dtype | str | None = None) -> PreTraine
         dense.config.tie_word_embeddings = True
         dense.all_tied_weights_keys = dense.get_expanded_tied_weights_keys(all_submodels=True)
         dense.tie_weights()
-    dense.generation_config = copy.deepcopy(source.generation_config)
-    if not dense.generation_config.do_sample:
-        # Older checkpoints set these regardless, which transformers refuses to save.
-        for option in ("temperature", "top_k", "top_p", "min_p", "typical_p"):
-            setattr(dense.generation_config, option, None)
+    dense.generation_config = _fit_to_save(source.generation_config)
     return dense.to(embedding.device).eval()
 
 
@@ -75,6 +73,19 @@ def stays_tied(source: PreTrainedModel, dense: PreTrainedModel) -> bool:
     """Training the head or the embedding parts them; a tie in the saved config would then drop the head."""
     tied = getattr(source.config, "tie_word_embeddings", False)
     return tied and torch.equal(dense.get_output_embeddings().weight, dense.get_input_embeddings().weight)
+
+
+def _fit_to_save(given: GenerationConfig) -> GenerationConfig:
+    """transformers loads options with no effect, such as a temperature without sampling, but will not save them."""
+    kept = GenerationConfig()
+    for name in sorted(given.to_diff_dict(), key=lambda name: name not in _MODES):
+        before = getattr(kept, name, None)
+        setattr(kept, name, copy.deepcopy(getattr(given, name, None)))
+        try:
+            kept.validate(strict=True)
+        except ValueError:
+            setattr(kept, name, before)
+    return kept
 
 
 def _effective(module: nn.Module) -> nn.Module:

@@ -18,6 +18,7 @@ from qtrain.training.data.encoding import Example
 from qtrain_kernels.cross_entropy import IGNORED
 
 _CHUNK = 1024  # tokens
+_LEAST_TEMPERATURE = 1e-6  # a lower one is as good as none, and could overflow the logits
 
 
 def summed_loss(model: nn.Module, examples: Sequence[Example], batching: Batching) -> Tensor:
@@ -60,8 +61,8 @@ def answer(
     ids = torch.tensor([prompt], device=language_model_of(model).device)
     if (room := position_limit(model.config) - len(prompt)) < 1:
         raise QtrainError(f"the prompt has {len(prompt)} tokens, which fill all this model's positions")
-    greedy = {"do_sample": False, "repetition_penalty": 1.0}
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else greedy
+    greedy = {"do_sample": False, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+    sampling = {"do_sample": True, "temperature": temperature} if temperature >= _LEAST_TEMPERATURE else greedy
     max_new_tokens = int(min(max_new_tokens, room))
     length = len(prompt) + max_new_tokens
     caching = options_for_replay(model, length) if cache is None else options_for_cache(model, cache)
@@ -73,6 +74,8 @@ def answer(
             eos_token_id=stop_tokens(model, tokenizer),
             pad_token_id=tokenizer.eos_token_id,
             use_cache=True,
+            num_beams=1,
+            num_return_sequences=1,
             synced_gpus=in_step and torch.distributed.get_world_size() > 1,
             **sampling,
             **caching,

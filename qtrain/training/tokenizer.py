@@ -4,9 +4,9 @@ import logging
 import shutil
 from pathlib import Path
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from qtrain.checkpoints.config import read_config
+from qtrain.checkpoints.config import build_config, read_config
 from qtrain.checkpoints.config_rules import MODEL_RULES, vetted
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
@@ -80,9 +80,17 @@ def _tokenizer(source: str) -> PreTrainedTokenizerBase:
         return GgufCheckpoint(source).tokenizer()
 
 
+def _config_for_tokenizer(folder: Folder) -> PreTrainedConfig | None:
+    """Or transformers would build one from the file as it stands. An unknown model can still lend its template."""
+    with located("config.json"):
+        fields = vetted(folder.read_json("config.json") or {}, MODEL_RULES)
+        if str(fields.get("model_type")) not in CONFIG_MAPPING:
+            return None
+        return build_config(fields | {"_name_or_path": folder.source})
+
+
 def _folder_tokenizer(folder: Folder) -> PreTrainedTokenizerBase:
-    with located("config.json"):  # transformers builds the model's config too
-        vetted(folder.read_json("config.json"), MODEL_RULES)
+    config = _config_for_tokenizer(folder)
     if (folder.read_json("tokenizer_config.json") or {}).get("auto_map"):
         own_code = "its tokenizer has Python code of its own, and qtrain runs no remote code"
         if not any(map(folder.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
@@ -91,7 +99,7 @@ def _folder_tokenizer(folder: Folder) -> PreTrainedTokenizerBase:
 
     with library_errors_as(fault := "cannot load its tokenizer"):
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder.source, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(folder.source, config=config, trust_remote_code=False)
         except OSError as error:
             raise QtrainError(f"{fault}: {error}") from error
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers builds an empty one from the config

@@ -47,7 +47,7 @@ def test_columns_apply_to_eval_data_too(train, tmp_path):
     assert metrics(own, "eval_loss") == pytest.approx(metrics(usual, "eval_loss"), rel=1e-3)
 
 
-@pytest.mark.parametrize("command", ["train", "eval", "generate", "merge"])
+@pytest.mark.parametrize("command", ["train", "eval", "generate", "merge", "merge source"])
 def test_a_tokenizer_that_outruns_the_embeddings_is_named(command, tmp_path):
     write_model(tmp_path / "model", gptq=False, vocab_size=8)
     rows, out = write_rows(tmp_path / "rows.jsonl", sums(2)), tmp_path / "out"
@@ -55,11 +55,52 @@ def test_a_tokenizer_that_outruns_the_embeddings_is_named(command, tmp_path):
         "train": {"data": rows, "output_dir": out},
         "eval": {"data": rows},
         "generate": {"prompt": "Hello"},
-        "merge": {"eval_data": rows, "output_dir": out, "format": "source", "quantize": "int4"},
+        "merge": {"output_dir": out},
+        "merge source": {"eval_data": rows, "output_dir": out, "format": "source", "quantize": "int4"},
     }
     with pytest.raises(SystemExit, match="ids beyond the model's 8 embeddings"):
-        qtrain_command(command, model=tmp_path / "model", **settings[command])
+        qtrain_command(command.split()[0], model=tmp_path / "model", **settings[command])
     assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "fields"),
+    [
+        ("config.json", {"max_position_embeddings": 256.0, "pad_token_id": -1}),
+        ("generation_config.json", {"pad_token_id": -1, "length_penalty": 1.2, "early_stopping": True, "top_h": 0.5}),
+        ("generation_config.json", {"num_beams": 2, "num_return_sequences": 2, "no_repeat_ngram_size": 1}),
+    ],
+)
+def test_a_bases_odd_settings_change_no_greedy_answer_and_stop_no_merge(file, fields, dense_twin, tmp_path, capsys):
+    def answer(name, temperature=0):
+        qtrain_command(
+            "generate",
+            model=tmp_path / name,
+            prompt="1 + 1",
+            max_new_tokens=30,
+            temperature=temperature,
+            dtype="float32",
+        )
+        return capsys.readouterr().out
+
+    expected, path = answer("model"), tmp_path / "model" / file
+    (tmp_path / "model" / "generation_config.json").unlink(missing_ok=True)
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | fields))
+    assert answer("model") == answer("model", temperature=1e-40) == expected
+    qtrain_command("merge", model=tmp_path / "model", output_dir=tmp_path / "merged", dtype="float32")
+    saved = json.loads((tmp_path / "merged" / "generation_config.json").read_text())
+    assert saved.get("num_beams") == fields.get("num_beams") and "length_penalty" not in saved
+
+
+def test_a_file_given_as_the_adapter_is_named(train, tmp_path):
+    file = train("run", max_steps=1) / "adapter_model.safetensors"
+    with pytest.raises(SystemExit, match=r"safetensors: this is a file; give the adapter's folder"):
+        qtrain_command("generate", model=tmp_path / "model", adapter=file, prompt="Hello")
+
+
+def test_eval_steps_with_nothing_to_evaluate_is_named(train, capsys):
+    train("run", max_steps=1, eval_steps=1)
+    assert "eval_steps is set, but there is no eval_data" in capsys.readouterr().err
 
 
 def test_a_template_that_is_not_utf_8_is_named(tmp_path):
