@@ -21,7 +21,7 @@ from qtrain.training.adapter_files import load_adapter, read_adapter_config
 from qtrain.training.data.columns import Columns
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import read_examples
-from qtrain.training.data.sources import read_rows
+from qtrain.training.data.sources import may_have_splits, may_have_subsets, read_rows
 from qtrain.training.inference import position_limit
 from qtrain.training.output.publishing import warn_if_overtaken
 from qtrain.training.output.settings_file import SETTINGS_FILE, read_settings_file
@@ -65,8 +65,14 @@ def resolve(settings: Settings) -> Settings:
     if settings.quantize == "auto":
         changes["quantize"] = "none" if checkpoint.is_quantized else _default_rounding(settings, adapter)
     if isinstance(settings, DataSettings):
+        _require_chosen_parts(settings)
         changes["max_length"] = _max_length(settings, checkpoint.config)
     return dataclasses.replace(settings, **changes)
+
+
+def max_length_of(settings: DataSettings) -> int:
+    assert settings.model is not None, "resolve the settings first"
+    return _max_length(settings, open_checkpoint(settings.model).config)
 
 
 def load_base(
@@ -104,21 +110,31 @@ def load_cache(settings: CacheSettings, model: nn.Module, **options: Any) -> Cod
 
 
 def load_examples(settings: DataSettings, encoder: Encoder) -> Sequence[Example]:
-    _require_splits(settings, "data", "data_split", DataSettings.data_split)
     return _examples(settings.data, "train.jsonl", settings.data_split, settings, encoder)
 
 
 def load_held_out(settings: TrainSettings | QuantizeSettings | MergeSettings, encoder: Encoder) -> Sequence[Example]:
     if settings.data and not settings.eval_data:
         return []
-    _require_splits(settings, "eval_data", "eval_split", type(settings).eval_split)
     return _examples(settings.eval_data, "held_out.jsonl", settings.eval_split, settings, encoder)
 
 
-def _require_splits(settings: DataSettings, source_name: str, split_name: str, default: str) -> None:
-    source, split = getattr(settings, source_name), getattr(settings, split_name)
-    if split != default and source and Path(source).is_file():
-        raise QtrainError(f"{split_name} is {split}, but {source} is one file, which has no splits and is read whole")
+def _require_chosen_parts(settings: DataSettings) -> None:
+    """A split or a subset that no source can have would be passed over, and the wrong rows read."""
+    sources = {"data_split": "data", "eval_split": "eval_data"}
+    for split_name, source_name in sources.items():
+        if (split := getattr(settings, split_name, None)) == getattr(type(settings), split_name, None):
+            continue
+        if not (source := getattr(settings, source_name)):
+            raise QtrainError(
+                f"{split_name} is {split}, but there is no data set to take it from; pass --{source_name}"
+            )
+        if not may_have_splits(source):
+            raise QtrainError(f"{split_name} is {split}, but {source} has no splits and is read whole")
+    given = [source for name in sources.values() if (source := getattr(settings, name, None))]
+    if settings.data_subset and not any(map(may_have_subsets, given)):
+        lack = f"{given[0]} has no subsets" if given else "there is no data set to take it from; pass --data"
+        raise QtrainError(f"data_subset is {settings.data_subset}, but {lack}")
 
 
 def _examples(

@@ -157,7 +157,10 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_reaches_no_checkpoint(train
         ({"seed": 2**40}, "seed must be"),
         ({"eval_data": ""}, "eval_data is empty"),
         ({"chat_template": "absent.jinja"}, "No such file.*absent.jinja"),
-        ({"data_split": "test"}, "data_split is test, but .*data.jsonl is one file"),
+        ({"data_split": "test"}, "data_split is test, but .*data.jsonl has no splits"),
+        ({"eval_split": "validation"}, "eval_split is validation, but .*pass --eval_data"),
+        ({"data_subset": "main"}, "data_subset is main, but .*data.jsonl has no subsets"),
+        ({"data": "null", "data_subset": "main"}, "data_subset is main, but .*pass --data"),
         ({"encoding": "hex"}, "encoding is 'hex'"),
         ({"trackers": "abacus"}, "trackers names abacus"),
         ({"encoding": "morse"}, "encoding is 'morse'"),
@@ -169,6 +172,25 @@ def test_a_bad_setting_is_named_and_nothing_is_written(train, settings, message,
     with pytest.raises(SystemExit, match=message):
         train("run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_saved_data_set_refuses_the_parts_that_it_cannot_have(train, tmp_path):
+    datasets, saved = pytest.importorskip("datasets"), tmp_path / "saved"
+    datasets.DatasetDict(extra=datasets.Dataset.from_list(sums(4))).save_to_disk(saved)
+    with pytest.raises(SystemExit, match="extra has no splits"):
+        train("run", data=saved / "extra", data_split="test")
+    with pytest.raises(SystemExit, match="saved has no subsets"):
+        train("run", data=saved, data_split="extra", data_subset="main")
+    assert (train("run", data=saved, data_split="extra", max_steps=1) / "adapter_config.json").exists()
+
+
+def test_a_subset_may_be_meant_for_one_source_alone(train, tmp_path):
+    pytest.importorskip("datasets")
+    (folder := tmp_path / "set").mkdir()
+    write_rows(folder / "sums.jsonl", sums(4))
+    card = {"configs": [{"config_name": "sums", "data_files": [{"split": "test", "path": "sums.jsonl"}]}]}
+    (folder / "README.md").write_text(f"---\n{yaml.safe_dump(card)}---\n")
+    assert (train("run", eval_data=folder, data_subset="sums", max_steps=1) / "adapter_config.json").exists()
 
 
 def test_data_with_no_targets_is_an_error(train, tmp_path):

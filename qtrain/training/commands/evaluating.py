@@ -11,6 +11,7 @@ from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.training import inputs
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
+from qtrain.training.data.examples import largest_id
 from qtrain.training.inference import summed_loss, summed_loss_through
 from qtrain.training.settings import EvalSettings
 from qtrain.training.tokenizer import load_tokenizer
@@ -23,7 +24,7 @@ def evaluate(settings: EvalSettings) -> None:
     assert settings.max_length is not None
     examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings), settings.template_date))
     model = optimize(inputs.load_for_inference(settings, settings.backend))
-    require_known_ids(model, max(example.ids.max() for example in examples))
+    require_known_ids(model, largest_id(examples))
     if (cache := inputs.load_cache(settings, model, exact_prompt=False)) is None:
         total = summed_loss(model, examples, Batching(settings.max_length, packing=is_optimized(model)))
     else:

@@ -29,7 +29,7 @@ from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.training import inputs
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
-from qtrain.training.data.examples import end_to_end
+from qtrain.training.data.examples import end_to_end, largest_id
 from qtrain.training.data.store import lengths_of
 from qtrain.training.inference import stop_tokens, summed_loss
 from qtrain.training.output import run_folder
@@ -189,7 +189,7 @@ def _loss(settings: MergeSettings, examples: Sequence[Example]) -> float:
     """As `qtrain eval` gives it. Each model is loaded on its own, so the device holds one at a time."""
     gc.collect()  # a quantized model refers to itself, through its `save_pretrained`
     model = optimize(inputs.load_adapted(settings))
-    require_known_ids(model, max(example.ids.max() for example in examples))
+    require_known_ids(model, largest_id(examples))
     length = max(settings.max_length or 0, int(lengths_of(examples).max()))
     total = summed_loss(model, examples, Batching(length, packing=is_optimized(model)))
     return total.item() / sum(example.targets for example in examples)
@@ -201,8 +201,8 @@ def _choose_text(
     """The windows to calibrate on, and the examples to measure on. `max_length` is as the user gave it."""
     held_out: Sequence[Example] = []
     if settings.eval_data:
-        as_data = replace(settings, adapter=None, data=settings.eval_data, max_length=max_length)  # for its default
-        held_out = inputs.load_held_out(inputs.resolve(as_data), encoder)
+        as_eval_has_it = inputs.max_length_of(replace(settings, data=settings.eval_data, max_length=max_length))
+        held_out = inputs.load_held_out(replace(settings, max_length=as_eval_has_it), encoder)
     if not settings.data:
         return None, held_out
 

@@ -73,6 +73,10 @@ def end_to_end(examples: Sequence[Example], seed: int | None, most: int) -> Tens
     return torch.from_numpy(np.concatenate([examples[index].ids for index in order[:needed]])[:most])
 
 
+def largest_id(examples: Sequence[Example]) -> int:
+    return int(max(example.ids.max() for example in examples))
+
+
 def fingerprint(examples: Sequence[Example]) -> str:
     digest = hashlib.sha256()
     for example in examples:

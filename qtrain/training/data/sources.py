@@ -54,13 +54,31 @@ def read_rows(
     return _TEXT_READERS[suffix](TextFile(path, encoding, str(path)), columns)
 
 
+def may_have_splits(source: str) -> bool:
+    path = Path(source).expanduser()
+    return not (path.is_file() or _holds_one_saved_dataset(path))
+
+
+def may_have_subsets(source: str) -> bool:
+    return may_have_splits(source) and not _holds_saved_splits(Path(source).expanduser())
+
+
+def _holds_saved_splits(folder: Path) -> bool:
+    """As `save_to_disk` writes them."""
+    return (folder / "dataset_dict.json").exists()
+
+
+def _holds_one_saved_dataset(folder: Path) -> bool:
+    return (folder / "state.json").exists() and (folder / "dataset_info.json").exists()
+
+
 def _read_dataset(name: str, encoding: str, subset: str | None, split: str, columns: Columns) -> Iterator[Row]:
     import datasets  # slow to import, and local files do not need it
 
     try:
-        if Path(name, "dataset_dict.json").exists():  # as `save_to_disk` writes splits, or else one data set
+        if _holds_saved_splits(Path(name)):
             return read_arrow_dataset(name, datasets.load_from_disk(Path(name, split)))
-        if Path(name, "state.json").exists() and Path(name, "dataset_info.json").exists():
+        if _holds_one_saved_dataset(Path(name)):
             return read_arrow_dataset(name, datasets.load_from_disk(name))
         builder = datasets.load_dataset_builder(name, subset)
         if Path(name).is_dir() and len(builder.builder_configs) < 2:  # other subsets have files of their own
