@@ -128,8 +128,8 @@ def tile_decoder(weight: Planes) -> TileDecoder:
     low = weight.tensors["low"]  # also stands in for the planes that are never read
     tensors = (*(weight.tensors.get(name, low) for name in _PLANES), as_tensor(IQ4_VALUES, low.device))
     options = (*weight.layout, as_assembly(IQ4_VALUES))
-    decoder = TileDecoder(_decode_tile, tensors, options, block_k=32, block_n=128, num_warps=4)
-    return decoder._replace(has_one_bit_fields=weight.layout.high_bits == 1)
+    one_bit = weight.layout.high_bits == 1
+    return TileDecoder(_decode_tile, tensors, options, block_k=32, block_n=128, num_warps=4, has_one_bit_fields=one_bit)
 
 
 def decode_triton(out: Tensor, weight: Planes) -> None:

@@ -90,8 +90,9 @@ def tile_decoder(weight: GroupedCodes) -> TileDecoder:
     if weight.groups is not None:
         tensors, options, few_rows = (*tensors, weight.groups), (weight.bits, 0), THROUGH_MEMORY
     # Of 18 shapes tried on an H100, this was within 1% of the best both with and without `groups`.
-    decoder = TileDecoder(_decode_tile, tensors, options, block_k=32, block_n=128, num_warps=4)
-    return decoder._replace(few_rows=few_rows, order=weight.order)
+    return TileDecoder(
+        _decode_tile, tensors, options, block_k=32, block_n=128, num_warps=4, few_rows=few_rows, order=weight.order
+    )
 
 
 def decode_triton(out: Tensor, weight: GroupedCodes) -> None:

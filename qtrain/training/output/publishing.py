@@ -5,7 +5,7 @@ import json
 import logging
 from pathlib import Path
 
-from qtrain.durable import keep_a_copy, write_file
+from qtrain.durable import keep_a_copy, write_file, write_json
 from qtrain.training.output.hashes import digest, files_in
 from qtrain.training.output.run_folder import ADAPTER_CONFIG_FILE, CARD_FILE, CODEBOOK_FILE, STATE_FILE, last_checkpoint
 from qtrain.training.output.settings_file import SETTINGS_FILE
@@ -52,7 +52,7 @@ def adopt_published(folder: Path) -> None:
 
 def _record(folder: Path, digests: set[str]) -> set[str]:
     known = _read_record(folder) | digests
-    write_file(folder / _RECORD_FILE, json.dumps({"format_version": FORMAT_VERSION, "sha256": sorted(known)}).encode())
+    write_json(folder / _RECORD_FILE, {"format_version": FORMAT_VERSION, "sha256": sorted(known)})
     return known
 
 
