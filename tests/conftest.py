@@ -1,3 +1,4 @@
+import logging
 import os
 from unittest import mock
 
@@ -24,6 +25,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """A command that ran in this process has set its own."""
+    logging.getLogger("qtrain").setLevel(logging.NOTSET)
 
 
 @pytest.fixture
