@@ -44,6 +44,15 @@ def own_accelerate_state():
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """An empty Hub on loopback in place of the real one, and an empty cache."""
+    from support.hub import serving
+
+    with serving(tmp_path_factory.mktemp("hf_home"), monkeypatch) as hub:
+        yield hub
+
+
 @pytest.fixture(params=["cpu", CUDA])
 def device(request):
     """Where users run: the references on a CPU, the kernels on a GPU."""
