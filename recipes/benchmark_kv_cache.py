@@ -32,7 +32,7 @@ def random_cache(model: Any, bits: int) -> CodebookCache:
     keys, values = torch.randn(2, layers, heads * head_dim * bits // 8, 256, 8 // bits).half()
     with tempfile.TemporaryDirectory() as folder:
         Codebooks(keys, values, geometry).save(path := Path(folder) / "kv.safetensors")
-        return CodebookCache.load(path, model)
+        return CodebookCache.load(path, model, exact_prompt=True)
 
 
 @torch.no_grad()

@@ -11,10 +11,11 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.errors import QtrainError, located
 from qtrain.kv.codebooks import Codebooks
+from qtrain.kv.generation import wrap_generate
 from qtrain.kv.geometry import rotary_module_of
 from qtrain.kv.layer import CodedLayer, Options
 from qtrain.kv.quantizer import by_head
-from qtrain.kv.suitability import require_suitable, unsupported
+from qtrain.kv.suitability import unsupported
 from qtrain.layers.deferred import ATTENTION, Deferred
 
 _UNSUPPORTED = {"softcap": "caps its scores", "s_aux": "has sinks", "dropout": "uses dropout in training"}
@@ -30,19 +31,20 @@ class CodebookCache(Cache):
         model: nn.Module,
         *,
         window: int = 32,
-        exact_prompt: bool = True,
+        exact_prompt: bool | None = None,
         capacity: int = 0,
     ) -> Self:
         """An empty cache for `model.generate(past_key_values=...)`. `reset()` empties it again.
 
         The model's attention is switched to an implementation that reads such a cache, and is "sdpa" for any other.
+        Its `generate` always uses such a cache when it is given one, whatever `use_cache` says.
 
         Args:
-            path: a file that `qtrain calibrate-kv` wrote for this model.
+            path: a file that `qtrain calibrate-kv` wrote for this model. Another model's is refused.
             model: a transformers or PEFT model, dense or quantized.
             window: how many of the latest tokens are read exactly. So is each row's first.
             exact_prompt: whether the tokens of one call see each other exactly. If not, each sees what it would have
-                seen had they come one by one, which is how to measure the codes' cost.
+                seen had they come one by one. By default they do only in `generate`, so a score has the codes' cost.
             capacity: tokens to make room for at once. Past that, the room grows by a thirty-second at a time.
         """
         for name, value in [("window", window), ("capacity", capacity)]:
@@ -51,11 +53,12 @@ class CodebookCache(Cache):
         codebooks = Codebooks.read(Path(path).expanduser())
         with located(path):
             codebooks.require_fit(model)
-        require_suitable(model)
         rotary, options = rotary_module_of(model), Options(window, exact_prompt, capacity)
         _switch_attention(language_model_of(model))
+        wrap_generate(language_model_of(model))
         tables = [[by_head(table, codebooks.geometry.head_dim) for table in kind] for kind in codebooks[:2]]
-        return cls(layers=[CodedLayer(pair, rotary, options) for pair in zip(*tables, strict=True)])
+        pairs = enumerate(zip(*tables, strict=True))
+        return cls(layers=[CodedLayer(pair, rotary, options, is_first=index == 0) for index, pair in pairs])
 
     @property
     def nbytes(self) -> int:

@@ -17,6 +17,7 @@ from qtrain.kv import kmeans
 from qtrain.kv.codebooks import Codebooks
 from qtrain.kv.geometry import Geometry, rotary_module_of, rotation_at
 from qtrain.kv.quantizer import MOST_ENTRIES, check_group_size
+from qtrain.kv.signature import Signature
 from qtrain.kv.suitability import require_suitable
 from qtrain_kernels.kv.rotation import rotate_reference
 
@@ -56,7 +57,7 @@ def calibrate(adapted: nn.Module, windows: Sequence[Tensor], bits: int, iteratio
         pieces, weights = (torch.cat(each, dim=1).to(model.device).float() for each in zip(*parts, strict=True))
         weights = weights / weights.mean(1, keepdim=True).clamp(min=torch.finfo().tiny) + _LEAST_WEIGHT
         codebooks.append(kmeans.fit(pieces, weights, MOST_ENTRIES, iterations, generator).cpu())
-    return Codebooks(torch.stack(codebooks[0::2]), torch.stack(codebooks[1::2]), geometry)
+    return Codebooks(torch.stack(codebooks[0::2]), torch.stack(codebooks[1::2]), geometry, Signature.of(adapted))
 
 
 @torch.enable_grad()

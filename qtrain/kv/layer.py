@@ -22,7 +22,7 @@ _LONGEST_DRAFT = 64  # tokens that `crop` can take from a call and still leave t
 
 class Options(NamedTuple):
     window: int
-    exact_prompt: bool
+    exact_prompt: bool | None  # None: only in `generate`
     capacity: int
 
 
@@ -31,10 +31,11 @@ class CodedLayer(CacheLayerMixin):
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, codebooks: Sequence[Tensor], rotary: nn.Module, options: Options) -> None:
+    def __init__(self, codebooks: Sequence[Tensor], rotary: nn.Module, options: Options, is_first: bool) -> None:
         super().__init__()
         self._codebooks, self._rotary, self._options = codebooks, rotary, options
         self._tokens: Tokens | None = None
+        self._is_first, self.is_generating = is_first, False
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """A copy must follow the model's own rotary module, since some change their frequencies as a text grows."""
@@ -64,6 +65,9 @@ class CodedLayer(CacheLayerMixin):
         tokens, (window, exact_prompt, _), count = self._tokens, self._options, keys.shape[2]
         assert tokens is not None
         positions = _checked(tokens, keys, values, mask, positions)
+        if self._is_first and tokens.length:  # one layer speaks for all, since this waits for the GPU
+            _require_later(tokens, mask, positions)
+        exact_prompt = self.is_generating if exact_prompt is None else exact_prompt
         start, queries = tokens.length, queries.to(tokens.exact.keys.dtype)
         if count == 1:
             tokens.append(keys, values, positions, mask, window)
@@ -132,6 +136,23 @@ def _checked(tokens: Tokens, keys: Tensor, values: Tensor, mask: Tensor | None, 
     if mask is not None and (mask.dtype != torch.bool or mask.shape not in allowed):
         raise QtrainError(f"a CodebookCache takes a padding mask, or a boolean one of shape {list(allowed[1])}")
     return positions
+
+
+def _require_later(tokens: Tokens, mask: Tensor | None, positions: Tensor) -> None:
+    """Each row's first new token must come after all that it sees. Padding, which may not see itself, has no place."""
+    held = tokens.coded()[2].positions
+    if mask is None:
+        is_repeated = held >= positions[:, :1]
+    else:
+        mask, rows = mask[:, 0].expand(len(held), -1, -1), torch.arange(len(held), device=held.device)
+        has_token, first = mask.diagonal(tokens.length, 1, 2).max(1)
+        is_seen = mask[rows, first, : tokens.length] & has_token[:, None]
+        is_repeated = is_seen & (held >= positions.expand(len(held), -1)[rows, first, None])
+    if is_repeated.any():
+        raise QtrainError(
+            f"the cache already holds {tokens.length} tokens, and this call repeats their positions; pass only the "
+            "tokens that follow them, or first crop() or reset() it"
+        )
 
 
 class _WithoutGradient(torch.autograd.Function):

@@ -63,7 +63,7 @@ def test_any_split_into_calls_gives_the_coded_logits(family, sizes, path, device
 def test_scaled_rope_and_every_width(rope, bits, window, path, device):
     dense, ids = tiny_model(head_dim=64, rope_parameters=rope_parameters(rope)), random_ids(1, 12)
     expected = coded_logits(dense, write_codebooks(path, dense, bits), ids[0], window, exact_prompt=6)
-    cache = CodebookCache.load(path, dense.to(device), window=window)
+    cache = CodebookCache.load(path, dense.to(device), window=window, exact_prompt=True)
     assert_matches(feed(dense, cache, ids, [6, *[1] * 6])[0], expected, device)
 
 
@@ -183,7 +183,7 @@ def test_a_prompt_from_inference_mode_can_be_continued(path):
     model, ids = tiny_model(), random_ids(1, 10)
     expected = coded_logits(model, write_codebooks(path, model), ids[0], WINDOW, exact_prompt=8)
     with torch.inference_mode():
-        feed(model, cache := CodebookCache.load(path, model, window=WINDOW), ids[:, :8], 8)
+        feed(model, cache := CodebookCache.load(path, model, window=WINDOW, exact_prompt=True), ids[:, :8], 8)
     assert relative_error(feed(model, cache, ids[:, 8:], 1)[0], expected[8:]) < 1e-5
 
 
@@ -231,9 +231,10 @@ def test_the_model_is_unchanged_for_other_caches(path, tmp_path):
 def test_16_bits_and_autocast_stay_close(path, device):
     dense, ids = tiny_model(num_hidden_layers=1), random_ids(1, 10)
     expected = coded_logits(dense, write_codebooks(path, dense, bits=4), ids[0], WINDOW, exact_prompt=6)
+    options = {"window": WINDOW, "exact_prompt": True}
     with torch.autocast(device.type, torch.bfloat16):
-        cast = feed(dense.to(device), CodebookCache.load(path, dense, window=WINDOW), ids, [6, 1, 1, 2])
-    half = feed(dense.half(), CodebookCache.load(path, dense, window=WINDOW), ids, [6, 1, 1, 2])
+        cast = feed(dense.to(device), CodebookCache.load(path, dense, **options), ids, [6, 1, 1, 2])
+    half = feed(dense.half(), CodebookCache.load(path, dense, **options), ids, [6, 1, 1, 2])
     assert relative_error(cast[0], expected) < 0.05 and relative_error(half[0], expected) < 0.02
 
 

@@ -29,7 +29,7 @@ def write(path, metadata=None, **changes):
 def test_version_1_opens_and_is_what_is_written(tmp_path):
     tensors = write(tmp_path / "first")
     Codebooks.read(tmp_path / "first").save(tmp_path / "second")
-    keys, values, geometry = Codebooks.read(tmp_path / "second")
+    keys, values, geometry, _ = Codebooks.read(tmp_path / "second")
     assert torch.equal(keys, tensors["keys"]) and torch.equal(values, tensors["values"]) and geometry == (3, 2, 16)
     assert (tmp_path / "first").stat().st_size == (tmp_path / "second").stat().st_size
     assert len(list(tmp_path.iterdir())) == 2

@@ -35,6 +35,14 @@ def test_calibrated_codebooks_keep_the_loss_and_random_ones_do_not(model, rows, 
     assert 0 < abs(losses[1] - losses[0]) < 0.01 < abs(losses[2] - losses[0])
 
 
+def test_the_commands_refuse_another_models_codebooks(model, rows, tmp_path):
+    write_model(tmp_path / "other")
+    qtrain_command("calibrate-kv", model=tmp_path / "other", data=rows, bits=1, iterations=1, output=tmp_path / "kv")
+    for command, text in [("generate", {"prompt": "Hello"}), ("eval", {"data": rows})]:
+        with pytest.raises(SystemExit, match="made for another model"):
+            qtrain_command(command, **model, **text, kv_codebook=tmp_path / "kv")
+
+
 def test_eval_goes_through_the_codes(model, dense_twin, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(inference, "_CHUNK", 7)
     codebooks = write_codebooks(path := tmp_path / "kv", dense_twin)
