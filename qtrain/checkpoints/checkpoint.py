@@ -12,6 +12,7 @@ from qtrain.checkpoints.config import read_config, read_generation_config
 from qtrain.checkpoints.dense import refuse_packed
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
+from qtrain.checkpoints.hub import pinned_revisions
 from qtrain.checkpoints.messages import brief_errors
 from qtrain.checkpoints.skeleton import linear_shapes, tensor_renamer
 from qtrain.checkpoints.tensors import Tensors, weight_files
@@ -21,6 +22,7 @@ from qtrain.formats.base import Weight
 class Checkpoint(Protocol):
     config: PreTrainedConfig
     is_quantized: bool
+    commit: str | None  # on the Hub
 
     def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[Iterator[tuple[str, Weight]], Tensors]:
         """For the skeleton `model`: the packed weights by module, and the tensors that are left once those are read."""
@@ -31,6 +33,7 @@ class Checkpoint(Protocol):
 
 
 @brief_errors()
+@pinned_revisions()
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     """Reads no weights yet."""
     if not is_gguf(source):
@@ -43,7 +46,7 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
 
 class FolderCheckpoint:
     def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+        self.folder, self.commit = folder, folder.commit
         self.config, self.settings = read_config(folder)
         self.is_quantized = self.settings is not None
 

@@ -10,7 +10,7 @@ from qtrain.checkpoints.bitsandbytes import BitsandbytesSettings
 from qtrain.checkpoints.block_fp8 import BlockFp8Settings
 from qtrain.checkpoints.compressed_tensors import CompressedTensorsSettings
 from qtrain.checkpoints.config_rules import GENERATION_RULES, MODEL_RULES, check_attention, vetted
-from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.folder import Folder, split_revision
 from qtrain.checkpoints.gptq import GptqSettings
 from qtrain.checkpoints.messages import brief_errors, library_errors_as
 from qtrain.checkpoints.quip_for_all import QuipForAllSettings
@@ -52,7 +52,7 @@ def read_config(folder: Folder) -> tuple[PreTrainedConfig, Quantization | None]:
     quantization = _take_quantization(folder, fields)
     with located("config.json"):
         config = build_config(fields)
-    config.name_or_path = folder.source
+    config.name_or_path = split_revision(folder.source)[0]  # PEFT writes this as an adapter's base
     return config, quantization
 
 
@@ -78,7 +78,7 @@ def _take_quantization(folder: Folder, fields: dict[str, Any]) -> Quantization |
     if block:
         return _parse_quantization(folder, block)
     for name in _SIDE_FILES:
-        if side_block := folder.read_json(name):
+        if side_block := folder.or_cache().read_json(name):  # packed weights without it are refused
             with located(name):
                 return _parse_quantization(folder, side_block)
     return None
@@ -89,7 +89,8 @@ def _parse_quantization(folder: Folder, block: dict[str, Any]) -> Quantization:
     if (method := str(block.get("quant_method") or guess).lower()) not in _PARSERS:
         raise QtrainError(f"the quantization method {method!r} is not supported; qtrain reads {', '.join(_PARSERS)}")
     if method == "gptq":  # later tools write both the block and the side file, which can say more
-        block = (folder.read_json("quantize_config.json") or {}) | block
+        beside = folder.or_cache() if "checkpoint_format" in block else folder  # a wrong layout would go unnoticed
+        block = (beside.read_json("quantize_config.json") or {}) | block
     return _PARSERS[method](block)
 
 

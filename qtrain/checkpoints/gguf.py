@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerFast
 
+from qtrain.checkpoints.folder import split_revision
 from qtrain.checkpoints.gguf_config import read_gguf_config
 from qtrain.checkpoints.gguf_file import FLOAT_TYPES, GgufFile
 from qtrain.checkpoints.gguf_layout import EMBEDDING, HEAD, ROPE_DIVISORS, from_file_order, gguf_name
@@ -27,7 +28,8 @@ from qtrain.layers.guards import FrozenParameter
 
 class GgufCheckpoint:
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        name, self._parts = find_gguf(source)
+        pinned, self._parts = find_gguf(source)
+        name, self.commit = split_revision(pinned)
         self.file = GgufFile.open(self._parts)
         self.config = read_gguf_config(self.file)
         self.config.name_or_path = name  # an adapter finds its base by this, even once the folder holds other files

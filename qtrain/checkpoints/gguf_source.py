@@ -5,7 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from qtrain.checkpoints.folder import CONFIG_FILES, Folder, expand_home
+from qtrain.checkpoints.folder import CONFIG_FILES, Folder, at_revision, expand_home, split_revision
+from qtrain.checkpoints.hub import pinned_revisions
 from qtrain.errors import QtrainError
 
 MAGIC = b"GGUF"
@@ -17,7 +18,7 @@ def is_gguf(source: str | os.PathLike[str]) -> bool:
     """Whether `source` is a GGUF file, or a folder or repository that holds some and no config.json."""
     if _names_a_file(source := expand_home(source)):
         return source.lower().endswith(".gguf") or _starts_with_magic(source)
-    folder = Folder(source)
+    folder = Folder(source).or_cache()
     return not any(map(folder.find, CONFIG_FILES)) and bool(_models_in(folder))
 
 
@@ -27,25 +28,31 @@ def require_gguf_package() -> None:
         raise QtrainError("GGUF files need the gguf package: pip install gguf")
 
 
+@pinned_revisions()
 def find_gguf(source: str | os.PathLike[str]) -> tuple[str, list[Path]]:
-    """Returns a source that names the file itself, and the paths of its parts: one, unless the model is split."""
+    """Returns a source that names the file itself, at its commit, and the paths of its parts: one, unless split."""
     if not _names_a_file(source := expand_home(source)):
-        if len(models := _models_in(Folder(source))) > 1:
-            raise QtrainError(f"it holds {', '.join(models)}; choose one, as in {source.rstrip('/')}/{models[0]}")
-        source = f"{source.rstrip('/')}/{models[0]}"
+        if len(models := _models_in(Folder(source).or_cache())) > 1:
+            raise QtrainError(f"it holds {', '.join(models)}; choose one, as in {_inside(source, models[0])}")
+        source = _inside(source, models[0])
 
-    path = Path(source)
-    if _is_on_hub(path):
-        folder, name = Folder("/".join(path.parts[:2])), "/".join(path.parts[2:])
+    plain, revision = split_revision(source)
+    if _is_on_hub(path := Path(plain)) or revision:
+        folder, name = Folder(at_revision("/".join(path.parts[:2]), revision)), "/".join(path.parts[2:])
     elif path.is_file():
         folder, name = Folder(path.parent), path.name
     else:
         raise QtrainError("there is no such file")
-    return source, [_fetch(folder, part) for part in _parts(name)]
+    return at_revision(source, folder.commit), [_fetch(folder, part) for part in _parts(name)]
+
+
+def _inside(source: str, name: str) -> str:
+    plain, revision = split_revision(source)
+    return at_revision(f"{plain.rstrip('/')}/{name}", revision)
 
 
 def _names_a_file(source: str) -> bool:
-    path = Path(source)
+    path = Path(split_revision(source)[0])
     could_be_repository = _is_on_hub(path) and len(path.parts) == 2
     return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir() and not could_be_repository)
 

@@ -5,18 +5,15 @@ import sys
 import numpy as np
 import pytest
 import torch
-from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import qtrain
-from qtrain.checkpoints import folder
 from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.errors import QtrainError
 from qtrain.layers.embedding import QuantEmbedding
 from support.compare import relative_error
 from support.gguf_files import gguf, llama_cpp_logits, needs, write_gguf
-from support.hub import hub_error
 from support.models import assert_same_gradients, loss_and_gradients, random_ids, tiny_model, with_adapters
 from support.shared import fixture_folder
 
@@ -149,17 +146,10 @@ def test_a_file_is_known_by_its_content_too(tmp_path):
     assert_same_logits(qtrain.load(tmp_path / "sha256-1f", device="cpu"), dense)
 
 
-def test_hub_ids(tmp_path, monkeypatch):
-    (repository := tmp_path / "cache" / "owner" / "repo" / "Q5").mkdir(parents=True)
-    dense = write_gguf(repository / "m.gguf", parts=2)
-
-    def download(source, name):
-        if not (path := tmp_path / "cache" / source / name).is_file():
-            raise hub_error(RemoteEntryNotFoundError)
-        return path
-
-    monkeypatch.setattr(folder, "hf_hub_download", download)
-    monkeypatch.setattr(folder, "list_repo_files", lambda _: [f"Q5/{path.name}" for path in repository.iterdir()])
+def test_hub_ids(tmp_path, hub):
+    (tmp_path / "Q5").mkdir()
+    dense = write_gguf(tmp_path / "Q5" / "m.gguf", parts=2)
+    hub.push("owner/repo", tmp_path)
     model = qtrain.load("owner/repo", device="cpu")
     assert model.name_or_path == "owner/repo/Q5/m-00001-of-00002.gguf"
     assert_same_logits(qtrain.load(model.name_or_path, device="cpu"), dense)

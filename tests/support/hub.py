@@ -15,7 +15,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import datasets
 from huggingface_hub import constants, hf_api
-from huggingface_hub.utils import _http, httpx
+from huggingface_hub.utils import _http
 
 _NAME = r"(?P<name>[^/]+/[^/]+)"
 _FILE = re.compile(rf"/(?:(?P<kind>dataset)s/)?{_NAME}/(?P<call>resolve)/(?P<revision>[^/]+)/(?P<path>.+)")
@@ -23,10 +23,6 @@ _API = re.compile(
     rf"/api/(?P<kind>model|dataset)s/{_NAME}"
     r"(?:/(?P<call>revision|tree|paths-info)/(?P<revision>[^/]+)(?:/(?P<path>.+))?)?"
 )
-
-
-def hub_error(kind):
-    return kind("refused", response=httpx.Response(404, request=httpx.Request("HEAD", "http://hub.invalid")))
 
 
 @dataclass
