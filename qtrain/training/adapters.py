@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch.nn.functional as F
@@ -11,36 +13,65 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.skeleton import require_known_ids
-from qtrain.errors import QtrainError, one_line
+from qtrain.errors import QtrainError, located, one_line
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.packed import Packed
+from qtrain.training.adapter_files import read_adapter_config
 from qtrain.training.data.encoding import Example
 from qtrain.training.settings import TrainSettings
+from qtrain.training.text_model import has_towers, text_modules
 
 logger = logging.getLogger(__name__)
 
 
+class _Places(NamedTuple):
+    """What is adapted or trained, as `LoraConfig` names it."""
+
+    target_modules: str | list[str]
+    modules_to_save: list[str] | None
+    trainable_token_indices: dict[str, list[int]] | None
+
+
 def add_adapters(base: PreTrainedModel, settings: TrainSettings, token_ids: Sequence[int] = ()) -> PeftModel:
-    """`token_ids` are tokens whose embeddings are trained too."""
-    targets = "all-linear" if settings.target_modules == ["all-linear"] else settings.target_modules
-    for name in [] if targets == "all-linear" else targets:
-        _modules_named(base, name, "target_modules")
-    for name in settings.modules_to_save:
-        modules = _modules_named(base, name, "modules_to_save")
-        if any(isinstance(part, Packed) for module in modules for part in module.modules()):
+    """To the text model only. `token_ids` are tokens whose embeddings are trained too."""
+    modules, is_all = text_modules(base), settings.target_modules == ["all-linear"]
+    targets = _all_linear(base, modules) if is_all else _paths_named(modules, settings, "target_modules")
+    saved = _paths_named(modules, settings, "modules_to_save")
+    for path in saved:
+        if any(isinstance(part, Packed) for part in modules[path].modules()):
+            name = path.rpartition(".")[2]
             raise QtrainError(f"modules_to_save names {name}, which is quantized and cannot be trained in full")
 
+    rows = _token_rows(base, token_ids, settings)
+    if has_towers(base):  # whose layers PEFT would find too, by anything less than a whole path
+        return _adapted(base, settings, _Places(targets, saved or None, rows))
+    names = "all-linear" if is_all else settings.target_modules
+    return _adapted(base, settings, _Places(names, settings.modules_to_save or None, rows))
+
+
+def add_adapters_of(checkpoint: Path, base: PreTrainedModel, settings: TrainSettings) -> PeftModel:
+    """In the places where the run has them, which the release that began it chose. Their weights are not read."""
+    try:
+        config = read_adapter_config(str(checkpoint))
+    except QtrainError as error:
+        raise QtrainError(
+            f"{checkpoint / 'adapter_config.json'} is missing or damaged; remove {checkpoint.name} to go back to an "
+            "earlier one, or the start"
+        ) from error
+    with located(checkpoint):
+        return _adapted(base, settings, _Places(*(getattr(config, name) for name in _Places._fields)))
+
+
+def _adapted(base: PreTrainedModel, settings: TrainSettings, places: _Places) -> PeftModel:
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
         lora_dropout=settings.lora_dropout,
-        target_modules=targets,
-        modules_to_save=settings.modules_to_save or None,
         use_rslora=settings.rslora,
         use_dora=settings.dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
-        trainable_token_indices=_token_rows(base, token_ids, settings),
+        **places._asdict(),
     )
     try:
         model = get_peft_model(base, config)
@@ -85,12 +116,20 @@ def untrained_tokens(
     return found
 
 
-def _modules_named(base: nn.Module, name: str, setting: str) -> list[nn.Module]:
-    modules = [module for path, module in base.named_modules() if path == name or path.endswith(f".{name}")]
-    if not modules:  # PEFT passes over a misspelt name if any other matches
-        names = {path.rpartition(".")[2] for path, module in base.named_modules() if hasattr(module, "weight")}
-        raise QtrainError(f"{setting} names {name}, but the model's layers are {', '.join(sorted(names))}")
-    return modules
+def _all_linear(base: PreTrainedModel, modules: dict[str, nn.Module]) -> list[str]:
+    head = base.get_output_embeddings()
+    return [path for path, module in modules.items() if isinstance(module, nn.Linear | Conv1D) and module is not head]
+
+
+def _paths_named(modules: dict[str, nn.Module], settings: TrainSettings, setting: str) -> list[str]:
+    paths = []
+    for name in getattr(settings, setting):
+        if not (found := [path for path in modules if path == name or path.endswith(f".{name}")]):
+            # PEFT passes over a misspelt name if any other matches.
+            names = {path.rpartition(".")[2] for path, module in modules.items() if hasattr(module, "weight")}
+            raise QtrainError(f"{setting} names {name}, but the text model's layers are {', '.join(sorted(names))}")
+        paths += found
+    return paths
 
 
 def _token_rows(base: PreTrainedModel, ids: Sequence[int], settings: TrainSettings) -> dict[str, list[int]] | None:

@@ -21,7 +21,7 @@ from qtrain.fused.placement import keeps_any_on_host
 from qtrain.fused.policy import policy_of
 from qtrain.training import inputs, launch
 from qtrain.training.adapter_files import restore_adapter, save_adapter
-from qtrain.training.adapters import add_adapters, untrained_tokens
+from qtrain.training.adapters import add_adapters, add_adapters_of, untrained_tokens
 from qtrain.training.commands import calibrating_kv
 from qtrain.training.data.batches import Batching, Step
 from qtrain.training.data.encoding import Encoder
@@ -100,7 +100,10 @@ class Run:
         base = inputs.load_base(settings, dtype, device, on_host)
         self._fingerprints = Fingerprints(fingerprint(self.examples), sampled_digest(inputs.base_files(settings)))
         set_seed(settings.seed)
-        self.adapted = add_adapters(base, settings, untrained_tokens(base, self.tokenizer, self.examples))
+        if self._checkpoint:
+            self.adapted = add_adapters_of(self._checkpoint, base, settings)
+        else:
+            self.adapted = add_adapters(base, settings, untrained_tokens(base, self.tokenizer, self.examples))
         optimize(self.adapted, settings.compute)
         if settings.kv_bits:
             calibrating_kv.check_run(self.adapted, self.examples, settings)
