@@ -1,19 +1,22 @@
-"""Finds, loads and copies the tokenizer that the settings name."""
+"""Finds and loads the tokenizer that the settings name."""
 
 import logging
 import shutil
 from pathlib import Path
 
-from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from qtrain.checkpoints.config import build_config, read_config
-from qtrain.checkpoints.config_rules import MODEL_RULES, vetted
+from qtrain.checkpoints.config import read_config
 from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.folder_tokenizer import read_folder_tokenizer, save_tokenizer
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
-from qtrain.checkpoints.messages import brief_errors, library_errors_as
+from qtrain.checkpoints.hub import pinned_revisions
+from qtrain.checkpoints.messages import brief_errors
 from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.errors import QtrainError, located
 from qtrain.training.settings import ModelSettings
+
+__all__ = ["copy_tokenizer", "load_tokenizer", "read_tokenizer", "save_tokenizer"]
 
 logger = logging.getLogger(__name__)
 
@@ -26,17 +29,30 @@ _TOKENIZER_FILES = (
 )
 
 
+@pinned_revisions()
 def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     """A run saves its tokenizer, with the chat template that it was trained on."""
     adapter, template = getattr(settings, "adapter", None), getattr(settings, "chat_template", None)
-    tokenizer = _tokenizer(adapter if adapter and _has_tokenizer(adapter) else _tokenizer_home(settings.model))
+    tokenizer = read_tokenizer(adapter if adapter and _has_tokenizer(adapter) else _tokenizer_home(settings.model))
     if template:
         path = Path(template)
         is_file = path.suffix in (".jinja", ".j2", ".txt") or (path.is_file() and not is_gguf(path))
-        tokenizer.chat_template = _read_template(path) if is_file else _tokenizer(template).chat_template
+        tokenizer.chat_template = _read_template(path) if is_file else read_tokenizer(template).chat_template
         if not tokenizer.chat_template:
             raise QtrainError(f"chat_template is {template}, which holds no template")
     return tokenizer
+
+
+@pinned_revisions()
+def read_tokenizer(source: str) -> PreTrainedTokenizerBase:
+    """That of a folder, a Hub repository or a GGUF file."""
+    with located(source), brief_errors():
+        if not is_gguf(source):
+            return read_folder_tokenizer(Folder(source))
+        require_gguf_package()
+        from qtrain.checkpoints.gguf import GgufCheckpoint
+
+        return GgufCheckpoint(source).tokenizer()
 
 
 def copy_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Folder, destination: Path) -> None:
@@ -68,41 +84,3 @@ def _tokenizer_home(model: str | None) -> str:
         return model
     logger.info(f"{model} has no tokenizer; until you copy one in, that of {quantization.original_model} serves.")
     return quantization.original_model
-
-
-def _tokenizer(source: str) -> PreTrainedTokenizerBase:
-    with located(source), brief_errors():
-        if not is_gguf(source):
-            return _folder_tokenizer(Folder(source))
-        require_gguf_package()
-        from qtrain.checkpoints.gguf import GgufCheckpoint
-
-        return GgufCheckpoint(source).tokenizer()
-
-
-def _config_for_tokenizer(folder: Folder) -> PreTrainedConfig | None:
-    """Or transformers would build one from the file as it stands. An unknown model can still lend its template."""
-    with located("config.json"):
-        fields = vetted(folder.read_json("config.json") or {}, MODEL_RULES)
-        if str(fields.get("model_type")) not in CONFIG_MAPPING:
-            return None
-        return build_config(fields | {"_name_or_path": folder.source})
-
-
-def _folder_tokenizer(folder: Folder) -> PreTrainedTokenizerBase:
-    config = _config_for_tokenizer(folder)
-    if (folder.read_json("tokenizer_config.json") or {}).get("auto_map"):
-        own_code = "its tokenizer has Python code of its own, and qtrain runs no remote code"
-        if not any(map(folder.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
-            raise QtrainError(f"{own_code}; use a version of the model that has a tokenizer.json")
-        logger.warning(f"{folder.source}: {own_code}. transformers' class reads it, and may give other tokens.")
-
-    with library_errors_as(fault := "cannot load its tokenizer"):
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(folder.source, config=config, trust_remote_code=False)
-        except OSError as error:
-            raise QtrainError(f"{fault}: {error}") from error
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers builds an empty one from the config
-            raise QtrainError("there is no tokenizer (tokenizer.json); copy it from the original model")
-        tokenizer("A trial, since some settings fail only in use.", verbose=False)
-    return tokenizer

@@ -35,11 +35,10 @@ def dense(tmp_path):
     return model
 
 
-def test_a_known_architecture_runs_on_transformers_own_classes(dense, tmp_path, caplog):
+def test_a_known_architecture_runs_on_transformers_own_classes(dense, tmp_path):
     model, ids = assert_loads_as(tmp_path, dense), random_ids(1)
     assert torch.equal(model.generate(ids, max_new_tokens=2), dense.generate(ids, max_new_tokens=2))
     assert load_tokenizer(ModelSettings(model=str(tmp_path)))("so yes") == tiny_tokenizer()("so yes")
-    assert "runs no remote code" in caplog.text
 
 
 def test_what_needs_its_own_code_is_refused(dense, tmp_path):

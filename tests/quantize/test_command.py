@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import qtrain
 from qtrain.quantize import draft, pipeline
@@ -84,17 +84,17 @@ def test_the_report_is_that_of_the_folder(family, settings, quantize, tmp_path):
     assert not list(tmp_path.glob("*.unfinished")) and (folder / "tokenizer.json").exists()
 
 
-def test_the_folder_keeps_its_sources_names_and_tokenizer_files(quantize, tmp_path):
+def test_the_folder_keeps_its_sources_names_and_tokens(quantize, tmp_path):
     write_model(source := tmp_path / "neox", "gpt_neox", gptq=False)
     with edited_json(source / "tokenizer_config.json") as config:
-        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        config["tokenizer_class"] = "LlamaTokenizer"
     with edited_json(source / "config.json") as config:
         config["auto_map"] = {"AutoModelForCausalLM": "modeling_own.Own"}
     folder, _ = quantize(model=source)
     layers, expected = ({name.rpartition(".")[0] for name in stored_tensors(path)} for path in (folder, source))
     assert layers == expected and "embed_out" in layers
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-        assert (folder / name).read_bytes() == (source / name).read_bytes()
+    stock, own = AutoTokenizer.from_pretrained(folder), tiny_tokenizer()
+    assert (stock.encode("so yes"), stock.chat_template) == (own.encode("so yes"), own.chat_template)
     assert "auto_map" not in (folder / "config.json").read_text()
 
 

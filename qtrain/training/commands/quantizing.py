@@ -23,7 +23,7 @@ from qtrain.training.data.examples import end_to_end
 from qtrain.training.data.store import lengths_of
 from qtrain.training.output import run_folder
 from qtrain.training.settings import QuantizeSettings
-from qtrain.training.tokenizer import copy_tokenizer, load_tokenizer
+from qtrain.training.tokenizer import load_tokenizer, save_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def quantize(settings: QuantizeSettings) -> None:
     )
     job = Job(source, method, calibration, held_out, device, settings.keep_dense, settings.tune_epochs, settings.seed)
     try:
-        report = job.run(folder, partial(copy_tokenizer, tokenizer, source.folder))
+        report = job.run(folder, partial(save_tokenizer, tokenizer))
     except torch.OutOfMemoryError as error:
         raise QtrainError(
             "the GPU has no room for one block and its Hessians. Free it, or hide it with CUDA_VISIBLE_DEVICES= to "
