@@ -117,9 +117,12 @@ def one_sharded_update_of_each():
 
         own = ids[replicas.accelerator.process_index][None]
         replicas.update(replicas.backward(lambda wrapped, own=own: wrapped(input_ids=own, labels=own).loss, True))
-        moments = replicas.optimizer_state()["state"]  # with no momentum, the first is the gradient
-        gradient = joined({key: moments[index]["exp_avg"] for index, key in enumerate(replicas.trained)})
-        results[name] = relative_error(gradient, joined(loss_and_gradients(dense, input_ids=ids)[1])), share
+        moments = replicas.gather()[1]["state"]  # with no momentum, the first is the gradient
+        error = None
+        if replicas.accelerator.is_main_process:
+            gradient = joined({key: moments[index]["exp_avg"] for index, key in enumerate(replicas.trained)})
+            error = relative_error(gradient, joined(loss_and_gradients(dense, input_ids=ids)[1]))
+        results[name] = error, share
         replicas.close()
     return results
 
@@ -130,5 +133,5 @@ def test_sharding(config):
         fixture_folder(name)
     first, second = run_ranks(2, one_sharded_update_of_each, variables=launcher_variables(config))
     for name in BASES:
-        assert first[name][0] < 1e-4 and second[name][0] < 1e-4, name
+        assert first[name][0] < 1e-4, name
         assert first[name][1] < 0.52 and first[name][1] + second[name][1] == pytest.approx(1, abs=0.01), name

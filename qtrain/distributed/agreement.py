@@ -1,7 +1,8 @@
 """Makes every rank stop with the same message. One that stopped alone would leave the others waiting for it."""
 
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,14 @@ def from_every_rank(value: Value, group: Any = None) -> list[Value]:
     values = [value] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
+
+
+def largest_of(values: list[float], device: torch.device) -> list[float]:
+    """Each value's largest on any rank. It is one small message, cheap enough for every step."""
+    if not dist.is_initialized():
+        return values
+    dist.all_reduce(largest := torch.tensor(values, dtype=torch.float32, device=device), dist.ReduceOp.MAX)
+    return largest.tolist()
 
 
 def require_same(facts: dict[str, Any], group: Any = None, advice: str = "", near: torch.Tensor | None = None) -> None:
@@ -46,3 +55,28 @@ def failing_together() -> Iterator[None]:
     for rank, message in enumerate(messages):
         if message is not None:
             raise QtrainError(f"rank {rank}: {message}")
+
+
+class Alarm:
+    """Takes a number from any rank to the first. It uses no collective, so a thread can while the ranks are busy."""
+
+    def __init__(self) -> None:
+        """Every rank must call this."""
+        self._key = from_every_rank(f"qtrain/alarm/{uuid.uuid4()}")[0]  # a store outlives restarted ranks
+        self._store = dist.distributed_c10d._get_default_store() if dist.is_initialized() else None
+        self._listens = dist.is_initialized() and dist.get_rank() == 0
+
+    def sound(self, number: int) -> None:
+        store, self._store = self._store, None
+        if store and not self._listens:
+            with suppress(dist.DistError):  # the store ends with the launcher that hosts it
+                store.set(self._key, str(number))
+
+    def heard(self) -> int:
+        """0 until another rank has sounded it."""
+        try:
+            if self._store and self._listens and self._store.check([self._key]):
+                return int(self._store.get(self._key))
+        except dist.DistError:
+            self._store = None
+        return 0

@@ -46,6 +46,12 @@ class Fsdp(Replicas):
         register_fsdp_forward_method(model, "generate")  # PEFT's does not pass through the root's forward
         return extra
 
+    def gather(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        # PEFT saves a module by the names in its `state_dict`, where FSDP's hook would free the weights of a pass.
+        for module in self.model.modules():
+            module._state_dict_pre_hooks.clear()
+        return super().gather()
+
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
         parameters: list[Any] = list(self.trained.values())
         for index, moments in state["state"].items():

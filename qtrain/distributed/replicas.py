@@ -77,17 +77,12 @@ class Replicas:
     def zero_grad(self) -> None:
         self.optimizer.zero_grad()
 
-    def weights(self) -> dict[str, Tensor]:
-        """The trained ones, on the CPU."""
-        return {name: self._whole(parameter.detach()).cpu() for name, parameter in self.trained.items()}
-
-    def optimizer_state(self) -> dict[str, Any]:
-        state = self.optimizer.state_dict()
-        state["state"] = {
-            index: {key: self._whole(value).cpu() for key, value in moments.items()}
-            for index, moments in state["state"].items()
-        }
-        return state
+    def gather(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The trained weights and the optimizer's state: copies on the first rank's host, and shapes on the others."""
+        gathered = self._weights(), self._optimizer_state()
+        if self.accelerator.device.type == "cuda":
+            torch.cuda.synchronize(self.accelerator.device)
+        return gathered
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state)
@@ -96,6 +91,22 @@ class Replicas:
         """If DDP outlives the process group, its destructor waits for gloo's threads and holds the GIL they need."""
         del self.model, self.optimizer
         self.accelerator.free_memory()
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: self._copy(self._whole(parameter.detach())) for name, parameter in self.trained.items()}
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        state = self.optimizer.state_dict()
+        state["state"] = {
+            index: {key: self._copy(self._whole(value)) for key, value in moments.items()}
+            for index, moments in state["state"].items()
+        }
+        return state
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """From a GPU it goes to pinned memory, which torch reuses, and has arrived only after `gather`'s wait."""
+        home = "cpu" if self.accelerator.is_main_process else "meta"
+        return tensor.to(home, non_blocking=tensor.is_cuda, copy=True)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor

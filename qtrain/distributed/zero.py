@@ -61,19 +61,6 @@ class Zero(Replicas):
     def zero_grad(self) -> None:
         """The engine's step has."""
 
-    def weights(self) -> dict[str, Tensor]:
-        whole = self._deepspeed.utils.safe_get_full_fp32_param
-        return {name: whole(parameter).cpu() for name, parameter in self.trained.items()}
-
-    def optimizer_state(self) -> dict[str, Any]:
-        whole = self._deepspeed.utils.safe_get_full_optimizer_state
-        step = next(iter(self.optimizer.state.values()))["step"].cpu()
-        state = {
-            index: {"step": step.clone()} | {key: whole(parameter, key).cpu() for key in MOMENTS}
-            for index, parameter in enumerate(self.trained.values())
-        }
-        return {"state": state, "param_groups": self._groups}
-
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
         """The optimizer sees only flat partitions, which have no state until its first step."""
         zero, utils, device = self._engine.optimizer, self._deepspeed.utils, self.accelerator.device
@@ -95,6 +82,19 @@ class Zero(Replicas):
     def close(self) -> None:
         self._engine.destroy()
         super().close()
+
+    def _weights(self) -> dict[str, Tensor]:
+        whole = self._deepspeed.utils.safe_get_full_fp32_param
+        return {name: self._copy(whole(parameter)) for name, parameter in self.trained.items()}
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        whole = self._deepspeed.utils.safe_get_full_optimizer_state
+        step = next(iter(self.optimizer.state.values()))["step"].cpu()
+        state = {
+            index: {"step": step.clone()} | {key: self._copy(whole(parameter, key)) for key in MOMENTS}
+            for index, parameter in enumerate(self.trained.values())
+        }
+        return {"state": state, "param_groups": self._groups}
 
     def _own_part(self, whole: Tensor) -> Tensor:
         ranks = self.accelerator.num_processes

@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ from qtrain.training.adapter_files import restore_adapter, save_adapter
 from qtrain.training.adapters import add_adapters, add_adapters_of, untrained_tokens
 from qtrain.training.commands import calibrating_kv
 from qtrain.training.data.batches import Batching, Step
-from qtrain.training.data.encoding import Encoder
+from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import fingerprint
 from qtrain.training.inference import answer, summed_loss
 from qtrain.training.output import run_folder
@@ -39,10 +40,10 @@ from qtrain.training.output.state import (
     restore_state,
     write_state,
 )
-from qtrain.training.output.writer import Output
+from qtrain.training.output.writer import Output, Snapshot
 from qtrain.training.planning import prepare
 from qtrain.training.settings import TrainSettings
-from qtrain.training.step import Update, train_step
+from qtrain.training.step import AFTER_DIVERGENCE, Update, train_step
 from qtrain.training.tokenizer import load_tokenizer
 from qtrain_kernels.runtime import uses_triton
 
@@ -161,10 +162,10 @@ class Run:
         split = f", rows split {self._split.size} ways in {self.settings.sp_codec}" if self._split else ""
         return f"{processes} x {device.type} under {self.replicas.name}{split}"
 
-    def update(self, step: Step, wants_to_stop: Callable[[], bool]) -> Update:
+    def update(self, step: Step) -> Update:
         budget = "a lower memory_gib than the plan's peak, or " if is_optimized(self.adapted) else ""
         with allocating(f"Pass {budget}gradient_checkpointing, or lower batch_size or max_length"):
-            return train_step(self.replicas, step, self.replay, wants_to_stop)
+            return train_step(self.replicas, step, self.replay)
 
     def traffic(self) -> dict[str, int]:
         """What this rank's attention has sent since the last call, and what its codec spared."""
@@ -181,18 +182,30 @@ class Run:
         return bool(self.held_out and self.settings.eval_steps) and done % self.settings.eval_steps == 0
 
     def evaluate(self, done: int) -> float:
-        if self.replay:
-            self.replay.release()
-        total = self.accelerator.reduce(summed_loss(self.adapted, self.held_out, self.batching), "mean")
-        loss = total.item() * self.batching.world_size / sum(example.targets for example in self.held_out)
+        loss = self._loss_on(self.held_out)
         self.log(done, eval_loss=loss)
+        if not math.isfinite(loss):
+            advice = AFTER_DIVERGENCE if done else "Check the model's weights, or pass dtype bfloat16 or float32"
+            raise QtrainError(f"step {done}: the held-out loss is {loss}, so training stopped. {advice}")
         return loss
 
-    def report(self, moment: str, done: int) -> None:
+    def require_working_adapter(self, done: int) -> None:
+        """An update that diverges shows only in the next one's loss, and the last update has no next."""
+        rows = self.batching.arrange(self.examples, self.order_seed)[0]
+        if not math.isfinite(loss := self._loss_on([example for row in rows for example in row])):
+            raise QtrainError(
+                f"step {done}: after this last update the loss is {loss}, so nothing was published. {AFTER_DIVERGENCE}"
+            )
+
+    def _loss_on(self, examples: Sequence[Example]) -> float:
+        if self.replay:
+            self.replay.release()
+        total = self.accelerator.reduce(summed_loss(self.adapted, examples, self.batching), "mean")
+        return total.item() * self.batching.world_size / sum(example.targets for example in examples)
+
+    def report(self, moment: str, done: int, loss: float) -> None:
         """Print the held-out loss, and the answer to the first held-out prompt."""
-        if not self.held_out:
-            return
-        self.accelerator.print(f"{moment}: held-out loss {self.evaluate(done):.4f}", flush=True)
+        self.accelerator.print(f"{moment}: held-out loss {loss:.4f}", flush=True)
         prompt = self.held_out[0].ids[: self.held_out[0].trained.argmax()].tolist()
         length = min(self.settings.sample_tokens, self.batching.max_length - len(prompt))
         in_step = self.replicas.shards_base  # each token then needs every rank's weights
@@ -203,10 +216,18 @@ class Run:
                 text = answer(self.adapted, self.tokenizer, prompt, length, in_step=in_step)
             self.accelerator.print(f"  Answer: {text!r}", flush=True)
 
+    @property
+    def state_bytes(self) -> int:
+        """The trained weights and AdamW's two moments, in float32."""
+        return 12 * self._trained_size
+
     def save(self, done: int) -> None:
-        """All that needs other ranks is gathered before anything is written."""
-        state = capture_state(self.replicas, self.adapted, done, self._fingerprints, self._peak_bytes())
-        weights = self.replicas.weights()
+        self.output.hold(None)  # or the host would need room for two
+        self.output.save(self.snapshot(done))
+
+    def snapshot(self, done: int) -> Snapshot:
+        """Its `fill` may run in another thread during a pass, so it must read none of the model's tensors."""
+        weights, state = capture_state(self.replicas, self.adapted, done, self._fingerprints, self._peak_bytes())
 
         def fill(checkpoint: Path) -> None:
             require_finite(weights, state)
@@ -216,7 +237,7 @@ class Run:
             write_settings(checkpoint, self.settings)
             write_state(checkpoint, state)
 
-        self.output.save(done, fill)
+        return Snapshot(done, fill)
 
     def _peak_bytes(self) -> int:
         device = self.accelerator.device
@@ -224,8 +245,10 @@ class Run:
         return max(self._earlier_peak, *from_every_rank(own))
 
     def finish(self, done: int) -> None:
+        loss = self.evaluate(done) if self.held_out else None  # first, since it refuses an adapter that diverged
         self.output.publish_adapter()
-        self.report("After training", done)
+        if loss is not None:
+            self.report("After training", done, loss)
         if self._split:
             sent, saved = (tqdm.format_sizeof(count, "B") for count in self._bytes_logged)
             logger.info(f"Each rank's attention sent {sent}; the codec {self.settings.sp_codec} saved {saved}.")

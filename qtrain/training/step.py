@@ -1,7 +1,6 @@
 """One update. The recipe and the step benchmark both run this."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -15,39 +14,37 @@ from qtrain.fused.replay import Replay
 from qtrain.training.data.batches import Batch, Step
 from qtrain.training.settings import TrainSettings
 
+AFTER_DIVERGENCE = "Start a run with a lower learning_rate, or with dtype bfloat16 or float32"
+
 
 class Update(NamedTuple):
     loss: float
     grad_norm: float | None  # None where the float16 loss scaler overflowed and skipped the update
-    is_last: bool  # some rank wants to stop, and all know it
 
 
 def make_optimizer(settings: TrainSettings, trained: list[nn.Parameter]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(trained, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
 
 
-def train_step(
-    replicas: Replicas, step: Step, replay: Replay | None = None, wants_to_stop: Callable[[], bool] = lambda: False
-) -> Update:
+def train_step(replicas: Replicas, step: Step, replay: Replay | None = None) -> Update:
     """The loss is the mean over all the step's targets, however they fall into batches and ranks."""
     accelerator = replicas.accelerator
     own_loss = _replay_passes(accelerator, replay, step) if replay else _run_passes(replicas, step)
-    # The vote to stop travels with the loss, so it costs neither a message nor a wait of its own.
-    means = accelerator.reduce(torch.stack([own_loss, torch.full_like(own_loss, wants_to_stop())]), "mean")
-    norm = replicas.update(means[0])
+    loss = accelerator.reduce(own_loss, "mean")
+    norm = replicas.update(loss)
     if replay:
         replay.gradients.zero_()
     else:
         replicas.zero_grad()
 
     # Read only now, so that the GPU never waits for Python.
-    (mean_loss, votes), grad_norm = means.tolist(), float(norm)
+    mean_loss, grad_norm = float(loss), float(norm)
     if not math.isfinite(mean_loss) or (not math.isfinite(grad_norm) and not accelerator.scaler):
         raise QtrainError(
             f"the loss is {mean_loss} and the gradient's norm {grad_norm}, so training stopped without saving this "
-            "update. Start a run with a lower learning_rate, or with dtype bfloat16 or float32"
+            f"update. {AFTER_DIVERGENCE}"
         )
-    return Update(mean_loss, grad_norm if math.isfinite(grad_norm) else None, votes > 0)
+    return Update(mean_loss, grad_norm if math.isfinite(grad_norm) else None)
 
 
 def _weight(batch: Batch, step: Step) -> float:

@@ -59,6 +59,14 @@ def test_the_same_command_resumes_a_run_that_never_made_its_folder(dense_twin, t
     assert "starting from step 0" in capsys.readouterr().err and list(metrics(tmp_path / "runs" / "run-1")) == [1]
 
 
+@pytest.mark.parametrize("more", [{}, {"output_dir": "rnu"}, {"output_dir": "rnu", "max_steps": 2, "model": "model"}])
+def test_resuming_a_run_that_is_not_there_never_starts_the_bundled_task(more, dense_twin, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=r"(rnu|run-1) holds no run to resume; check output_dir"):
+        qtrain_command("train", "--resume", **more)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
 def test_any_setting_may_change_before_the_first_checkpoint(train):
     with pytest.raises(SystemExit, match="lower learning_rate"):
         train("run", learning_rate=1e39, max_steps=1)

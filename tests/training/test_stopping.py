@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, as real signals, and updates that must not be saved."""
+"""Requests to stop, as real signals, and updates that must not be saved."""
 
 import os
 import signal
@@ -14,7 +14,8 @@ from qtrain.training import run, step
 from qtrain.training.output import writer
 from support.ranks import run_alone
 from support.replay import replay_on_the_cpu
-from support.runs import adapter_bytes, metrics, names_in, qtrain_command, sums, write_rows
+from support.runs import adapter_bytes, metrics, names_in, sums, write_rows
+from support.stops import before_call, train_after
 from support.watched import rank, train_on_ranks
 
 
@@ -24,25 +25,8 @@ def settings(tmp_path, dense_twin):
     return files | {"output_dir": tmp_path / "run", "packing": False, "lora_dropout": 0.2, "max_steps": 5}
 
 
-def before_call(number, owner, name, action, patch=setattr):
-    function, calls = getattr(owner, name), iter(range(1, 10**6))
-
-    def preceded(*arguments, **options):
-        if next(calls) == number:
-            action()
-        return function(*arguments, **options)
-
-    patch(owner, name, preceded)
-
-
 def signal_at(number, name, signals):
     before_call(number, run, name, lambda: [signal.raise_signal(each) for each in signals])
-
-
-def train_after(prelude, settings, *flags):
-    if prelude:
-        prelude()
-    qtrain_command("train", *flags, **settings)
 
 
 def test_a_signal_saves_the_update_in_flight_and_the_run_resumes(settings, tmp_path):
@@ -66,6 +50,22 @@ def test_a_signal_saves_the_update_in_flight_and_the_run_resumes(settings, tmp_p
     assert metrics(folder, "eval_loss") == metrics(tmp_path / "unbroken", "eval_loss")
 
 
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU], ids=str)
+def test_a_hang_up_or_a_schedulers_warning_saves_too(number, settings):
+    status, printed = run_alone(train_after, partial(signal_at, 2, "train_step", [number]), settings)
+    assert status == 128 + number and f"Stopped by {number.name} and saved at step 2 of 5" in printed
+    assert names_in(settings["output_dir"], "checkpoint-*")[-1] == "checkpoint-2"
+
+
+def hang_up_under_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal_at(1, "train_step", [signal.SIGHUP])
+
+
+def test_a_run_under_nohup_goes_on(settings):
+    assert run_alone(train_after, hang_up_under_nohup, settings | {"max_steps": 2})[0] == 0
+
+
 def test_a_second_ctrl_c_stops_at_once_even_in_a_save(settings):
     prelude = partial(signal_at, 2, "write_state", [signal.SIGINT, signal.SIGINT])
     status, printed = run_alone(train_after, prelude, settings | {"save_steps": 1})
@@ -74,19 +74,27 @@ def test_a_second_ctrl_c_stops_at_once_even_in_a_save(settings):
     assert names_in(settings["output_dir"], "checkpoint-*") == ["checkpoint-1"]
 
 
-def interrupt_with_the_reader_of_the_output():
-    def interrupt():
-        reader, writer = os.pipe()
+def lose_the_output(open_ends, signals):
+    def lose():
+        reader, writer = open_ends()
         os.close(reader)
-        os.dup2(writer, 2)
-        signal.raise_signal(signal.SIGINT)
+        for stream in (1, 2):
+            os.dup2(writer, stream)
+        for number in signals:
+            signal.raise_signal(number)
 
-    before_call(2, run, "train_step", interrupt)
+    before_call(2, run, "train_step", lose)
 
 
-def test_ctrl_c_saves_though_it_also_ended_tee(settings):
-    assert run_alone(train_after, interrupt_with_the_reader_of_the_output, settings)[0] != 0
-    assert names_in(settings["output_dir"], "checkpoint-*") == ["checkpoint-2"]
+@pytest.mark.parametrize(
+    ("open_ends", "signals"),
+    [(os.pipe, [signal.SIGINT]), (os.openpty, [signal.SIGHUP]), (os.pipe, [])],
+    ids=["Ctrl-C ends tee too", "the terminal is gone", "the pipe's reader is gone"],
+)
+def test_a_run_that_can_no_longer_print_saves(open_ends, signals, settings):
+    settings |= {"eval_data": settings["data"], "eval_steps": 2, "sample_tokens": 0}
+    assert run_alone(train_after, partial(lose_the_output, open_ends, signals), settings)[0] != 0
+    assert names_in(settings["output_dir"], "checkpoint-*")[-1] == "checkpoint-2"
 
 
 def signal_rank_1():
@@ -99,7 +107,7 @@ def test_all_ranks_stop_at_one_step_when_one_is_signalled(config, settings, tmp_
     results = train_on_ranks(config, prelude=signal_rank_1, may_fail=True, **settings)
     assert all(str(result).endswith("SystemExit: 143\n") for result in results), results
     assert ["saved at step 2 of 5" in str(result) for result in results] == [True, False]
-    assert names_in(settings["output_dir"], "checkpoint-*") == ["checkpoint-2"]
+    assert names_in(settings["output_dir"], "checkpoint-*")[-1] == "checkpoint-2"
     if config == "ddp":  # test_ranks.py resumes the others
         train_on_ranks(config, "--resume", **settings)
         train_on_ranks(config, **settings | {"output_dir": tmp_path / "unbroken"})
@@ -163,5 +171,32 @@ def test_a_replayed_gradient_that_is_not_finite_changes_no_weight_or_moment(trai
 
 def test_weights_that_overflow_from_a_finite_gradient_are_not_saved(train, tmp_path):
     with pytest.raises(SystemExit, match="step 1: the adapter or the optimizer has overflowed"):
-        train("run", learning_rate=1e39, max_steps=1)
+        train("run", learning_rate=1e39, max_steps=2, save_steps=1)
     assert not list((tmp_path / "run").rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("has_eval_data", [False, True])
+def test_a_last_update_that_diverges_is_neither_saved_nor_published(has_eval_data, train, tmp_path):
+    """Its own loss, gradient and weights are all finite."""
+    held_out = {"eval_data": tmp_path / "data.jsonl"} if has_eval_data else {}
+    with pytest.raises(SystemExit, match=r"step 1: after this last update the loss is nan, .* lower learning_rate"):
+        train("run", learning_rate=1e30, max_steps=1, **held_out)
+    assert names_in(tmp_path / "run", "[!.]*") == ["metrics.jsonl", "settings.yaml"]
+
+
+def test_resuming_does_not_publish_a_last_update_that_diverged_as_the_run_was_stopped(settings):
+    settings |= {"learning_rate": 1e30, "max_steps": 1}
+    assert run_alone(train_after, partial(signal_at, 1, "train_step", [signal.SIGTERM]), settings)[0] == 143
+    status, printed = run_alone(train_after, None, settings, "--resume")
+    assert status == 1 and "the loss is nan" in printed and not names_in(settings["output_dir"], "adapter*")
+
+
+def test_an_adapter_that_fails_only_on_held_out_data_is_not_published(train, tmp_path, monkeypatch):
+    def overflow_once_trained(model, examples, batching, sound=run.summed_loss):
+        fails = len(examples) == 1 and (tmp_path / "run" / "checkpoint-1").exists()
+        return sound(model, examples, batching) * (torch.nan if fails else 1)
+
+    monkeypatch.setattr(run, "summed_loss", overflow_once_trained)
+    with pytest.raises(SystemExit, match="step 1: the held-out loss is nan"):
+        train("run", max_steps=1, eval_data=write_rows(tmp_path / "one.jsonl", sums(1)), sample_tokens=0)
+    assert names_in(tmp_path / "run", "[!.]*") == ["checkpoint-1", "metrics.jsonl", "settings.yaml"]

@@ -91,6 +91,10 @@ def last_checkpoint(folder: Path) -> Path | None:
     return folder / f"checkpoint-{steps[-1]}" if steps else None
 
 
+def has_checkpoint(folder: Path, step: int) -> bool:
+    return step in _numbered(folder, "checkpoint-")
+
+
 @contextmanager
 def new_checkpoint(folder: Path, step: int) -> Iterator[Path]:
     with writing(folder / METRICS_FILE):

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 SETTINGS_FILE = "settings.yaml"
 
 # A resumed run may differ in these: none alters the updates already made. Data and model are compared by content.
-_MAY_CHANGE = {"output_dir", "model", "resume", "epochs", "max_steps", "save_steps", "trackers"}
+_MAY_CHANGE = {"output_dir", "model", "resume", "epochs", "max_steps", "save_steps", "save_minutes", "trackers"}
 _MAY_CHANGE |= {"memory_gib", "gradient_checkpointing", "cuda_graphs", "backend"}
 _MAY_CHANGE |= {"data", "data_subset", "data_split", "encoding", "columns", "chat_template"}
 _MAY_CHANGE |= {"eval_data", "eval_split", "eval_steps", "sample_tokens", "kv_bits"}

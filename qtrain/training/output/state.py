@@ -9,7 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
 from qtrain.checkpoints.skeleton import language_model_of
@@ -35,21 +37,31 @@ class Fingerprints(NamedTuple):
     base: str
 
 
-def capture_state(replicas: Replicas, model: nn.Module, step: int, inputs: Fingerprints, peak_bytes: int) -> dict:
-    """Every rank must call this. The examples' order and the rate follow from `step`."""
+def capture_state(
+    replicas: Replicas, model: nn.Module, step: int, inputs: Fingerprints, peak_bytes: int
+) -> tuple[dict[str, Tensor], dict]:
+    """The trained weights and the rest, as copies. Every rank must call this. The examples' order and the rate follow
+    from `step`."""
     accelerator, generators = replicas.accelerator, {"cpu": torch.get_rng_state()}
     if accelerator.device.type == "cuda":
         generators["cuda"] = torch.cuda.get_rng_state(accelerator.device)
-    return {
+    weights, optimizer = replicas.gather()
+    return weights, {
         "format_version": FORMAT_VERSION,
         "step": step,
         **inputs._asdict(),
-        "optimizer": replicas.optimizer_state(),
+        "optimizer": optimizer,
         "scaler": accelerator.scaler.state_dict() if accelerator.scaler else None,
         "generators": from_every_rank(generators),
-        "compute": from_every_rank(compute_state(language_model_of(model))) if is_optimized(model) else None,
+        "compute": _of_every_rank(compute_state(language_model_of(model))) if is_optimized(model) else None,
         "peak_bytes": peak_bytes,
     }
+
+
+def _of_every_rank(own: dict) -> list[dict]:
+    """Its hundreds of small tensors travel as arrays, which pickle many times faster."""
+    arrays = from_every_rank(recursively_apply(Tensor.numpy, own))
+    return recursively_apply(torch.from_numpy, arrays, test_type=lambda leaf: isinstance(leaf, np.ndarray))
 
 
 def require_finite(weights: dict[str, Tensor], state: dict) -> None:

@@ -1,9 +1,10 @@
 """All that a run writes. The first process writes it, and every process learns of a fault."""
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qtrain.distributed.agreement import failing_together, from_every_rank
 from qtrain.durable import locked
@@ -16,15 +17,28 @@ from qtrain.training.output.summary import PLOT_FILE, Summary
 from qtrain.training.settings import TrainSettings
 
 
+class Snapshot(NamedTuple):
+    """A checkpoint in the host's memory."""
+
+    step: int
+    fill: Callable[[Path], None]  # writes its files, and needs neither another rank nor the GPU
+
+
 class Output:
     """Every rank must make the same calls. Until `open`, a folder that holds no run is left as it is."""
 
     def __init__(self, settings: TrainSettings, is_writer: bool, locks: ExitStack) -> None:
         self._is_writer, self._locks = is_writer, locks
         self.fault: QtrainError | OSError | None = None  # met by `log`, and raised by the next call that all ranks join
+        self._held: Snapshot | None = None
+        self._saving, self._last_tried = threading.Lock(), 0
         with failing_together():
             folder = run_folder.choose_folder(settings.output_dir, settings.resume)
             self._is_new = not (folder / SETTINGS_FILE).exists()
+            if settings.resume and self._is_new and not settings.data:
+                raise QtrainError(
+                    f"{folder} holds no run to resume; check output_dir. To start one, pass --data or drop --resume"
+                )
             if is_writer:
                 run_folder.require_writable(folder)
                 if not self._is_new:  # at once, so as not to load a model beside the run that is still going
@@ -54,11 +68,28 @@ class Output:
             except (QtrainError, OSError) as error:
                 self.fault = error
 
-    def save(self, done: int, fill: Callable[[Path], None]) -> None:
+    def raise_fault(self) -> None:
         with failing_together():
+            self._may_write()
+
+    def save(self, snapshot: Snapshot) -> None:
+        with failing_together(), self._saving:
             if self._may_write():
-                with run_folder.new_checkpoint(self.folder, done) as checkpoint:
-                    fill(checkpoint)
+                self._write(snapshot)
+
+    def hold(self, snapshot: Snapshot | None) -> None:
+        """For `save_held`."""
+        with self._saving:
+            self._held = snapshot if self._is_writer else None
+
+    def save_held(self) -> int | None:
+        """Return its step. Unlike the other calls, this is for one rank alone, and for any thread."""
+        with self._saving:
+            if not (held := self._held) or held.step == self._last_tried:
+                return None
+            self._last_tried = held.step  # it stays held: freeing pinned memory could spoil a graph's recording
+            self._write(held)
+            return held.step
 
     def publish_adapter(self) -> None:
         with failing_together():
@@ -73,6 +104,11 @@ class Output:
                 summary = Summary(self.folder, done, read_metrics(self.folder), peak_bytes)
                 publish(self.folder, {PLOT_FILE: loss_plot(summary), run_folder.CARD_FILE: card_of(summary)})
                 print(f"\n{summary}", flush=True)
+
+    def _write(self, snapshot: Snapshot) -> None:
+        if not run_folder.has_checkpoint(self.folder, snapshot.step):
+            with run_folder.new_checkpoint(self.folder, snapshot.step) as checkpoint:
+                snapshot.fill(checkpoint)
 
     def _may_write(self) -> bool:
         if self.fault:

@@ -83,6 +83,8 @@ class TrainSettings(DataSettings):
     """Evaluate every so many updates, besides at the start and the end."""
     save_steps: int = 100
     """Write a checkpoint every so many updates, besides at the end. The last two are kept."""
+    save_minutes: float = 10
+    """Also write one when this long has passed since the last; 0 turns that off."""
     sample_tokens: int = 48
     """The length of the sample answer shown before and after training; 0 for none."""
     trackers: list[str] = field(default_factory=list)
@@ -94,7 +96,7 @@ class TrainSettings(DataSettings):
         super().__post_init__()
         require_at_least(self, 1, "lora_rank", "epochs", "max_steps", "batch_size", "grad_accum", "sequence_parallel")
         require_at_least(self, 0, "warmup_steps", "weight_decay", "max_grad_norm")
-        require_at_least(self, 0, "eval_steps", "save_steps", "sample_tokens")
+        require_at_least(self, 0, "eval_steps", "save_steps", "save_minutes", "sample_tokens")
         for name in ("learning_rate", "lora_alpha", "memory_gib"):
             if getattr(self, name) is not None and not 0 < getattr(self, name) < math.inf:
                 raise QtrainError(f"{name} is {getattr(self, name)}, but must be above 0")
