@@ -59,7 +59,7 @@ class AwqSettings:
         group_count = ceil_div(in_features, group_size)
         codes = unpack_awq(tensors.take_exactly(f"{module}.qweight", torch.int32, (in_features, out_features // 8)))
         zeros = unpack_awq(tensors.take_exactly(f"{module}.qzeros", torch.int32, (group_count, out_features // 8)))
-        scales = tensors.take_finite(f"{module}.scales", (group_count, out_features))
+        scales = tensors.take_floats(f"{module}.scales", (group_count, out_features))
         if self.symmetric and (zeros != 8).any():
             raise QtrainError(f"the config says zero_point: false, but {module}.qzeros holds others than 8")
         return grouped_int_weight(pack(codes, _BITS), scales, zeros, torch.arange(in_features) // group_size, _BITS)

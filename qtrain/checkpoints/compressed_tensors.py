@@ -102,7 +102,7 @@ class CompressedTensorsSettings:
         schemes = self._schemes_that_fit(tensors, module, shape)
         bits, shapes = schemes[0].bits, schemes[0].shapes(*shape)
         words = tensors.take_exactly(f"{module}.weight_packed", torch.int32, shapes["weight_packed"])
-        scales = tensors.take_finite(f"{module}.weight_scale", shapes["weight_scale"])
+        scales = tensors.take_floats(f"{module}.weight_scale", shapes["weight_scale"])
         group_count = scales.shape[1]
 
         if (name := f"{module}.weight_zero_point") in tensors or not any(scheme.symmetric for scheme in schemes):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qtrain.checkpoints.skeleton import is_spare
-from qtrain.checkpoints.tensors import Tensors
+from qtrain.checkpoints.tensors import Tensors, is_finite
 from qtrain.errors import QtrainError
 
 _PACKED_SUFFIXES = (".qweight", ".Qidxs", ".weight_packed", ".weight.absmax", ".weight_scale_inv")
@@ -22,6 +22,8 @@ def fill(
 ) -> None:
     for placeholder, names, stored in read_dense(model, tensors, only):
         value = _placed(stored, placeholder, dtype, device)
+        if value.dtype == torch.float16 != stored.dtype and not is_finite(value) and is_finite(stored):
+            raise QtrainError(f"{names[0]} holds values too large for float16; use dtype bfloat16 or float32")
         for name in names:
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, value)
@@ -41,8 +43,7 @@ def read_dense(
             aliases.setdefault(placeholder, []).append(name)
 
     for placeholder, names in aliases.items():
-        take = tensors.take_floats if placeholder.is_floating_point() else tensors.take_shaped
-        stored = {name: take(name, placeholder.shape) for name in [n for n in names if n in tensors] or names}
+        stored = {name: _take(tensors, name, placeholder) for name in [n for n in names if n in tensors] or names}
         first = next(iter(stored.values()))
         apart = [name for name, tensor in stored.items() if tensor is not first and not torch.equal(tensor, first)]
         yield placeholder, [name for name in names if name not in apart], first
@@ -61,6 +62,13 @@ def refuse_unplaced(model: PreTrainedModel, names: Iterable[str]) -> None:
     if unplaced := [name for name in names if not is_spare(model, name)]:
         more = f" and {len(unplaced) - 1} more" if len(unplaced) > 1 else ""
         raise QtrainError(f"the model that config.json describes has no place for the tensor {unplaced[0]}{more}")
+
+
+def _take(tensors: Tensors, name: str, placeholder: Tensor) -> Tensor:
+    # The model itself may hold infinity in a buffer, as a limit that is not set.
+    may_be_infinite = not placeholder.is_meta and placeholder.isinf().any() and not tensors.peek(name).isnan().any()
+    take = tensors.take_floats if placeholder.is_floating_point() and not may_be_infinite else tensors.take_shaped
+    return take(name, placeholder.shape)
 
 
 def _placed(tensor: Tensor, placeholder: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from qtrain.checkpoints.gguf_source import MAGIC
+from qtrain.checkpoints.holes import Span, refuse_holes
 from qtrain.checkpoints.messages import library_errors_as
 from qtrain.errors import QtrainError
 
@@ -99,22 +100,20 @@ def _parse(path: Path, *version: int) -> GgufFile:
         reader = _Reader(path)
         fields = {key: Field(f.contents(), f.types) for key, f in reader.fields.items() if not key.startswith("GGUF.")}
 
-    for first, second in itertools.pairwise(sorted(reader.tensors, key=lambda tensor: tensor.data_offset)):
-        if first.data_offset + first.n_bytes > second.data_offset:
+    spans = [Span(t.name, t.shape.tolist()[::-1], t.data_offset, t.data_offset + t.n_bytes) for t in reader.tensors]
+    for first, second in itertools.pairwise(sorted(spans, key=lambda span: span.start)):
+        if first.end > second.start:
             raise QtrainError(f"the tensor {first.name} runs into {second.name}; {path.name} is damaged")
+    refuse_holes(path, spans)
     tensors = {
-        tensor.name: GgufTensor(
-            tensor.tensor_type.name,
-            tuple(reversed(tensor.shape.tolist())),
-            functools.partial(_read_bytes, path, tensor.data_offset, tensor.n_bytes),
-        )
-        for tensor in reader.tensors
+        span.name: GgufTensor(tensor.tensor_type.name, tuple(span.shape), functools.partial(_read_bytes, path, span))
+        for tensor, span in zip(reader.tensors, spans, strict=True)
     }
     return GgufFile(fields, tensors)
 
 
-def _read_bytes(path: Path, start: int, count: int) -> NDArray[np.uint8]:
-    return np.fromfile(path, np.uint8, count, offset=start)
+def _read_bytes(path: Path, span: Span) -> NDArray[np.uint8]:
+    return np.fromfile(path, np.uint8, span.end - span.start, offset=span.start)
 
 
 class _Reader(GGUFReader):

@@ -1,7 +1,6 @@
 """GPTQ checkpoints: their settings, and what each writer did to the zero points."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -9,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from qtrain.checkpoints.patterns import require_quick
 from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
@@ -35,7 +35,6 @@ class GptqSettings:
     symmetric: bool
     checkpoint_format: str
     file_stem: str
-    names_its_writer: bool
     gptqmodel_version: tuple[int, ...] | None
     dynamic: dict[str, Any] = field(default_factory=dict)
 
@@ -60,8 +59,7 @@ class GptqSettings:
         if not isinstance(dynamic, dict) or not all(isinstance(rule or {}, dict) for rule in dynamic.values()):
             raise QtrainError("dynamic must map each pattern to a JSON object")
 
-        writers = meta.get("quantizer")
-        version = re.search(r"gptqmodel:(\d+(?:\.\d+)*)", str(writers))
+        version = re.search(r"gptqmodel:(\d+(?:\.\d+)*)", str(meta.get("quantizer")))
         return cls(
             bits=int(config["bits"]),
             group_size=config.get("group_size"),
@@ -69,24 +67,22 @@ class GptqSettings:
             symmetric=bool(config.get("sym")),
             checkpoint_format=declared.pop(),
             file_stem=str(config.get("model_file_base_name") or f"gptq_model-{bits}bit-{config.get('group_size')}g"),
-            names_its_writer=bool(writers),
             gptqmodel_version=tuple(map(int, version[1].split("."))) if version else None,
             dynamic=dynamic,
         )
 
     def read_weights(self, tensors: Tensors, shapes: Shapes) -> Iterator[tuple[str, Weight]]:
+        require_quick([("dynamic", _expression(key)) for key in self.dynamic], shapes, "match")
         for module, shape in shapes.items():
             if tensors.holds_packed(module, "qweight", "qzeros", "scales"):
                 yield module, _read_weight(tensors, module, shape, self)
 
     def overrides(self, module: str) -> dict[str, Any]:
-        for pattern, overrides in self.dynamic.items():
-            try:
-                if re.match(re.sub(r"^[+-]:", "", pattern), module):
-                    return overrides or {}
-            except (re.error, OverflowError, RecursionError) as error:
-                raise QtrainError(f"the dynamic pattern {pattern!r} is not a regular expression: {error}") from error
-        return {}
+        return next((rule or {} for key, rule in self.dynamic.items() if re.match(_expression(key), module)), {})
+
+
+def _expression(dynamic_key: str) -> str:
+    return re.sub(r"^[+-]:", "", dynamic_key)
 
 
 def _read_weight(tensors: Tensors, module: str, shape: tuple[int, int], settings: GptqSettings) -> Weight:
@@ -117,7 +113,10 @@ def _read_weight(tensors: Tensors, module: str, shape: tuple[int, int], settings
             qzeros, checkpoint_format = add_to_words(qzeros, offsets), "gptq_v2"
         weight = read_gptq(qweight, scales, qzeros, g_idx, bits, checkpoint_format)
         zeros = zero_points(qzeros, bits, out_features, checkpoint_format)
-        _check_zero_points(zeros, bits, overrides.get("sym", settings.symmetric), settings)
+        if overrides.get("sym", settings.symmetric):
+            _require_middle_zero_points(zeros, bits, settings)
+        elif checkpoint_format == "gptq" and not settings.gptqmodel_version:
+            _refuse_lost_zero_points(qzeros, bits, out_features)
     return weight
 
 
@@ -146,17 +145,25 @@ def _old_writer_offsets(settings: GptqSettings, bits: int) -> tuple[int, ...] | 
     return None
 
 
-def _check_zero_points(zeros: Tensor, bits: int, symmetric: bool, settings: GptqSettings) -> None:
+def _require_middle_zero_points(zeros: Tensor, bits: int, settings: GptqSettings) -> None:
     middle = 2 ** (bits - 1)
-    if symmetric and (zeros != middle).any():
+    if (zeros != middle).any():
         raise QtrainError(
             f"the config says sym: true, so every zero point must be {middle}, but qzeros read as "
             f"{settings.checkpoint_format!r} gives {int(zeros[zeros != middle][0])}; "
             "check sym and checkpoint_format ('gptq' or 'gptq_v2') in the config"
         )
-    if settings.checkpoint_format == "gptq" and not settings.names_its_writer and (zeros == 0).any():
-        warnings.warn(
-            "This GPTQ checkpoint has zero points of 0 and does not name its writer. If AutoGPTQ wrote it, the zero "
-            "points next to those were lost when it was saved, and a few groups of weights are wrong in any reader.",
-            stacklevel=1,
+
+
+def _refuse_lost_zero_points(qzeros: Tensor, bits: int, out_features: int) -> None:
+    """AutoGPTQ stores a zero point of 0 as a -1 of 32 bits, which sets every higher bit of its word. Where a 0 is
+    followed by anything else, another tool packed the layer."""
+    starts, ones = torch.arange(out_features) * bits, 2**bits - 1
+    from_each_field_up = qzeros[:, starts // 32] >> (starts % 32).int()
+    is_zero_below_others = (from_each_field_up & ones == ones) & (starts % 32 + bits < 32)
+    if is_zero_below_others.any() and (from_each_field_up[is_zero_below_others] == -1).all():
+        raise QtrainError(
+            "AutoGPTQ overwrote the zero points that follow a 0 as it saved qzeros, so these weights are wrong in any "
+            "reader; use a symmetric or 'gptq_v2' checkpoint, or the dense one. If GPTQModel wrote this one, name its "
+            'release in the config, as in "meta": {"quantizer": ["gptqmodel:7.7.0"]}'
         )

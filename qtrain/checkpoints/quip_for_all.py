@@ -7,7 +7,6 @@ had_left, had_right     with use_rand, the input's and the output's factor, of t
 weight                  a scalar that means nothing
 """
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -48,10 +47,9 @@ class QuipForAllSettings:
             if config.get(name, False) not in (True, False):
                 raise QtrainError(f"{name} is {config[name]!r}, not true or false")
         if config.get("rescale_WH"):
-            warnings.warn(
-                "This checkpoint sets rescale_WH. QuIP-for-all multiplies its inputs by the scales that it should "
-                "divide them by, so if it wrote this file, the weights are wrong in any reader.",
-                stacklevel=1,
+            raise QtrainError(
+                "rescale_WH is set, and with it QuIP-for-all stores wrong weights, which no reader can repair; "
+                "quantize the model again without it"
             )
         # The writer's default of -1 is no flag: it quantizes with that. Only null means the codebook's own.
         scale = RESIDUAL_SCALES[bits] if (given := config.get("opt_resid_scale", -1)) is None else given

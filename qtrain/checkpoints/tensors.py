@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.holes import Span, refuse_holes
 from qtrain.checkpoints.messages import library_errors_as
 from qtrain.errors import QtrainError
 
@@ -85,19 +86,21 @@ class Tensors:
     def take_floats(self, name: str, shape: Sequence[int]) -> Tensor:
         if (tensor := self.take_shaped(name, shape)).dtype not in _FLOATS:
             raise QtrainError(f"{name} is {tensor.dtype}, a storage that qtrain does not read")
-        return tensor
-
-    def take_finite(self, name: str, shape: Sequence[int]) -> Tensor:
-        if not (tensor := self.take_floats(name, shape)).isfinite().all():
+        if not is_finite(tensor):
             raise QtrainError(f"{name} holds NaN or infinity; the checkpoint is damaged")
         return tensor
 
     def take_reals(self, name: str, shape: Sequence[int]) -> Tensor:
-        """Finite numbers, as float32."""
-        return self.take_finite(name, shape).float()
+        """As float32."""
+        return self.take_floats(name, shape).float()
 
     def remaining(self) -> list[str]:
         return sorted(self._readers)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """By its extremes, which a NaN takes over. On a CPU that is 20 times as fast as `isfinite`."""
+    return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
 def weight_files(folder: Folder, own_stem: str | None = None) -> list[Path]:
@@ -136,6 +139,7 @@ def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
         file = safe_open(path, "pt")  # which checks every size in the header against the file's
     except (SafetensorError, OSError) as error:
         raise QtrainError(f"{path.name} is damaged or incomplete: {_where_it_ends(path) or error}") from error
+    _check_for_holes(path.absolute(), path.stat().st_ctime_ns, path.stat().st_size)
 
     def read(name: str) -> Tensor:
         with library_errors_as(f"{name} cannot be read from {path.name}"):
@@ -168,17 +172,29 @@ def _unpickled(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
+@functools.lru_cache(maxsize=256)
+def _check_for_holes(path: Path, *version: int) -> None:
+    """Cached, since quantizing opens the shards anew for each layer."""
+    refuse_holes(path, _spans(path))
+
+
 def _where_it_ends(path: Path) -> str | None:
     """For a safetensors file that was cut off after its header. The library does not say where."""
     size = path.stat().st_size
-    with path.open("rb") as file:
-        data_start = 8 + int.from_bytes(file.read(8), "little")
-        if data_start > min(size, _LARGEST_HEADER):
-            return None
-        header = file.read(data_start - 8)
     try:
-        ends = {name: entry["data_offsets"][1] for name, entry in json.loads(header).items() if name != "__metadata__"}
-        lost = sorted((data_start + end, name) for name, end in ends.items() if data_start + end > size)
+        lost = sorted((span.end, span.name) for span in _spans(path) if span.end > size)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):  # the header itself is damaged
         return None
     return f"it is cut off in the tensor {lost[0][1]}, after {size:,} of {lost[-1][0]:,} bytes" if lost else None
+
+
+def _spans(path: Path) -> list[Span]:
+    """From a safetensors header. The library does not give the offsets."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(min(length, _LARGEST_HEADER)))
+    return [
+        Span(name, entry["shape"], *(8 + length + offset for offset in entry["data_offsets"]))
+        for name, entry in entries.items()
+        if name != "__metadata__"
+    ]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qtrain.checkpoints.config import read_config
-from qtrain.checkpoints.dense import fill, refuse_packed, refuse_unplaced
+from qtrain.checkpoints.dense import fill, read_dense, refuse_packed, refuse_unplaced
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.skeleton import build_skeleton, decoder_layers, linear_shapes, tensor_renamer
 from qtrain.checkpoints.tensors import Shapes, Tensors, weight_files
@@ -33,11 +33,11 @@ class Source:
         refuse_packed(tensors)
         refuse_unplaced(self.model, [name for name in tensors.remaining() if name not in self._names])
         prefixes = tuple(f"{name}." for name in self.blocks)
-        inside = [name for name, _ in self.model.named_parameters() if name.startswith(prefixes)]
-        if missing := [name for name in inside if name not in tensors]:
-            raise QtrainError(f"the checkpoint has no tensor {missing[0]}")
         outside = {name for name in self._names if not name.startswith(prefixes)}
         fill(self.model, tensors, dtype, torch.device("cpu"), only=outside)
+        for name, block in self.blocks.items():  # opened anew, so that one block's pages are mapped at a time
+            for _ in read_dense(self.model, self._open(), only=block.state_dict(prefix=f"{name}.")):
+                pass
 
     @property
     def stamp(self) -> list[tuple[str, int, int]]:

@@ -1,5 +1,4 @@
 import json
-import warnings
 
 import pytest
 import torch
@@ -60,7 +59,6 @@ def test_shards_that_split_a_module(tmp_path):
         ("b.pt", None),
     ],
 )
-@pytest.mark.filterwarnings("ignore:This GPTQ checkpoint has zero points of 0")
 def test_an_early_autogptq_folder(file, stem, tmp_path):
     weights = write_gptq_folder(dense := tiny_model(), tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
@@ -98,13 +96,30 @@ def test_a_symmetric_file_under_the_wrong_version_is_refused(declared, stored_ze
         qtrain.load(tmp_path)
 
 
-def test_zero_points_that_autogptq_may_have_damaged_get_a_warning(tmp_path):
-    write_gptq_folder(tiny_model(), tmp_path / "named")
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        qtrain.load(tmp_path / "named")
-    write_gptq_folder(tiny_model(), tmp_path / "unnamed", meta=None)
-    with pytest.warns(UserWarning, match="AutoGPTQ"):
-        qtrain.load(tmp_path / "unnamed")
+def as_autogptq_packs(zeros, bits):
+    """It merges each zero point, less one, into its word as a 32-bit number."""
+    words = pack_bits((zeros.T - 1) % 2**bits, bits).T.clone()
+    for group, output in (zeros == 0).nonzero().tolist():
+        words[group, output * bits // 32] |= -1 << output * bits % 32
+    return words
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("meta", [None, {"quantizer": ["optimum:1.24.0", "auto_gptq:0.7.1"]}])
+def test_zero_points_that_autogptq_destroyed_are_refused(bits, meta, tmp_path):
+    others = dict.fromkeys(["k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"])
+    weight = write_gptq_folder(tiny_model(num_hidden_layers=1), tmp_path, others, bits=bits, meta=meta)[Q_PROJ]
+    weight.zeros.clamp_(min=1)
+
+    def load_with_a_zero_at(output):
+        weight.zeros[1, output] = 0
+        with edited_tensors(tmp_path) as tensors:
+            tensors[f"{Q_PROJ}.qzeros"] = as_autogptq_packs(weight.zeros, bits)
+        return qtrain.load(tmp_path, device="cpu").get_submodule(Q_PROJ).dequantize()
+
+    torch.testing.assert_close(load_with_a_zero_at(31), weight.dense())  # the last of its word harms no other
+    with pytest.raises(QtrainError, match=r"q_proj: AutoGPTQ overwrote the zero points"):
+        load_with_a_zero_at(1)
 
 
 @pytest.mark.parametrize(

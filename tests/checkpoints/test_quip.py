@@ -68,11 +68,11 @@ def test_signs_that_are_all_positive_are_not_taken_for_ones(tmp_path):  # B17
     assert relative_error(qtrain.load(tmp_path, dtype="float32").get_submodule(UP).dequantize(), weight) < 1e-5
 
 
-def test_quip_for_alls_faulty_rescaling_is_warned_of(tmp_path):
+def test_quip_for_alls_faulty_rescaling_is_refused(tmp_path):
     quip_twins(tmp_path)
     with edited_json(tmp_path / "config.json") as config:
         config["quantization_config"]["rescale_WH"] = True
-    with pytest.warns(UserWarning, match="rescale_WH"):
+    with pytest.raises(QtrainError, match="rescale_WH is set"):
         qtrain.load(tmp_path)
 
 

@@ -220,8 +220,8 @@ def test_the_remedy_for_an_unsupported_width_works(method, quantize, tmp_path):
     [
         ("mlp.up_proj.weight", torch.nan, r"layers\.1\.mlp\.up_proj\.weight holds NaN"),
         ("mlp.up_proj.weight", 1e12, r"layers\.1\.mlp\.up_proj\.\w+ is too large"),
-        ("input_layernorm.weight", torch.inf, r"layers\.1\.self_attn\.q_proj: its inputs hold NaN"),
-        ("mlp.down_proj.bias", torch.nan, "the perplexity is nan before"),
+        ("input_layernorm.weight", 3e38, r"layers\.1\.self_attn\.q_proj: its inputs hold NaN"),
+        ("mlp.down_proj.bias", torch.nan, r"down_proj\.bias holds NaN"),
     ],
 )
 def test_values_that_cannot_be_stored_are_named(method, name, value, message, quantize, tmp_path):
