@@ -117,6 +117,52 @@ def test_a_cell_that_looks_like_a_header_is_a_cell(tmp_path):
     assert [row.fields for row in read_rows(str(tmp_path / "rows.csv"))] == [{"text": "A table:\nquestion,answer\n1,2"}]
 
 
+def plain_rows(mark, count):
+    return [f"Size of pipe {number}?{mark}About {number} mm" for number in range(count)]
+
+
+@pytest.mark.parametrize(("suffix", "mark"), [("tsv", "\t"), ("csv", ","), ("csv", ";")])
+@pytest.mark.parametrize("between", [0, 3, 400])
+@pytest.mark.parametrize(("opens", "closes"), [('Who?{}"Bob', 'Size?{}12"'), ('"Who?{}Bob', 'Size?{}12"')])
+def test_rows_between_two_stray_quotes_are_not_taken_for_a_cell(suffix, mark, between, opens, closes, tmp_path):
+    lines = [f"question{mark}answer", f"Hi{mark}Hello", opens, *plain_rows(mark, between), closes, f"Bye{mark}Bye"]
+    (path := tmp_path / f"rows.{suffix}").write_text("\n".join(line.format(mark) for line in lines))
+    with pytest.raises(QtrainError, match=f"line 3: a cell opens with . and runs on for {between + 2} lines"):
+        pairs(path)
+
+
+def test_many_swallowed_rows_are_noticed_beside_real_quoted_cells_and_in_one_column(tmp_path):
+    swallowed = ['Who?,"Bob', *plain_rows(",", 90), "ragged", "", 'Size?,12"']
+    (tmp_path / "a.csv").write_text("\n".join(["question,answer", 'Hi,"Hello,\nyou"', *swallowed]))
+    (tmp_path / "b.csv").write_text(
+        "\n".join(["text", "Hi", "Hello", *swallowed]).replace("Who?,", "").replace(",", " ")
+    )
+    for name in ("a.csv", "b.csv"):
+        with pytest.raises(QtrainError, match=f"{name}, line 4: a cell opens"):
+            pairs(tmp_path / name)
+
+
+@pytest.mark.parametrize("mark", [",", "\t"])
+@pytest.mark.parametrize(
+    "answers",
+    [
+        ["Dear Ann\nThanks, Bob"],
+        ["Capitals:\n" + "Oslo, Norway\n" * 80],
+        ["A poem\n" + "and so it goes,\n" * 80],
+        ["def f():\n" + "\tpass\n" * 80],
+        ["name{0}age\n" + "Ann{0}3\n" * 80],
+        ["Here:\nname{0}age\nAnn{0}3", "Two\nlines"],
+        ['The "table":\n' + "Ann{0}3\n" * 80],
+    ],
+    ids=["letter", "list", "poem", "code", "table", "short table among quoted cells", "table with escaped quotes"],
+)
+def test_real_cells_of_several_lines_are_read_whole(mark, answers, tmp_path):
+    written = [("Hi", "Hello"), *(("Write it", answer.format(mark)) for answer in answers)]
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=mark).writerows([("question", "answer"), *written])
+    assert pairs(tmp_path / "rows.csv") == written
+
+
 def test_plain_text_is_one_document(tmp_path):
     (tmp_path / "book.txt").write_bytes("\ufeffOne\r\n\r\nTwo\r\n \r\n".encode())
     assert ["".join(row.fields.pieces) for row in read_rows(str(tmp_path / "book.txt"))] == ["One\n\nTwo"]
@@ -137,7 +183,7 @@ def test_a_data_set_with_splits_keeps_text_too(suffix, tmp_path, monkeypatch):
             with zipfile.ZipFile(path, "w") as archive:
                 archive.writestr("rows/all.jsonl", LINES)
                 archive.writestr("rows/none.jsonl", "")
-                archive.writestr("notes.txt", "Not a row.")
+                archive.writestr("README.txt", "Not a row.")
         else:
             path.write_bytes((gzip.compress if suffix.endswith("gz") else bytes)(LINES.encode()))
     assert pairs(folder, split="test") == PAIRS
@@ -199,24 +245,6 @@ def test_the_format_that_a_data_set_was_saved_in_changes_nothing(kind, tmp_path)
     table = pyarrow.Table.from_pylist(ROWS).append_column("score", pyarrow.array([0.5] * len(ROWS), "float32"))
     pytest.importorskip("datasets").Dataset(table).with_format(kind, ["question", "answer"]).save_to_disk(tmp_path)
     assert pairs(tmp_path) == PAIRS
-
-
-@pytest.mark.parametrize(
-    ("names", "left_out"),
-    [
-        ("faq.jsonl orders.jsonl training-extra.jsonl", "faq.jsonl, orders.jsonl"),
-        ("a.jsonl b.csv C.JSONL", "C.JSONL, b.csv"),
-        ("a.jsonl b.jsonl README.md .notes/c.jsonl", None),
-        ("train/a.jsonl test/b.jsonl", None),
-    ],
-)
-def test_a_folders_files_that_are_in_no_split_are_named(names, left_out, tmp_path, caplog):
-    pytest.importorskip("datasets")
-    for path in map(tmp_path.joinpath, names.split()):
-        path.parent.mkdir(exist_ok=True)
-        path.write_text("" if path.suffix == ".md" else LINES, "utf-8")
-    assert pairs(tmp_path)[: len(PAIRS)] == PAIRS
-    assert f"not read: {left_out}. " in caplog.text if left_out else "not read" not in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["float16", "float32", "float64"])

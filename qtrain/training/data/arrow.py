@@ -14,19 +14,35 @@ from qtrain.training.data.columns import column_name
 from qtrain.training.data.rows import Row
 
 _NARROW_FLOATS = {pyarrow.float16(): np.float16, pyarrow.float32(): np.float32}
+_ARROW_FILE = b"ARROW1"  # begins a file, but not a stream, which is what `datasets` writes
 _PARQUET_ROWS = 64  # decoded at once
 _BYTES_PER_CHARACTER = 4  # at most
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
-    return _from_arrow(str(path), _parquet_rows(path))
+    return _from_arrow(str(path), _parquet_rows(str(path), path))
 
 
 def read_arrow_dataset(name: str, dataset: Any) -> Iterator[Row]:
     return _from_arrow(name, _with_short_floats(dataset.with_format(None), dataset.data.schema))
 
 
-def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+def read_arrow_file(name: str, path: Path, is_parquet: bool) -> Iterator[Row]:
+    """One of a data set's, so it may have `datasets`' own types of column, such as JSON, to decode."""
+    import datasets  # slow to import, and single files do not need it
+
+    try:
+        if is_parquet:
+            features = datasets.Features.from_arrow_schema(pyarrow.parquet.read_schema(path))
+            return _from_arrow(name, map(features.decode_example, _parquet_rows(name, path)))
+        if (mapped := pyarrow.memory_map(str(path))).read_at(len(_ARROW_FILE), 0) == _ARROW_FILE:
+            return read_arrow_dataset(name, datasets.Dataset(pyarrow.ipc.open_file(mapped).read_all()))
+        return read_arrow_dataset(name, datasets.Dataset.from_file(str(path)))
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise QtrainError(f"{name}: not a readable table: {one_line(error)}") from error
+
+
+def _parquet_rows(name: str, path: Path) -> Iterator[dict[str, Any]]:
     try:
         # By default, each row group's columns are read whole.
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
@@ -34,12 +50,12 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
             for index in range(file.num_row_groups):
                 group = file.metadata.row_group(index)
                 if group.total_byte_size > max(group.num_rows, 1) * limits.ROW_CHARACTERS * _BYTES_PER_CHARACTER:
-                    raise QtrainError(f"{path}, row {first} or one in its group: {limits.TOO_LONG}")
+                    raise QtrainError(f"{name}, row {first} or one in its group: {limits.TOO_LONG}")
                 for batch in file.iter_batches(_PARQUET_ROWS, row_groups=[index], use_threads=False):
                     yield from _with_short_floats(batch.to_pylist(), batch.schema)
                 first += group.num_rows
     except (pyarrow.ArrowException, OSError, OverflowError, UnicodeError) as error:
-        raise QtrainError(f"{path}: not a readable Parquet file: {one_line(error)}") from error
+        raise QtrainError(f"{name}: not a readable Parquet file: {one_line(error)}") from error
 
 
 def _with_short_floats(rows: Iterable[dict[str, Any]], schema: pyarrow.Schema) -> Iterator[dict[str, Any]]:

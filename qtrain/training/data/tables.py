@@ -11,6 +11,7 @@ from qtrain.errors import QtrainError, located
 from qtrain.training.data import limits
 from qtrain.training.data.columns import OPTIONAL, Columns, column_name
 from qtrain.training.data.rows import Row
+from qtrain.training.data.stray_quotes import StrayQuotes
 from qtrain.training.data.text_files import TextFile
 from qtrain.training.data.values import as_list
 
@@ -36,20 +37,25 @@ def read_table(file: TextFile, columns: Columns) -> Iterator[Row]:
     header = _find_header(file, columns)
     names, plain_names = header.names, list(map(column_name, header.names))
     line, characters = header.line + 1, 0
+    lines: list[str] = []  # of the row that is being read
 
     def body() -> Iterator[str]:
         nonlocal characters
         for text in itertools.islice(file.lines(), header.line, None):
             if (characters := characters + len(text)) > limits.ROW_CHARACTERS + 1:
                 raise QtrainError(f"{file.name}, line {line}: {limits.TOO_LONG}; is a quote left open?")
+            lines.append(text)
             yield text
 
     # A space after each delimiter is the file's style only if the header has it too; otherwise it is text.
     spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
     reader = csv.reader(body(), delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+    stray_quotes = StrayQuotes(header.delimiter, len(names), spaced)
     try:
         for cells in reader:
             place, line, characters = f"{file.name}, line {line}", header.line + reader.line_num + 1, 0
+            stray_quotes.check(place, lines, cells)
+            lines.clear()
             if not any(cell.strip() for cell in cells) or _repeats(cells, plain_names):
                 continue
             if any(cell.strip() for cell in cells[len(names) :]):
@@ -62,6 +68,7 @@ def read_table(file: TextFile, columns: Columns) -> Iterator[Row]:
             yield Row(place, fields)
     except csv.Error as error:
         raise QtrainError(f'{file.name}, line {line}: {error}; write a quote inside quoted text as ""') from error
+    stray_quotes.finish()
 
 
 def _with_chat_pair(row: dict[str, Any], columns: Columns) -> dict[str, Any]:
