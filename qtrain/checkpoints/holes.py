@@ -77,7 +77,7 @@ def _breaks_off(data: NDArray[np.uint8], span: Span, start: int, end: int, is_ta
         return False
     rows = data[max(span.start, start + missing - row * (2 + _WINDOW // row)) : start + missing].reshape(-1, row)
     before = rows[rows.any(axis=1)].ravel()[:-missing]
-    is_dense = 4 * np.count_nonzero(before[-64:]) >= len(before[-64:])
+    is_dense = 4 * int(np.count_nonzero(before[-64:])) >= len(before[-64:])
     return is_dense and bytes(missing // 2) not in before.tobytes()
 
 
