@@ -130,7 +130,8 @@ def test_chat_tokens_that_a_base_model_never_learnt_are_trained(train, tied, unt
     assert merged_loss == pytest.approx(list(metrics(folder, "eval_loss").values())[-1], rel=1e-4)
 
 
-def test_a_loss_that_is_not_finite_stops_the_run_and_reaches_no_checkpoint(train, tmp_path):
+def test_a_loss_that_is_not_finite_stops_the_run_and_reaches_no_checkpoint(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("qtrain.checkpoints.tensors.is_finite", lambda _: True)  # the NaN stands for an overflow
     with edited_tensors(tmp_path / "model") as tensors:
         tensors["model.embed_tokens.weight"][tiny_tokenizer().convert_tokens_to_ids("9")] = torch.nan
     with pytest.raises(SystemExit, match="step 10: the loss is nan"):
