@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from gguf import GGML_QUANT_VERSION, GGUFValueType, LlamaFileType
+from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -66,9 +67,10 @@ def _merged_tensors(model: PreTrainedModel, checkpoint: GgufCheckpoint) -> dict[
 
     def merged(name: str, key: str) -> MergedTensor:
         path, _, attribute = name.rpartition(".")
-        original = checkpoint.file.tensors[key]
-        is_untouched = isinstance(model.get_submodule(path), Packed) and original.kind not in FLOAT_TYPES
-        return MergedTensor(path, original, partial(values, path, attribute, key), is_untouched)
+        original, layer = checkpoint.file.tensors[key], model.get_submodule(path)
+        is_untouched = isinstance(layer, Packed) and original.kind not in FLOAT_TYPES
+        has_trained_rows = isinstance(layer, TrainableTokensWrapper)
+        return MergedTensor(path, original, partial(values, path, attribute, key), is_untouched, has_trained_rows)
 
     def values(path: str, attribute: str, key: str) -> Tensor:
         fill_merged([(path, layer := copy.deepcopy(skeleton.get_submodule(path)))], model, torch.float32)
@@ -117,6 +119,8 @@ def _choose_tensor(tensor: MergedTensor, new: GgufTensor | None) -> GgufTensor |
     """Between the original and one that was rounded afresh, if there is one. None for new codes on the old grid."""
     if new and new.kind in FLOAT_TYPES:
         return new
+    if tensor.has_trained_rows:  # their old scales may be zero, and fewer bits would hardly tell such tokens apart
+        return tensor.encoded("Q8_0")
     if tensor.is_untouched:  # rounding it again only loses, unless it gets smaller
         return new if new and new.size < tensor.original.size else tensor.original
     return new if new and (new.kind != tensor.original.kind or is_large_change(tensor)) else None

@@ -34,6 +34,7 @@ class MergedTensor(NamedTuple):
     original: GgufTensor
     values: Callable[[], Tensor]  # in float32, with the rows in the file's order
     is_untouched: bool  # quantized and with no adapter, so that the original's bytes are exact
+    has_trained_rows: bool  # those of single tokens
 
     def encoded(self, kind: str) -> GgufTensor:
         return encoded(kind, self.original.shape, self.values)

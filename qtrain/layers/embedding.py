@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from qtrain.formats.base import Weight, decode_stacked
-from qtrain.formats.gguf import Gguf
+from qtrain.formats.gguf import BLOCK_TYPES, Gguf
 from qtrain.layers.packed import Packed
 
 
@@ -20,6 +20,12 @@ class QuantEmbedding(Packed, nn.Embedding):  # type: ignore[override]
         self.scale_grad_by_freq = self.sparse = False
         # transformers takes a model's dtype from its first float Parameter, which would be an adapter's, in float32.
         self.dtype_marker = nn.Parameter(self.first_tensor.new_zeros(1, dtype=compute_dtype), requires_grad=False)
+
+    @property
+    def bits(self) -> int:
+        """Of each code."""
+        layout = BLOCK_TYPES[self._format.kind][0]
+        return layout.low_bits + layout.high_bits
 
     @torch.compiler.disable
     def forward(self, ids: Tensor) -> Tensor:

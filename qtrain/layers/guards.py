@@ -24,7 +24,8 @@ class WeightGuard(Tensor):
 
     PEFT reads those three from every layer that it wraps. It also merges adapters, and initialises some, by writing
     to `weight`. Given a decoded copy it would succeed and change nothing, so any use of the values raises,
-    but for one: `weight[start:end]` is a decoded copy of those rows, which is how TRL's loss reads the head.
+    but for those that give a copy of a dense weight too, or only read it: `weight[start:end]`, by which TRL's loss
+    reads the head, and `weight[[ids]]` and `index_copy`, by which PEFT trains the rows of single tokens.
     """
 
     _decode_rows: Callable[[slice], Tensor]
@@ -38,7 +39,12 @@ class WeightGuard(Tensor):
         return guard
 
     def __getitem__(self, rows: Any) -> Tensor:
+        if isinstance(rows, list):
+            return self[:][rows]
         return self._decode_rows(rows) if isinstance(rows, slice) else _refuse()
+
+    def index_copy(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self[:].index_copy(*args, **kwargs)
 
     __torch_dispatch__ = classmethod(_refuse)
     data = property(_refuse, _refuse)

@@ -89,7 +89,8 @@ def untrained_tokens(
     """The added tokens in the data that the model never learnt, as a base model never learnt its chat tokens.
 
     Their embeddings are zero or, having all had the same gradient, point the same way as another's. In SmolLM2-135M
-    the cosine is 0.9998 or more for the chat tokens, and 0.993 or less once it has been tuned on them.
+    the cosine is 0.9998 or more for the chat tokens, and 0.993 or less once it has been tuned on them. Rounding
+    lowers both: to 0.997 and 0.986 at 5 bits, and to 0.997 and 0.984 at 4.
     """
     table = base.get_input_embeddings()
     embedding = table.dequantize() if isinstance(table, QuantEmbedding) else table.weight
@@ -101,18 +102,13 @@ def untrained_tokens(
     added = [token for token in sorted(tokenizer.added_tokens_decoder) if token < len(embedding)]
     rows = embedding[added].float()
     directions = F.normalize(rows, dim=1)
-    has_twin = ((directions @ directions.T).fill_diagonal_(0) > 0.999).any(dim=1)
+    least_cosine = 0.996 - 4.0**-table.bits if isinstance(table, QuantEmbedding) else 0.999
+    has_twin = ((directions @ directions.T).fill_diagonal_(0) > least_cosine).any(dim=1)
     is_zero = rows.norm(dim=1) < 0.01 * embedding.norm(dim=1).median()
     found = [token for token, untrained in zip(added, has_twin | is_zero, strict=True) if untrained and used[token]]
-    fault = f"The model never learnt the tokens {', '.join(tokenizer.convert_ids_to_tokens(found))}"
-    if found and isinstance(table, QuantEmbedding):
-        logger.warning(
-            f"{fault}, and its embedding is quantized, so their rows cannot be trained: it may never tell them apart, "
-            "or end its turn. Use an instruction-tuned model, a file whose token_embd is F16, or no chat template."
-        )
-        return []
     if found:
-        logger.info(f"{fault}, so their embeddings are trained too.")
+        names = ", ".join(tokenizer.convert_ids_to_tokens(found))
+        logger.info(f"The model never learnt the tokens {names}, so their embeddings are trained too.")
     return found
 
 
@@ -143,6 +139,6 @@ def _token_rows(base: PreTrainedModel, ids: Sequence[int], settings: TrainSettin
             f"rows of {embedding} cannot be trained on their own while the tied {head} is; "
             f"add {embedding} to modules_to_save"
         )
-    if base.config.tie_word_embeddings or isinstance(base.get_output_embeddings(), Packed):
+    if base.config.tie_word_embeddings:
         untouched = [name for name in untouched if name != head]
     return {name: list(ids) for name in untouched if ids} or None
