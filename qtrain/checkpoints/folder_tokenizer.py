@@ -124,6 +124,7 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, destination: Path) -> Non
     if not isinstance(tokenizer, PreTrainedTokenizerFast):  # it has no tokenizer.json, and needs its class
         return
     saved = Folder(destination).read_json(_SETTINGS) or {}
+    saved.pop("extra_special_tokens", None)  # a list, on which transformers 4 fails
     settings = {key: value for key, value in saved.items() if key not in _NOT_SAVED} | _portable_settings(tokenizer)
     write_json(destination / _SETTINGS, settings)
     if (destination / "config.json").exists():
@@ -137,14 +138,16 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, destination: Path) -> Non
 def _portable_settings(tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
     """Under the names that transformers 4 and 5 both read, and with nothing left to either's defaults."""
     pre_tokenizer = json.loads(tokenizer.backend_tokenizer.to_str())["pre_tokenizer"] or {}
-    named, usual = tokenizer.special_tokens_map, PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES
-    return {role: named.get(role) for role in _ROLES} | {
+    named = tokenizer.special_tokens_map
+    unusual = {role: named[role] for role in named if role not in PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES}
+    return {
+        **{role: named.get(role) for role in _ROLES},
+        **({"extra_special_tokens": unusual} if unusual else {}),  # in 5.17 it hides additional_special_tokens
         "tokenizer_class": "PreTrainedTokenizerFast",
         "added_tokens_decoder": {
             index: token.__getstate__() for index, token in tokenizer.added_tokens_decoder.items()
         },
         "additional_special_tokens": list(map(str, tokenizer.extra_special_tokens)),
-        "extra_special_tokens": {key: named[key] for key in named if key not in usual},
         "add_prefix_space": pre_tokenizer.get("add_prefix_space", False),
         "model_input_names": ["input_ids", "attention_mask"],
         "padding_side": tokenizer.padding_side,

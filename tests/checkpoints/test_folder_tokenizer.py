@@ -60,19 +60,21 @@ def saved_beside(model_type, tokenizer, folder):
     ],
 )
 def test_tokens_are_the_files_whatever_class_is_named(tmp_path, caplog, style, model_type, settings):
-    expected = write(tmp_path, style, model_type=model_type, chat_template=CHATML, **settings)
+    settings = settings | {"chat_template": CHATML, "additional_special_tokens": ["<image>"]}
+    expected = write(tmp_path, style, model_type=model_type, **settings)
     tokenizer = load_tokenizer(ModelSettings(model=str(tmp_path)))
     assert tokenizer.encode(TEXT) == expected and not caplog.records
     for name, beside in (("alone", None), ("beside", model_type)):
         for again in (saved_beside(beside, tokenizer, tmp_path / name), read_tokenizer(str(tmp_path / name))):
             assert again.encode(TEXT) == expected and len(again) == len(tokenizer)
+            assert again.extra_special_tokens == ["<image>"]
             assert (again.special_tokens_map, again.chat_template) == (tokenizer.special_tokens_map, CHATML)
 
 
 def test_what_is_saved_has_the_form_that_transformers_4_reads(tmp_path):
     write(tmp_path, tokenizer_class="GPT2Tokenizer", additional_special_tokens=["<s>"], image_token="<image>")
     again = saved_beside("llama", read_tokenizer(str(tmp_path)), tmp_path / "saved")
-    assert (again.image_token, again.extra_special_tokens) == ("<image>", ["<s>"])
+    assert again.image_token == "<image>"
     text = (tmp_path / "saved" / "tokenizer_config.json").read_text()
     expected = {
         "tokenizer_class": "PreTrainedTokenizerFast",
