@@ -63,30 +63,6 @@ def test_turns_of_weight_zero_and_turns_in_a_prompt_are_not_trained():
     assert encoded({"messages": messages})[1] == f"d{END}"
 
 
-def test_a_template_that_trims_and_drops_old_reasoning():
-    template = CHATML.replace(
-        "{{ m.content }}",
-        "{% if loop.last and m.role == 'assistant' %}"
-        "<think>{{ m.content.rpartition('</think>')[0][7:] }}</think>{% endif %}"
-        "{{ m.content.rpartition('</think>')[2] | trim }}",
-    )
-    messages = turns("a", "<think>old</think> one ", "b", "<think>new</think> two ")
-    assert encoded({"messages": messages}, chat_template=template)[1] == f"one{END}<think>new</think>two{END}"
-
-
-def test_a_template_that_moves_the_system_prompt_to_the_last_question():
-    template = (
-        "{{ bos_token }}{% for m in messages[1:] %}{% if m.role == 'user' %}[INST]"
-        "{% if loop.revindex <= 2 %}{{ messages[0].content }}|{% endif %}{{ m.content }}[/INST]"
-        "{% else %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
-    )
-    row = {"system": "S", "messages": turns("a", "b", "c", "d")}
-    assert encoded(row, chat_template=template, adds=f"{BOS} $A") == (
-        f"{BOS}[INST]a[/INST]b{END}[INST]S|c[/INST]d{END}",
-        f"b{END}d{END}",
-    )
-
-
 def with_a_call(call, result):
     return [*turns("1+1?"), call, result, {"role": "assistant", "content": "2"}]
 
@@ -117,7 +93,7 @@ def test_tool_calls_are_trained_and_their_results_are_not(call, result, tools):
 
 
 @pytest.mark.parametrize(
-    "printing", ["call.function.name + call.function.arguments", "'add' ~ call.function.arguments"]
+    "printing", ["call.function.name + call.function.arguments", "call.function.name ~ call.function.arguments"]
 )
 def test_a_template_that_takes_arguments_for_text_gets_json(printing):
     template = WITH_CALLS.replace("call.function | tojson", printing)
@@ -130,15 +106,11 @@ def test_a_result_that_is_printed_only_after_its_call_is_not_trained(without_a_c
     template = (
         "{% for m in messages %}{% if m.role == 'tool' and not loop.previtem.tool_calls %}"
         + without_a_call
-        + "{% elif m.tool_calls %}<|im_start|>{{ m.tool_calls[0].function.name }}<s>"
+        + "{% elif m.tool_calls %}<|im_start|>{{ m.tool_calls[0].function | tojson }}<s>"
         "{% else %}<|im_start|>{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
     )
-    assert encoded({"messages": with_a_call(CALL, RESULT)}, chat_template=template)[1] == f"add{BOS}2{END}"
-
-
-def test_tools_that_the_template_ignores_are_mentioned(caplog):
-    encoded({"messages": turns("a", "b"), "tools": [{"name": "add"}]})
-    assert "does not print a row's tools" in caplog.text
+    trained = encoded({"messages": with_a_call(CALL, RESULT)}, chat_template=template)[1]
+    assert trained == f"{json.dumps(ADD, ensure_ascii=False)}{BOS}2{END}"
 
 
 @pytest.mark.parametrize("role", ["gpt", "chatgpt", "bard", "bing", "model", "bot", " Assistant"])
@@ -148,16 +120,13 @@ def test_sharegpt_roles(role):
 
 
 NUMBERED = CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
-FORGETFUL = CHATML.replace("{{ m.content }}", "{{ m.content if loop.last else m.content.rpartition('</think>')[2] }}")
 
 
-@pytest.mark.parametrize("template", [CHATML, NUMBERED, FORGETFUL])
+@pytest.mark.parametrize("template", [CHATML, NUMBERED])
 def test_every_turn_of_a_long_chat_is_found(template):
     messages = turns(*["again", "<think>hm</think>again"] * 30)
     messages[21]["weight"] = messages[23]["weight"] = 0
-    old = "again" if template is FORGETFUL else "<think>hm</think>again"
-    trained = encoded({"messages": messages}, chat_template=template)[1]
-    assert trained == f"{old}{END}" * 27 + f"<think>hm</think>again{END}"
+    assert encoded({"messages": messages}, chat_template=template)[1] == f"<think>hm</think>again{END}" * 28
 
 
 def test_the_work_on_a_chat_grows_with_its_length_and_no_faster(monkeypatch):
@@ -278,7 +247,7 @@ def test_words_that_are_printed_after_a_calls_result_are_trained():
         "{{ call.function.name }}<s>{{ messages | selectattr('role', '==', 'tool') | map(attribute='content') | join }}"
         "{% endfor %}{{ m.content }}{{ '' if m.tool_calls and messages[-1] is sameas m else '<|im_end|>' }}{% endfor %}"
     )
-    call = {"role": "assistant", "content": "", "tool_calls": [ADD]}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}
     for words in ("", "Checked."):
         messages = [*turns("Go"), call | {"content": words}, {"role": "tool", "content": "RESULT"}]
         assert encoded({"messages": messages}, chat_template=template)[1] == f"add{BOS}" + (words and words + END)

@@ -11,12 +11,13 @@ import pyarrow.parquet
 import pytest
 
 from qtrain import QtrainError
-from qtrain.training.data import json_files, limits, store
+from qtrain.training.data import json_files, limits, long_text, store
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import read_examples
+from qtrain.training.data.rows import understand
 from qtrain.training.data.sources import read_rows
-from support.tokenizer import tiny_tokenizer
+from support.tokenizer import END, tiny_tokenizer
 
 # Whatever read this far would report the byte that is not UTF-8, and not the limit.
 GIANT = "a" * 300_000 + "\udcff"
@@ -88,6 +89,33 @@ def test_the_limit_is_on_a_row_and_not_on_the_file(name, text, count, low_limit,
 def test_a_document_in_another_encoding_is_named_once(tmp_path):
     with pytest.raises(QtrainError, match=r"^[^:]*a\.txt: not utf-8 text at 'Caf\\xe9 au lait'"):
         examples_in(tmp_path / "a.txt", "Caf\udce9 au lait")
+
+
+@pytest.fixture
+def lengths_tokenised(monkeypatch):
+    lengths, tokenize = [], Encoder._tokenize
+    monkeypatch.setattr(Encoder, "_tokenize", lambda self, text: lengths.append(len(text)) or tokenize(self, text))
+    return lengths
+
+
+@pytest.mark.parametrize("columns", [("question", "answer"), ("prompt", "completion")])
+def test_a_long_answer_reaches_the_tokenizer_in_stretches(columns, lengths_tokenised, monkeypatch):
+    encoder = Encoder(tiny_tokenizer())
+    row = understand(dict(zip(columns, ["yes? " * 300, f"é yes {END} <|im_\n" * 500], strict=True)))
+    whole = encoder.encode(row)
+    monkeypatch.setattr(long_text, "_STRETCH", 200)
+    monkeypatch.setattr(long_text, "_MARGIN", 40)
+    lengths_tokenised.clear()
+    assert all(map(np.array_equal, encoder.encode(row), whole))
+    assert max(lengths_tokenised) < 600
+
+
+def test_an_answer_with_no_place_for_a_break_is_refused_early(lengths_tokenised, monkeypatch):
+    monkeypatch.setattr(long_text, "_STRETCH", 2000)
+    monkeypatch.setattr(limits, "UNBROKEN_CHARACTERS", 8000)
+    with pytest.raises(QtrainError, match="characters on end among which the tokenizer allows no break"):
+        Encoder(tiny_tokenizer()).encode(understand({"question": "a", "answer": "b" + " " * 100_000 + "c"}))
+    assert max(lengths_tokenised) == 8000
 
 
 def example_of(length):

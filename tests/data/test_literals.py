@@ -97,4 +97,4 @@ def test_a_vocabulary_that_holds_the_token_and_adds_a_space_at_the_start():
 @pytest.mark.parametrize("text", ["a\ufdd0\ufdd1b", "".join(map(chr, range(0x20000, 0x20020)))])
 def test_noncharacters_are_kept(text):
     assert TOKENIZER.decode(ENCODER.encode_prompt(text)) == text
-    assert TOKENIZER.decode(ENCODER.encode_question(text + END)) == f"<you>{text}{END}"
+    assert TOKENIZER.decode(ENCODER.encode_question(text + END)) == f"<you>{text}{END}<bot><think></think>"

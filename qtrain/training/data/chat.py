@@ -1,88 +1,65 @@
-"""A model's chat template, and what trying it on small conversations shows of its ways."""
+"""A model's chat template, with all that a row gives it beside the turns."""
 
 import dataclasses
-import functools
+import inspect
 import json
-import logging
 import re
 from datetime import date
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from qtrain.checkpoints.messages import FROM_BAD_VALUES
 from qtrain.errors import QtrainError, one_line
-from qtrain.training.data.messages import Message, calls_in
-from qtrain.training.data.rows import Chat
-
-logger = logging.getLogger(__name__)
+from qtrain.training.data.dialect import Dialect
+from qtrain.training.data.messages import Message
 
 _CALL_FOR_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
-_REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)  # templates print these, but so may an answer
-_QUESTION: Message = {"role": "user", "content": "?"}
-_PROBES = ("user assistant user assistant", "system user assistant", "user assistant tool assistant")
+_NOT_OPTIONS = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters} - {"documents"}
 
 
+@dataclasses.dataclass(frozen=True)
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, today: date) -> None:
-        self._tokenizer, self._today = tokenizer, today
-        self._has_checked_tools = False
+    tokenizer: PreTrainedTokenizerBase
+    source: str
+    tools: list[Any] | None = None
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    dialect: Dialect = dataclasses.field(default_factory=Dialect)
 
-    def render(self, messages: list[Message], tools: list[Any] | None = None, ask: bool = False) -> str:
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerBase, today: date, tools: list[Any] | None = None) -> Self:
+        """With the date written in, so that the same data gives the same tokens on a later day."""
+        try:
+            source = tokenizer.get_chat_template(tools=tools)  # some models have another one for tools
+            source = _CALL_FOR_THE_DATE.sub(lambda call: json.dumps(today.strftime(call["format"])), source)
+        except ValueError as error:
+            raise QtrainError(f"the chat template cannot be used: {one_line(error)}") from error
+        return cls(tokenizer, source, tools)
+
+    def changed(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def takes_option(self, name: str) -> bool:
+        return name not in _NOT_OPTIONS and bool(re.search(rf"\b{re.escape(name)}\b", self.source))
+
+    def render(self, messages: list[Message], ask: bool = False) -> str:
         """With `ask`, the text ends where the assistant would begin."""
         try:
-            # With the date written in, the same data gives the same tokens on a later day.
-            source = self._tokenizer.get_chat_template(tools=tools)
-            source = _CALL_FOR_THE_DATE.sub(lambda call: json.dumps(self._today.strftime(call["format"])), source)
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=ask
+            return self.tokenizer.apply_chat_template(
+                self.dialect.spell(messages, self.tools),
+                tools=self.tools,
+                chat_template=self.source,
+                tokenize=False,
+                add_generation_prompt=ask,
+                **self.options,
             )
         except (jinja2.TemplateError, *FROM_BAD_VALUES) as error:
             raise QtrainError(f"the chat template refuses this conversation: {one_line(error)}") from error
 
-    def adapt(self, chat: Chat) -> Chat:
-        """With its tool calls in the form that this template takes."""
-        if chat.tools and not self._has_checked_tools:
-            self._has_checked_tools = True
-            if "tools" not in self._tokenizer.get_chat_template(tools=chat.tools):
-                logger.warning("The chat template does not print a row's tools, so the model will not see them.")
-        if any(map(calls_in, chat.messages)) and self._takes_arguments_as_text:
-            return dataclasses.replace(chat, messages=list(map(_with_arguments_as_text, chat.messages)))
-        return chat
-
-    def turn_markers(self, added_tokens: list[str]) -> set[str]:
-        """Those that it prints between turns. Not every tokenizer flags them as special: DeepSeek's does not."""
-        printed = "".join(self._try([_QUESTION | {"role": role} for role in roles.split()]) for roles in _PROBES)
-        looks_like_markup = (token for token in added_tokens if len(token.strip()) > 1 and not token.isalnum())
-        return {token for token in looks_like_markup if token in printed and not _REASONING_TAG.search(token)}
-
-    @functools.cached_property
-    def turn_ending(self) -> str:
-        """What the template prints after an answer."""
-        text = self.render([_QUESTION, {"role": "assistant", "content": "\ufdd0"}])
-        return text.partition("\ufdd0")[2].rstrip()
-
-    @functools.cached_property
-    def _takes_arguments_as_text(self) -> bool:
-        """Most templates want a call's arguments as an object, but some print them bare or add them to a string."""
-        arguments = {"key": "value"}
-        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        turn: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-        as_object, as_text = (self._try([_QUESTION, form]) for form in (turn, _with_arguments_as_text(turn)))
-        return str(arguments) in as_object if as_object else bool(as_text)
-
-    def _try(self, messages: list[Message]) -> str:
+    def try_render(self, messages: list[Message], ask: bool = False) -> str:
         """Nothing, for a kind of conversation that the template refuses."""
         try:
-            return self.render(messages)
+            return self.render(messages, ask)
         except QtrainError:
             return ""
-
-
-def _with_arguments_as_text(message: Message) -> Message:
-    calls = []
-    for call in calls_in(message):
-        text = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
-        calls.append(call | {"function": call["function"] | {"arguments": text}})
-    return message | {"tool_calls": calls} if calls else message

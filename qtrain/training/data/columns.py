@@ -22,7 +22,9 @@ _LAYOUTS: list[Layout] = [
 DETAILS = ("input", "context")  # these follow a question
 SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
-OPTIONAL = DETAILS + SYSTEM + TOOLS
+HISTORY, OPTIONS = "history", "chat_template_kwargs"
+SETTING = (*SYSTEM, *TOOLS, HISTORY, OPTIONS)  # what a chat or an exchange takes place in
+OPTIONAL = DETAILS + SETTING
 _USUAL = "text; or prompt and completion; or question and answer; or instruction, input and output; or messages"
 _EXAMPLE = "question=Frage,answer=Antwort"
 

@@ -1,12 +1,12 @@
 """Turns a row into tokens, and marks those that are trained.
 
-Text is tokenised whole, as it is at inference, and the marks come from character offsets.
+A text gets the tokens that it would get whole, as at inference, and the marks come from character offsets.
 """
 
 import dataclasses
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date
 from typing import NamedTuple
 
@@ -15,11 +15,14 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from qtrain.errors import QtrainError
+from qtrain.training.data import reasoning
 from qtrain.training.data.chat import ChatTemplate
+from qtrain.training.data.habits import turn_markers
 from qtrain.training.data.literals import Literals, any_of, spare_characters
 from qtrain.training.data.long_text import Tokens, tokenize_in_stretches
 from qtrain.training.data.rows import Chat, Completion, Document
-from qtrain.training.data.turns import Span, TurnFinder
+from qtrain.training.data.transcripts import Transcriber
+from qtrain.training.data.turns import Span
 from qtrain.training.data.values import as_text
 
 
@@ -46,45 +49,55 @@ class Encoder:
         added = tokenizer.added_tokens_decoder.values()
         special = {*(token.content for token in added if token.special), *tokenizer.all_special_tokens}
         today = date.fromisoformat(template_date) if template_date else date.today()
-        self._template = ChatTemplate(tokenizer, today)
-        self._turns = TurnFinder(self._template, any_of(special), tokenizer.eos_token)
-        markers = self._template.turn_markers([token.content for token in added]) if tokenizer.chat_template else set()
+        self._transcriber = Transcriber(tokenizer, today, any_of(special))
+        markers = set[str]()
+        if tokenizer.chat_template:
+            markers = turn_markers(ChatTemplate.of(tokenizer, today), [token.content for token in added])
         self._literals = Literals(tokenizer, special | markers)
         # The start token, for tokenizers that add one. Some also add an end token, which is left out here.
         probe = tokenizer("a", return_special_tokens_mask=True)
         self._start_ids = probe["input_ids"][: [*probe["special_tokens_mask"], 0].index(0)]
 
     def encode(self, row: Completion | Chat) -> Example:
-        if isinstance(row, Completion):
-            return self._encode_completion(row.prompt, row.completion)
+        """The example that holds the row's last answer."""
+        *_, example = self.encode_all(row, note=lambda _: None)
+        return example
 
-        mark, placeholder = spare_characters([row.messages, row.tools])
+    def encode_all(self, row: Completion | Chat, note: Callable[[str], None]) -> Iterator[Example]:
+        """One example, unless the template cannot show all of a chat's answers in one text. `note` is told what the
+        user should hear of the row."""
+        if isinstance(row, Completion):
+            yield self._encode_completion(row.prompt, row.completion)
+            return
+
+        mark, placeholder = spare_characters([row.messages, row.tools, row.options])
         messages, tools = (self._literals.marked(part, mark) for part in (row.messages, row.tools))
-        chat = dataclasses.replace(row, messages=messages, tools=tools)
+        options = {name: self._literals.marked(value, mark) for name, value in row.options.items()}
+        chat = dataclasses.replace(row, messages=messages, tools=tools, options=options)
         if self.tokenizer.chat_template:
-            text, spans = self._turns.render_with_spans(chat, placeholder)
-            if chat != row and json.dumps(mark).strip('"') in text:
-                raise QtrainError("the row spells part of a special token in a field that the chat template escapes")
-            return self._encode_text(text, spans, mark)
-        if chat.needs_template:
+            for text, spans in self._transcriber.transcribe(chat, placeholder, note):
+                if chat != row and json.dumps(mark).strip('"') in text:
+                    raise QtrainError(
+                        "the row spells part of a special token in a field that the chat template escapes"
+                    )
+                yield self._encode_text(text, [span for own in spans.values() for span in own], mark)
+        elif chat.needs_template:
             raise QtrainError("this row is a chat, but the model has no chat template; pass --chat_template")
-        *asked, answer = (message["content"] for message in chat.messages)
-        return self._encode_completion("\n\n".join(asked) + "\n", answer, mark)
+        else:
+            whole = self._literals.marked([reasoning.in_answer(message)["content"] for message in row.messages], mark)
+            yield self._encode_completion("\n\n".join(whole[:-1]) + "\n", whole[-1], mark)
 
     def encode_document(self, document: Document) -> Iterator[Example]:
         """As stretches that follow one another."""
-        for index, ids in enumerate(tokenize_in_stretches(document.pieces, self._tokenize, self._ended)):
-            stretch = Example(ids, np.ones(len(ids), dtype=bool))
+        for index, tokens in enumerate(tokenize_in_stretches(document.pieces, self._tokenize, self._ended)):
+            stretch = Example(tokens.ids, np.ones(len(tokens.ids), dtype=bool))
             yield stretch if index else self._started(stretch)
 
     def encode_question(self, question: str) -> list[int]:
         """The tokens that come before the answer in a question and answer row."""
-        mark, _ = spare_characters(question)
-        question = self._literals.marked(question, mark)
-        if not self.tokenizer.chat_template:
-            return self._started(self._encode_text(question + "\n", [], mark)).ids.tolist()
-        text = self._template.render([{"role": "user", "content": question}], ask=True)
-        return self._encode_text(text, [], mark).ids.tolist()
+        exchange = [{"role": "user", "content": question}, {"role": "assistant", "content": "A"}]
+        example = self.encode(Chat(exchange, [1], needs_template=False))
+        return example.ids[: example.trained.argmax()].tolist()
 
     def encode_prompt(self, prompt: str) -> list[int]:
         """The tokens that come before the completion in a prompt and completion row."""
@@ -111,21 +124,38 @@ class Encoder:
         """Without a mark the text is raw, and every special token in it counts."""
         text = marked.replace(mark, "") if mark else marked
         marks = np.array([match.start() for match in re.finditer(mark, marked)] if mark else [], dtype=np.int64)
-        tokens = self._tokenize(text)
+        bounds = np.array(spans, dtype=np.int64).reshape(-1, 2)
+        bounds -= np.searchsorted(marks, bounds)
+        marks -= np.arange(len(marks))
 
-        trained = np.zeros(len(tokens.ids), dtype=bool)
-        for span in spans:
-            start, end = span - np.searchsorted(marks, span)
-            after = max(np.searchsorted(tokens.last, end, "right"), np.searchsorted(tokens.first, end))
-            trained[np.searchsorted(tokens.last, start, "right") : after] = True
-
-        if not mark or not (spelt := self._literals.spelt_out(text, tokens, marks - np.arange(len(marks)))):
-            return Example(tokens.ids, trained)
-        pieces = [spelt.get(index, [token]) for index, token in enumerate(tokens.ids.tolist())]
-        ids = np.array([token for piece in pieces for token in piece], dtype=np.int32)
-        return Example(ids, trained.repeat(list(map(len, pieces))))
+        stretches = [Example(np.zeros(0, dtype=np.int32), np.zeros(0, dtype=bool))]
+        for tokens in tokenize_in_stretches([text], self._tokenize):
+            stretch = Example(tokens.ids, _overlapping(tokens, bounds))
+            if mark and len(tokens.ids):
+                stretch = _respelt(stretch, self._literals.spelt_out(text, tokens, marks))
+            stretches.append(stretch)
+        return Example(*map(np.concatenate, zip(*stretches, strict=True)))
 
     def _tokenize(self, text: str) -> Tokens:
         tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         first, last = np.array(tokens["offset_mapping"], dtype=np.int64).reshape(-1, 2).T.copy()
         return Tokens(np.array(tokens["input_ids"], dtype=np.int32), first, last)
+
+
+def _overlapping(tokens: Tokens, spans: NDArray[np.int64]) -> NDArray[np.bool_]:
+    starts, ends = spans.T
+    firsts = np.searchsorted(tokens.last, starts, "right")
+    afters = np.maximum(np.searchsorted(tokens.last, ends, "right"), np.searchsorted(tokens.first, ends))
+    inside = np.zeros(len(tokens.ids), dtype=bool)
+    for first, after in zip(firsts, afters, strict=True):
+        inside[first:after] = True
+    return inside
+
+
+def _respelt(example: Example, spellings: dict[int, list[int]]) -> Example:
+    """With the token at each index replaced by several."""
+    if not spellings:
+        return example
+    pieces = [spellings.get(index, [token]) for index, token in enumerate(example.ids.tolist())]
+    ids = np.array([token for piece in pieces for token in piece], dtype=np.int32)
+    return Example(ids, example.trained.repeat(list(map(len, pieces))))

@@ -109,23 +109,21 @@ def _fitted_document(document: Document, encoder: Encoder, max_length: int, fate
 def _fitted_answers(
     row: Completion | Chat, encoder: Encoder, max_length: int, keeps_all: bool, fates: set[str]
 ) -> Iterator[Example]:
-    example = encoder.encode(row)
-    if isinstance(row, Completion):
-        if encoder.has_special_token_inside(example):
-            fates.add(_SPECIAL)
-    elif any(turn["role"] == "user" and not turn["content"].strip() for turn in row.messages):
+    if isinstance(row, Chat) and any(turn["role"] == "user" and not turn["content"].strip() for turn in row.messages):
         fates.add(_UNASKED)
-
-    if not example.targets:
-        fates.add(_EMPTY)
-    elif keeps_all:
-        yield from _windows([example], max_length)
-    elif (start := example.cut(0, max_length)).targets:
-        if len(example.ids) > max_length:
-            fates.add(_TRUNCATED)
-        yield start
-    else:
-        fates.add(_ANSWERLESS)
+    for example in encoder.encode_all(row, note=fates.add):
+        if isinstance(row, Completion) and encoder.has_special_token_inside(example):
+            fates.add(_SPECIAL)
+        if not example.targets:
+            fates.add(_EMPTY)
+        elif keeps_all:
+            yield from _windows([example], max_length)
+        elif (start := example.cut(0, max_length)).targets:
+            if len(example.ids) > max_length:
+                fates.add(_TRUNCATED)
+            yield start
+        else:
+            fates.add(_ANSWERLESS)
 
 
 def _windows(stretches: Iterable[Example], length: int) -> Iterator[Example]:

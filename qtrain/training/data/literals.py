@@ -78,6 +78,7 @@ class Literals:
 
     def spelt_out(self, text: str, tokens: Tokens, marks: NDArray[np.int64]) -> dict[int, list[int]]:
         """Ordinary tokens for each guarded one that is the user's, by its index. Each mark followed text[mark - 1]."""
+        marks = marks[slice(*np.searchsorted(marks, [tokens.first[0], tokens.last[-1]], "right"))]
         marked = set(np.searchsorted(tokens.last, marks).tolist())
         found = {}
         for index in np.flatnonzero(self.are_guarded(tokens.ids)).tolist():

@@ -1,14 +1,24 @@
 """Understands a row by its columns: a document, a raw completion, a question with its answer, or a chat."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from qtrain.errors import QtrainError
-from qtrain.training.data import limits
-from qtrain.training.data.columns import DETAILS, SYSTEM, TOOLS, USUAL_COLUMNS, Columns, Layout
-from qtrain.training.data.messages import Message, read_messages, read_tools
-from qtrain.training.data.values import as_text, is_missing, kind_of, listed
+from qtrain.training.data import limits, reasoning
+from qtrain.training.data.columns import (
+    DETAILS,
+    HISTORY,
+    OPTIONS,
+    SETTING,
+    SYSTEM,
+    TOOLS,
+    USUAL_COLUMNS,
+    Columns,
+    Layout,
+)
+from qtrain.training.data.messages import Message, read_history, read_messages, read_tools
+from qtrain.training.data.values import as_object, as_text, is_missing, kind_of, listed
 
 _QUESTIONS = {"question", "instruction", "prompt", "input"}
 
@@ -39,6 +49,7 @@ class Chat:
     trained_turns: list[int]
     tools: list[Any] | None = None
     needs_template: bool = True  # a lone question and answer can do without
+    options: dict[str, Any] = field(default_factory=dict)  # for the template
 
 
 def understand(row: object, columns: Columns = USUAL_COLUMNS) -> Document | Completion | Chat | None:
@@ -66,19 +77,21 @@ def understand(row: object, columns: Columns = USUAL_COLUMNS) -> Document | Comp
     if layout == ("text",):
         return Document((answer,))
     if layout == ("prompt", "completion"):
+        _require_no_setting(fields, asked[0])
         return Completion(asked[0], answer)
     asked += [as_text(fields.get(name), name) for name in DETAILS if name not in layout]
     question = "\n\n".join(part for part in asked if part.strip())
     if not question:
         return None
-    messages = _with_system([{"role": "user", "content": question}, {"role": "assistant", "content": answer}], fields)
-    return Chat(messages, [len(messages) - 1], needs_template=False)
+    messages = [{"role": "user", "content": question}, reasoning.set_apart({"role": "assistant", "content": answer})]
+    return _chat(messages, 0, fields, is_exchange=True)
 
 
 def unused_columns(row: dict[Any, Any], columns: Columns) -> list[str]:
     """Those that hold something."""
-    used = {"", *_used(row, _layout(row, columns) or (), columns)}
-    return [str(name) for name, value in row.items() if columns.meaning(name) not in used and not is_missing(value)]
+    layout = _layout(row, columns) or ()
+    filled = ((name, columns.meaning(name), value) for name, value in row.items() if not is_missing(value))
+    return [str(name) for name, meaning, value in filled if meaning != "" and not _is_used(meaning, value, layout)]
 
 
 def _layout(row: dict[Any, Any], columns: Columns) -> Layout | None:
@@ -90,37 +103,63 @@ def _layout(row: dict[Any, Any], columns: Columns) -> Layout | None:
     return columns.layout_of(row) if layout is None or lost_answer else layout
 
 
-def _used(row: dict[Any, Any], layout: Layout, columns: Columns) -> Layout:
-    if layout == ("prompt", "completion"):
-        is_chat = any(isinstance(value, list) and columns.meaning(name) == "prompt" for name, value in row.items())
-        return layout + SYSTEM + TOOLS if is_chat else layout
-    return layout if layout == ("text",) else layout + SYSTEM + (TOOLS if len(layout) == 1 else DETAILS)
+def _is_used(meaning: str | None, value: object, layout: Layout) -> bool:
+    if meaning == HISTORY and not (isinstance(value, list) or str(value).lstrip().startswith("[")):
+        return False  # a patient's, say, and not a conversation's
+    if layout == ("text",):
+        return meaning in layout
+    is_exchange = len(layout) == 2 and layout != ("prompt", "completion")
+    return meaning in layout + SETTING + (DETAILS if is_exchange else ())
 
 
 def _fields(row: dict[Any, Any], layout: Layout, columns: Columns) -> dict[str, Any]:
-    used, fields = _used(row, layout, columns), dict[str, Any]()
+    fields = dict[str, Any]()
     for name, value in row.items():
-        meaning = columns.meaning(name)
-        if meaning in used and not is_missing(value) and fields.setdefault(meaning, value) != value:
+        meaning = columns.meaning(name) or ""
+        if _is_used(meaning, value, layout) and not is_missing(value) and fields.setdefault(meaning, value) != value:
             raise QtrainError(f"two columns are named {meaning}")
     return fields
 
 
-def _chat(messages: list[Message], first_trained: int, fields: dict[str, Any]) -> Chat | None:
-    whole = _with_system(messages, fields)
-    first_trained += len(whole) - len(messages)
-    turns = [turn for turn, message in enumerate(whole) if turn >= first_trained and _is_trained(message)]
-    tools = next(filter(None, (read_tools(fields.get(name), name) for name in TOOLS)), None)
-    return Chat(whole, turns, tools) if turns else None
+def _require_no_setting(fields: dict[str, Any], prompt: str) -> None:
+    """Raw text has no place for one, though it may have been written in already."""
+    for name in SETTING:
+        if (value := fields.get(name)) and str(value).strip() not in ("[]", "{}") and str(value).strip() not in prompt:
+            raise QtrainError(
+                f"prompt and completion are joined as they are, which would leave out {name}; write it into the "
+                "prompt, or use the chat template with --columns question=prompt,answer=completion"
+            )
+
+
+def _chat(
+    messages: list[Message], first_trained: int, fields: dict[str, Any], is_exchange: bool = False
+) -> Chat | None:
+    """The history goes after the chat's instructions, and the system columns before them."""
+    history = read_history(fields.get(HISTORY), HISTORY)
+    spoken = next((turn for turn, message in enumerate(messages) if message["role"] not in ("system", "developer")), 0)
+    whole = _system_turns(fields, messages + history) + messages[:spoken] + history + messages[spoken:]
+    if first_trained:
+        first_trained += len(whole) - len(messages)
+    if not (turns := [turn for turn, message in enumerate(whole) if turn >= first_trained and _is_trained(message)]):
+        return None
+    listings = [read_tools(fields.get(name), name) for name in TOOLS]
+    tools = listings[0] + [tool for tool in listings[1] if tool not in listings[0]]
+    given = as_object(fields.get(OPTIONS) or {}, OPTIONS)
+    options = {str(name): value for name, value in given.items() if value is not None}
+    return Chat(whole, turns, tools or None, not is_exchange or bool(history or tools or options), options)
 
 
 def _is_trained(message: Message) -> bool:
-    says_something = message["content"].strip() or message.get("tool_calls")
-    return message["role"] == "assistant" and bool(says_something) and message.get("weight") not in (0, "0")
+    says_something = message["content"].strip() or message.get("tool_calls") or reasoning.OPENING in message
+    return message["role"] == "assistant" and bool(says_something) and message.get("weight") != 0
 
 
-def _with_system(messages: list[Message], fields: dict[str, Any]) -> list[Message]:
-    system = next(filter(None, (as_text(fields.get(name), name) for name in SYSTEM)), "")
-    if not system.strip() or any(message["role"] == "system" for message in messages):
-        return messages
-    return [{"role": "system", "content": system}, *messages]
+def _system_turns(fields: dict[str, Any], messages: list[Message]) -> list[Message]:
+    """For the columns that the chat does not repeat."""
+    said = [message["content"] for message in messages if message["role"] == "system"]
+    turns = []
+    for text in (as_text(fields.get(name), name) for name in SYSTEM):
+        if text.strip() and not any(text.strip() in other for other in said):
+            said.append(text)
+            turns.append({"role": "system", "content": text})
+    return turns
