@@ -136,6 +136,14 @@ def test_a_last_call_ends_with_its_own_whole_token():
     assert bracketed(example, tokenizer).endswith(f"«{OPENED}{START}»")
 
 
+def test_a_result_is_not_trained_where_an_answer_would_hide_the_reasoning_before_it():
+    source = template(
+        "{{ m.thinking if m is sameas messages[-1] or messages[-1].content in ('', 'ok') }}{{ m.content }}"
+    )
+    row = [ASK, assistant(thinking="Hm", tool_calls=[OPEN]), result("ok"), assistant(thinking="So", tool_calls=[SHUT])]
+    assert texts(row, source) == [f"user: Air it;assistant: «Hm{OPENED};»tool: ok;assistant: «So{CLOSED};»"]
+
+
 def test_calls_in_turns_of_their_own_belong_to_the_turn_before():
     calls = [{"role": "tool_call", "content": json.dumps(each)} for each in (OPEN, SHUT)]
     assert texts([ASK, assistant("Sure."), *calls], PLAIN) == [f"user: Air it;assistant: «Sure.{OPENED}{CLOSED};»"]

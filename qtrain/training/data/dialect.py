@@ -37,6 +37,10 @@ class Dialect:
             messages = [messages[0] | {"role": "system", self.tools_key: listing}, *messages[1:]]
         return list(map(self._spell_turn, messages))
 
+    def leaves_reasoning_in_answer(self, message: Message) -> bool:
+        was_there = reasoning.OPENING in message
+        return self.reasoning_in == "answer" or (was_there and not self.takes_reasoning_out_of_answers)
+
     def _spell_turn(self, message: Message) -> Message:
         if self.developer_as_system and message["role"] == "developer":
             message = message | {"role": "system"}
@@ -50,7 +54,7 @@ class Dialect:
 
     def _with_reasoning(self, message: Message) -> Message:
         thought, words = message[reasoning.KEY], message["content"]
-        if self.reasoning_in == "answer" or (reasoning.OPENING in message and not self.takes_reasoning_out_of_answers):
+        if self.leaves_reasoning_in_answer(message):
             return reasoning.in_answer(message, opened=self.opens_reasoning_itself)
         if reasoning.OPENING in message:
             thought, words = thought.strip(), words.lstrip()

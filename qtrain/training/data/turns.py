@@ -13,6 +13,7 @@ import itertools
 import re
 
 from qtrain.errors import QtrainError
+from qtrain.training.data import reasoning
 from qtrain.training.data.chat import ChatTemplate
 from qtrain.training.data.habits import Habits
 from qtrain.training.data.messages import Message, calls_in
@@ -75,7 +76,10 @@ class TurnFinder:
 
     def _words_after_results(self, chat: Chat, turn: int, text: str, span: Span) -> Span | None:
         """Gemma 4 prints what the assistant said beside a call only after the call's result."""
-        words = (message := chat.messages[turn])["content"].strip()
+        message = chat.messages[turn]
+        if self.template.dialect.leaves_reasoning_in_answer(message):
+            message = reasoning.in_answer(message)
+        words = message["content"].strip()
         if not calls_in(message) or words in text[slice(*span)] or text.find(words, span[1]) < 0:
             return None
         messages = [*chat.messages[:turn], message | {"content": self.placeholder}, *chat.messages[turn + 1 :]]
@@ -137,14 +141,21 @@ class TurnFinder:
         # A call and an answer may close with different tokens whose spellings end alike.
         if (token := next((t for t in self.special.finditer(text, start) if t.end() > end), None)) is not None:
             end = min(end, token.start())
-        if has_results:
-            end = self._end_before_results(chat, turn, text, (start, end))
+        start = self._start_after_prompt(earlier, text, start)
+        return start, self._end_before_results(chat, turn, text, (start, end)) if has_results else end
 
-        # Whatever follows the generation prompt, such as an opening <think>, is for the model to write.
-        prompt = self.template.render(earlier, ask=True) if earlier else text
-        if len(prompt) < start and text.startswith(prompt) and prompt != self.template.render(earlier):
-            start = len(prompt)
-        return start, end
+    def _start_after_prompt(self, earlier: list[Message], text: str, start: int) -> int:
+        """Whatever follows the generation prompt, such as an opening <think>, is for the model to write. And a stand-in
+        can change earlier turns: gpt-oss's template drops their reasoning once an answer follows."""
+        if (
+            not earlier
+            or len(prompt := self.template.render(earlier, ask=True)) == start
+            or not text.startswith(prompt)
+        ):
+            return start
+        history = self.template.render(earlier)
+        is_late, is_early = len(prompt) < start and prompt != history, start < shared_length(prompt, history)
+        return len(prompt) if is_late or is_early else start
 
     def _locate_as_last(self, chat: Chat, turn: int, text: str) -> Span:
         """Mistral's templates count answers and not calls, and so refuse an answer in a call's stead."""
