@@ -77,8 +77,8 @@ def test_a_pass_trains_every_target_once_and_ranks_keep_in_step(packing, world_s
 
 def test_columns_that_are_not_used_are_named(caplog):
     with caplog.at_level(logging.INFO, "qtrain"):
-        examples_of([{"Question": "a", "answer": "b", "history": [["c", "d"]], "context": "e", "note": None}], 99)
-    assert caplog.messages[-1] == "columns not used: history"
+        examples_of([{"Question": "a", "answer": "b", "earlier": [["c", "d"]], "context": "e", "note": None}], 99)
+    assert caplog.messages[-1] == "columns not used: earlier"
 
 
 def test_raw_text_keeps_its_special_tokens_and_says_so(caplog):

@@ -125,6 +125,12 @@ def test_an_answer_without_reasoning_closes_the_block_that_the_prompt_opens():
     assert texts([user("a"), assistant("b")], CUTS_REASONING) == ["user: a;assistant: <think>\n«</think>\n\nb;»"]
 
 
+def test_reasoning_takes_the_place_of_an_empty_block_that_the_template_always_prints():
+    block = "{{ '<think></think>' if m.role == 'assistant' }}"
+    source = "{% for m in messages %}{{ m.role }}:" + block + "{{ m.content }}<|im_end|>{% endfor %}"
+    assert texts([user("a"), REASONED[0]], source) == ["user:a;assistant:«<think>hm</think>b;»"]
+
+
 def test_a_question_gets_the_heading_that_training_saw_from_a_template_with_no_generation_prompt():
     tokenizer = tiny_tokenizer("{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}")
     assert tokenizer.decode(Encoder(tokenizer).encode_question("a")) == f"user:a{END}assistant:"

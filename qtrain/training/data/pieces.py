@@ -16,7 +16,7 @@ from qtrain.training.data.messages import Message, calls_in
 
 _TAG = "x7qzk"  # letters and digits, which no template escapes
 _TAGS = re.compile(rf"{_TAG}(\d{{1,9}})([az])", re.IGNORECASE)
-_OUT_OF_PLACE = re.compile(r"(</think>|</?think>\s*<think>)\s*$")
+_SECOND_BLOCK = re.compile(r"</?think>\s*<think>\s*$")
 _WORD = re.compile(r"\w+")
 _WORDS_OF = {
     "system": "the system prompt",
@@ -62,12 +62,17 @@ class Pieces:
             if (piece := pieces.get(int(tag[1]))) is None or piece in shown:
                 continue
             if tag[2] in "aA":
-                # Reasoning belongs in the block that the template opens, and not in a second one or after it.
-                if not (piece.is_reasoning and _OUT_OF_PLACE.search(text, max(tag.start() - 64, 0), tag.start())):
+                if not piece.is_reasoning or self._is_in_its_block(text[max(tag.start() - 64, 0) : tag.start()]):
                     opened[piece] = tag.end()
             elif piece in opened and self._is_whole(self._texts[piece], text[opened[piece] : tag.start()]):
                 shown[piece] = opened[piece]
         return shown
+
+    def _is_in_its_block(self, before: str) -> bool:
+        """Reasoning belongs in the block that the template opens, and not in a second one."""
+        if self._template.dialect.opens_reasoning_itself and before.rstrip().endswith(reasoning.CLOSE):
+            return False
+        return not _SECOND_BLOCK.search(before)
 
     def _is_whole(self, written: str, printed: str) -> bool:
         """A template may escape a text, change its spacing, or take out a word that it obeys, as /no_think is."""

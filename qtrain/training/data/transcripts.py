@@ -159,12 +159,13 @@ class _Writer:
     def _after_prompt(self, prompt: str, chat: Chat, needs_block: bool) -> Transcript:
         """The prompt, and then the last turn as the template prints it."""
         *earlier, answer = chat.messages
-        block = ""
+        block, heading = "", self._finder.heading(earlier)
         if needs_block:
+            if heading.startswith(prompt) and not opens_reasoning(prompt):  # a prompt may stop short of the heading
+                prompt += heading[len(prompt) :].partition(reasoning.OPEN)[0]
             block, answer = self._reasoning_block(prompt, answer)
         messages = [*earlier, answer]
         text, spans = self._finder.spans(Chat(messages, chat.trained_turns), self._template.render(messages))
-        heading = self._finder.heading(earlier)
         start = shared_length(heading if needs_block else heading.removesuffix(self._habits.lead_in), text)
         end = len(prompt) + len(block) + spans.pop(len(earlier))[-1][1] - start
         alike = shared_length(prompt, text)
