@@ -207,7 +207,13 @@ def test_a_rows_options_reach_the_template_as_ordinary_text(options):
 
 @pytest.mark.parametrize(
     ("key", "off", "on"),
-    [("loss", False, True), ("train", "false", "True"), ("loss_weight", 0.0, 1.0), ("masked", True, False)],
+    [
+        ("loss", False, True),
+        ("train", "false", "True"),
+        ("loss_weight", 0.0, 1.0),
+        ("masked", True, False),
+        ("weight", 0, float("nan")),
+    ],
 )
 def test_other_tools_flags_on_a_turn(key, off, on):
     row = [user("a", **{key: off}), assistant("b", **{key: off}), user("c"), assistant("d", **{key: on})]

@@ -17,8 +17,10 @@ def asks_for_training(keys: dict[str, Any], place: str) -> bool | None:
     """None if no key says. `mask` and the like are refused, since tools differ on which way they point."""
     wishes = set()
     for key, value in keys.items():
+        if is_missing(value):
+            continue
         setting = _setting(value)
-        if key in FLAGS and not is_missing(value):
+        if key in FLAGS:
             if setting is None:
                 raise QtrainError(
                     f"{place} has {key} {str(value)[:40]!r}, but a turn is trained whole or not at all; use 1 or 0"
