@@ -1,5 +1,7 @@
 """Plain PEFT and transformers over a quantized base, judged by the same code over a dense twin."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -8,7 +10,15 @@ from transformers import Trainer, TrainingArguments
 import qtrain
 from qtrain import QtrainError
 from support.compare import relative_error
-from support.models import assert_same_gradients, loss_and_gradients, random_ids, trained, twins, with_adapters
+from support.models import (
+    assert_same_gradients,
+    loss_and_gradients,
+    random_ids,
+    tiny_model,
+    trained,
+    twins,
+    with_adapters,
+)
 
 VARIANTS = {
     "lora": {},
@@ -87,6 +97,34 @@ def test_pefts_own_merging_raises_and_changes_nothing(dora, safe_merge, operatio
         getattr(model, operation)(safe_merge=safe_merge)
     ids = random_ids()
     torch.testing.assert_close(model(ids).logits, dense(ids).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("rounding", "config"),
+    [
+        ({"layers.0": None, "*": "int8"}, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)),
+        ("int8", peft.LoraConfig(target_modules=["embed_tokens", "v_proj"], init_lora_weights=False)),
+        ("int8", peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["embed_tokens"])),
+        ({"layers.0": None, "*": "int8"}, peft.LoHaConfig(target_modules=["v_proj"], init_weights=False)),
+    ],
+    ids=["dense first block", "embedding", "saved embedding", "another method"],
+)
+@pytest.mark.parametrize("operation", ["merge_and_unload", "merge_adapter"])
+def test_pefts_own_merging_leaves_the_dense_layers_before_untouched(rounding, config, operation, tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    original = peft.get_peft_model(qtrain.load(tmp_path, rounding, device="cpu"), copy.deepcopy(config))
+    before = copy.deepcopy(original.state_dict())
+    for model in (original, copy.deepcopy(original)):
+        with pytest.raises(QtrainError, match=r"qtrain\.merge\(model\)"):
+            getattr(model, operation)()
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_pefts_own_merging_works_where_only_dense_layers_have_adapters(tmp_path):
+    model, dense = with_adapters(*twins(tmp_path), target_modules=["lm_head"])
+    assert "merge_and_unload" not in vars(dense.base_model)
+    ids = random_ids()
+    torch.testing.assert_close(model.merge_and_unload()(ids).logits, dense(ids).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("initialisation", ["pissa", "pissa_niter_2", "olora"])

@@ -1,5 +1,6 @@
-"""Tensors that tell a caller who takes a quantized layer for a dense one what to do instead."""
+"""Tells a caller who takes a quantized layer for a dense one what to do instead."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -8,13 +9,14 @@ from torch import Tensor, nn
 
 from qtrain.errors import QtrainError
 
+_MERGES = ("merge_and_unload", "merge_adapter")
+
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise QtrainError(
         "a quantized layer has no dense weight to read or change. To merge an adapter, call qtrain.merge(model); "
         "for the values, call layer.dequantize(). LoRA initialisations that use the base weight (PiSSA, OLoRA, "
-        "LoftQ, CorDA) cannot work here: leave init_lora_weights at its default. If PEFT's own merge raised this "
-        "and the adapter also covers the embedding, PEFT has merged that part already: load the model again first. "
+        "LoftQ, CorDA) cannot work here: leave init_lora_weights at its default. "
         "A packed embedding cannot be resized or trained, but for LoRA."
     )
 
@@ -58,3 +60,28 @@ class FrozenParameter(nn.Parameter):
         if mode:
             raise QtrainError("a quantized layer is frozen; name it in target_modules, not in modules_to_save")
         return self
+
+
+@functools.cache
+def guard_merges_over(packed: type[nn.Module]) -> None:
+    """From now on, a PEFT tuner that is built over such layers refuses a merge before it has changed anything.
+
+    PEFT merges layer by layer, so a `WeightGuard` would stop it only after the dense ones. It tells a model nothing
+    when it wraps it, but torch announces each new child, and that is when the one tuner is given its guards.
+    """
+
+    def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        is_tuner = name == "model" and all(hasattr(type(parent), method) for method in _MERGES)
+        if is_tuner and child is not None and any(isinstance(part, packed) for part in child.modules()):
+            vars(parent).update({method: functools.partial(_merge, parent, method, packed) for method in _MERGES})
+
+    nn.modules.module.register_module_module_registration_hook(on_new_child)
+
+
+def _merge(tuner: nn.Module, method: str, packed: type[nn.Module], *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(part._modules.get("base_layer"), packed) for part in tuner.modules()):
+        raise QtrainError(
+            f"{method} cannot write into quantized layers, and has changed nothing. "
+            "Call qtrain.merge(model), which returns a dense model"
+        )
+    return getattr(type(tuner), method)(tuner, *args, **kwargs)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qtrain.formats.base import Weight, decode_stacked, decode_transposed
 from qtrain.formats.gguf import Gguf
-from qtrain.layers.guards import FrozenParameter, WeightGuard
+from qtrain.layers.guards import FrozenParameter, WeightGuard, guard_merges_over
 
 
 class Packed(nn.Module):
@@ -16,6 +16,7 @@ class Packed(nn.Module):
 
     def __init__(self, weight: Weight, compute_dtype: torch.dtype) -> None:
         nn.Module.__init__(self)  # not that of a subclass's other base, which would allocate a dense weight
+        guard_merges_over(Packed)
         self.compute_dtype = compute_dtype  # PEFT reads this name to choose the adapters' dtype
         self._format, self._tensor_names = weight.format, weight.format.tensor_names
         for name, tensor in zip(self._tensor_names, weight.tensors, strict=True):
