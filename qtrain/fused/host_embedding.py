@@ -5,6 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qtrain.fused.free_memory import is_integrated
 from qtrain.fused.members import has_hooks
 
 
@@ -20,6 +21,8 @@ class HostEmbedding(nn.Module):
 
 
 def can_move_embedding(model: Any) -> bool:
+    if is_integrated(model.device):  # the host's memory is the same
+        return False
     embedding = model.model.embed_tokens
     if type(embedding) is not nn.Embedding or has_hooks(embedding) or embedding.weight.requires_grad:
         return False

@@ -1,17 +1,16 @@
 """Chooses, layer by layer, the fastest way to hold a pass's activations that fits in memory."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
 import torch
 
 from qtrain.distributed.agreement import from_every_rank
 from qtrain.distributed.units import held_bytes
 from qtrain.errors import QtrainError
 from qtrain.fused.footprint import Footprint
+from qtrain.fused.free_memory import is_integrated, room_on_gpu, room_on_host
 from qtrain.fused.host_embedding import HostEmbedding, can_move_embedding
 from qtrain.fused.parking import Parking
 from qtrain.fused.policy import policy_of
@@ -74,10 +73,8 @@ def choose_plan(model: Any, footprint: Footprint, memory_gib: float | None, leas
     """
     free = _free_bytes(model, footprint.lasting)
     budget = free if memory_gib is None else min(free, memory_gib * GIB)
-    host = 0
-    if model.device.type == "cuda":
-        # The host's allocator rounds pinned buffers up to a power of two.
-        host = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // 2
+    # The host's allocator rounds pinned buffers up to a power of two.
+    host = room_on_host() // 2 if model.device.type == "cuda" and not is_integrated(model.device) else 0
     ranks = from_every_rank((budget, free, footprint, host))
     budget, free, footprint, _ = min(ranks, key=lambda rank: rank[0] - rank[2].resident)
     plans = list(_fastest_first(len(model.model.layers), footprint, min(rank[3] for rank in ranks), least))
@@ -127,8 +124,6 @@ def _last_resorts(layers: int, parkable: int, can_be_lean: bool) -> Iterator[Mem
 def _free_bytes(model: Any, lasting: int) -> float:
     """Counting what the model already holds. `lasting` bytes are allocated once, and leave no gaps."""
     if model.device.type == "cuda":
-        unused, total = torch.cuda.mem_get_info(model.device)
-        cap = total * torch.cuda.get_per_process_memory_fraction(model.device)
-        room = min(unused + torch.cuda.memory_reserved(model.device), cap)
+        room = room_on_gpu(model.device)
         return min(room, lasting + _USABLE * (room - lasting))
-    return _USABLE * psutil.virtual_memory().available + sum(map(held_bytes, model.parameters()))
+    return _USABLE * room_on_host() + sum(map(held_bytes, model.parameters()))

@@ -36,7 +36,8 @@ def pretend_gpu(monkeypatch, model, gib, host_gib):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 * GIB, 80 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 20 * GIB)
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: gib / 80)
-    monkeypatch.setattr(memory_plan.psutil, "virtual_memory", lambda: SimpleNamespace(available=host_gib * GIB))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(is_integrated=0))
+    monkeypatch.setattr(memory_plan, "room_on_host", lambda: host_gib * GIB)
 
 
 class Calls(torch.utils._python_dispatch.TorchDispatchMode):
