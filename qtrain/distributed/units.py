@@ -35,6 +35,9 @@ def _ask_for_input_gradient(module: nn.Module, args: tuple[Any, ...]) -> tuple[A
     return None
 
 
+_ask_for_input_gradient.is_qtrain_hook = True  # type: ignore[attr-defined]
+
+
 def while_whole(module: nn.Module, x: Tensor, work: Callable[[], Any]) -> Any:
     """Return `work()`, which may call `module.forward` and differentiate it. Every rank must call this.
 

@@ -8,19 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain.fused.members import has_hooks
 from qtrain.layers.deferred import ATTENTION, Deferred
 from qtrain.layers.product import compute_dtype_of
 
 
 def attend_to_cache(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Tensor] | None:
-    """Given the stock backbone's call of a layer. None unless it is such a step, and nothing more is asked."""
+    """Given the stock backbone's call of a layer. None unless it is such a step."""
     cache, block = kwargs.get("cache", kwargs.get("past_key_values")), layer.self_attn  # its name differs by release
-    if cache is None or len(args) != 1 or args[0].shape[1] != 1 or layer.training or torch.is_grad_enabled():
+    if cache is None or args[0].shape[1] != 1 or layer.training or torch.is_grad_enabled():
         return None
-    wants_maps = kwargs.get("output_attentions") or block.config._attn_implementation not in ("sdpa", ATTENTION)
     is_cast = compute_dtype_of(args[0]) != args[0].dtype  # the prompt left keys of another dtype in the cache
-    if wants_maps or is_cast or has_hooks(block) or kwargs.get("position_embeddings") is None:
+    if is_cast or block.config._attn_implementation not in ("sdpa", ATTENTION):  # others' masks differ
         return None
     return partial(_attend, cache, block.layer_idx, kwargs.get("attention_mask"), kwargs.get("position_ids"))
 

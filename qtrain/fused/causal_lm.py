@@ -8,12 +8,18 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from qtrain.distributed.sequence import split_of
-from qtrain.distributed.units import is_zero3_sharded
 from qtrain.errors import QtrainError
 from qtrain.fused.documents import Documents
 from qtrain.fused.loss import head_forward
-from qtrain.fused.members import has_hooks
 from qtrain.fused.norm import add_and_norm
+from qtrain.fused.obstacles import (
+    CACHES,
+    obstacle_to_fused_layers,
+    obstacle_to_fused_loss,
+    obstacle_to_packing,
+    option,
+    running_layers,
+)
 from qtrain.fused.passes import Pass
 from qtrain.fused.policy import policy_of
 from qtrain.fused.swap import Forward, swap_forward
@@ -21,12 +27,10 @@ from qtrain.fused.trial import settle_compute
 from qtrain_kernels.cross_entropy import IGNORED
 
 # The leading arguments of transformers' causal models. Later releases call the fourth `cache`.
-_POSITIONAL = ("input_ids", "attention_mask", "position_ids", "past_key_values", "inputs_embeds", "labels", "use_cache")
-_BACKBONE_POSITIONAL = tuple(name for name in _POSITIONAL if name != "labels")
-_UNFUSED_CALL = (
-    "This training call runs transformers' own layers, with no fusing, 8-bit products or splitting of rows. The cause "
-    "is a cache, output_attentions, a custom mask or loss, or hooks or sharding units on self_attn or the backbone."
-)
+_INPUTS = ("input_ids", "attention_mask", "position_ids", "past_key_values", "inputs_embeds")
+_POSITIONAL = (*_INPUTS, "labels", "use_cache", "logits_to_keep")
+_BACKBONE_POSITIONAL = (*_INPUTS, "use_cache")
+_STOCK_LAYERS = "runs transformers' own layers, with no fusing, 8-bit products or splitting of rows"
 
 
 def swap_model_forwards(model: Any) -> None:
@@ -37,71 +41,98 @@ def swap_model_forwards(model: Any) -> None:
 
 @torch.compiler.disable
 def _causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
-    """Calls that need a cache, attention maps or an arbitrary mask run transformers' own code."""
+    """Where this steps aside, transformers' own forward calls the backbone, whose layers may still be fused."""
     given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-    if (documents := _documents(model, given)) is None:
-        return stock_forward(*args, **kwargs)  # which calls the backbone, and that warns
+    if (documents := _documents(given)) is None:
+        return stock_forward(*args, **kwargs)
+    if obstacle := obstacle_to_fused_loss(model, given):
+        _warn(model, "holds all its logits at once", obstacle)
+    if obstacle or _obstacle_to_whole_sequences(model.model, given):
+        if documents.starts is None or (labels := given.get("labels")) is None:
+            return stock_forward(*args, **kwargs)
+        starts, ignored = documents.starts.to(labels.device), given.get("ignore_index")
+        labels = labels.masked_fill(starts, IGNORED if ignored is None else ignored)
+        return _call_with(stock_forward, given, labels=labels)
 
     swap_forward(model.lm_head, head_forward)  # resizing the vocabulary builds a new head
     batch = Pass.start(model, documents, given)
     if _awaits_trial(model) and batch.targets is not None:
         settle_compute(model, batch)
     output = _whole_sequences(model, batch, given)
-    return output if _option(model, given, "return_dict") else output.to_tuple()
+    return output if option(model, given, "return_dict") else output.to_tuple()
 
 
 @torch.compiler.disable
 def _backbone_forward(backbone: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
-    """For callers that apply the head themselves, as TRL's trainers do."""
+    """For callers that apply the head themselves, as TRL's trainers and transformers' own forward do."""
     model, given = backbone._qtrain_owner, dict(zip(_BACKBONE_POSITIONAL, args, strict=False)) | kwargs
-    if (documents := _documents(model, given)) is None:
-        if model.training and torch.is_grad_enabled():
-            warnings.warn(_UNFUSED_CALL, stacklevel=2)
+    if _has_cache(given):
+        _warn(backbone, _STOCK_LAYERS, "a cache")
+        if not obstacle_to_fused_layers(backbone, given):
+            kwargs["may_fuse"] = True  # which transformers hands on to each layer
         return stock_forward(*args, **kwargs)
+    if (documents := _documents(given)) is None:
+        _warn(backbone, _STOCK_LAYERS, "a mask that is more than padding")
+        return stock_forward(*args, **kwargs)
+    obstacle = _obstacle_to_whole_sequences(backbone, given) if model.model is backbone else "a backbone on its own"
+    if obstacle:
+        _warn(backbone, _STOCK_LAYERS, obstacle)
+        if not _is_packed(documents, given):
+            return stock_forward(*args, **kwargs)
+        if clash := obstacle_to_packing(backbone, given):
+            raise QtrainError(
+                f"packed sequences would see each other: {obstacle} needs transformers' own layers, which do not keep "
+                f"them apart under {clash}. Drop that, or give each sequence a row of its own"
+            )
+        return _call_with(stock_forward, given, attention_mask=None, use_cache=False)  # only so does it read positions
 
+    inputs = given | {"labels": None, "shift_labels": None}
     if _awaits_trial(model) and (ids := given.get("input_ids")) is not None:
         # The caller keeps its labels, so the trial predicts every token.
         mask = given.get("attention_mask")
         labels = ids if mask is None else ids.masked_fill(mask == 0, IGNORED)
-        settle_compute(model, Pass.start(model, documents, given | {"labels": labels}))
-    batch = Pass.start(model, documents, given)
+        settle_compute(model, Pass.start(model, documents, inputs | {"labels": labels}))
+    batch = Pass.start(model, documents, inputs)
     hidden, states = _layers(model, batch, given)
     output = BaseModelOutputWithPast(last_hidden_state=_whole(model, batch, hidden), hidden_states=states)
-    return output if _option(model, given, "return_dict") else output.to_tuple()
+    return output if option(model, given, "return_dict") else output.to_tuple()
 
 
 def _awaits_trial(model: Any) -> bool:
     return model.training and torch.is_grad_enabled() and policy_of(model).compute == "auto"
 
 
-def _documents(model: Any, given: dict[str, Any]) -> Documents | None:
-    """None if the fused pass cannot serve this call."""
+def _has_cache(given: dict[str, Any]) -> bool:
+    return any(given.get(name) is not None for name in CACHES)
+
+
+def _documents(given: dict[str, Any]) -> Documents | None:
+    """None unless the call is of whole sequences."""
     inputs = [given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None]
-    has_cache = given.get("past_key_values") is not None or given.get("cache") is not None
-    if has_cache or len(inputs) != 1 or isinstance(attention_mask := given.get("attention_mask"), dict):
+    if _has_cache(given) or len(inputs) != 1 or isinstance(attention_mask := given.get("attention_mask"), dict):
         return None
-
     batch, length = inputs[0].shape[:2]
-    documents = given.get("documents") or Documents.find(batch, length, given.get("position_ids"), attention_mask)
-    if documents and (given.get("use_cache") or _option(model, given, "output_attentions") or _is_customised(model)):
-        if documents.starts is not None and (attention_mask is None or attention_mask.all()):
-            raise QtrainError(
-                "packed sequences would see each other: use_cache, output_attentions, hooks on self_attn or the "
-                "backbone and a custom loss_function need transformers' own code. Drop those, or pad instead"
-            )
-        return None
-    return documents
+    return given.get("documents") or Documents.find(batch, length, given.get("position_ids"), attention_mask)
 
 
-def _is_customised(model: Any) -> bool:
-    """Whether the user has attached code to a part that the fused pass does not call."""
-    backbone_is_hooked = has_hooks(model.model) and not is_zero3_sharded(model.model)
-    attention_is_hooked = any(has_hooks(layer.self_attn) for layer in model.model.layers)
-    return backbone_is_hooked or attention_is_hooked or hasattr(model, "_loss_function")
+def _is_packed(documents: Documents, given: dict[str, Any]) -> bool:
+    """Whether a document follows another, and not only padding."""
+    if documents.starts is None or (mask := given.get("attention_mask")) is None:
+        return documents.offsets is not None
+    return bool((documents.starts[:, 1:] & (mask[:, :-1] != 0)).any())
 
 
-def _option(model: Any, given: dict[str, Any], name: str) -> bool:
-    return getattr(model.config, name) if given.get(name) is None else given[name]
+def _obstacle_to_whole_sequences(backbone: Any, given: dict[str, Any]) -> str | None:
+    return "use_cache" if given.get("use_cache") else obstacle_to_fused_layers(backbone, given)
+
+
+def _call_with(stock_forward: Forward, given: dict[str, Any], **changes: Any) -> Any:
+    return stock_forward(**{name: value for name, value in (given | changes).items() if value is not None})
+
+
+def _warn(module: Any, effect: str, cause: str) -> None:
+    if module.training and torch.is_grad_enabled():
+        warnings.warn(f"This training call {effect}. The cause is {cause}.", stacklevel=3)
 
 
 def _whole_sequences(model: Any, batch: Pass, given: dict[str, Any]) -> CausalLMOutputWithPast:
@@ -122,9 +153,9 @@ def _layers(model: Any, batch: Pass, given: dict[str, Any]) -> tuple[Tensor, tup
     backbone, hidden = model.model, batch.hidden
     if parking := policy_of(model).parking:
         parking.clear()
-    layer_inputs = []
-    for layer in backbone.layers:
-        if _option(model, given, "output_hidden_states"):
+    layer_inputs, wants_states = [], option(model, given, "output_hidden_states")
+    for layer in running_layers(backbone):
+        if wants_states:
             layer_inputs.append(hidden)
         hidden = layer(hidden, **batch.layer_arguments)
     hidden, _ = add_and_norm(backbone.norm, hidden)

@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
 
 from qtrain.fused.attention import SplitAndRotate
 from qtrain.fused.attention_memo import AttentionMemo
 from qtrain.fused.cached_attention import attend_to_cache
 from qtrain.fused.eight_bit import project_in_8_bits
-from qtrain.fused.members import base_of, has_hooks, multiplies_alone, obstacle_to_fusing
+from qtrain.fused.members import base_of, multiplies_alone, obstacle_to_fusing
 from qtrain.fused.norm import add_and_norm
 from qtrain.fused.policy import CODES, policy_of
 from qtrain.fused.projection import project
 from qtrain.fused.recompute import Recomputed
+from qtrain.fused.stock import family_of, plain_class
 from qtrain.fused.swap import Forward
 from qtrain.layers.backends import SHARED
 from qtrain.layers.linear import backend_of
@@ -25,10 +27,13 @@ Attend = Callable[..., Tensor]  # from q, k, v, `scale`, `window` and `memo`
 
 
 def decoder_layer_forward(
-    layer: Any, stock_forward: Forward, *args: Any, attend: Attend | None = None, **kwargs: Any
+    layer: Any, stock_forward: Forward, *args: Any, attend: Attend | None = None, may_fuse: bool = False, **kwargs: Any
 ) -> Tensor:
-    """Only the fused backbone passes `attend`. Others get the stock layer, but for generation's one-token steps."""
-    if attend is None and (attend := attend_to_cache(layer, args, kwargs)) is None:
+    """Having checked a call, the backbone passes `attend` for whole sequences, or with a cache `may_fuse`. Any other
+    caller gets the stock layer."""
+    if may_fuse:
+        attend = attend_to_cache(layer, args, kwargs)
+    if attend is None:
         return stock_forward(*args, **kwargs)
 
     (hidden,), policy = args, policy_of(layer)
@@ -44,7 +49,7 @@ def decoder_layer_forward(
 def mlp(layer: Any, hidden: Tensor, branch: Tensor | None = None, backward_only: bool = False) -> tuple[Tensor, Tensor]:
     """Return `hidden + branch` and what the layer's second half adds to it."""
     block, norm = layer.mlp, layer.post_attention_layernorm
-    if has_hooks(block):
+    if not is_plain_mlp(block):
         normed, hidden = add_and_norm(norm, hidden, branch)
         return hidden, block(normed)
     groups = {"gate_up": [block.gate_proj, block.up_proj], "down": [block.down_proj]}
@@ -52,21 +57,30 @@ def mlp(layer: Any, hidden: Tensor, branch: Tensor | None = None, backward_only:
     return hidden, out
 
 
+def is_plain_mlp(block: Any) -> bool:
+    if not family_of(block, "MLP") or not isinstance(activation := block.act_fn, nn.Module):
+        return False
+    return plain_class(activation) in (SiLUActivation, nn.SiLU)
+
+
 def window_of(layer: Any) -> int | None:
     """Qwen sets a sliding window layer by layer, Mistral for the whole model."""
     block = layer.self_attn
-    return getattr(block.config if block.config.model_type == "mistral" else block, "sliding_window", None)
+    if (name := type(block).__name__) == "MistralAttention":
+        return block.config.sliding_window
+    return block.sliding_window if name.startswith("Qwen") else None
 
 
 def _attention(
     layer: Any, attend: Attend, cos: Tensor, sin: Tensor, hidden: Tensor, memo: AttentionMemo | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return `hidden` and what the layer's first half adds to it."""
-    block, config = layer.self_attn, layer.self_attn.config
-    heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+    block = layer.self_attn
     qkv, hidden = _project(layer, {"qkv": [block.q_proj, block.k_proj, block.v_proj]}, hidden, layer.input_layernorm)
     qkv = qkv.unflatten(-1, (-1, block.head_dim))
-    if hasattr(block, "q_norm"):  # Qwen3
+    kv_heads = qkv.shape[2] // (block.num_key_value_groups + 2)
+    heads = [kv_heads * block.num_key_value_groups, kv_heads, kv_heads]
+    if type(block).__name__ == "Qwen3Attention":
         q, k, v = qkv.split(heads, dim=2)
         q, k = add_and_norm(block.q_norm, q)[0].to(v.dtype), add_and_norm(block.k_norm, k)[0].to(v.dtype)
         qkv = torch.cat([q, k, v], dim=2)

@@ -16,10 +16,9 @@ from transformers.cache_utils import Cache, StaticLayer
 
 from qtrain.checkpoints.skeleton import cache_argument, language_model_of
 from qtrain.distributed.units import is_sharded
-from qtrain.fused.members import has_hooks
 from qtrain.fused.optimize import obstacle_to_optimizing
 from qtrain.fused.placement import hosted_layers
-from qtrain.fused.replay import obstacle_to_any_graph, run_and_record
+from qtrain.fused.replay import obstacle_to_any_graph, obstacle_to_skipping_python, run_and_record
 
 
 def replay_generation(model: Any, is_on: bool) -> None:
@@ -45,10 +44,10 @@ def _obstacle(adapted: Any) -> str | None:
     model = language_model_of(adapted)
     if obstacle := obstacle_to_optimizing(adapted) or obstacle_to_any_graph(model):
         return obstacle
-    # Checkpointing leaves one on the embedding, which only asks for a gradient.
-    is_hooked = any(has_hooks(module, but=["transformers.modeling_utils"]) for module in model.modules())
-    if is_hooked or any(map(is_sharded, model.parameters())):
-        return "a graph would not run the model's hooks"
+    if obstacle := obstacle_to_skipping_python(model):
+        return obstacle
+    if any(map(is_sharded, model.parameters())):
+        return "a graph would not run the hooks that gather the weights"
     if hosted_layers(model):
         return "the weights are on the host"
     return None

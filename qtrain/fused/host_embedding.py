@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qtrain.fused.free_memory import is_integrated
-from qtrain.fused.members import has_hooks
+from qtrain.fused.stock import plain_class
 
 
 class HostEmbedding(nn.Module):
@@ -24,6 +24,6 @@ def can_move_embedding(model: Any) -> bool:
     if is_integrated(model.device):  # the host's memory is the same
         return False
     embedding = model.model.embed_tokens
-    if type(embedding) is not nn.Embedding or has_hooks(embedding) or embedding.weight.requires_grad:
+    if plain_class(embedding) is not nn.Embedding or embedding.weight.requires_grad:
         return False
     return all(embedding.weight is not weight for weight in model.lm_head.parameters())

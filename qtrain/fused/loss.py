@@ -34,21 +34,21 @@ def head_forward(
         hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
     chunk = GPU_CHUNK_TOKENS if hidden.is_cuda else CPU_CHUNK_TOKENS
 
-    if not kwargs and is_frozen_linear(head):
+    if is_frozen_linear(head):
         needs_grad = torch.is_grad_enabled() and hidden.requires_grad
         form, tensors = stored_weight(base := base_of(head))
         weight = Weight(form, backend_of(base).fetch(tensors, hidden.device))
         return _FrozenHeadLoss.apply(hidden.to(compute_dtype_of(hidden)), targets, weight, chunk, needs_grad)
 
     def chunk_loss(rows: Tensor, row_targets: Tensor) -> Tensor:
-        return F.cross_entropy(stock_forward(rows, **kwargs).float(), row_targets, reduction="sum")
+        return F.cross_entropy(stock_forward(rows).float(), row_targets, reduction="sum")
 
     chunks = zip(hidden.split(chunk), targets.split(chunk), strict=True)
     return torch.stack([checkpoint(chunk_loss, *pair, use_reentrant=False) for pair in chunks]).sum()
 
 
 def is_frozen_linear(head: nn.Module) -> bool:
-    if obstacle_to_fusing(head, check_hooks=False) or adapters_of(head):
+    if obstacle_to_fusing(head, may_be_sharded=True) or adapters_of(head):
         return False
     return base_of(head).bias is None and backend_of(base_of(head)).name in SHARED
 

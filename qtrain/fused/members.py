@@ -3,18 +3,15 @@
 This happens at every call, so that `disable_adapter()`, `set_adapter()` and `train()` take effect as they do in PEFT.
 """
 
-from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from peft.tuners import lora
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from qtrain.fused.swap import stock_class
+from qtrain.fused.stock import described, plain_class
 from qtrain.layers.backends import stands_alone
 from qtrain.layers.linear import QuantLinear
-
-# transformers leaves idle ones behind once it has been asked for attention maps. Ours change no result.
-_HARMLESS_HOOKS = ("transformers.utils.output_capturing", "qtrain.distributed.units", "qtrain.fused.phases")
 
 
 class Adapter(NamedTuple):
@@ -25,37 +22,45 @@ class Adapter(NamedTuple):
 
 
 def base_of(module: nn.Module) -> nn.Linear:
-    return module.base_layer if stock_class(module) is lora.Linear else module  # type: ignore[return-value]
+    return module._modules["base_layer"] if isinstance(module, lora.Linear) else module  # type: ignore[return-value]
 
 
-def adapters_of(module: nn.Module) -> list[Adapter]:
+def adapters_of(module: Any) -> list[Adapter]:
     adapters = []
-    for name in _active_adapters(module):
-        assert isinstance(module, lora.Linear)
-        dropout = module.lora_dropout[name]
+    for name, A, B, dropout in _active_adapters(module):
         rate = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
         scale = module.scaling[name] / (1 - rate) if rate < 1 else 0.0
-        adapters.append(Adapter(module.lora_A[name].weight, module.lora_B[name].weight, scale, rate))
+        adapters.append(Adapter(A.weight, B.weight, scale, rate))
     return adapters
 
 
-def obstacle_to_fusing(module: nn.Module, check_hooks: bool = True) -> str | None:
+def obstacle_to_fusing(module: Any, may_be_sharded: bool = False) -> str | None:
     """Why only the module's own forward gives its result, if that is so."""
-    base = base_of(module)
-    if stock_class(base) not in (nn.Linear, QuantLinear):
-        return f"{type(module).__name__} layers"
-    if not isinstance(base, QuantLinear) and base.weight.requires_grad:
-        return "fully trained layers"
-    if check_hooks and (has_hooks(module) or has_hooks(base)):  # PEFT's batches of mixed adapters arrive this way too
-        return "layers with hooks"
-    if isinstance(module, lora.Linear):
-        if module.merged:
-            return "merged adapters"
-        for name in _active_adapters(module):
-            if name in module.lora_variant:
-                return "DoRA and other LoRA variants"
-            if module.lora_bias[name]:
+    base = module
+    if (kind := plain_class(module, may_be_sharded)) is lora.Linear:
+        kind = plain_class(base := base_of(module))
+    if kind is not QuantLinear:
+        if kind is not nn.Linear:
+            return described(base)
+        if type(weight := base.weight) not in (nn.Parameter, DTensor):
+            return f"weights that are a {type(weight).__name__}"
+        if weight.requires_grad:
+            return "fully trained layers"
+    if base is module:
+        return None
+
+    if module.merged:
+        return "merged adapters"
+    for name, A, B, dropout in _active_adapters(module):
+        if name in module.lora_variant:
+            return "DoRA and other LoRA variants"
+        for factor in (A, B):
+            if plain_class(factor) is not nn.Linear:
+                return f"adapters that hold {described(factor)}"
+            if factor._parameters.get("bias") is not None:
                 return "adapters with lora_bias"
+        if plain_class(dropout) not in (nn.Identity, nn.Dropout):
+            return f"adapters that hold {described(dropout)}"
     return None
 
 
@@ -64,14 +69,10 @@ def multiplies_alone(module: nn.Module) -> bool:
     return isinstance(base := base_of(module), QuantLinear) and stands_alone(base._format, base._backend.name)
 
 
-def has_hooks(module: nn.Module, but: Collection[str] = ()) -> bool:
-    """Leaving out those that are defined in the modules `but`."""
-    hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    owners = {getattr(hook, "__module__", None) for kind in hooks for hook in kind.values()}
-    return bool(owners.difference(_HARMLESS_HOOKS, but)) or "forward" in vars(module)
-
-
-def _active_adapters(module: nn.Module) -> list[str]:
+def _active_adapters(module: Any) -> list[tuple[str, Any, Any, Any]]:
+    """Each one's name, A, B and dropout. Through `_modules`, since `Module.__getattr__` would take most of the time."""
     if not isinstance(module, lora.Linear) or module.disable_adapters:
         return []
-    return [name for name in module.active_adapters if name in module.lora_A]
+    parts = module._modules
+    As, Bs, dropouts = parts["lora_A"]._modules, parts["lora_B"]._modules, parts["lora_dropout"]._modules
+    return [(name, As[name], Bs[name], dropouts[name]) for name in module.active_adapters if name in As]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from qtrain.fused.members import has_hooks
+from qtrain.fused.stock import family_of
 from qtrain.layers.product import compute_dtype_of
 from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
 
@@ -25,9 +25,8 @@ def add_and_norm(
 
 
 def is_plain_norm(norm: nn.Module) -> bool:
-    """False for a norm that is being trained, or that PEFT has wrapped."""
-    is_stock = type(norm).__name__.endswith("RMSNorm") and not has_hooks(norm)
-    return is_stock and not norm.weight.requires_grad
+    """False for a norm that is being trained, that PEFT has wrapped, or that is not transformers' own."""
+    return family_of(norm, "RMSNorm") is not None and not norm.weight.requires_grad
 
 
 class _AddAndNorm(torch.autograd.Function):

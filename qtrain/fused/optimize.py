@@ -11,16 +11,18 @@ from qtrain.distributed.sequence import allow_split
 from qtrain.distributed.units import gather_as_one_unit
 from qtrain.errors import QtrainError
 from qtrain.fused.causal_lm import swap_model_forwards
-from qtrain.fused.decoder_layer import decoder_layer_forward
+from qtrain.fused.decoder_layer import decoder_layer_forward, is_plain_mlp
 from qtrain.fused.loss import head_forward
 from qtrain.fused.members import obstacle_to_fusing
 from qtrain.fused.norm import is_plain_norm
+from qtrain.fused.obstacles import obstacle_to_fused_layers
 from qtrain.fused.policy import CODES, set_compute
-from qtrain.fused.swap import stock_class, swap_forward
+from qtrain.fused.stock import FAMILIES, Unknown, described, plain_class
+from qtrain.fused.swap import is_swapped, stock_class, swap_forward
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_ARCHITECTURES = [f"{family}ForCausalLM" for family in FAMILIES]
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
@@ -28,7 +30,8 @@ def optimize(model: Model, compute: str = "exact") -> Model:
     """Run a Llama, Mistral, Qwen2 or Qwen3 model on fused kernels. Changes `model` in place and returns it.
 
     Call it after PEFT has wrapped the model and before sharding it. Parameters keep their names. Whatever cannot be
-    fused keeps the plain path, and one warning says what that is. Three things differ afterwards:
+    fused keeps the plain path, and one warning says what that is. Each call checks again, and steps aside for any
+    hook, module or argument that it does not know. Three things differ afterwards:
 
     - With `labels` and gradients enabled, the output has a loss and no logits.
     - `position_ids` that restart mark packed documents, which neither see nor predict each other.
@@ -63,8 +66,7 @@ def optimize(model: Model, compute: str = "exact") -> Model:
 
 
 def is_optimized(model: nn.Module) -> bool:
-    language_model = language_model_of(model)
-    return stock_class(language_model) is not type(language_model)
+    return is_swapped(language_model_of(model))
 
 
 def learns_a_prompt(model: nn.Module) -> bool:
@@ -91,12 +93,16 @@ def obstacle_to_optimizing(adapted: nn.Module) -> str | None:
 
 
 def unfused_parts(model: Any) -> list[str]:
+    if obstacle := obstacle_to_fused_layers(model.model, {}):
+        return [f"every layer, because of {obstacle}"]
     parts = set()
     for layer in model.model.layers:
+        if not is_plain_mlp(layer.mlp):
+            parts.add("MLPs with hooks or another activation")
         for name, module in layer.named_modules():
             name = name.rpartition(".")[2]
             if name in _PROJECTIONS and (obstacle := obstacle_to_fusing(module)):
                 parts.add(obstacle)
             elif name.endswith("norm") and not is_plain_norm(module):
-                parts.add("trained norms")
+                parts.add(described(module) if plain_class(module) is Unknown else "trained norms")
     return sorted(parts)

@@ -51,10 +51,10 @@ class Pass(NamedTuple):
 
 def _targets(given: dict[str, Any], documents: Documents) -> Tensor | None:
     """Nothing predicts the first token of a document."""
-    if (shifted := given.get("shift_labels")) is not None:
-        return shifted
     if (labels := given.get("labels")) is None:
         return None
+    if (shifted := given.get("shift_labels")) is not None:
+        return shifted
     if documents.starts is not None:
         labels = labels.masked_fill(documents.starts.to(labels.device), IGNORED)
     return F.pad(labels[:, 1:], (0, 1), value=IGNORED)

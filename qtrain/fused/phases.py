@@ -104,3 +104,6 @@ def _refuse_calls(model: nn.Module, is_on: bool) -> None:
 
 def _refuse(*_: Any) -> NoReturn:
     raise QtrainError("the model is unloaded; call qtrain.set_phase(model, 'train') or 'generate' first")
+
+
+_refuse.is_qtrain_hook = True  # type: ignore[attr-defined]

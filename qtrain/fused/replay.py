@@ -15,9 +15,11 @@ from qtrain.fused.attention import has_flash_kernel
 from qtrain.fused.documents import Documents
 from qtrain.fused.loss import is_frozen_linear
 from qtrain.fused.members import adapters_of
+from qtrain.fused.obstacles import obstacle_in_attention_function, obstacle_in_loss_function
 from qtrain.fused.optimize import is_optimized, unfused_parts
 from qtrain.fused.placement import hosted_layers, streams_of
 from qtrain.fused.policy import policy_of
+from qtrain.fused.stock import Unknown, described, plain_class
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain_kernels.cross_entropy import IGNORED
 from qtrain_kernels.runtime import next_power_of_2, uses_triton
@@ -36,6 +38,14 @@ def obstacle_to_any_graph(model: Any) -> str | None:
     return None
 
 
+def obstacle_to_skipping_python(model: nn.Module) -> str | None:
+    """A replay runs none, so it would miss whatever a hook or an unknown module does besides launching kernels."""
+    if (part := next((part for part in model.modules() if plain_class(part) is Unknown), None)) is not None:
+        return f"a graph would not call {described(part)}"
+    obstacle = obstacle_in_attention_function(model)
+    return obstacle and f"a graph would not call {obstacle}"
+
+
 def obstacle_to_replay(adapted: nn.Module, tokens: int) -> str | None:
     model = language_model_of(adapted)
     if obstacle := obstacle_to_any_graph(model):
@@ -46,6 +56,10 @@ def obstacle_to_replay(adapted: nn.Module, tokens: int) -> str | None:
         return "parts of the model are on the plain path"
     if type(model.model.embed_tokens) not in (nn.Embedding, QuantEmbedding) or not is_frozen_linear(model.lm_head):
         return "the embedding or the head is being trained"
+    if obstacle := obstacle_to_skipping_python(model):
+        return obstacle
+    if obstacle := obstacle_in_loss_function(model):
+        return f"the model has {obstacle}"
     if not has_flash_kernel(model.dtype, model.model.layers[0].self_attn.head_dim, model.device):
         return "packed attention has no kernel for this dtype and GPU"
     recomputed = [layer for layer in model.model.layers if policy_of(layer).recomputation]

@@ -12,15 +12,21 @@ from torch import nn
 
 Forward = Callable[..., Any]
 
+STOCK_CLASS = "_qtrain_stock_class"
+
 
 def swap_forward(module: nn.Module, forward: Forward) -> None:
     """`forward(module, stock_forward, *args, **kwargs)` runs from now on, with `stock_forward` bound."""
-    if stock_class(module) is type(module):
+    if not is_swapped(module):
         module.__class__ = _subclass(type(module), forward)  # type: ignore[arg-type]
 
 
+def is_swapped(module: nn.Module) -> bool:
+    return hasattr(type(module), STOCK_CLASS)
+
+
 def stock_class(module: nn.Module) -> type:
-    return getattr(type(module), "_qtrain_stock_class", type(module))
+    return getattr(type(module), STOCK_CLASS, type(module))
 
 
 @functools.cache
@@ -29,5 +35,5 @@ def _subclass(stock: type[nn.Module], forward: Forward) -> type[nn.Module]:
     def swapped(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return forward(self, functools.partial(stock.forward, self), *args, **kwargs)
 
-    members = {"forward": swapped, "__module__": stock.__module__, "_qtrain_stock_class": stock}
+    members = {"forward": swapped, "__module__": stock.__module__, STOCK_CLASS: stock}
     return type(stock.__name__, (stock,), members)

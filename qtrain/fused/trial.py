@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,10 +12,13 @@ from torch import Tensor, nn
 
 from qtrain.distributed.units import while_whole
 from qtrain.fused.decoder_layer import mlp
+from qtrain.fused.loss import head_forward
 from qtrain.fused.norm import add_and_norm, is_plain_norm
+from qtrain.fused.obstacles import running_layers
 from qtrain.fused.passes import Pass
 from qtrain.fused.policy import obstacle_to_compute, policy_of, set_compute
 from qtrain.fused.recompute import Conditions
+from qtrain.fused.stock import only_sharding_hooks
 from qtrain_kernels.runtime import uses_triton
 
 LEAST_COSINE = 0.99
@@ -37,7 +41,7 @@ def settle_compute(model: Any, batch: Pass) -> None:
     else:
         try:
             cosine = _gradient_cosine(model, batch)
-            own_speedup = while_whole(model.model.layers[0], batch.hidden, partial(_speedup, model, tokens))
+            own_speedup = _while_whole(model.model.layers[0], batch.hidden, partial(_speedup, model, tokens))
             speedup = _over_ranks(torch.tensor(own_speedup, device=model.device), "MIN")
         finally:
             set_compute(model, "auto")
@@ -67,9 +71,11 @@ def _gradient(model: Any, batch: Pass) -> Tensor:
     """Of the layers' trained weights. Each module is differentiated on its own, while its weights are whole: FSDP2
     and DeepSpeed would take a backward pass through the model for a part of the update."""
     norm, head, parking = model.model.norm, model.lm_head, policy_of(model).parking
-    stages: list[Any] = [(layer, partial(layer.forward, **batch.layer_arguments)) for layer in model.model.layers]
+    stages: list[Any] = [
+        (layer, partial(layer.forward, **batch.layer_arguments)) for layer in running_layers(model.model)
+    ]
     stages.append((norm, (lambda x: add_and_norm(norm, x)[0]) if is_plain_norm(norm) else norm.forward))
-    stages.append((head, lambda x: head.forward(x, targets=batch.targets)))
+    stages.append((head, lambda x: head_forward(head, head.forward, x, targets=batch.targets)))
 
     def output(forward: Any, x: Tensor) -> Tensor:
         if parking:
@@ -83,7 +89,7 @@ def _gradient(model: Any, batch: Pass) -> Tensor:
     for module, forward in stages:
         how = policy_of(module).recomputation
         saved.append((x.cpu() if how and how.parking else x, Conditions(x)))
-        x = while_whole(module, x, partial(output, forward, x)).detach()
+        x = _while_whole(module, x, partial(output, forward, x)).detach()
 
     assert batch.target_count is not None
     grad, parts = _LOSS_SCALE / batch.target_count.clamp(min=1), []
@@ -91,9 +97,14 @@ def _gradient(model: Any, batch: Pass) -> Tensor:
         x, conditions = saved.pop()
         x = x.to(grad.device)
         with conditions.same_random_numbers():
-            grad, *own = while_whole(module, x, partial(gradients, module, forward, x, grad))
+            grad, *own = _while_whole(module, x, partial(gradients, module, forward, x, grad))
         parts += [part.flatten().float() for part in own]
     return torch.cat(parts)
+
+
+def _while_whole(module: nn.Module, x: Tensor, work: Callable[[], Any]) -> Any:
+    with only_sharding_hooks(module):
+        return while_whole(module, x, work)
 
 
 def _trained(module: nn.Module) -> list[Tensor]:

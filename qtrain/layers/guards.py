@@ -17,7 +17,7 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
         "a quantized layer has no dense weight to read or change. To merge an adapter, call qtrain.merge(model); "
         "for the values, call layer.dequantize(). LoRA initialisations that use the base weight (PiSSA, OLoRA, "
         "LoftQ, CorDA) cannot work here: leave init_lora_weights at its default. "
-        "A packed embedding cannot be resized or trained, but for LoRA."
+        "A packed embedding cannot be resized or trained, but for LoRA and trainable_token_indices."
     )
 
 

@@ -13,6 +13,7 @@ from qtrain.checkpoints.load import default_device
 from qtrain.distributed import enable_sequence_parallel
 from qtrain.fused import trial
 from qtrain.fused.policy import policy_of
+from support.fusing import only_fused
 from support.models import MIXED_GROUP, random_ids, trained, twins, with_adapters
 from support.ranks import launcher_variables, run_ranks
 from support.watched import round_nothing
@@ -44,13 +45,17 @@ def own_loop(folder, splits):
     layers, accelerator = list(model.get_base_model().model.layers), accelerator_that_shards_on_cpus()
     enable_sequence_parallel(qtrain.optimize(model, "auto"), 2 if splits else 1, "none")
     optimizer, dense_optimizer = (torch.optim.SGD(trained(each).values(), 0.05) for each in (model, dense))
+    heads = model.lm_head, dense.lm_head
     model, optimizer = accelerator.prepare(model, optimizer)
 
-    for step in range(3):
+    for step in range(5):
+        for head in heads if step == 3 else ():
+            head.register_forward_hook(lambda _, __, logits: logits.tanh())
         torch.manual_seed(step)
         ids = random_ids(4, 11)
         own = ids if splits else ids.chunk(2)[dist.get_rank()]
-        accelerator.backward(loss := model(input_ids=own, labels=own).loss)
+        with only_fused(loss=step < 3):
+            accelerator.backward(loss := model(input_ids=own, labels=own).loss)
         (expected := dense(input_ids=ids, labels=ids).loss).backward()
         for each in (optimizer, dense_optimizer):
             each.step()

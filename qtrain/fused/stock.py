@@ -1,0 +1,119 @@
+"""Tells whether calling a module would run its library's code and nothing else. Only then may fused code skip the call.
+
+This is asked at every call, so it reads no tensor's values, and caches what depends only on a class.
+"""
+
+import contextlib
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.modules import module as every_module
+
+from qtrain.fused.swap import STOCK_CLASS
+
+Hook = Callable[..., Any]
+
+FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
+
+_LIBRARIES = ("torch", "transformers", "kernels", "peft", "qtrain")  # transformers has `kernels` wrap its attention
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# Left by transformers: one is idle unless its own backbone collects outputs, and the other only asks for a gradient.
+_IDLE_HOOKS = {
+    ("transformers.utils.output_capturing", "output_capturing_hook"),
+    ("transformers.modeling_utils", "make_inputs_require_grads"),
+}
+_SHARDING = ("torch.distributed.fsdp.", "deepspeed.")
+
+
+class Unknown:
+    """Stands for the class of a module that runs code from elsewhere."""
+
+
+def plain_class(module: nn.Module, may_be_sharded: bool = False) -> type:
+    """The class whose forward is all that a call runs, but for sharding's hooks if the caller sees to those."""
+    return Unknown if has_hooks(module, may_be_sharded) else library_class(module)
+
+
+def family_of(module: nn.Module, role: str, may_be_sharded: bool = False) -> str | None:
+    """If it is a fused family's own module in that role, such as "MLP", with nothing attached."""
+    family = plain_class(module, may_be_sharded).__name__.removesuffix(role)
+    return family if family in FAMILIES else None
+
+
+def library_class(module: nn.Module) -> type:
+    """Its class, before qtrain or FSDP2 swapped that, unless its forward was written outside the libraries."""
+    swapped: Any = type(module)
+    stock = _before_swaps(swapped)
+    return stock if is_library_code(stock, stock.forward, swapped.forward) else Unknown
+
+
+@functools.lru_cache(1024)
+def is_library_code(*definitions: Any) -> bool:
+    """Of classes and functions. A wrapper takes the name of what it wraps, but its globals tell its home."""
+    for definition in definitions:
+        while definition is not None:
+            home = definition.__globals__.get("__name__") if hasattr(definition, "__globals__") else None
+            if (home or getattr(definition, "__module__", None) or "").partition(".")[0] not in _LIBRARIES:
+                return False
+            definition = getattr(definition, "__wrapped__", None)
+    return True
+
+
+def has_hooks(module: nn.Module, may_be_sharded: bool = False) -> bool:
+    """Its own, or every module's. A forward that was set on the instance counts as one."""
+    if (
+        "forward" in module.__dict__
+        or every_module._global_forward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_backward_pre_hooks
+        or every_module._global_backward_hooks
+    ):
+        return True
+    if not (module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks):
+        return False
+    return not all(_is_harmless(hook, may_be_sharded) for name in _HOOK_TABLES for hook in vars(module)[name].values())
+
+
+def has_hooks_on_keywords(module: nn.Module) -> bool:
+    """Whether anything but sharding would see the keyword arguments of a call."""
+    hooks = [module._forward_pre_hooks.get(key) for key in module._forward_pre_hooks_with_kwargs]
+    hooks += [module._forward_hooks.get(key) for key in module._forward_hooks_with_kwargs]
+    return "forward" in module.__dict__ or not all(_is_harmless(hook, may_be_sharded=True) for hook in hooks)
+
+
+def described(module: nn.Module) -> str:
+    """For a message about a module that is not plain."""
+    name = type(module).__name__
+    if has_hooks(module):
+        return f"{name} with hooks or a forward of its own"
+    return f"{name} with a forward from elsewhere" if library_class(module) is Unknown else name
+
+
+@contextlib.contextmanager
+def only_sharding_hooks(module: nn.Module) -> Iterator[None]:
+    """For a call that is made only to gather the module's weights, and whose values would mislead other hooks."""
+    tables = {name: vars(module)[name] for name in _HOOK_TABLES}
+    for name, table in tables.items():
+        vars(module)[name] = OrderedDict(item for item in table.items() if _is_harmless(item[1], may_be_sharded=True))
+    try:
+        yield
+    finally:
+        vars(module).update(tables)
+
+
+def _is_harmless(hook: Hook | None, may_be_sharded: bool) -> bool:
+    if getattr(hook, "is_qtrain_hook", False):
+        return True
+    home = getattr(hook, "__module__", None) or ""
+    return (home, getattr(hook, "__name__", None)) in _IDLE_HOOKS or (may_be_sharded and home.startswith(_SHARDING))
+
+
+@functools.lru_cache(1024)  # bounded, since each parametrized module has a class of its own
+def _before_swaps(cls: type) -> Any:
+    if FSDPModule in cls.__bases__:
+        cls = cls.__bases__[-1]
+    return vars(cls).get(STOCK_CLASS, cls)
