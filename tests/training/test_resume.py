@@ -62,6 +62,7 @@ def test_the_same_command_resumes_a_run_that_never_made_its_folder(dense_twin, t
 @pytest.mark.parametrize("more", [{}, {"output_dir": "rnu"}, {"output_dir": "rnu", "max_steps": 2, "model": "model"}])
 def test_resuming_a_run_that_is_not_there_never_starts_the_bundled_task(more, dense_twin, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("qtrain.training.run.Run._load", lambda *_: pytest.fail("a run was started"))
     with pytest.raises(SystemExit, match=r"(rnu|run-1) holds no run to resume; check output_dir"):
         qtrain_command("train", "--resume", **more)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

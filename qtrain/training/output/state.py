@@ -67,7 +67,8 @@ def _of_every_rank(own: dict) -> list[dict]:
 def require_finite(weights: dict[str, Tensor], state: dict) -> None:
     """A finite gradient can still overflow a weight or its moments, which only the next loss would show."""
     moments = [each[key] for each in state["optimizer"]["state"].values() for key in MOMENTS]
-    if not all(tensor.isfinite().all() for tensor in (*weights.values(), *moments)):
+    extremes = [end for tensor in (*weights.values(), *moments) for end in tensor.aminmax()]  # which keep a NaN
+    if not torch.stack(extremes).isfinite().all():  # `isfinite` on them all would be half the time of a save
         raise QtrainError(
             f"step {state['step']}: the adapter or the optimizer has overflowed, so training stopped without saving "
             "them. Start a run with a lower learning_rate"
