@@ -47,17 +47,18 @@ def round_nothing():
 def _train(prelude, bare_flags, settings):
     if prelude:
         prelude()
-    prepare, save, seen, loaded_on = run.prepare, run.Run.save, [], []
+    prepare, check, seen, loaded_on = run.prepare, run.Run.require_working_adapter, [], []
 
     def watched_prepare(replicas, adapted, *arguments):
         loaded_on.extend({parameter.device.type for parameter in _packed(adapted).values()})
         return prepare(replicas, adapted, *arguments)
 
-    def watched_save(self, done):
-        save(self, done)
+    def watched_check(self, done):
+        """Straight after the last update: in a pass with no backward, ZeRO-3 prefetches for one."""
         seen.append(_look_at(self, *loaded_on))
+        check(self, done)
 
-    run.prepare, run.Run.save = watched_prepare, watched_save
+    run.prepare, run.Run.require_working_adapter = watched_prepare, watched_check
     own = {name: value() if callable(value) else value for name, value in settings.items()}
     qtrain_command("train", *bare_flags, **own)
     return seen[-1]
