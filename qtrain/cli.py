@@ -55,7 +55,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with warnings.catch_warnings(), allocating(), writing("a file"):
             warnings.showwarning = lambda message, *_, **__: logger.warning(f"Warning: {message}")
             settings = parse_settings(command, kind, flags)
-            getattr(importlib.import_module(module), function)(settings)
+            from qtrain.checkpoints.hub import pinned_revisions
+
+            with pinned_revisions():
+                getattr(importlib.import_module(module), function)(settings)
     except BrokenPipeError:  # as after `qtrain data | head`
         sys.stdout = None
         sys.exit(_BROKEN_PIPE if command == "train" else 0)  # that run is not finished

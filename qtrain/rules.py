@@ -34,6 +34,11 @@ class Rules:
                 raise QtrainError(f"{setting}'s rule for {pattern} comes too late: the first that matches decides")
         return cls(setting, dict(pairs))
 
+    def __str__(self) -> str:
+        """As `parse` reads it. No name has a comma, so a wildcard's brackets match the same without theirs."""
+        rules = (f"{pattern.replace(',', '')}={choice}" for pattern, choice in self.choices.items())
+        return ",".join(rule.removeprefix(f"{EVERY}=") for rule in rules)
+
     def choose(self, names: Iterable[str]) -> dict[str, str]:
         """The choice for each name that has one."""
         names = list(names)

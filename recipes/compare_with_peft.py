@@ -27,8 +27,7 @@ def main(folder: Path) -> None:
     settings = TrainSettings(**run_folder.read_settings(folder))
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     recorded = [line for line in lines if "loss" in line]
-    assert settings.max_length is not None
-    batching = Batching(settings.max_length, settings.packing, settings.batch_size, settings.grad_accum)
+    batching = Batching(inputs.row_length(settings), settings.packing, settings.batch_size, settings.grad_accum)
     examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings), settings.template_date))
     steps = itertools.chain.from_iterable(batching.epochs(examples, settings.seed if settings.shuffle else None))
 

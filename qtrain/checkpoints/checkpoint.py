@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
@@ -30,6 +30,14 @@ class Checkpoint(Protocol):
     def weight_files(self) -> list[Path]: ...
 
     def generation_config(self) -> GenerationConfig | None: ...
+
+    def stored_tensors(self) -> Tensors:
+        """Under the files' own names."""
+
+    def stored_config(self) -> dict[str, Any]: ...
+
+    def stored_tokenizer(self) -> bytes | None:
+        """Whatever decides the tokens."""
 
 
 @brief_errors()
@@ -63,3 +71,13 @@ class FolderCheckpoint:
 
     def generation_config(self) -> GenerationConfig | None:
         return read_generation_config(self.folder)
+
+    def stored_tensors(self) -> Tensors:
+        return Tensors.open(self.weight_files())
+
+    def stored_config(self) -> dict[str, Any]:
+        return self.folder.read_json("config.json") or {}
+
+    def stored_tokenizer(self) -> bytes | None:
+        paths = map(self.folder.or_cache().find, ("tokenizer.json", "tokenizer.model", "vocab.json"))
+        return next((path.read_bytes() for path in paths if path), None)

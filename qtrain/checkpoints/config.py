@@ -1,5 +1,6 @@
 """A checkpoint's settings: the architecture, the quantization and the generation defaults."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,7 @@ _PARSERS: dict[str, Callable[[dict[str, Any]], Quantization]] = {
 _SIDE_FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
 # Old files have no quant_method, and are known by a key of their own. Without one they are GPTQ.
 _TELLING_KEYS = {"codebook": "quip", "w_bit": "awq", "load_in_4bit": "bitsandbytes", "load_in_8bit": "bitsandbytes"}
+_MODES = ("do_sample", "num_beams", "use_cache", "return_dict_in_generate")  # which decide what other options do
 
 
 @brief_errors()
@@ -108,3 +110,16 @@ def read_generation_config(folder: Folder) -> GenerationConfig | None:
         # `generate` refuses whole numbers for these.
         fields |= {name: float(fields[name]) for name in ("repetition_penalty", "temperature") if fields.get(name)}
         return GenerationConfig.from_dict(fields)
+
+
+def fit_to_save(given: GenerationConfig) -> GenerationConfig:
+    """transformers loads options with no effect, such as a temperature without sampling, but will not save them."""
+    kept = GenerationConfig()
+    for name in sorted(given.to_diff_dict(), key=lambda name: name not in _MODES):
+        before = getattr(kept, name, None)
+        setattr(kept, name, copy.deepcopy(getattr(given, name, None)))
+        try:
+            kept.validate(strict=True)
+        except ValueError:
+            setattr(kept, name, before)
+    return kept

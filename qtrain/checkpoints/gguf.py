@@ -4,10 +4,12 @@ Each tensor has a type of its own. The embedding and the head are usually quanti
 they are one matrix.
 """
 
+import json
 import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +49,16 @@ class GgufCheckpoint:
 
     def generation_config(self) -> GenerationConfig:
         return read_gguf_generation_config(self.file)
+
+    def stored_tensors(self) -> Tensors:
+        return Tensors({name: tensor.rows for name, tensor in self.file.tensors.items()})
+
+    def stored_config(self) -> dict[str, Any]:
+        return read_gguf_config(self.file).to_diff_dict()
+
+    def stored_tokenizer(self) -> bytes:
+        keys = [f"tokenizer.ggml.{name}" for name in ("model", "pre", "tokens", "merges")]
+        return json.dumps([self.file.fields[key].value for key in keys if key in self.file]).encode()
 
     def tokenizer(self) -> PreTrainedTokenizerFast:
         return read_gguf_tokenizer(self.file)

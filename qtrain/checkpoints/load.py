@@ -11,7 +11,11 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.checkpoint import open_checkpoint
 from qtrain.checkpoints.dense import fill, refuse_unplaced
+from qtrain.checkpoints.folder import at_revision
+from qtrain.checkpoints.hub import pinned_revisions
+from qtrain.checkpoints.identity import Identity
 from qtrain.checkpoints.messages import brief_errors
+from qtrain.checkpoints.record import Record, keep_record
 from qtrain.checkpoints.rounding import parse_rounding, rounded_weights
 from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.checkpoints.tensors import Tensors
@@ -28,6 +32,7 @@ def load(
     quantize: str | Mapping[str, str | None] | None = None,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
+    revision: str | None = None,
 ) -> PreTrainedModel:
     """Load a quantized or dense causal language model, frozen and in evaluation mode.
 
@@ -38,14 +43,16 @@ def load(
         dtype: for activations and for whatever is not quantized. By default float32 on a CPU, and on a GPU bfloat16
             if it has that, else float16.
         device: by default this process's GPU, if there is one.
+        revision: a branch, tag or commit on the Hub. `source` can name one too, as in "owner/name@revision".
 
     Raises:
         QtrainError: a file or tensor is missing, misshapen or unsupported.
     """
     device = resolve_device(device)
-    return load_through(source, quantize, dtype, device, device)
+    return load_through(at_revision(source, revision), quantize, dtype, device, device)
 
 
+@pinned_revisions()
 @torch.inference_mode(False)  # or nothing could be trained over it
 def load_through(
     source: str | os.PathLike[str],
@@ -70,6 +77,7 @@ def load_through(
         fill(model, tensors, dtype, device)
         refuse_unplaced(model, tensors.remaining())
         model.generation_config = checkpoint.generation_config() or model.generation_config
+        keep_record(model, Record(Identity.of(checkpoint), checkpoint.commit, str(rounding or "none")))
 
     if checkpoint.is_quantized or rounding:
         model.save_pretrained = types.MethodType(_save_adapter_only, model)

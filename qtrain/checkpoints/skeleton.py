@@ -30,9 +30,12 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
     """Parameters are on the meta device, so one that nothing fills cannot pass for a trained one."""
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise QtrainError(f"{config.model_type} is not a causal language model")
-    config.dtype = dtype
     # Not `from_config`, which under DeepSpeed's ZeRO-3 would partition the empty parameters.
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if model_class.config_class is config.sub_configs.get("text_config"):  # it is built without the vision tower
+        name, config = config.name_or_path, config.get_text_config()
+        config.name_or_path = name
+    config.dtype = dtype
     with library_errors_as("transformers cannot build the model that config.json describes"):
         with torch.device("meta"):  # buffers too, which the real skeleton computes
             outline = model_class(config)
@@ -128,4 +131,10 @@ def tensor_renamer(model: PreTrainedModel) -> Callable[[str], str]:
 
 def is_spare(model: PreTrainedModel, name: str) -> bool:
     """Whether a checkpoint may hold this tensor although the model has no place for it."""
-    return any(re.search(pattern, name) for pattern in (_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())))
+    return bool(re.search(_COMPUTED, name)) or is_set_aside(model, name)
+
+
+def is_set_aside(model: PreTrainedModel, name: str) -> bool:
+    """Whether it belongs to a part that the causal model does without, such as a vision tower."""
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    return not re.search(_COMPUTED, name) and any(re.search(pattern, name) for pattern in patterns)

@@ -106,15 +106,16 @@ def is_finite(tensor: Tensor) -> bool:
 def weight_files(folder: Folder, own_stem: str | None = None) -> list[Path]:
     """The files of the first usual name that exists, or else the folder's only checkpoint file."""
     stems = dict.fromkeys(["model", own_stem or "model", "pytorch_model"])
+    known = folder.or_cache()
     for suffix in _SUFFIXES:
         for stem in stems:
-            if path := folder.find(stem + suffix):
+            if path := known.find(stem + suffix):
                 return [path]
-            if (index := folder.read_json(f"{stem}{suffix}.index.json")) is not None:
+            if (index := known.read_json(f"{stem}{suffix}.index.json")) is not None:
                 return _shards(folder, f"{stem}{suffix}.index.json", index.get("weight_map"))
 
-    names = [name for name in folder.names() if name.endswith(_SUFFIXES) and not name.startswith(_NOT_WEIGHTS)]
-    if len(names) == 1 and (path := folder.find(names[0])):
+    names = [name for name in known.names() if name.endswith(_SUFFIXES) and not name.startswith(_NOT_WEIGHTS)]
+    if len(names) == 1 and (path := known.find(names[0])):
         return [path]
     if not names:
         raise QtrainError("there is no weights file (model.safetensors, its index, or pytorch_model.bin)")

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from qtrain.checkpoints.gguf import GgufCheckpoint
 from qtrain.checkpoints.gguf_file import FLOAT_TYPES, Field, GgufFile, GgufTensor
 from qtrain.checkpoints.gguf_layout import EMBEDDING, HEAD, to_file_order
+from qtrain.checkpoints.record import stop_tokens_of
 from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.errors import QtrainError, located
 from qtrain.export.gguf_recode import MergedTensor, calibration_windows, is_large_change, recode_tensors
@@ -41,7 +42,7 @@ def write_merged(
     with located(source):
         checkpoint = GgufCheckpoint(source)
         merged = _merged_tensors(base, checkpoint)
-    fields = _fields(checkpoint.file.fields, kind, chat_template)
+    fields = _fields(checkpoint.file.fields, kind, chat_template) | _stop_fields(base, checkpoint)
 
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         rounded = {}
@@ -139,3 +140,13 @@ def _fields(original: dict[str, Field], kind: str | None, template: str | dict[s
         fields |= {f"tokenizer.chat_template.{name}": scalar(text) for name, text in named.items()}
         fields["tokenizer.chat_templates"] = Field(list(named), [GGUFValueType.ARRAY, GGUFValueType.STRING])
     return fields
+
+
+def _stop_fields(base: PreTrainedModel, checkpoint: GgufCheckpoint) -> dict[str, Field]:
+    """llama.cpp has two places for stop tokens besides the end token."""
+    known = checkpoint.generation_config().eos_token_id or []
+    new = [token for token in stop_tokens_of(base) if token not in known]
+    free = [key for role in ("eot", "eom") if (key := f"tokenizer.ggml.{role}_token_id") not in checkpoint.file]
+    if len(new) > len(free):
+        raise QtrainError(f"the tuned model stops at the token {new[-1]}, which a GGUF file has no place left to say")
+    return dict(zip(free, map(scalar, new), strict=False))

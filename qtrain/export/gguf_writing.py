@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, GGUFWriter, quant_shape_to_byte_shape, quantize
+from numpy.typing import NDArray
 from torch import Tensor
 
-from qtrain.checkpoints.gguf_file import Field, GgufTensor
+from qtrain.checkpoints.gguf_file import FLOAT_TYPES, Field, GgufTensor
 from qtrain.errors import QtrainError
+from qtrain.export.narrowing import narrowed
 
 ENCODED_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")  # it has no encoder for the others
 
@@ -24,9 +26,12 @@ def encoded(kind: str, shape: tuple[int, ...], values: Callable[[], Tensor]) -> 
     stored_type = GGMLQuantizationType[kind]
     if shape[-1] % (block := GGML_QUANT_SIZES[stored_type][0]):
         raise QtrainError(f"its rows of {shape[-1]} are not whole {kind} blocks of {block}; choose F16")
-    return GgufTensor(
-        kind, shape, lambda: quantize(values().float().cpu().contiguous().numpy(), stored_type).view(np.uint8).ravel()
-    )
+
+    def read() -> NDArray[np.uint8]:
+        rounded = narrowed(values(), FLOAT_TYPES[kind]) if kind in FLOAT_TYPES else values()
+        return quantize(rounded.float().cpu().contiguous().numpy(), stored_type).view(np.uint8).ravel()
+
+    return GgufTensor(kind, shape, read)
 
 
 def write_file(path: Path, fields: Mapping[str, Field], tensors: Mapping[str, GgufTensor]) -> None:

@@ -1,33 +1,36 @@
 """Merges adapters into a dense copy of the base."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from qtrain.checkpoints.config import fit_to_save
 from qtrain.checkpoints.load import resolve_dtype
 from qtrain.checkpoints.skeleton import build_skeleton, language_model_of
+from qtrain.checkpoints.tensors import is_finite
 from qtrain.errors import QtrainError, located
+from qtrain.export.narrowing import narrowed
 from qtrain.fused.optimize import learns_a_prompt
 from qtrain.layers.deferred import ATTENTION
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear
 from qtrain.layers.packed import Packed
 
-_MODES = ("do_sample", "num_beams", "use_cache", "return_dict_in_generate")  # which decide what other options do
-
 
 @torch.no_grad()
 def merge(model: nn.Module, dtype: torch.dtype | str | None = None) -> PreTrainedModel:
     """Return a plain transformers model with the active adapters added to its decoded weights.
 
-    Each weight is summed in float32 and rounded once. `model` stays as it was, so its device must hold both.
+    Each weight is summed in float32 and rounded once, stochastically, so that 16 bits keep a small update. `model`
+    stays as it was, so its device must hold both.
 
     Args:
         model: a PEFT model over a quantized or dense base, or a base alone.
@@ -43,7 +46,7 @@ def merge(model: nn.Module, dtype: torch.dtype | str | None = None) -> PreTraine
         dense.config.tie_word_embeddings = True
         dense.all_tied_weights_keys = dense.get_expanded_tied_weights_keys(all_submodels=True)
         dense.tie_weights()
-    dense.generation_config = _fit_to_save(source.generation_config)
+    dense.generation_config = fit_to_save(source.generation_config)
     return dense.to(embedding.device).eval()
 
 
@@ -65,27 +68,16 @@ def fill_merged(targets: Iterable[tuple[str, nn.Module]], source: PreTrainedMode
     """Give each of a skeleton's modules its own tensors, from the module of that name in `source`."""
     for name, target in targets:
         if names := [key for key in target.state_dict() if "." not in key]:
+            module = source.get_submodule(name)
+            cast = narrowed if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) else _copied
             with located(name):
-                _fill(target, names, _effective(source.get_submodule(name)), dtype)
+                _fill(target, names, _effective(module), partial(cast, dtype=dtype))
 
 
 def stays_tied(source: PreTrainedModel, dense: PreTrainedModel) -> bool:
     """Training the head or the embedding parts them; a tie in the saved config would then drop the head."""
     tied = getattr(source.config, "tie_word_embeddings", False)
     return tied and torch.equal(dense.get_output_embeddings().weight, dense.get_input_embeddings().weight)
-
-
-def _fit_to_save(given: GenerationConfig) -> GenerationConfig:
-    """transformers loads options with no effect, such as a temperature without sampling, but will not save them."""
-    kept = GenerationConfig()
-    for name in sorted(given.to_diff_dict(), key=lambda name: name not in _MODES):
-        before = getattr(kept, name, None)
-        setattr(kept, name, copy.deepcopy(getattr(given, name, None)))
-        try:
-            kept.validate(strict=True)
-        except ValueError:
-            setattr(kept, name, before)
-    return kept
 
 
 def _effective(module: nn.Module) -> nn.Module:
@@ -128,12 +120,18 @@ def _decoded(layer: Packed) -> nn.Linear | nn.Embedding:
     return dense
 
 
-def _fill(target: nn.Module, names: list[str], source: nn.Module, dtype: torch.dtype) -> None:
+def _copied(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype, copy=True)
+
+
+def _fill(target: nn.Module, names: list[str], source: nn.Module, cast: Callable[[Tensor], Tensor]) -> None:
     for name in names:
         tensor: Tensor = getattr(source, name).detach()
         if name == "weight" and isinstance(target, Conv1D) and not isinstance(source, Conv1D):
             tensor = tensor.T
         if isinstance(getattr(target, name), nn.Parameter):
-            setattr(target, name, nn.Parameter(tensor.to(dtype, copy=True).contiguous()))
+            if not is_finite(value := cast(tensor)):
+                raise QtrainError(f"{name} holds NaN, or is too large for {value.dtype}; is the adapter damaged?")
+            setattr(target, name, nn.Parameter(value.contiguous()))
         else:
             setattr(target, name, tensor.clone())

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qtrain.checkpoints.checkpoint import FolderCheckpoint
+from qtrain.checkpoints.companions import set_everywhere, write_companions
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.skeleton import tensor_renamer
 from qtrain.checkpoints.tensors import Tensors, weight_files
@@ -14,15 +15,13 @@ from qtrain.durable import write_json
 from qtrain.errors import QtrainError
 from qtrain.export.layouts import stored_codes
 from qtrain.export.merge import mergeable_model, untied_skeleton
+from qtrain.export.narrowing import narrowed
 from qtrain.export.requantize import Merged, quantized_layers, requantize
 from qtrain.export.rounded import rounded_settings, rounded_tensors
 from qtrain.export.shards import Replacements, copy_shards, index_name
 from qtrain.layers.linear import stored_weight
 
-_SETTINGS_FILES = (
-    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
-    *("quantization_config.json", "quantize_config.json", "quant_config.json"),
-)
+_SIDE_FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
 
 
 def write_source_format(
@@ -40,8 +39,8 @@ def write_source_format(
     """
     base, checkpoint = mergeable_model(model), FolderCheckpoint(Folder(source))
     folder, settings, skeleton = checkpoint.folder, checkpoint.settings, untied_skeleton(base, torch.float32)
-    files = {name: content for name in _SETTINGS_FILES if (content := folder.read_json(name))}
-    config, dtype = files["config.json"], str(checkpoint.config.dtype or torch.float32).removeprefix("torch.")
+    files = {name: content for name in _SIDE_FILES if (content := folder.or_cache().read_json(name))}
+    config, dtype = checkpoint.stored_config(), str(checkpoint.config.dtype or torch.float32).removeprefix("torch.")
     if settings is None:  # first, since it may refuse
         formats = {name: stored_weight(layer).format for name, layer in quantized_layers(skeleton, base).items()}
         config["quantization_config"] = rounded_settings(skeleton, formats, dtype)
@@ -60,10 +59,9 @@ def write_source_format(
 
     if name_of_index := index_name(folder, paths, stem):
         files[name_of_index] = index
-    config.pop("auto_map", None)  # it names code that was neither run nor copied
     if getattr(checkpoint.config, "tie_word_embeddings", False) and not merged.is_tied:
-        for fields in (config, config.get("text_config") or {}):
-            fields["tie_word_embeddings"] = False
+        set_everywhere(config, "tie_word_embeddings", False)
+    write_companions(folder, destination, config)
     for name, content in files.items():
         write_json(destination / name, content)
 
@@ -78,7 +76,7 @@ def _dense_replacements(merged: Merged, stored: Tensors, tables: list[str]) -> R
             old = stored.peek(next(table for table in tables if table in stored))
         else:
             continue
-        if not (new := value.to(old.dtype)).isfinite().all():
+        if not (new := narrowed(value, old.dtype)).isfinite().all():
             raise QtrainError(
                 f"{name} holds NaN, or is too large for {old.dtype}, once merged; is the adapter damaged?"
             )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from qtrain.checkpoints.companions import write_companions
 from qtrain.checkpoints.skeleton import out_by_in
 from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.durable import write_json
@@ -148,8 +149,5 @@ class Job:
     def _write_settings(self, draft: Draft, dense: list[str]) -> None:
         folder, settings = self.source.folder, self.method.to_config(dense)
         config = (folder.read_json("config.json") or {}) | {"quantization_config": settings}
-        config.pop("auto_map", None)  # it names code that was neither run nor copied
-        write_json(draft.folder / "config.json", config)
+        write_companions(folder, draft.folder, config)
         write_json(draft.folder / self.method.side_file, settings)
-        if generation := folder.read_json("generation_config.json"):
-            write_json(draft.folder / "generation_config.json", generation)

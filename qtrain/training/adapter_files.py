@@ -1,6 +1,5 @@
 """Saves PEFT adapters, and loads them with the checks that PEFT lacks."""
 
-import logging
 import math
 import pickle
 import warnings
@@ -17,12 +16,13 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.messages import FROM_BAD_VALUES
+from qtrain.checkpoints.patterns import require_quick_adapter_patterns
+from qtrain.checkpoints.record import Record, attach_record, stop_tokens_of
 from qtrain.errors import QtrainError, allocating, located, one_line
 
-logger = logging.getLogger(__name__)
-
 # PEFT checks few of a configuration's values. A bad one of these would not even fail before the first pass.
-_FIELD_TYPES = {"base_model_name_or_path": str, "use_rslora": bool, "use_dora": bool, "alora_invocation_tokens": list}
+_FIELD_TYPES = {"base_model_name_or_path": str, "revision": str, "use_rslora": bool, "use_dora": bool}
+_FIELD_TYPES |= {"alora_invocation_tokens": list}
 
 
 def save_adapter(model: nn.Module, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
@@ -31,6 +31,7 @@ def save_adapter(model: nn.Module, folder: Path, weights: dict[str, Tensor] | No
     is_bare = isinstance(model, PeftModel)  # Accelerate would take seconds to import DeepSpeed, to look for its wrapper
     adapted: Any = model if is_bare else extract_model_from_parallel(model, keep_torch_compile=False)
     state = None if weights is None else dict(adapted.named_buffers()) | weights
+    attach_record(adapted.get_base_model())  # given `state`, PEFT would not ask the base for its own
     adapted.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
 
 
@@ -42,12 +43,12 @@ def read_adapter_config(source: str) -> PeftConfig:
     with located(source):
         if Path(source).expanduser().is_file():
             raise QtrainError("this is a file; give the adapter's folder, which holds adapter_config.json")
-        if (fields := Folder(source).read_json("adapter_config.json")) is None:
+        if (fields := (folder := Folder(source)).read_json("adapter_config.json")) is None:
             raise QtrainError("adapter_config.json is missing; an unfinished run has its adapter in checkpoint-N")
         with located("adapter_config.json"):
             _check_fields(fields)
     try:
-        return PeftConfig.from_pretrained(source)
+        return PeftConfig.from_pretrained(_home_of(folder, "adapter_config.json"))
     except FROM_BAD_VALUES as error:
         raise QtrainError(f"{source}: PEFT cannot read adapter_config.json: {one_line(error)}") from error
 
@@ -58,7 +59,8 @@ def load_adapter(base: PreTrainedModel, source: str) -> PeftModel:
     longest = max((size for tensor in stored.values() for size in tensor.shape), default=0)
     if isinstance(config, LoraConfig) and not config.rank_pattern and config.r > longest:  # before PEFT allocates it
         raise QtrainError(f"{source}: adapter_config.json has r={config.r}, which none of the adapter's tensors has")
-    trained_on = config.base_model_name_or_path
+    with located(source):
+        require_quick_adapter_patterns(config, base)
     config.base_model_name_or_path, config.inference_mode = base.name_or_path, True
     try:
         with allocating():
@@ -69,8 +71,9 @@ def load_adapter(base: PreTrainedModel, source: str) -> PeftModel:
         fault = "does not fit this model, or its adapter_config.json is damaged"
         raise QtrainError(f"{source} {fault}: {one_line(error)}") from error
     set_peft_model_state_dict(model, _matching_weights(model, stored, source))
-    if trained_on and Path(trained_on).name != Path(base.name_or_path).name:
-        logger.warning(f"{source} was trained on {trained_on}. Check that this base is a form of that one.")
+    with located(source):
+        if record := Record.read(Folder(source).or_cache()):
+            base.generation_config.eos_token_id = sorted({*stop_tokens_of(base), *record.stop_tokens}) or None
     return model.eval()
 
 
@@ -86,12 +89,24 @@ def _check_fields(fields: dict[str, Any]) -> None:
 
 
 def _read_weights(source: str) -> dict[str, Tensor]:
+    with located(source):
+        home = _home_of(Folder(source), "adapter_model.safetensors", "adapter_model.bin")
     try:
-        return load_peft_weights(source, device="cpu")  # which reads a pickle with weights_only
+        weights = load_peft_weights(home, device="cpu")  # which reads a pickle with weights_only
     except (OSError, ValueError, SafetensorError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
         is_pickle = isinstance(error, pickle.UnpicklingError)  # whose message advises loading it unsafely
         reason = "the file is damaged, or holds more than tensors" if is_pickle else one_line(error)
         raise QtrainError(f"{source}: cannot read the adapter's weights: {reason}") from error
+    if broken := [name for name, tensor in weights.items() if not tensor.float().isfinite().all()]:
+        raise QtrainError(f"{source}: {broken[0]} holds NaN or infinity; the adapter is damaged, or its run diverged")
+    return weights
+
+
+def _home_of(folder: Folder, *names: str) -> str:
+    """The local folder that has the first of these files. Given a Hub id, PEFT would choose a commit of its own."""
+    if not (path := next(filter(None, map(folder.or_cache().find, names)), None)):
+        raise QtrainError(f"{names[0]} is missing")
+    return str(path.parent)
 
 
 def _matching_weights(model: PeftModel, stored: dict[str, Tensor], source: str) -> dict[str, Tensor]:

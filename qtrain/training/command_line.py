@@ -38,6 +38,7 @@ def parse_settings(command: str, kind: type, flags: list[str]) -> Any:
     flags = _spell_out(types | {"config": str}, flags)
     named = [flag.partition("=") for flag in flags if flag.startswith("--")]
     _require_known((name[2:] for name, _, _ in named), [*types, "config", "help"], prefix="--")
+    repeated = _repeated(named, types)
 
     def parse(stored: dict[str, Any]) -> dict[str, Any]:
         stored = {name: _listed(value, types[name]) for name, value in stored.items()}
@@ -45,9 +46,11 @@ def parse_settings(command: str, kind: type, flags: list[str]) -> Any:
             parsed = parser.parse_args(flags, namespace=jsonargparse.Namespace(**stored))
         except argparse.ArgumentError as error:
             raise QtrainError(_in_plain_words(one_line(error), types)) from error
+        given = {name: parsed[name] for name in types} | repeated
         for name in types.keys() - {"prompt"}:
-            _require_home(name, parsed[name])
-        return {name: parsed[name] for name in types}
+            for value in given[name] if isinstance(given[name], list) else [given[name]]:
+                _require_home(name, value)
+        return given
 
     stored: dict[str, Any] = {}
     for path in (value for name, equals, value in named if name == "--config" and equals):
@@ -69,6 +72,18 @@ def parse_settings(command: str, kind: type, flags: list[str]) -> Any:
     return kind(**given)
 
 
+def _repeated(named: list[tuple[str, str, str]], types: dict[str, Any]) -> dict[str, Any]:
+    """A flag that can hold several values gathers all that it is given. jsonargparse would keep the last."""
+    gathered: dict[str, Any] = {}
+    for name, kind in types.items():
+        values = [value for flag, equals, value in named if flag == f"--{name}" and equals]
+        if kind == list[str] and len(values) > 1:
+            gathered[name] = [item for value in values for item in json.loads(value)]
+        elif list[str] in typing.get_args(kind) and values:  # even one, which must stay text
+            gathered[name] = values if len(values) > 1 else values[0]
+    return gathered
+
+
 def _recorded(output_dir: str | None, known: list[str]) -> dict[str, Any]:
     try:
         folder = run_folder.choose_folder(output_dir, resume=True)
@@ -87,7 +102,7 @@ def _spell_out(types: dict[str, Any], flags: list[str]) -> list[str]:
         flag, equals, value = pending.pop(0).partition("=")
         kind = types.get(flag[2:].removesuffix("+")) if flag.startswith("--") else None
         if kind and not equals:
-            if kind is bool and (not pending or pending[0].startswith("--")):
+            if kind in (bool, bool | None) and (not pending or pending[0].startswith("--")):
                 equals, value = "=", "true"
             elif pending and not pending[0].startswith("--"):
                 equals, value = "=", pending.pop(0)

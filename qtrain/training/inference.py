@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedTokenizerBase
+from transformers import Cache, LogitsProcessor, PreTrainedTokenizerBase
 
+from qtrain.checkpoints.record import stop_tokens_of
 from qtrain.checkpoints.skeleton import cache_argument, language_model_of
 from qtrain.errors import QtrainError
 from qtrain.fused.generation import options_for_cache, options_for_replay
@@ -19,6 +21,7 @@ from qtrain_kernels.cross_entropy import IGNORED
 
 _CHUNK = 1024  # tokens
 _LEAST_TEMPERATURE = 1e-6  # a lower one is as good as none, and could overflow the logits
+OVERFLOW_ADVICE = "If the adapter's run did not diverge, pass dtype bfloat16 or float32"
 
 
 def summed_loss(model: nn.Module, examples: Sequence[Example], batching: Batching) -> Tensor:
@@ -77,27 +80,49 @@ def answer(
             num_beams=1,
             num_return_sequences=1,
             synced_gpus=in_step and torch.distributed.get_world_size() > 1,
+            logits_processor=[watch := _NanWatch()],
             **sampling,
             **caching,
         )
+    if watch.saw_nan:
+        raise QtrainError(f"the model's logits are NaN. {OVERFLOW_ADVICE}")
     return tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True)
 
 
 def position_limit(config: Any) -> float:
     """Rotary positions go on past their trained length; a learned table ends."""
+    config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     return math.inf if not limit or getattr(config, "rope_parameters", None) else limit
 
 
 def stop_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The model's own, and the one that closes a turn in the template, which may be another model's."""
-    own = model.generation_config.eos_token_id
-    stops = {tokenizer.eos_token_id, *(own if isinstance(own, list) else [] if own is None else [own])}
+    stops = {tokenizer.eos_token_id, *stop_tokens_of(model)}
     if tokenizer.chat_template:
-        turns = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
-        ending = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("answer")[2].strip()
-        stops |= set(tokenizer.encode(ending, add_special_tokens=False)[:1]) & set(tokenizer.added_tokens_decoder)
+        stops |= set(_turn_end(tokenizer)) & set(tokenizer.added_tokens_decoder)
     return sorted(stops)
+
+
+def _turn_end(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The token after an answer, in the first of these chats that the template takes."""
+    turns = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
+    for chat in (turns, [{"role": "system", "content": "rules"}, *turns]):
+        with suppress(TemplateError, TypeError):
+            ending = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("answer")[2].strip()
+            return tokenizer.encode(ending, add_special_tokens=False)[:1]
+    return []
+
+
+class _NanWatch(LogitsProcessor):
+    """It notes them on the device, so that no token waits for the answer."""
+
+    saw_nan: Tensor | bool = False
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        is_broken = ~scores.amax(dim=-1, keepdim=True).isfinite()
+        self.saw_nan = is_broken.any() | self.saw_nan
+        return scores.masked_fill(is_broken, 0)  # or sampling would fail first, on a GPU by an assertion
 
 
 @contextmanager

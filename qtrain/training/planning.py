@@ -20,11 +20,14 @@ from qtrain.fused.placement import keeps_any_on_host
 from qtrain.fused.policy import policy_of, set_compute
 from qtrain.fused.rehearsal import rehearse
 from qtrain.fused.replay import Replay, obstacle_to_replay
+from qtrain.training.inputs import row_length
 from qtrain.training.settings import TrainSettings
 from qtrain.training.step import make_optimizer
 from qtrain_kernels.runtime import ceil_div, uses_triton
 
 logger = logging.getLogger(__name__)
+
+_MOST_PADDING = 2  # times a packed row's length; a graph gains about that much on a short pass
 
 
 def prepare(
@@ -37,7 +40,7 @@ def prepare(
     if is_optimized(model):
         set_compute(model, policy_of(model).compute)  # only now can that ask the GPU what it has
     plan, is_lean = _plan_memory(adapted, settings, rows * length, longest, gathered)
-    obstacle = "memory is too short" if is_lean else _obstacle(replicas, adapted, settings, rows * length)
+    obstacle = "memory is too short" if is_lean else _obstacle(replicas, adapted, settings, rows * length, longest)
     obstacle = next(filter(None, from_every_rank(obstacle)), None)
     logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {obstacle}' if obstacle else 'on'}.")
 
@@ -60,13 +63,15 @@ def _place(replicas: Replicas, adapted: nn.Module, backend: str) -> int:
     return gathered
 
 
-def _obstacle(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, tokens: int) -> str | None:
+def _obstacle(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, tokens: int, longest: int) -> str | None:
     if replicas.has_hooks:
         return f"a graph would not run the hooks of {replicas.name}"
     if settings.sequence_parallel > 1:
         return "sequence parallelism communicates inside the pass"
     if obstacle := obstacle_to_replay(adapted, tokens):
         return obstacle
+    if longest > _MOST_PADDING * row_length(settings):
+        return f"every row would be padded to the longest example's {longest:,} tokens"
     if not settings.cuda_graphs:
         return "cuda_graphs is false"
     return None if settings.packing else "only packed batches have a fixed shape"

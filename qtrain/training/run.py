@@ -1,5 +1,6 @@
 """One run of the trainer: what the loop works with, and what it does between updates."""
 
+import dataclasses
 import itertools
 import logging
 import math
@@ -12,7 +13,11 @@ from typing import Any
 import torch
 from accelerate.utils import set_seed
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
+from qtrain.checkpoints.config import fit_to_save
+from qtrain.checkpoints.folder_tokenizer import save_tokenizer
+from qtrain.checkpoints.record import record_of, update_record
 from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.distributed.agreement import failing_together, from_every_rank, require_same
 from qtrain.distributed.sequence import enable_sequence_parallel, split_of
@@ -27,14 +32,14 @@ from qtrain.training.commands import calibrating_kv
 from qtrain.training.data.batches import Batching, Step
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import fingerprint
-from qtrain.training.inference import answer, summed_loss
+from qtrain.training.inference import answer, stop_tokens, summed_loss
+from qtrain.training.origins import PATH_SETTINGS, Origin, as_resumed, as_typed
 from qtrain.training.output import run_folder
-from qtrain.training.output.hashes import sampled_digest
 from qtrain.training.output.model_card import model_card
 from qtrain.training.output.settings_file import check_same_run, write_settings
 from qtrain.training.output.state import (
-    Fingerprints,
     capture_state,
+    check_state,
     read_state,
     require_finite,
     restore_state,
@@ -42,6 +47,7 @@ from qtrain.training.output.state import (
 )
 from qtrain.training.output.writer import Output, Snapshot
 from qtrain.training.planning import prepare
+from qtrain.training.sample_prompt import sample_prompt
 from qtrain.training.settings import TrainSettings
 from qtrain.training.step import AFTER_DIVERGENCE, Update, train_step
 from qtrain.training.tokenizer import load_tokenizer
@@ -50,7 +56,7 @@ from qtrain_kernels.runtime import uses_triton
 logger = logging.getLogger(__name__)
 
 # Machines may differ in these. The data is compared by its tokens.
-_LOCAL_SETTINGS = {"model", "data", "eval_data", "chat_template", "template_date", "output_dir", "memory_gib"}
+_LOCAL_SETTINGS = {*PATH_SETTINGS, "template_date", "output_dir", "memory_gib"}
 
 
 class Run:
@@ -74,9 +80,8 @@ class Run:
             logger.warning("eval_steps is set, but there is no eval_data, so nothing will be evaluated.")
         if settings.packing and not is_optimized(self.adapted):
             logger.warning("Only fused models keep packed examples apart, so each row holds one example.")
-        assert settings.max_length is not None
         self.batching = Batching(
-            settings.max_length,
+            inputs.row_length(settings),
             settings.packing and is_optimized(self.adapted),
             settings.batch_size,
             settings.grad_accum,
@@ -87,35 +92,53 @@ class Run:
         self.replay = prepare(self.replicas, self.adapted, settings, *self.batching.largest_shape(self.examples))
         set_seed(settings.seed, device_specific=True)
 
-    def _load(self, settings: TrainSettings) -> None:
-        self.settings = settings = inputs.resolve(settings)
-        self._checkpoint = run_folder.last_checkpoint(self.output.folder) if settings.resume else None
-        if self._checkpoint:
-            check_same_run(self._checkpoint, settings)
-        self.tokenizer = load_tokenizer(settings)
+    def _load(self, typed: TrainSettings) -> None:
+        folder = self.output.folder
+        self._checkpoint = checkpoint = run_folder.last_checkpoint(folder) if typed.resume else None
+        self._state = read_state(checkpoint) if checkpoint else None
+        self.settings = settings = inputs.resolve(as_resumed(typed, folder, checkpoint) if typed.resume else typed)
+        # A run's files get uploaded, so they hold no more of a path than the user typed.
+        paths = {name: path for name in PATH_SETTINGS if (path := getattr(typed, name))}
+        self._recorded = dataclasses.replace(settings, **paths)
+        if checkpoint:
+            check_same_run(checkpoint, settings)
+            if differences := Origin.of(str(checkpoint)).base_differences(inputs.checkpoint_of(settings)):
+                raise QtrainError(f"cannot resume {checkpoint}: {settings.model} is not its base: {differences}")
+        self.tokenizer = load_tokenizer(settings, checkpoint)
         encoder = Encoder(self.tokenizer, settings.template_date)
         self.examples, self.held_out = inputs.load_examples(settings, encoder), inputs.load_held_out(settings, encoder)
+        self._data = fingerprint(self.examples)
+        self._prompt = sample_prompt(itertools.chain(self.held_out, self.examples), encoder, self.examples.has_chats)
 
-        dtype, device = launch.choose_dtype(settings), self.accelerator.device
-        on_host = keeps_any_on_host(backend=settings.backend) or self.replicas.shards_base
-        base = inputs.load_base(settings, dtype, device, on_host)
-        self._fingerprints = Fingerprints(fingerprint(self.examples), sampled_digest(inputs.base_files(settings)))
-        set_seed(settings.seed)
-        if self._checkpoint:
-            self.adapted = add_adapters_of(self._checkpoint, base, settings)
-        else:
-            self.adapted = add_adapters(base, settings, untrained_tokens(base, self.tokenizer, self.examples))
-        optimize(self.adapted, settings.compute)
+        self._adapt(self._load_base())
         if settings.kv_bits:
             calibrating_kv.check_run(self.adapted, self.examples, settings)
         trained = [weight for weight in self.adapted.parameters() if weight.requires_grad]
         self._trained_size = sum(weight.numel() for weight in trained)
-
-        self._state, self._earlier_peak = None, 0
-        if self._checkpoint:
-            self._state = read_state(self._checkpoint, self._fingerprints, self.accelerator.num_processes, trained)
+        self._earlier_peak = 0
+        if checkpoint and self._state:
+            data = None if settings.allow_other_data else self._data
+            check_state(self._state, checkpoint, data, self.accelerator.num_processes, trained)
             self._earlier_peak = self._state["peak_bytes"]
-            restore_adapter(self.adapted, self._checkpoint)  # while the model is still whole
+            restore_adapter(self.adapted, checkpoint)  # while the model is still whole
+
+    def _load_base(self) -> PreTrainedModel:
+        """With the name, the stop tokens and the record that its adapter is to have."""
+        settings, typed = self.settings, str(self._recorded.model)
+        on_host = keeps_any_on_host(backend=settings.backend) or self.replicas.shards_base
+        base = inputs.load_base(settings, launch.choose_dtype(settings), self.accelerator.device, on_host)
+        base.name_or_path = base.config.name_or_path = as_typed(base.name_or_path, typed)
+        base.generation_config.eos_token_id = stop_tokens(base, self.tokenizer)
+        update_record(base, max_length=settings.max_length, layout="chat" if self.examples.has_chats else "raw")
+        return base
+
+    def _adapt(self, base: PreTrainedModel) -> None:
+        set_seed(self.settings.seed)
+        if self._checkpoint:
+            self.adapted = add_adapters_of(self._checkpoint, base, self.settings)
+        else:
+            self.adapted = add_adapters(base, self.settings, untrained_tokens(base, self.tokenizer, self.examples))
+        optimize(self.adapted, self.settings.compute)
 
     def _require_same_inputs(self) -> None:
         last = {"the last checkpoint": self._checkpoint and self._checkpoint.name}
@@ -124,8 +147,8 @@ class Run:
         facts["dtype"] = launch.choose_dtype(self.settings)
         facts["the kind of launch"] = self.replicas.name
         facts["the number of parameters"] = sum(parameter.numel() for parameter in self.adapted.parameters())
-        facts["the fingerprint of data"] = self._fingerprints.data
-        facts["the fingerprint of model"] = self._fingerprints.base
+        facts["the fingerprint of data"] = self._data
+        facts["the fingerprint of model"] = record_of(language_model_of(self.adapted)).base.weights
         facts["the fingerprint of eval_data"] = fingerprint(self.held_out)
         require_same(facts)
 
@@ -147,8 +170,8 @@ class Run:
         if self.settings.resume:
             logger.info(f"Resuming from {self._checkpoint}." if state else "No checkpoint yet: starting from step 0.")
 
-        self.output.open(self.settings, done, bool(self.held_out) if done == total else self.evaluates_at(done))
-        launch.start_trackers(self.accelerator, self.settings, self.output.folder)
+        self.output.open(self._recorded, done, bool(self.held_out) if done == total else self.evaluates_at(done))
+        launch.start_trackers(self.accelerator, self._recorded, self.output.folder)
         kernels = "Triton kernels" if uses_triton(self.accelerator.device) else "PyTorch code"
         logger.info(
             f"Training {self._trained_size:,} parameters for {total} steps on {self._layout()}, with {kernels}."
@@ -206,8 +229,9 @@ class Run:
     def report(self, moment: str, done: int, loss: float) -> None:
         """Print the held-out loss, and the answer to the first held-out prompt."""
         self.accelerator.print(f"{moment}: held-out loss {loss:.4f}", flush=True)
-        prompt = self.held_out[0].ids[: self.held_out[0].trained.argmax()].tolist()
-        length = min(self.settings.sample_tokens, self.batching.max_length - len(prompt))
+        example = self.held_out[0]
+        prompt = example.ids[: example.trained.argmax()].tolist()
+        length = min(self.settings.sample_tokens, max(self.batching.max_length, len(example.ids)) - len(prompt))
         in_step = self.replicas.shards_base  # each token then needs every rank's weights
         if (self.accelerator.is_main_process or in_step) and len(prompt) > 1 and length:
             if done == 0:
@@ -227,14 +251,16 @@ class Run:
 
     def snapshot(self, done: int) -> Snapshot:
         """Its `fill` may run in another thread during a pass, so it must read none of the model's tensors."""
-        weights, state = capture_state(self.replicas, self.adapted, done, self._fingerprints, self._peak_bytes())
+        weights, state = capture_state(self.replicas, self.adapted, done, self._data, self._peak_bytes())
 
         def fill(checkpoint: Path) -> None:
             require_finite(weights, state)
+            update_record(base := language_model_of(self.adapted), step=done)
             save_adapter(self.adapted, checkpoint, weights)
             (checkpoint / run_folder.CARD_FILE).unlink(missing_ok=True)  # PEFT's blank form
-            self.tokenizer.save_pretrained(checkpoint)
-            write_settings(checkpoint, self.settings)
+            fit_to_save(base.generation_config).save_pretrained(checkpoint)
+            save_tokenizer(self.tokenizer, checkpoint)
+            write_settings(checkpoint, self._recorded)
             write_state(checkpoint, state)
 
         return Snapshot(done, fill)
@@ -259,7 +285,7 @@ class Run:
             "Trained on": f"{self._layout()}, in {launch.choose_dtype(self.settings)} with {compute} products",
         }
         card_of = partial(model_card, settings=self.settings, model=self.adapted, facts=facts)
-        self.output.publish_summary(done, self._peak_bytes(), card_of)
+        self.output.publish_summary(done, self._peak_bytes(), self._prompt, card_of)
         self.close()
 
     def close(self) -> None:

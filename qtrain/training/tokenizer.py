@@ -1,14 +1,13 @@
 """Finds and loads the tokenizer that the settings name."""
 
 import logging
-import shutil
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from qtrain.checkpoints.config import read_config
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.folder_tokenizer import read_folder_tokenizer, save_tokenizer
+from qtrain.checkpoints.folder_tokenizer import read_folder_tokenizer
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
 from qtrain.checkpoints.hub import pinned_revisions
 from qtrain.checkpoints.messages import brief_errors
@@ -16,24 +15,15 @@ from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.errors import QtrainError, located
 from qtrain.training.settings import ModelSettings
 
-__all__ = ["copy_tokenizer", "load_tokenizer", "read_tokenizer", "save_tokenizer"]
-
 logger = logging.getLogger(__name__)
-
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
 
 
 @pinned_revisions()
-def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
-    """A run saves its tokenizer, with the chat template that it was trained on."""
-    adapter, template = getattr(settings, "adapter", None), getattr(settings, "chat_template", None)
-    tokenizer = read_tokenizer(adapter if adapter and _has_tokenizer(adapter) else _tokenizer_home(settings.model))
+def load_tokenizer(settings: ModelSettings, checkpoint: Path | None = None) -> PreTrainedTokenizerBase:
+    """A run saves its tokenizer, with the chat template that it was trained on, and resumes with `checkpoint`'s."""
+    adapter = str(checkpoint) if checkpoint else getattr(settings, "adapter", None)
+    template = getattr(settings, "chat_template", None)
+    tokenizer = read_tokenizer(adapter if adapter and has_tokenizer(adapter) else _tokenizer_home(settings.model))
     if template:
         path = Path(template)
         is_file = path.suffix in (".jinja", ".j2", ".txt") or (path.is_file() and not is_gguf(path))
@@ -55,16 +45,6 @@ def read_tokenizer(source: str) -> PreTrainedTokenizerBase:
         return GgufCheckpoint(source).tokenizer()
 
 
-def copy_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Folder, destination: Path) -> None:
-    """As the source has it: `save_pretrained` would name classes that earlier releases of transformers lack."""
-    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
-    templates = [f"additional_chat_templates/{name}.jinja" for name in named]
-    for name in {*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values(), *templates}:
-        if path := source.find(name):
-            (destination / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, destination / name)
-
-
 def _read_template(path: Path) -> str:
     try:
         return path.read_text("utf-8-sig")
@@ -72,7 +52,7 @@ def _read_template(path: Path) -> str:
         raise QtrainError(f"chat_template {path} is not UTF-8 text; save it as that") from error
 
 
-def _has_tokenizer(source: str) -> bool:
+def has_tokenizer(source: str) -> bool:
     return any(map(Folder(source).find, ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")))
 
 
@@ -80,7 +60,7 @@ def _tokenizer_home(model: str | None) -> str:
     """The official QuIP# layout leaves the tokenizer with the model that it was made from."""
     assert model is not None, "resolve the settings first"
     quantization = None if is_gguf(model) else read_config(Folder(model))[1]
-    if not isinstance(quantization, OfficialQuipSettings) or not quantization.original_model or _has_tokenizer(model):
+    if not isinstance(quantization, OfficialQuipSettings) or not quantization.original_model or has_tokenizer(model):
         return model
     logger.info(f"{model} has no tokenizer; until you copy one in, that of {quantization.original_model} serves.")
     return quantization.original_model

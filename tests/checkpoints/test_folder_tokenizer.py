@@ -7,9 +7,10 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import AutoTokenizer
 
 from qtrain import QtrainError
+from qtrain.checkpoints.folder_tokenizer import save_tokenizer
 from qtrain.checkpoints.gguf import GgufCheckpoint
 from qtrain.training.settings import ModelSettings
-from qtrain.training.tokenizer import load_tokenizer, read_tokenizer, save_tokenizer
+from qtrain.training.tokenizer import load_tokenizer, read_tokenizer
 from support.gguf_files import byte_pair_fields, write_gguf
 from support.tokenizer import CHATML
 

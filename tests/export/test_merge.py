@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM
 
 import qtrain
 from qtrain import QtrainError
+from qtrain.export.narrowing import narrowed
 from support.compare import relative_error
 from support.models import MIXED_GROUP, random_ids, tiny_model, trained, twins, with_adapters
 
@@ -34,7 +35,7 @@ def test_gives_a_stock_model_and_leaves_the_source_alone(tmp_path):
 def test_a_small_update_is_added_in_float32_and_rounded_once(dtype, tmp_path):
     model, dense = with_adapters(*twins(tmp_path, dtype=torch.bfloat16), lora_alpha=0.01)
     base = dense.base_model.model.model.layers[0].mlp.up_proj.weight.clone()
-    expected = dense.merge_and_unload().model.layers[0].mlp.up_proj.weight.to(dtype)
+    expected = narrowed(dense.merge_and_unload().model.layers[0].mlp.up_proj.weight, dtype)
     assert torch.equal(qtrain.merge(model, dtype).model.layers[0].mlp.up_proj.weight, expected)
     assert not torch.equal(expected, base.to(dtype))
     assert qtrain.merge(model).dtype == torch.bfloat16

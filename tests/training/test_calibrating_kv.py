@@ -54,8 +54,8 @@ def test_eval_goes_through_the_codes(model, dense_twin, tmp_path, capsys, monkey
     printed = capsys.readouterr()
     assert json.loads(printed.out)["loss"] == pytest.approx(expected, rel=1e-4)
     assert "window of 4, 22 of the trained tokens" in printed.err
-    qtrain_command("eval", **model, data=data, kv_codebook=path)
-    assert "does not measure the codes at all" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="no code would be read"):
+        qtrain_command("eval", **model, data=data, kv_codebook=path)
 
 
 def test_generate_goes_through_the_codes(model, dense_twin, tmp_path, capsys):

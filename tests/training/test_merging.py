@@ -31,8 +31,9 @@ def test_the_report_gives_the_losses_that_eval_does(train, printed, tmp_path):
     kept = (base - merged) / (base - adapted)
     expected = {"loss_base": base, "loss_adapter": adapted, "loss_merged": merged, "gain_kept": kept}
     assert report == pytest.approx(expected, rel=1e-4) and kept > 0.8
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-        assert (tmp_path / "merged" / name).read_bytes() == (tmp_path / "model" / name).read_bytes()
+    written, own = (AutoTokenizer.from_pretrained(tmp_path / name) for name in ("merged", "model"))
+    assert written.backend_tokenizer.to_str() == own.backend_tokenizer.to_str()
+    assert written.chat_template == own.chat_template
 
     report, log = printed("merge", **merge, output_dir=tmp_path / "measured on data")
     assert report["gain_kept"] > 0.8 and "Measuring on 2 examples of data" in log

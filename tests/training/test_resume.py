@@ -139,17 +139,16 @@ def test_the_base_may_move_but_not_change(train, tmp_path):
     moved = (tmp_path / "model").rename(tmp_path / "moved")
     assert len(metrics(train("run", "--resume", model=moved, max_steps=2))) == 2
     write_model(moved, initializer_range=0.05)
-    with pytest.raises(SystemExit, match="the model's files are not those that it was trained on"):
+    with pytest.raises(SystemExit, match="is not its base: its weights are others"):
         train("run", "--resume", model=moved, max_steps=3)
 
 
-def test_a_base_that_was_replaced_under_an_adapter_is_named(train, tmp_path, capsys):
-    folder = train("run", max_steps=1)
-    for is_replaced in (False, True):
-        for adapter in (folder, folder / "checkpoint-1"):
-            qtrain_command("eval", adapter=adapter, data=tmp_path / "data.jsonl")
-            assert ("The base's files have changed" in capsys.readouterr().err) == is_replaced
-        write_model(tmp_path / "model", initializer_range=0.05)
+def test_a_run_goes_on_with_other_data_only_when_asked_each_time(train, tmp_path):
+    more = write_rows(tmp_path / "more.jsonl", sums(11))
+    train("run", max_steps=1)
+    assert len(metrics(train("run", "--resume", "--allow_other_data", data=more, max_steps=2))) == 2
+    with pytest.raises(SystemExit, match="pass --allow_other_data"):
+        train("run", "--resume", max_steps=3)
 
 
 def test_comments_in_the_settings_outlive_a_change_of_them(train):
@@ -158,14 +157,6 @@ def test_comments_in_the_settings_outlive_a_change_of_them(train):
     (folder / "settings.yaml").write_bytes(noted := (folder / "settings.yaml").read_bytes() + b"# my notes\n")
     train("run", "--resume", max_steps=3)
     assert [path.read_bytes() for path in folder.glob("settings.edited-*")] == [noted]
-
-
-def test_an_adapter_that_a_later_checkpoint_has_overtaken_is_named(train, tmp_path, capsys):
-    folder = train("run", **SETTINGS, max_steps=2)
-    for is_overtaken in (False, True):
-        qtrain_command("eval", adapter=folder, data=tmp_path / "data.jsonl")
-        assert (f"for that one, pass {folder / 'checkpoint-2'}" in capsys.readouterr().err) == is_overtaken
-        shutil.copy(folder / "checkpoint-1" / "adapter_model.safetensors", folder)
 
 
 def test_a_folder_with_copied_settings_keeps_its_own_metrics(train, tmp_path):

@@ -2,37 +2,71 @@
 
 import json
 import logging
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from qtrain.checkpoints.skeleton import require_known_ids
+from qtrain.errors import QtrainError
 from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.training import inputs
+from qtrain.training.adapter_files import read_adapter_config
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import largest_id
-from qtrain.training.inference import summed_loss, summed_loss_through
+from qtrain.training.data.sources import may_have_splits, may_have_subsets
+from qtrain.training.inference import OVERFLOW_ADVICE, summed_loss, summed_loss_through
+from qtrain.training.origins import Origin, find_near
 from qtrain.training.settings import EvalSettings
+from qtrain.training.settings.data import each_of
 from qtrain.training.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
 
 def evaluate(settings: EvalSettings) -> None:
-    settings = inputs.resolve(settings)
-    assert settings.max_length is not None
+    settings = inputs.resolve(_as_its_run_evaluates(settings))
     examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings), settings.template_date))
     model = optimize(inputs.load_for_inference(settings, settings.backend))
     require_known_ids(model, largest_id(examples))
     if (cache := inputs.load_cache(settings, model, exact_prompt=False)) is None:
-        total = summed_loss(model, examples, Batching(settings.max_length, packing=is_optimized(model)))
+        total = summed_loss(model, examples, Batching(inputs.row_length(settings), packing=is_optimized(model)))
     else:
         _say_what_is_coded(examples, settings.kv_window)
         total = summed_loss_through(cache, model, examples)
     tokens = sum(example.targets for example in examples)
-    loss = total.item() / tokens
+    if not math.isfinite(loss := total.item() / tokens):
+        raise QtrainError(f"the loss is {loss}. {OVERFLOW_ADVICE}")
     print(json.dumps({"loss": loss, "perplexity": float(np.exp(loss)), "tokens": tokens}))
+
+
+def _as_its_run_evaluates(settings: EvalSettings) -> EvalSettings:
+    """With an adapter, what is left at its default is taken from the adapter's run."""
+    if not settings.adapter:
+        return settings
+    read_adapter_config(settings.adapter)  # which says so if this is no adapter
+    origin = Origin.of(settings.adapter)
+    run = origin.run
+    changes: dict[str, Any] = {"max_length": settings.max_length or origin.max_length}
+    if settings.data:
+        return replace(settings, **changes)
+
+    if sources := [find_near(source, settings.adapter) for source in each_of(run.get("eval_data"))]:
+        inherited = {name: run.get(name, getattr(settings, name)) for name in ("columns", "encoding", "template_date")}
+        if any(map(may_have_splits, sources)):
+            inherited["data_split"] = run.get("eval_split", "test")
+        if any(map(may_have_subsets, sources)):
+            inherited["data_subset"] = run.get("data_subset")
+        usual = EvalSettings()
+        changes |= {name: own for name, own in inherited.items() if getattr(settings, name) == getattr(usual, name)}
+    elif run and not run.get("data"):
+        sources = [str(inputs.STARTER_TASK / "held_out.jsonl")]
+    else:
+        raise QtrainError(f"{settings.adapter} names no held-out data to score; pass --data")
+    return replace(settings, data=sources, **changes)
 
 
 def _say_what_is_coded(examples: Sequence[Example], window: int) -> None:
@@ -40,4 +74,6 @@ def _say_what_is_coded(examples: Sequence[Example], window: int) -> None:
     if coded := sum(int(example.trained[window + 2 :].sum()) for example in examples):
         logger.info(f"With an exact window of {window}, {coded:,} of the trained tokens are predicted from codes.")
     else:
-        logger.warning(f"No example is longer than kv_window={window}, so this does not measure the codes at all.")
+        raise QtrainError(
+            f"no example is longer than kv_window={window}, so no code would be read; lower that, or give longer data"
+        )

@@ -7,6 +7,7 @@ from qtrain.fused.optimize import obstacle_to_optimizing, optimize
 from qtrain.training import inputs
 from qtrain.training.data.encoding import Encoder
 from qtrain.training.inference import answer
+from qtrain.training.origins import Origin
 from qtrain.training.settings import GenerateSettings
 from qtrain.training.tokenizer import load_tokenizer
 
@@ -15,7 +16,7 @@ def generate(settings: GenerateSettings) -> None:
     settings = inputs.resolve(settings)
     tokenizer = load_tokenizer(settings)
     encoder = Encoder(tokenizer)
-    prompt = encoder.encode_prompt(settings.prompt) if settings.raw else encoder.encode_question(settings.prompt)
+    prompt = encoder.encode_prompt(settings.prompt) if _is_raw(settings) else encoder.encode_question(settings.prompt)
     model = inputs.load_for_inference(settings, settings.backend, settings.prefill)
     require_known_ids(model, max(prompt, default=0))
     if not obstacle_to_optimizing(model):
@@ -23,3 +24,10 @@ def generate(settings: GenerateSettings) -> None:
     cache = inputs.load_cache(settings, model)
     set_seed(settings.seed)
     print(answer(model, tokenizer, prompt, settings.max_new_tokens, settings.temperature, cache=cache))
+
+
+def _is_raw(settings: GenerateSettings) -> bool:
+    if settings.raw is not None or not settings.adapter:
+        return bool(settings.raw)
+    record = Origin.of(settings.adapter).record
+    return record is not None and record.layout == "raw"

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from qtrain.checkpoints.checkpoint import open_checkpoint
 from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.folder_tokenizer import save_tokenizer
 from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.checkpoints.load import DTYPES, default_device
 from qtrain.checkpoints.rounding import parse_rounding
 from qtrain.checkpoints.skeleton import language_model_of, require_known_ids
 from qtrain.durable import staged, write_json
 from qtrain.errors import QtrainError
+from qtrain.export.dense_format import write_dense
 from qtrain.export.gguf_lora import write_gguf_lora
 from qtrain.export.gguf_model import write_gguf_model
 from qtrain.export.merge import merge
@@ -32,9 +33,10 @@ from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import end_to_end, largest_id
 from qtrain.training.data.store import lengths_of
 from qtrain.training.inference import stop_tokens, summed_loss
+from qtrain.training.origins import Origin
 from qtrain.training.output import run_folder
 from qtrain.training.settings import MergeSettings
-from qtrain.training.tokenizer import copy_tokenizer, load_tokenizer
+from qtrain.training.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +50,6 @@ _GGUF_MODEL, _GGUF_LORA = "model.gguf", "adapter.gguf"
 def merge_adapter(settings: MergeSettings) -> None:
     folder = Path(settings.output_dir).expanduser()
     run_folder.require_replaceable(folder)
-    max_length = settings.max_length
     settings = _resolve_format(inputs.resolve(settings))
     tokenizer = load_tokenizer(settings)
     if settings.format == "dense":
@@ -58,7 +59,7 @@ def merge_adapter(settings: MergeSettings) -> None:
             write_gguf_lora(inputs.load_adapted(settings, "float32", "cpu"), staging / _GGUF_LORA)
         print(f"Wrote {folder / _GGUF_LORA}")
     else:
-        calibration, held_out = _choose_text(settings, Encoder(tokenizer, settings.template_date), max_length)
+        calibration, held_out = _choose_text(settings, Encoder(tokenizer, settings.template_date))
         try:
             _write_quantized(settings, tokenizer, calibration, held_out, folder)
         except torch.OutOfMemoryError as error:
@@ -83,13 +84,12 @@ def _resolve_format(settings: MergeSettings) -> MergeSettings:
 
 
 def _is_quantized(settings: MergeSettings) -> bool:
-    assert settings.model is not None
-    return open_checkpoint(settings.model).is_quantized or parse_rounding(settings.quantize) is not None
+    return inputs.checkpoint_of(settings).is_quantized or parse_rounding(settings.quantize) is not None
 
 
 def _write_dense(settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    assert settings.model is not None
-    stored = open_checkpoint(settings.model).config.dtype
+    checkpoint = inputs.checkpoint_of(settings)
+    stored = checkpoint.config.dtype
     dtype = DTYPES.get(settings.dtype, stored if stored in DTYPES.values() else torch.float32)
 
     # On the CPU, since the dense model of a base that just fits a GPU does not. In float32, so as to round once.
@@ -105,8 +105,8 @@ def _write_dense(settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, fo
     dense.generation_config.eos_token_id = stop_tokens(dense, tokenizer)
 
     with staged(folder) as staging:
-        dense.save_pretrained(staging)
-        tokenizer.save_pretrained(staging)
+        write_dense(dense, checkpoint, staging)
+        _write_tokenizer(tokenizer, staging)
     name = str(dtype).removeprefix("torch.")
     print(f"Wrote {folder} in {name}. Largest logit gap to the unmerged model in float32: {gap:.2g}")
 
@@ -133,6 +133,7 @@ def _write_gguf(
     assert settings.model is not None
     text = None if calibration is None else tokenizer.decode(calibration.flatten().tolist())
     model = inputs.load_adapted(settings, "float32", "cpu")
+    language_model_of(model).generation_config.eos_token_id = stop_tokens(model, tokenizer)
     write_gguf_model(model, settings.model, path, settings.gguf_type, text, tokenizer.chat_template, settings.seed)
 
 
@@ -143,27 +144,20 @@ def _write_source(
     if calibration is None and settings.adapter:
         logger.warning("Rounding stochastically, which adds noise. To calibrate, pass the training data as --data.")
     model = inputs.load_adapted(settings, "float32", on_host=True)
-    base = language_model_of(model)
-    generation, stops = base.generation_config, stop_tokens(base, tokenizer)
+    stops = stop_tokens(model, tokenizer)
     write_source_format(model, settings.model, folder, calibration, default_device(), settings.seed)
 
-    if stops not in (generation.eos_token_id, [generation.eos_token_id]):
-        fields = Folder(folder).read_json("generation_config.json") or generation.to_diff_dict()
-        write_json(folder / "generation_config.json", fields | {"eos_token_id": stops})
-    if _is_the_bases_own(tokenizer, settings):
-        copy_tokenizer(tokenizer, Folder(settings.model), folder)
-    else:
-        tokenizer.save_pretrained(folder)
+    fields = Folder(folder).read_json("generation_config.json") or model.generation_config.to_diff_dict()
+    write_json(folder / "generation_config.json", fields | {"eos_token_id": stops})
+    _write_tokenizer(tokenizer, folder)
 
 
-def _is_the_bases_own(tokenizer: PreTrainedTokenizerBase, settings: MergeSettings) -> bool:
-    """Its files can then be copied, and whatever could read the base can read them."""
-    assert settings.model is not None
-    if not Folder(settings.model).find("tokenizer_config.json"):
-        return False
-    own = load_tokenizer(replace(settings, adapter=None, chat_template=None))
-    ours, theirs = ((each.get_vocab(), each.special_tokens_map, each.chat_template) for each in (tokenizer, own))
-    return ours == theirs
+def _write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """A processor has a chat template of its own, which would overrule the run's."""
+    save_tokenizer(tokenizer, folder)
+    for name in ("chat_template.json", "processor_config.json"):
+        if "chat_template" in (fields := Folder(folder).read_json(name) or {}) and tokenizer.chat_template:
+            write_json(folder / name, fields | {"chat_template": tokenizer.chat_template})
 
 
 def _measure(settings: MergeSettings, written: MergeSettings, held_out: Sequence[Example]) -> dict[str, float | None]:
@@ -190,23 +184,21 @@ def _loss(settings: MergeSettings, examples: Sequence[Example]) -> float:
     gc.collect()  # a quantized model refers to itself, through its `save_pretrained`
     model = optimize(inputs.load_adapted(settings))
     require_known_ids(model, largest_id(examples))
-    length = max(settings.max_length or 0, int(lengths_of(examples).max()))
-    total = summed_loss(model, examples, Batching(length, packing=is_optimized(model)))
+    total = summed_loss(model, examples, Batching(inputs.row_length(settings), packing=is_optimized(model)))
     return total.item() / sum(example.targets for example in examples)
 
 
-def _choose_text(
-    settings: MergeSettings, encoder: Encoder, max_length: int | None
-) -> tuple[Tensor | None, Sequence[Example]]:
-    """The windows to calibrate on, and the examples to measure on. `max_length` is as the user gave it."""
+def _choose_text(settings: MergeSettings, encoder: Encoder) -> tuple[Tensor | None, Sequence[Example]]:
+    """The windows to calibrate on, and the examples to measure on, which are cut as `qtrain eval` cuts them."""
+    run_length = Origin.of(settings.adapter).max_length if settings.adapter else None
+    reading = replace(settings, max_length=settings.max_length or run_length)
     held_out: Sequence[Example] = []
     if settings.eval_data:
-        as_eval_has_it = inputs.max_length_of(replace(settings, data=settings.eval_data, max_length=max_length))
-        held_out = inputs.load_held_out(replace(settings, max_length=as_eval_has_it), encoder)
+        held_out = inputs.load_held_out(replace(reading, data=settings.eval_data), encoder)
     if not settings.data:
         return None, held_out
 
-    examples = inputs.load_examples(settings, encoder)
+    examples = inputs.load_examples(reading, encoder)
     tokens = int(lengths_of(examples).sum())
     spare = min(math.ceil(len(examples) / _HELD_OUT_SHARE), _MOST_HELD_OUT, len(examples) - 1)
     if spare and not settings.eval_data:
@@ -214,8 +206,7 @@ def _choose_text(
         held_out = [examples[index] for index in order[-spare:]]
         tokens -= int(lengths_of(held_out).sum())
         logger.info(f"Measuring on {spare} examples of data, which calibration does not see but training may have.")
-    assert settings.max_length is not None
-    length = min(settings.max_length, tokens)
+    length = min(inputs.row_length(settings), tokens)
     ids = end_to_end(examples, settings.seed, min(settings.windows, tokens // length) * length)
     windows = ids.view(-1, length).long()
     logger.info(f"Calibrating on {len(windows)} windows of {length} tokens.")

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from qtrain.checkpoints.folder_tokenizer import save_tokenizer
 from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.checkpoints.load import default_device, resolve_dtype
 from qtrain.checkpoints.skeleton import require_known_ids
@@ -23,7 +24,7 @@ from qtrain.training.data.examples import end_to_end
 from qtrain.training.data.store import lengths_of
 from qtrain.training.output import run_folder
 from qtrain.training.settings import QuantizeSettings
-from qtrain.training.tokenizer import load_tokenizer, save_tokenizer
+from qtrain.training.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -83,8 +83,8 @@ class Batching:
     def largest_shape(self, examples: Sequence[Example]) -> tuple[int, int, int]:
         """Bounds on any batch's rows, its length and its longest example."""
         lengths = lengths_of(examples)
-        length = min(self.max_length, int(lengths.sum() if self.packing else lengths.max()))
-        return min(self.batch_size, len(lengths)), length, int(lengths.max())
+        longest, packed = int(lengths.max()), min(self.max_length, int(lengths.sum())) if self.packing else 0
+        return min(self.batch_size, len(lengths)), max(longest, packed), longest
 
     def step(self, rows: Sequence[PackedRow]) -> Step:
         groups = [rows[first : first + self.batch_size] for first in range(0, len(rows), self.batch_size)]
@@ -98,7 +98,7 @@ class Batching:
 
 
 def _pack(lengths: NDArray[np.int64], max_length: int) -> NDArray[np.int64]:
-    """Each example's row: the first open one that has room for all of it."""
+    """Each example's row: the first open one that has room for all of it. A longer example has a row to itself."""
     row_of, closed = np.empty_like(lengths), 0
     room: list[int] = []
     for example, length in enumerate(map(int, lengths)):

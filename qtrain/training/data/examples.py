@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -33,16 +34,24 @@ def read_examples(
     max_length: int,
     keeps_all: bool = False,
     columns: Columns = USUAL_COLUMNS,
-) -> Sequence[Example]:
-    """A long document is cut into several examples. So is any row with `keeps_all`; else a long one loses its end."""
+    whole_up_to: float | None = None,
+) -> ExampleStore:
+    """A long document is cut into several examples, and so is any row with `keeps_all`.
+
+    Other long rows lose their ends, unless `whole_up_to` gives the model's positions: then they must fit those.
+    """
     examples, targets = ExampleStore(), 0
     counts, first_places = Counter[str](), dict[str, str]()
     unused, absent = dict[str, None](), columns.absent_from([])
     for place, fields in rows:
         fates: set[str] = set()
         with located(place):
-            for example in _fitted(understand(fields, columns), encoder, max_length, keeps_all, fates):
+            row = understand(fields, columns)
+            cut_at = max_length if keeps_all or not whole_up_to or isinstance(row, Document) else sys.maxsize
+            for example in _fitted(row, encoder, cut_at, keeps_all, fates):
+                _require_positions(example, whole_up_to)
                 examples.append(example)
+                examples.has_chats |= isinstance(row, Chat)
                 targets += example.targets
         for fate in sorted(fates):
             counts[fate] += 1
@@ -82,6 +91,14 @@ def fingerprint(examples: Sequence[Example]) -> str:
     for example in examples:
         digest.update(example.ids.tobytes() + example.trained.tobytes())
     return digest.hexdigest()
+
+
+def _require_positions(example: Example, positions: float | None) -> None:
+    if positions and len(example.ids) > positions:
+        raise QtrainError(
+            f"this row has {len(example.ids):,} tokens, and the model only {positions:,} positions. Shorten it, or "
+            f"pass --max_length {positions} to cut the end off every such row"
+        )
 
 
 def _fitted(

@@ -39,6 +39,7 @@ class ExampleStore(Sequence[Example]):
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives as long as the store)
         weakref.finalize(self, self._file.close)
         self._bounds = array("q", [0])  # in tokens
+        self.has_chats = False  # whether any example came from a chat or an exchange
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

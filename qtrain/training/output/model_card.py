@@ -9,10 +9,14 @@ import yaml
 from huggingface_hub import ModelCardData
 from torch import nn
 
+from qtrain.checkpoints.folder import at_revision, split_revision
+from qtrain.checkpoints.record import record_of
+from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.layers.packed import Packed
 from qtrain.training.output.settings_file import SETTINGS_FILE
 from qtrain.training.output.summary import PLOT_FILE, Summary
 from qtrain.training.settings import TrainSettings
+from qtrain.training.settings.data import Sources, each_of
 
 _SHOWN = ["lora_rank", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "rslora", "dora"]
 _SHOWN += ["learning_rate", "schedule", "warmup_steps", "weight_decay", "batch_size", "grad_accum", "max_length"]
@@ -45,9 +49,10 @@ qtrain merge --adapter ADAPTER --output_dir merged  # a plain model, for any too
 ```
 
 ```python
-import peft, qtrain
+import peft, qtrain, transformers
 
 base = qtrain.load({arguments})
+base.generation_config = transformers.GenerationConfig.from_pretrained("ADAPTER")  # its stop tokens
 model = peft.PeftModel.from_pretrained(base, "ADAPTER")
 ```
 {caveat}
@@ -65,18 +70,19 @@ The adapter was trained against the quantized weights. On the dense model it giv
 
 def model_card(summary: Summary, settings: TrainSettings, model: nn.Module, facts: Mapping[str, str]) -> bytes:
     """`facts` are further rows for its first table."""
+    base = language_model_of(model)
     assert settings.model is not None, "resolve the settings first"
     formats = Counter(module._format.name for module in model.modules() if isinstance(module, Packed))
     is_rounded = settings.quantize != "none"
     weights = "; ".join(name for name, _ in formats.most_common()) or "Dense"
     rows = {"Base weights": weights + f" (rounded at load, by `--quantize {settings.quantize}`)" * is_rounded}
-    rows["Data"] = f"`{_name(settings.data)}`" if settings.data else "qtrain's bundled task"
+    rows["Data"] = _names(settings.data) or "qtrain's bundled task"
     if settings.eval_data:
-        rows["Held-out data"] = f"`{_name(settings.eval_data)}`"
+        rows["Held-out data"] = _names(settings.eval_data)
 
     metadata = ModelCardData(
         base_model=_hub_id(settings.model),
-        datasets=[data] if (data := _hub_id(settings.data)) else None,
+        datasets=list(filter(None, map(_hub_id, each_of(settings.data)))) or None,
         library_name="peft",
         pipeline_tag="text-generation",
         tags=["lora", "qtrain"],
@@ -89,20 +95,26 @@ def model_card(summary: Summary, settings: TrainSettings, model: nn.Module, fact
         facts=_table(rows | dict(facts)),
         results=_table(summary.results()),
         plot=PLOT_FILE,
-        arguments=repr(settings.model) + f", quantize={settings.quantize!r}" * is_rounded,
+        arguments=repr(at_revision(base.name_or_path, record_of(base).commit))
+        + f", quantize={settings.quantize!r}" * is_rounded,
         caveat=_CAVEAT if formats else "",
         settings_file=SETTINGS_FILE,
         settings=yaml.safe_dump(shown, sort_keys=False, default_flow_style=None),
     ).encode(errors="replace")
 
 
-def _hub_id(source: str | None) -> str | None:
-    """The Hub refuses a card that names a local path; resolved, those are absolute. A GGUF file follows its id."""
-    return found[1] if (found := re.fullmatch(r"([\w.-]+(?:/[\w.-]+)?)(?:/.+\.gguf)?", source or "", re.I)) else None
+def _hub_id(source: str) -> str | None:
+    """The Hub refuses a card that names a local path. A GGUF file follows its id."""
+    found = re.fullmatch(r"([\w.-]+(?:/[\w.-]+)?)(?:/.+\.gguf)?", split_revision(source)[0], re.IGNORECASE)
+    return found[1] if found and not Path(source).exists() else None
+
+
+def _names(sources: Sources) -> str:
+    return ", ".join(f"`{_name(source)}`" for source in each_of(sources))
 
 
 def _name(source: str) -> str:
-    return source if _hub_id(source) else Path(source).name
+    return split_revision(source)[0] if _hub_id(source) else Path(source).absolute().name
 
 
 def _table(rows: Mapping[str, str]) -> str:

@@ -5,6 +5,8 @@ import json
 import logging
 from pathlib import Path
 
+from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.record import Record
 from qtrain.durable import keep_a_copy, write_file, write_json
 from qtrain.training.output.hashes import digest, files_in
 from qtrain.training.output.run_folder import ADAPTER_CONFIG_FILE, CARD_FILE, CODEBOOK_FILE, STATE_FILE, last_checkpoint
@@ -38,10 +40,22 @@ def publish(folder: Path, files: dict[str, bytes | Path]) -> None:
         write_file(path, content)
 
 
-def warn_if_overtaken(folder: Path) -> None:
+def latest_adapter(source: str) -> str:
     """A finished run that was taken further, and then stopped, still has its earlier adapter at the top."""
-    if (checkpoint := last_checkpoint(folder)) and not _have_one_adapter(checkpoint, folder):
-        logger.warning(f"The adapter in {folder} is not that of its last checkpoint; for that one, pass {checkpoint}.")
+    folder = Path(source).expanduser()
+    if not (checkpoint := last_checkpoint(folder)) or not (folder / _ADAPTER_FILE).is_file():
+        return source
+    if _have_one_adapter(checkpoint, folder) or _is_later(folder, checkpoint):
+        return source
+    logger.info(f"{source} went on after its adapter was published, so the adapter is that of {checkpoint.name}.")
+    return str(checkpoint)
+
+
+def _is_later(folder: Path, checkpoint: Path) -> bool:
+    """The last checkpoint may have been removed, or the adapter replaced by hand."""
+    if (record := Record.read(Folder(folder))) and record.step:
+        return record.step >= int(checkpoint.name.removeprefix("checkpoint-"))
+    return bool(published := _read_record(folder)) and digest(folder / _ADAPTER_FILE) not in published
 
 
 def adopt_published(folder: Path) -> None:

@@ -17,6 +17,7 @@ from qtrain.training.settings import TrainSettings
 logger = logging.getLogger(__name__)
 
 SETTINGS_FILE = "settings.yaml"
+_OF_ONE_LAUNCH = ("output_dir", "resume", "allow_other_data")
 
 # A resumed run may differ in these: none alters the updates already made. Data and model are compared by content.
 _MAY_CHANGE = {"output_dir", "model", "resume", "epochs", "max_steps", "save_steps", "save_minutes", "trackers"}
@@ -54,7 +55,7 @@ def write_settings(folder: Path, settings: TrainSettings) -> None:
 
 def recorded_fields(settings: TrainSettings) -> dict[str, Any]:
     """Without the folder, so that they can start a new run, as --config."""
-    return {name: value for name, value in dataclasses.asdict(settings).items() if name not in ("resume", "output_dir")}
+    return {name: value for name, value in dataclasses.asdict(settings).items() if name not in _OF_ONE_LAUNCH}
 
 
 def check_same_run(checkpoint: Path, settings: TrainSettings) -> None:

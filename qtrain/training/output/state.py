@@ -1,13 +1,11 @@
 """What a checkpoint holds besides the adapter, so that a resumed run makes the very same updates."""
 
-import logging
 import pickle
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,25 +18,18 @@ from qtrain.distributed.replicas import MOMENTS, Replicas
 from qtrain.errors import QtrainError, allocating
 from qtrain.fused.optimize import is_optimized
 from qtrain.fused.policy import compute_state, restore_compute_state
-from qtrain.training.output.hashes import digest, files_in, sampled_digest
+from qtrain.training.output.hashes import digest, files_in
 from qtrain.training.output.run_folder import STATE_FILE, last_checkpoint
 from qtrain.training.output.settings_file import SETTINGS_FILE
 from qtrain.training.output.version import FORMAT_VERSION, check_version
-
-logger = logging.getLogger(__name__)
 
 _KEYS = {"step", "data", "optimizer", "scaler", "generators", "compute"}
 _UNREADABLE = (OSError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error)
 _MISSHAPEN = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
-class Fingerprints(NamedTuple):
-    data: str
-    base: str
-
-
 def capture_state(
-    replicas: Replicas, model: nn.Module, step: int, inputs: Fingerprints, peak_bytes: int
+    replicas: Replicas, model: nn.Module, step: int, data: str, peak_bytes: int
 ) -> tuple[dict[str, Tensor], dict]:
     """The trained weights and the rest, as copies. Every rank must call this. The examples' order and the rate follow
     from `step`."""
@@ -49,7 +40,7 @@ def capture_state(
     return weights, {
         "format_version": FORMAT_VERSION,
         "step": step,
-        **inputs._asdict(),
+        "data": data,
         "optimizer": optimizer,
         "scaler": accelerator.scaler.state_dict() if accelerator.scaler else None,
         "generators": from_every_rank(generators),
@@ -82,14 +73,13 @@ def write_state(checkpoint: Path, state: dict) -> None:
         torch.save(state | {"files": hashes}, file)
 
 
-def read_state(checkpoint: Path, inputs: Fingerprints, processes: int, trained: list[nn.Parameter]) -> dict:
-    """The first checkpoints of version 1 lack `files`, `peak_bytes` and `base`."""
+def read_state(checkpoint: Path) -> dict:
+    """Once all its files are known to be whole. The first checkpoints of version 1 lack `files` and `peak_bytes`."""
     with _blaming(path := checkpoint / STATE_FILE):
         with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not compare them
             if archive.testzip():
                 raise _damaged(path)
-        state: dict = {"files": {}, "peak_bytes": 0, "base": inputs.base}
-        state |= torch.load(path, map_location="cpu", weights_only=True)
+        state: dict = {"files": {}, "peak_bytes": 0} | torch.load(path, map_location="cpu", weights_only=True)
         check_version(state.get("format_version"), path)
         if _KEYS - state.keys() or checkpoint.name != f"checkpoint-{state['step']:d}" or state["peak_bytes"] < 0:
             raise _damaged(path)
@@ -97,24 +87,29 @@ def read_state(checkpoint: Path, inputs: Fingerprints, processes: int, trained: 
         for name, expected in state["files"].items():
             if name not in present or digest(present[name]) != expected:
                 raise _damaged(checkpoint / name, checkpoint)
-        if state["base"] != inputs.base:
-            raise QtrainError(f"cannot resume {checkpoint}: the model's files are not those that it was trained on")
-        if state["data"] != inputs.data:
-            raise QtrainError(f"cannot resume {checkpoint}: the training data is not what it was")
+    return state
+
+
+def check_state(state: dict, checkpoint: Path, data: str | None, processes: int, trained: list[nn.Parameter]) -> None:
+    """`data` is the examples' fingerprint, or None if they may be others."""
+    with _blaming(path := checkpoint / STATE_FILE):
+        if data and state["data"] != data:
+            raise QtrainError(
+                f"cannot resume {checkpoint}: the training data is not what it was, or this release of qtrain reads "
+                "it differently. To go on with it as `qtrain data` now shows it, pass --allow_other_data"
+            )
         if (ranks := len(state["generators"])) != processes:
             raise QtrainError(f"cannot resume {checkpoint} on {processes} processes: it ran on {ranks}")
         if not _moments_fit(state["optimizer"]["state"], trained):
             raise _damaged(path)
-    return state
 
 
-def warn_if_base_changed(adapter: Path, base_files: list[Path]) -> None:
-    """`adapter` is a run's folder or a checkpoint. Any other holds no record of its base."""
+def sampled_base_of(adapter: Path) -> str | None:
+    """The `sampled_digest` of its base, which is all that a run from before qtrain.json knows of that."""
     path = (last_checkpoint(adapter) or adapter) / STATE_FILE
     with suppress(QtrainError), _blaming(path):  # the adapter works without that file
-        recorded = torch.load(path, map_location="cpu", weights_only=True, mmap=True).get("base")
-        if recorded and recorded != sampled_digest(base_files):
-            logger.warning(f"The base's files have changed since {adapter} was trained on them, so it may not fit.")
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True).get("base")
+    return None
 
 
 def restore_state(replicas: Replicas, model: nn.Module, state: dict, checkpoint: Path) -> None:

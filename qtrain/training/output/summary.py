@@ -1,6 +1,7 @@
 """What a run came to, in the words that the trainer prints and the model card repeats."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +20,7 @@ class Summary:
     steps: int
     metrics: list[Line]
     peak_bytes: int  # on any one GPU; 0 without one
+    prompt: Sequence[str] = ("--prompt", "Hello")  # the flags to try the adapter with
 
     def series(self, name: str) -> dict[int, float]:
         return {line["step"]: line[name] for line in self.metrics if line.get(name) is not None}
@@ -43,7 +45,7 @@ class Summary:
         folder = self.folder if self.folder.name not in ("", "..") else self.folder.resolve()  # "." takes no suffix
         adapter, merged = shlex.quote(str(folder)), shlex.quote(f"{folder}-merged")
         return {
-            "Try it": f'qtrain generate --adapter {adapter} --prompt "Hello"',
+            "Try it": f"qtrain generate --adapter {adapter} {shlex.join(self.prompt)}",
             "Export it": f"qtrain merge --adapter {adapter} --output_dir {merged}",
         }
 

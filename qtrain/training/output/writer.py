@@ -96,12 +96,14 @@ class Output:
             if self._may_write() and (checkpoint := run_folder.last_checkpoint(self.folder)):
                 publish_adapter(checkpoint, self.folder)
 
-    def publish_summary(self, done: int, peak_bytes: int, card_of: Callable[[Summary], bytes]) -> None:
+    def publish_summary(
+        self, done: int, peak_bytes: int, prompt: list[str], card_of: Callable[[Summary], bytes]
+    ) -> None:
         with failing_together():
             if self._may_write():
                 from qtrain.training.output.loss_plot import loss_plot  # matplotlib takes half a second to import
 
-                summary = Summary(self.folder, done, read_metrics(self.folder), peak_bytes)
+                summary = Summary(self.folder, done, read_metrics(self.folder), peak_bytes, prompt)
                 publish(self.folder, {PLOT_FILE: loss_plot(summary), run_folder.CARD_FILE: card_of(summary)})
                 print(f"\n{summary}", flush=True)
 

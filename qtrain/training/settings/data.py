@@ -9,11 +9,18 @@ from qtrain.training.data.columns import Columns
 from qtrain.training.settings.checks import require_at_least
 from qtrain.training.settings.model import ModelSettings
 
+Sources = str | list[str] | None
+
+
+def each_of(sources: Sources) -> list[str]:
+    return [sources] if isinstance(sources, str) else sources or []
+
 
 @dataclass(kw_only=True)
 class DataSettings(ModelSettings):
-    data: str | None = None
-    """A .jsonl, .json, .csv, .tsv, .parquet or .txt file, or a Hub data set. By default a small bundled task."""
+    data: Sources = None
+    """A .jsonl, .json, .csv, .tsv, .parquet or .txt file, a folder or a Hub data set. Repeat the flag for several.
+    By default a small bundled task."""
     data_subset: str | None = None
     """The Hub data set's configuration, if it has several."""
     data_split: str = "train"
@@ -27,11 +34,15 @@ class DataSettings(ModelSettings):
     template_date: str | None = None
     """The date that a chat template prints, as YYYY-MM-DD. By default today; a resumed run keeps its own."""
     max_length: int | None = None
-    """Tokens in a row of a batch. By default 1024, or the model's limit if lower; 256 for the bundled task."""
+    """Tokens in a row of a batch; longer examples are cut. By default none is cut, and shorter ones are packed into
+    rows of 1024, or of 256 for the bundled task."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 2, "max_length")
+        for name in ("data", "eval_data"):
+            if isinstance(sources := getattr(self, name, None), list) and not (sources and all(sources)):
+                raise QtrainError(f"{name} is empty")
         Columns(self.columns)
         if self.columns and not (self.data or getattr(self, "eval_data", None)):
             raise QtrainError("columns is set, but there is no data for it to describe; pass --data")

@@ -6,7 +6,7 @@ from typing import Literal
 
 from qtrain.errors import QtrainError
 from qtrain.training.settings.checks import require_at_least
-from qtrain.training.settings.data import DataSettings
+from qtrain.training.settings.data import DataSettings, Sources
 from qtrain.training.settings.model import AdapterSettings
 
 
@@ -21,13 +21,13 @@ class MergeSettings(DataSettings, AdapterSettings):
     gguf_type: str | None = None
     """As llama.cpp names it, such as Q8_0 or Q4_K_M. By default each tensor keeps the type that it has."""
 
-    data: str | None = None
+    data: Sources = None
     """Calibration text for source and gguf, in any form that training takes. The training data serves best."""
     windows: int = 32
     """How many stretches of max_length tokens to calibrate on."""
     seed: int = 0
     """For drawing them from all over the data, and for rounding."""
-    eval_data: str | None = None
+    eval_data: Sources = None
     """The data on which to measure how much of the adapter's gain is kept. By default, other examples of data."""
     eval_split: str = "test"
     """The split of eval_data, if that is a Hub data set."""
@@ -45,7 +45,7 @@ class QuantizeSettings(DataSettings):
 
     model: str = field()
     """A Hub id or a folder."""
-    data: str = field()
+    data: str | list[str] = field()
     """The calibration text: any file or Hub data set that training takes."""
     quantize: Literal["none"] = field(default="none", init=False)
     template_date: str | None = "2025-01-01"
@@ -65,7 +65,7 @@ class QuantizeSettings(DataSettings):
     """Draw them from all over the data, and not from its start."""
     seed: int = 0
     """For that, and for quip's transforms."""
-    eval_data: str | None = None
+    eval_data: Sources = None
     """The text on which to measure perplexity. By default, other windows of data."""
     eval_split: str = "test"
     """The split of eval_data, if that is a Hub data set."""

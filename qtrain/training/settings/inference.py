@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from qtrain.errors import QtrainError
 from qtrain.training.settings.checks import require_at_least, require_kv_bits
-from qtrain.training.settings.data import DataSettings
+from qtrain.training.settings.data import DataSettings, Sources
 from qtrain.training.settings.model import AdapterSettings
 
 
@@ -26,6 +26,10 @@ class CacheSettings(AdapterSettings):
 class EvalSettings(DataSettings, CacheSettings):
     """Print the loss and perplexity on the trained tokens of some data."""
 
+    data: Sources = None
+    """In any form that training takes. By default the held-out data of the adapter's run."""
+    max_length: int | None = None
+    """Longer examples are cut. By default, as the adapter's run cut its own."""
     backend: str = "auto"
     """How quantized layers multiply, as in training. stream serves a model larger than the GPU's memory."""
 
@@ -36,8 +40,8 @@ class GenerateSettings(CacheSettings):
 
     prompt: str
     """Asked as the question of a question and answer row would be."""
-    raw: bool = False
-    """Continue the prompt as it stands, as for text and prompt/completion rows."""
+    raw: bool | None = None
+    """Continue the prompt as it stands. By default, if the adapter was trained on text or prompt/completion rows."""
     max_new_tokens: int = 256
     """The longest answer."""
     temperature: float = 0.0
@@ -59,7 +63,7 @@ class GenerateSettings(CacheSettings):
 class CalibrateKvSettings(DataSettings, AdapterSettings):
     """Train the codebooks for a KV cache of 1 to 4 bits a value."""
 
-    data: str = field()
+    data: str | list[str] = field()
     """The calibration text: any file or Hub data set that training takes."""
     output: str
     """The file to write, which must be new."""

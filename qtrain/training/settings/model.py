@@ -12,7 +12,8 @@ STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @dataclass(kw_only=True)
 class ModelSettings:
     model: str | None = None
-    """A Hub id, a folder or a .gguf file. By default the adapter's base, or else SmolLM2-135M-Instruct."""
+    """A Hub id, which may end in @revision, a folder or a .gguf file. By default the adapter's base, or else
+    SmolLM2-135M-Instruct."""
     quantize: str = "auto"
     """How to round a dense model as it loads: int4, int8, nf4, fp8, none, or rules such as down_proj=int8,nf4.
     auto: int4 for training, and what an adapter was trained on after."""
@@ -33,6 +34,8 @@ class ModelSettings:
 class AdapterSettings(ModelSettings):
     adapter: str | None = None
     """A run's folder, one of its checkpoints, or any PEFT adapter."""
+    allow_other_base: bool = False
+    """Put the adapter on a model that is not the one that it was trained on, such as another quantization of it."""
 
 
 @dataclass(kw_only=True)

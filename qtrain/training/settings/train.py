@@ -6,7 +6,7 @@ from typing import Literal
 
 from qtrain.errors import QtrainError
 from qtrain.training.settings.checks import require_at_least, require_kv_bits
-from qtrain.training.settings.data import DataSettings
+from qtrain.training.settings.data import DataSettings, Sources
 
 
 @dataclass(kw_only=True)
@@ -17,7 +17,9 @@ class TrainSettings(DataSettings):
     """Must be new or empty, unless resuming. By default the next free runs/run-N."""
     resume: bool = False
     """Continue the run in output_dir from its last checkpoint, with its settings."""
-    eval_data: str | None = None
+    allow_other_data: bool = False
+    """Resume although the data gives other tokens than it did. The run goes on from the same step in the new order."""
+    eval_data: Sources = None
     """Held-out data, in any form that data takes."""
     eval_split: str = "test"
     """The split of eval_data, if that is a Hub data set."""

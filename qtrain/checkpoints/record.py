@@ -1,0 +1,96 @@
+"""What an adapter records of its base and its training, in a file beside it. docs/adapters.md describes that."""
+
+import copy
+import dataclasses
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from transformers import PreTrainedModel
+
+from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.identity import Identity
+from qtrain.durable import write_json
+from qtrain.errors import QtrainError
+
+RECORD_FILE = "qtrain.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    base: Identity
+    commit: str | None  # of a base on the Hub
+    quantize: str
+    stop_tokens: list[int] = field(default_factory=list)
+    # Only our trainer knows the rest.
+    step: int | None = None
+    max_length: int | None = None  # at which rows were cut, if they were
+    layout: str | None = None  # "chat" if any row was a chat or an exchange, else "raw"
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION} | dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, folder: Folder) -> Self | None:
+        """None for an adapter that another tool, or an earlier release, saved."""
+        if (fields := folder.read_json(RECORD_FILE)) is None:
+            return None
+        if (version := fields.pop("format_version", None)) != FORMAT_VERSION:
+            raise QtrainError(f"{RECORD_FILE} has format version {version}, but this qtrain reads {FORMAT_VERSION}")
+        base = fields.get("base")
+        if not (_fits(fields, _RECORD_TYPES) and _fits(base, _BASE_TYPES) and _are_ids(fields["stop_tokens"])):
+            raise QtrainError(f"{RECORD_FILE} is damaged; restore it, or remove it and pass --quantize")
+        return cls(**fields | {"base": Identity(**fields["base"])})
+
+
+_BASE_TYPES = {"weights": str, "config": dict, "tokenizer": str | None}
+_RECORD_TYPES = {"base": dict, "commit": str | None, "quantize": str, "stop_tokens": list}
+_RECORD_TYPES |= {"step": int | None, "max_length": int | None, "layout": str | None}
+
+
+def _fits(fields: Any, types: dict[str, Any]) -> bool:
+    has_all = isinstance(fields, dict) and fields.keys() == types.keys()
+    return has_all and all(isinstance(fields[name], kind) for name, kind in types.items())
+
+
+def _are_ids(values: list[Any]) -> bool:
+    return all(type(value) is int and 0 <= value < 2**31 for value in values)
+
+
+def keep_record(model: PreTrainedModel, record: Record) -> None:
+    """Have PEFT write `record` beside every adapter that it saves from this base."""
+    model._qtrain_record = record
+    model.register_state_dict_pre_hook(attach_record)
+
+
+def record_of(model: PreTrainedModel) -> Record:
+    """Of a base that qtrain loaded, with the stop tokens that it has now."""
+    return dataclasses.replace(model._qtrain_record, stop_tokens=stop_tokens_of(model))
+
+
+def stop_tokens_of(model: PreTrainedModel) -> list[int]:
+    stops = model.generation_config.eos_token_id
+    return [token for token in ([stops] if isinstance(stops, int) else stops or []) if token >= 0]
+
+
+def update_record(model: PreTrainedModel, **changes: Any) -> None:
+    model._qtrain_record = dataclasses.replace(model._qtrain_record, **changes)
+
+
+def attach_record(model: PreTrainedModel, *_: object) -> None:
+    """PEFT has no hook for saving. But it first asks the base for its state, and then has each adapter's config write
+    itself into that adapter's folder. So these configs, and no others, get a method that writes the record too."""
+    if hasattr(model, "_qtrain_record"):
+        for config in getattr(model, "peft_config", {}).values():
+            config.save_pretrained = partial(_save_config, config, model.name_or_path, record_of(model))
+
+
+def _save_config(config: Any, base: str, record: Record, save_directory: str | Path, **options: Any) -> None:
+    saved = copy.copy(config)
+    if is_same_base := config.base_model_name_or_path in (base, None):  # a config can serve another model later
+        saved.revision = record.commit  # which stock PEFT follows too
+    type(config).save_pretrained(saved, save_directory, **options)
+    if is_same_base:
+        record.write(Path(save_directory))

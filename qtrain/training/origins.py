@@ -1,0 +1,109 @@
+"""What an adapter came from: finds its base and its run's data, and refuses a base that is not the one."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from qtrain.checkpoints.checkpoint import Checkpoint
+from qtrain.checkpoints.folder import Folder, at_revision, split_revision
+from qtrain.checkpoints.identity import Identity
+from qtrain.checkpoints.record import Record
+from qtrain.errors import QtrainError, located
+from qtrain.training.adapter_files import read_adapter_config
+from qtrain.training.output.hashes import sampled_digest
+from qtrain.training.output.settings_file import SETTINGS_FILE, read_settings_file
+from qtrain.training.output.state import sampled_base_of
+from qtrain.training.settings import TrainSettings
+from qtrain.training.settings.data import each_of
+from qtrain.training.tokenizer import has_tokenizer
+
+logger = logging.getLogger(__name__)
+
+PATH_SETTINGS = ("model", "data", "eval_data", "chat_template")
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """An adapter that another tool or an earlier release saved has no record, and only a run's has settings."""
+
+    adapter: str
+    record: Record | None
+    run: dict[str, Any]
+
+    @classmethod
+    def of(cls, adapter: str) -> "Origin":
+        with located(adapter):
+            folder = Folder(adapter).or_cache()
+            record, path = Record.read(folder), folder.find(SETTINGS_FILE)
+        return cls(adapter, record, read_settings_file(path) if path else {})
+
+    def base(self, given: str | None) -> str:
+        """`given` is the user's choice. It is taken at the adapter's revision if it names none, and is the same id."""
+        config = read_adapter_config(self.adapter)
+        name, revision = config.base_model_name_or_path, (self.record and self.record.commit) or config.revision
+        if given and given != name:
+            return given
+        if not name:
+            raise QtrainError(f"{self.adapter} does not name its base; pass --model")
+        if revision or given:
+            return at_revision(name, revision)
+        if self.record and not Path(find_near(name, self.adapter)).expanduser().exists():  # it was not on the Hub
+            raise QtrainError(f"{self.adapter} was trained on {name}, which is not there now; pass --model")
+        return find_near(name, self.adapter)
+
+    def rounding(self) -> str:
+        if quantize := self.record.quantize if self.record else self.run.get("quantize"):
+            return quantize
+        logger.warning(
+            f"{self.adapter} does not say how its base was rounded, so the base stays dense; --quantize sets that."
+        )
+        return "none"
+
+    @property
+    def max_length(self) -> int | None:
+        return self.record.max_length if self.record else self.run.get("max_length")
+
+    def base_differences(self, checkpoint: Checkpoint) -> str:
+        """In words; empty if it is the base that the adapter was trained on, or if nothing says which that was."""
+        if self.record:
+            found = self.record.base.differences(Identity.of(checkpoint), not has_tokenizer(self.adapter))
+            return ", and ".join(list(found)[:3])
+        sampled = sampled_base_of(Path(self.adapter).expanduser())
+        return "its files are others" if sampled and sampled != sampled_digest(checkpoint.weight_files()) else ""
+
+    def warn_of_another_name(self, model: str) -> None:
+        """All that can be checked of an adapter that has no record."""
+        name = read_adapter_config(self.adapter).base_model_name_or_path
+        if not self.record and name and Path(name).name != Path(split_revision(model)[0]).name:
+            logger.warning(f"{self.adapter} was trained on {name}. Check that this base is a form of that one.")
+
+
+def as_resumed(settings: TrainSettings, folder: Path, checkpoint: Path | None) -> TrainSettings:
+    """With its inputs where the run found them: from any folder, and at the same commit of a branch that has moved."""
+    changes: dict[str, Any] = {}
+    for name in PATH_SETTINGS:
+        typed = getattr(settings, name)
+        if found := [find_near(source, folder) for source in each_of(typed)]:
+            changes[name] = found if isinstance(typed, list) else found[0]
+    origin = Origin.of(str(checkpoint)) if checkpoint else None
+    if origin and origin.record and origin.record.commit and settings.model == origin.run.get("model", ""):
+        changes["model"] = at_revision(origin.run["model"], origin.record.commit)
+    return dataclasses.replace(settings, **changes)
+
+
+def as_typed(name: str, typed: str) -> str:
+    """A loaded model's name, for the source `typed`. The name of a folder's only GGUF file stays."""
+    typed = split_revision(typed)[0]
+    file = Path(name).name
+    return f"{typed.rstrip('/')}/{file}" if file.lower().endswith(".gguf") and Path(typed).name != file else typed
+
+
+def find_near(source: str, folder: str | Path) -> str:
+    """A run keeps its paths as they were typed. The folder that it was started in is usually one of those above it."""
+    if Path(source).expanduser().exists() or not Path(folder).expanduser().is_dir():
+        return source
+    for parent in Path(folder).expanduser().absolute().parents:
+        if (parent / source).exists():
+            return str(parent / source)
+    return source
