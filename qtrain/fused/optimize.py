@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from peft import PeftModel
 from torch import nn
 
+from qtrain.checkpoints.record import attach_record
 from qtrain.checkpoints.skeleton import language_model_of, refuse_experts
 from qtrain.distributed.sequence import allow_split
 from qtrain.distributed.units import gather_as_one_unit
@@ -46,6 +47,7 @@ def optimize(model: Model, compute: str = "exact") -> Model:
         raise QtrainError(f"compute is {compute!r}, but must be 'exact', 'int8', 'fp8' or 'auto'")
     language_model = language_model_of(model)
     refuse_experts(language_model)
+    attach_record(language_model)  # under ZeRO-3, `Trainer` saves without asking the model for its state
     if obstacle := obstacle_to_optimizing(model):
         if CODES.get(compute):
             raise QtrainError(f"compute is {compute!r}, which needs a fused model, but {obstacle}")
