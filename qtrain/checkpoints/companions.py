@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from qtrain.checkpoints.config_rules import MODEL_RULES, vetted
 from qtrain.checkpoints.folder import Folder
 from qtrain.durable import write_file, write_json
 
@@ -17,7 +18,7 @@ def write_companions(source: Folder, destination: Path, config: dict[str, Any]) 
     """`config` is the source's own, changed only where it must be: as transformers would save it, earlier releases
     and other readers take its RoPE settings for the defaults."""
     files = {name: content for name in _COMPANIONS if (content := source.or_cache().read_json(name))}
-    for name, content in (files | {"config.json": config}).items():
+    for name, content in (files | {"config.json": vetted(config, MODEL_RULES)}).items():
         content.pop("auto_map", None)  # it names code that was neither run nor copied
         write_json(destination / name, content)
     if vocabulary := source.or_cache().find("tokenizer.model"):  # llama.cpp's converter reads SentencePiece's own

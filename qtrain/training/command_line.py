@@ -79,7 +79,7 @@ def _repeated(named: list[tuple[str, str, str]], types: dict[str, Any]) -> dict[
         values = [value for flag, equals, value in named if flag == f"--{name}" and equals]
         if kind == list[str] and len(values) > 1:
             gathered[name] = [item for value in values for item in json.loads(value)]
-        elif list[str] in typing.get_args(kind) and values:  # even one, which must stay text
+        elif list[str] in typing.get_args(kind) and values not in ([], ["null"]):  # even one, which must stay text
             gathered[name] = values if len(values) > 1 else values[0]
     return gathered
 

@@ -5,6 +5,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from peft import PeftConfig
+
 from qtrain.checkpoints.checkpoint import Checkpoint
 from qtrain.checkpoints.folder import Folder, at_revision, split_revision
 from qtrain.checkpoints.identity import Identity
@@ -28,20 +30,22 @@ class Origin:
     """An adapter that another tool or an earlier release saved has no record, and only a run's has settings."""
 
     adapter: str
+    config: PeftConfig
     record: Record | None
     run: dict[str, Any]
 
     @classmethod
     def of(cls, adapter: str) -> "Origin":
+        config = read_adapter_config(adapter)
         with located(adapter):
             folder = Folder(adapter).or_cache()
             record, path = Record.read(folder), folder.find(SETTINGS_FILE)
-        return cls(adapter, record, read_settings_file(path) if path else {})
+        return cls(adapter, config, record, read_settings_file(path) if path else {})
 
     def base(self, given: str | None) -> str:
         """`given` is the user's choice. It is taken at the adapter's revision if it names none, and is the same id."""
-        config = read_adapter_config(self.adapter)
-        name, revision = config.base_model_name_or_path, (self.record and self.record.commit) or config.revision
+        name = self.config.base_model_name_or_path
+        revision = (self.record and self.record.commit) or self.config.revision
         if given and given != name:
             return given
         if not name:
@@ -74,7 +78,7 @@ class Origin:
 
     def warn_of_another_name(self, model: str) -> None:
         """All that can be checked of an adapter that has no record."""
-        name = read_adapter_config(self.adapter).base_model_name_or_path
+        name = self.config.base_model_name_or_path
         if not self.record and name and Path(name).name != Path(split_revision(model)[0]).name:
             logger.warning(f"{self.adapter} was trained on {name}. Check that this base is a form of that one.")
 

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from qtrain.checkpoints.config import fit_to_save
+from qtrain.checkpoints.folder import at_revision
 from qtrain.checkpoints.folder_tokenizer import save_tokenizer
 from qtrain.checkpoints.record import record_of, update_record
 from qtrain.checkpoints.skeleton import language_model_of
@@ -284,7 +285,9 @@ class Run:
             "Trained parameters": f"{self._trained_size:,}",
             "Trained on": f"{self._layout()}, in {launch.choose_dtype(self.settings)} with {compute} products",
         }
-        card_of = partial(model_card, settings=self.settings, model=self.adapted, facts=facts)
+        base = language_model_of(self.adapted)
+        source = at_revision(base.name_or_path, record_of(base).commit)
+        card_of = partial(model_card, settings=self.settings, model=self.adapted, facts=facts, source=source)
         self.output.publish_summary(done, self._peak_bytes(), self._prompt, card_of)
         self.close()
 

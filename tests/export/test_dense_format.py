@@ -33,6 +33,10 @@ def save_adapter(base, folder, size=0.05, **options):
     return model
 
 
+def mlp_weights(model):
+    return torch.cat([weight.flatten() for name, weight in model.state_dict().items() if ".mlp." in name])
+
+
 def share_kept(merged, base, exact):
     """The merged change, along the trained one."""
     update = exact.float() - base.float()
@@ -145,11 +149,12 @@ def test_a_gguf_model_in_bfloat16_keeps_the_update_and_the_stop_tokens(tmp_path)
     )
     base = qtrain.load(tmp_path / "base" / "model.gguf", device="cpu")
     base.generation_config.eos_token_id = stops = [*base.generation_config.eos_token_id, 77]
-    before = base.model.layers[0].mlp.up_proj.weight.clone()
+    before = mlp_weights(base)
     model = save_adapter(base, tmp_path / "adapter", size=1e-4)
     qtrain_command("merge", adapter=tmp_path / "adapter", format="gguf", output_dir=tmp_path / "merged")
 
     merged = qtrain.load(tmp_path / "merged" / "model.gguf", device="cpu")
-    after, exact = (each.model.layers[0].mlp.up_proj.weight for each in (merged, model.merge_and_unload()))
-    assert share_kept(after, before, exact) == pytest.approx(1, abs=0.05)
+    exact = mlp_weights(model.merge_and_unload())
+    assert share_kept(exact.bfloat16(), before, exact) < 0.7
+    assert share_kept(mlp_weights(merged), before, exact) == pytest.approx(1, abs=0.05)
     assert set(merged.generation_config.eos_token_id) == set(stops)

@@ -134,7 +134,8 @@ def test_a_mutated_adapter_config_is_refused_or_changes_nothing(folder, tmp_path
             assert change not in changes[:8] and torch.equal(result, expected), change
 
 
-def test_an_adapter_on_another_base_of_the_same_shape_is_pointed_out(folder, tmp_path, capsys):
+def test_an_adapter_with_no_record_points_out_a_base_of_another_name(folder, tmp_path, capsys):
+    (folder / "qtrain.json").unlink()
     qtrain_command("generate", adapter=folder, prompt="Hello", max_new_tokens=1)
     assert "was trained on" not in capsys.readouterr().err
     other = shutil.copytree(tmp_path / "model", tmp_path / "other")

@@ -13,7 +13,6 @@ from qtrain.checkpoints.skeleton import require_known_ids
 from qtrain.errors import QtrainError
 from qtrain.fused.optimize import is_optimized, optimize
 from qtrain.training import inputs
-from qtrain.training.adapter_files import read_adapter_config
 from qtrain.training.data.batches import Batching
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import largest_id
@@ -47,7 +46,6 @@ def _as_its_run_evaluates(settings: EvalSettings) -> EvalSettings:
     """With an adapter, what is left at its default is taken from the adapter's run."""
     if not settings.adapter:
         return settings
-    read_adapter_config(settings.adapter)  # which says so if this is no adapter
     origin = Origin.of(settings.adapter)
     run = origin.run
     changes: dict[str, Any] = {"max_length": settings.max_length or origin.max_length}

@@ -9,9 +9,7 @@ import yaml
 from huggingface_hub import ModelCardData
 from torch import nn
 
-from qtrain.checkpoints.folder import at_revision, split_revision
-from qtrain.checkpoints.record import record_of
-from qtrain.checkpoints.skeleton import language_model_of
+from qtrain.checkpoints.folder import split_revision
 from qtrain.layers.packed import Packed
 from qtrain.training.output.settings_file import SETTINGS_FILE
 from qtrain.training.output.summary import PLOT_FILE, Summary
@@ -68,9 +66,10 @@ The adapter was trained against the quantized weights. On the dense model it giv
 """
 
 
-def model_card(summary: Summary, settings: TrainSettings, model: nn.Module, facts: Mapping[str, str]) -> bytes:
-    """`facts` are further rows for its first table."""
-    base = language_model_of(model)
+def model_card(
+    summary: Summary, settings: TrainSettings, model: nn.Module, facts: Mapping[str, str], source: str | None = None
+) -> bytes:
+    """`facts` are further rows for its first table. `source` is what its example loads, if not `settings.model`."""
     assert settings.model is not None, "resolve the settings first"
     formats = Counter(module._format.name for module in model.modules() if isinstance(module, Packed))
     is_rounded = settings.quantize != "none"
@@ -95,8 +94,7 @@ def model_card(summary: Summary, settings: TrainSettings, model: nn.Module, fact
         facts=_table(rows | dict(facts)),
         results=_table(summary.results()),
         plot=PLOT_FILE,
-        arguments=repr(at_revision(base.name_or_path, record_of(base).commit))
-        + f", quantize={settings.quantize!r}" * is_rounded,
+        arguments=repr(source or settings.model) + f", quantize={settings.quantize!r}" * is_rounded,
         caveat=_CAVEAT if formats else "",
         settings_file=SETTINGS_FILE,
         settings=yaml.safe_dump(shown, sort_keys=False, default_flow_style=None),

@@ -12,7 +12,7 @@ STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @dataclass(kw_only=True)
 class ModelSettings:
     model: str | None = None
-    """A Hub id, which may end in @revision, a folder or a .gguf file. By default the adapter's base, or else
+    """A Hub id, a folder or a .gguf file. An id may end in @revision. By default the adapter's base, or else
     SmolLM2-135M-Instruct."""
     quantize: str = "auto"
     """How to round a dense model as it loads: int4, int8, nf4, fp8, none, or rules such as down_proj=int8,nf4.
