@@ -37,7 +37,8 @@ _PARSERS: dict[str, Callable[[dict[str, Any]], Quantization]] = {
     "fp8": BlockFp8Settings.parse,
     "quip": QuipForAllSettings.parse,
 }
-_SIDE_FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
+QUANTIZATION_KEYS = ("quip_params", "quantization_config")
+SIDE_FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
 # Old files have no quant_method, and are known by a key of their own. Without one they are GPTQ.
 _TELLING_KEYS = {"codebook": "quip", "w_bit": "awq", "load_in_4bit": "bitsandbytes", "load_in_8bit": "bitsandbytes"}
 _MODES = ("do_sample", "num_beams", "use_cache", "return_dict_in_generate")  # which decide what other options do
@@ -74,12 +75,12 @@ def build_config(fields: dict[str, Any]) -> PreTrainedConfig:
 
 
 def _take_quantization(folder: Folder, fields: dict[str, Any]) -> Quantization | None:
-    official, block = (_take_object(fields, name) for name in ("quip_params", "quantization_config"))
+    official, block = (_take_object(fields, name) for name in QUANTIZATION_KEYS)
     if official:
         return OfficialQuipSettings.parse(official, fields.get("_name_or_path"))
     if block:
         return _parse_quantization(folder, block)
-    for name in _SIDE_FILES:
+    for name in SIDE_FILES:
         if side_block := folder.or_cache().read_json(name):  # packed weights without it are refused
             with located(name):
                 return _parse_quantization(folder, side_block)

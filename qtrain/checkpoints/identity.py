@@ -11,7 +11,7 @@ import torch
 import xxhash
 
 from qtrain.checkpoints.checkpoint import Checkpoint
-from qtrain.checkpoints.config import build_config
+from qtrain.checkpoints.config import QUANTIZATION_KEYS, build_config
 from qtrain.checkpoints.tensors import Tensors
 
 # People edit these, and saving rewrites them, but no logit depends on them.
@@ -81,7 +81,7 @@ def _is_full_path(value: object) -> bool:
 
 def _spelt_out(fields: dict[str, Any]) -> dict[str, Any]:
     """With this release of transformers' defaults and names, so that a config which was only saved again is equal."""
-    quantization = {name: fields[name] for name in ("quantization_config", "quip_params") if name in fields}
+    quantization = {name: fields[name] for name in QUANTIZATION_KEYS if name in fields}
     config = build_config({name: value for name, value in fields.items() if name not in quantization})
     return dict(_flattened(_essentials(json.loads(config.to_json_string(use_diff=False)) | quantization)))
 

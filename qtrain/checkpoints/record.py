@@ -28,6 +28,7 @@ class Record:
     step: int | None = None
     max_length: int | None = None  # at which rows were cut, if they were
     layout: str | None = None  # "chat" if any row was a chat or an exchange, else "raw"
+    started_in: str | None = None  # the folder that its relative paths start from, as seen from the run's
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION} | dataclasses.asdict(self))
@@ -47,7 +48,7 @@ class Record:
 
 _BASE_TYPES = {"weights": str, "config": dict, "tokenizer": str | None}
 _RECORD_TYPES = {"base": dict, "commit": str | None, "quantize": str, "stop_tokens": list}
-_RECORD_TYPES |= {"step": int | None, "max_length": int | None, "layout": str | None}
+_RECORD_TYPES |= {"step": int | None, "max_length": int | None, "layout": str | None, "started_in": str | None}
 
 
 def _fits(fields: Any, types: dict[str, Any]) -> bool:
@@ -84,13 +85,14 @@ def attach_record(model: PreTrainedModel, *_: object) -> None:
     itself into that adapter's folder. So these configs, and no others, get a method that writes the record too."""
     if hasattr(model, "_qtrain_record"):
         for config in getattr(model, "peft_config", {}).values():
-            config.save_pretrained = partial(_save_config, config, model.name_or_path, record_of(model))
+            config.save_pretrained = partial(_save_config, config, config.base_model_name_or_path, record_of(model))
 
 
-def _save_config(config: Any, base: str, record: Record, save_directory: str | Path, **options: Any) -> None:
+def _save_config(config: Any, base: str | None, record: Record, save_directory: str | Path, **options: Any) -> None:
     saved = copy.copy(config)
-    if is_same_base := config.base_model_name_or_path in (base, None):  # a config can serve another model later
-        saved.revision = record.commit  # which stock PEFT follows too
+    # A config can serve another model later, and PEFT then renames its base.
+    if is_same_base := base in (config.base_model_name_or_path, None):
+        saved.revision = record.commit or config.revision  # which stock PEFT follows too
     type(config).save_pretrained(saved, save_directory, **options)
     if is_same_base:
         record.write(Path(save_directory))

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.checkpoint import Checkpoint, FolderCheckpoint
 from qtrain.checkpoints.companions import set_everywhere, write_companions
+from qtrain.checkpoints.config import QUANTIZATION_KEYS
 from qtrain.checkpoints.skeleton import is_set_aside, tensor_renamer
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.durable import write_json
@@ -43,7 +44,7 @@ def _as_stored(tensors: dict[str, Tensor], dense: PreTrainedModel, stored: Tenso
 
 def _changed_config(base: FolderCheckpoint, dense: PreTrainedModel) -> dict[str, Any]:
     config = base.stored_config()
-    for name in ("quantization_config", "quip_params"):
+    for name in QUANTIZATION_KEYS:
         config.pop(name, None)
     if dense.config.tie_word_embeddings != getattr(base.config, "tie_word_embeddings", False):
         set_everywhere(config, "tie_word_embeddings", dense.config.tie_word_embeddings)

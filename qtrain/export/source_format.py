@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.checkpoint import FolderCheckpoint
 from qtrain.checkpoints.companions import set_everywhere, write_companions
+from qtrain.checkpoints.config import SIDE_FILES
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.skeleton import tensor_renamer
 from qtrain.checkpoints.tensors import Tensors, weight_files
@@ -20,8 +21,6 @@ from qtrain.export.requantize import Merged, quantized_layers, requantize
 from qtrain.export.rounded import rounded_settings, rounded_tensors
 from qtrain.export.shards import Replacements, copy_shards, index_name
 from qtrain.layers.linear import stored_weight
-
-_SIDE_FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
 
 
 def write_source_format(
@@ -39,7 +38,7 @@ def write_source_format(
     """
     base, checkpoint = mergeable_model(model), FolderCheckpoint(Folder(source))
     folder, settings, skeleton = checkpoint.folder, checkpoint.settings, untied_skeleton(base, torch.float32)
-    files = {name: content for name in _SIDE_FILES if (content := folder.or_cache().read_json(name))}
+    files = {name: content for name in SIDE_FILES if (content := folder.or_cache().read_json(name))}
     config, dtype = checkpoint.stored_config(), str(checkpoint.config.dtype or torch.float32).removeprefix("torch.")
     if settings is None:  # first, since it may refuse
         formats = {name: stored_weight(layer).format for name, layer in quantized_layers(skeleton, base).items()}

@@ -76,7 +76,9 @@ def _repeated(named: list[tuple[str, str, str]], types: dict[str, Any]) -> dict[
     """A flag that can hold several values gathers all that it is given. jsonargparse would keep the last."""
     gathered: dict[str, Any] = {}
     for name, kind in types.items():
-        values = [value for flag, equals, value in named if flag == f"--{name}" and equals]
+        values = [value for flag, equals, value in named if flag.removesuffix("+") == f"--{name}" and equals]
+        if not any(flag == f"--{name}" for flag, _, _ in named):  # `--name+` alone adds to the stored list
+            continue
         if kind == list[str] and len(values) > 1:
             gathered[name] = [item for value in values for item in json.loads(value)]
         elif list[str] in typing.get_args(kind) and values not in ([], ["null"]):  # even one, which must stay text

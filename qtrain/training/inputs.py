@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import logging
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +22,8 @@ from qtrain.training.adapter_files import load_adapter
 from qtrain.training.data.columns import Columns
 from qtrain.training.data.encoding import Encoder
 from qtrain.training.data.examples import read_examples
-from qtrain.training.data.sources import may_have_splits, may_have_subsets, read_rows
+from qtrain.training.data.rows import Row
+from qtrain.training.data.sources import includes, may_have_splits, may_have_subsets, read_rows
 from qtrain.training.data.store import ExampleStore
 from qtrain.training.inference import position_limit
 from qtrain.training.origins import Origin
@@ -65,6 +67,7 @@ def resolve(settings: Settings) -> Settings:
         changes["quantize"] = "none" if checkpoint.is_quantized else origin.rounding() if origin else usual
     if isinstance(settings, DataSettings):
         _require_chosen_parts(settings)
+        _require_held_out_apart(settings)
         length = _row_length(settings, checkpoint.config)
         if isinstance(settings, _CALIBRATING):
             changes["max_length"] = length
@@ -149,13 +152,20 @@ def _require_chosen_parts(settings: DataSettings) -> None:
         raise QtrainError(f"data_subset is {settings.data_subset}, but {lack}")
 
 
+def _require_held_out_apart(settings: DataSettings) -> None:
+    for source, held_out in itertools.product(each_of(settings.data), each_of(getattr(settings, "eval_data", None))):
+        if includes(source, held_out, settings.data_subset, settings.data_split):
+            raise QtrainError(f"{held_out} is to be held out, but is also among the files of {source}; move it")
+
+
 def _examples(given: Sources, bundled: str, split: str, settings: DataSettings, encoder: Encoder) -> ExampleStore:
     config, columns = checkpoint_of(settings).config, Columns(settings.columns if given else None)
+    rows: Iterable[Row]
     if sources := each_of(given):
         each = (read_rows(source, settings.encoding, settings.data_subset, split, columns) for source in sources)
         name, rows = ", ".join(sources), itertools.chain.from_iterable(each)
     else:
-        name, rows = f"bundled {bundled}", itertools.chain(read_rows(str(STARTER_TASK / bundled)))
+        name, rows = f"bundled {bundled}", read_rows(str(STARTER_TASK / bundled))
     length, calibrates = _row_length(settings, config), isinstance(settings, _CALIBRATING)
     whole_up_to = None if settings.max_length else _positions(config)
     return read_examples(name, rows, encoder, length, calibrates, columns, whole_up_to)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ from qtrain.checkpoints.record import Record
 from qtrain.errors import QtrainError, located
 from qtrain.training.adapter_files import read_adapter_config
 from qtrain.training.output.hashes import sampled_digest
+from qtrain.training.output.run_folder import STATE_FILE
 from qtrain.training.output.settings_file import SETTINGS_FILE, read_settings_file
 from qtrain.training.output.state import sampled_base_of
 from qtrain.training.settings import TrainSettings
-from qtrain.training.settings.data import each_of
 from qtrain.training.tokenizer import has_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -45,16 +46,24 @@ class Origin:
     def base(self, given: str | None) -> str:
         """`given` is the user's choice. It is taken at the adapter's revision if it names none, and is the same id."""
         name = self.config.base_model_name_or_path
-        revision = (self.record and self.record.commit) or self.config.revision
         if given and given != name:
             return given
         if not name:
             raise QtrainError(f"{self.adapter} does not name its base; pass --model")
-        if revision or given:
-            return at_revision(name, revision)
-        if self.record and not Path(find_near(name, self.adapter)).expanduser().exists():  # it was not on the Hub
+        if not self.record or self.record.commit:
+            return at_revision(name, self.record.commit if self.record else self.config.revision)
+        if not Path(path := given or self.find(name)).expanduser().exists():  # nor is the Hub to be asked for it
             raise QtrainError(f"{self.adapter} was trained on {name}, which is not there now; pass --model")
-        return find_near(name, self.adapter)
+        return path
+
+    def find(self, source: str) -> str:
+        """A run keeps its paths as they were typed, so a relative one starts where the run did, if it is there."""
+        if not (self.record and self.record.started_in):
+            return source
+        folder = Path(self.adapter).expanduser()
+        run = folder / ".." if (folder / STATE_FILE).exists() else folder
+        path = os.path.normpath(run / self.record.started_in / source)
+        return path if Path(path).exists() else source
 
     def rounding(self) -> str:
         if quantize := self.record.quantize if self.record else self.run.get("quantize"):
@@ -83,17 +92,21 @@ class Origin:
             logger.warning(f"{self.adapter} was trained on {name}. Check that this base is a form of that one.")
 
 
-def as_resumed(settings: TrainSettings, folder: Path, checkpoint: Path | None) -> TrainSettings:
-    """With its inputs where the run found them: from any folder, and at the same commit of a branch that has moved."""
+def as_resumed(settings: TrainSettings, origin: Origin) -> TrainSettings:
+    """With the run's inputs where it found them: from any folder, and at the same commit of a branch that has moved."""
     changes: dict[str, Any] = {}
     for name in PATH_SETTINGS:
-        typed = getattr(settings, name)
-        if found := [find_near(source, folder) for source in each_of(typed)]:
-            changes[name] = found if isinstance(typed, list) else found[0]
-    origin = Origin.of(str(checkpoint)) if checkpoint else None
-    if origin and origin.record and origin.record.commit and settings.model == origin.run.get("model", ""):
+        if (typed := getattr(settings, name)) and typed == origin.run.get(name):
+            changes[name] = origin.find(typed) if isinstance(typed, str) else list(map(origin.find, typed))
+    if "model" in changes and origin.record and origin.record.commit:
         changes["model"] = at_revision(origin.run["model"], origin.record.commit)
     return dataclasses.replace(settings, **changes)
+
+
+def current_folder_from(run: Path) -> str | None:
+    """None where that would spell out a full path which the user did not type."""
+    is_near = not run.is_absolute() or run.is_relative_to(Path.cwd())
+    return os.path.relpath(Path.cwd(), run) if is_near else None
 
 
 def as_typed(name: str, typed: str) -> str:
@@ -101,13 +114,3 @@ def as_typed(name: str, typed: str) -> str:
     typed = split_revision(typed)[0]
     file = Path(name).name
     return f"{typed.rstrip('/')}/{file}" if file.lower().endswith(".gguf") and Path(typed).name != file else typed
-
-
-def find_near(source: str, folder: str | Path) -> str:
-    """A run keeps its paths as they were typed. The folder that it was started in is usually one of those above it."""
-    if Path(source).expanduser().exists() or not Path(folder).expanduser().is_dir():
-        return source
-    for parent in Path(folder).expanduser().absolute().parents:
-        if (parent / source).exists():
-            return str(parent / source)
-    return source

@@ -34,7 +34,7 @@ from qtrain.training.data.batches import Batching, Step
 from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import fingerprint
 from qtrain.training.inference import answer, stop_tokens, summed_loss
-from qtrain.training.origins import PATH_SETTINGS, Origin, as_resumed, as_typed
+from qtrain.training.origins import PATH_SETTINGS, Origin, as_resumed, as_typed, current_folder_from
 from qtrain.training.output import run_folder
 from qtrain.training.output.model_card import model_card
 from qtrain.training.output.settings_file import check_same_run, write_settings
@@ -97,13 +97,15 @@ class Run:
         folder = self.output.folder
         self._checkpoint = checkpoint = run_folder.last_checkpoint(folder) if typed.resume else None
         self._state = read_state(checkpoint) if checkpoint else None
-        self.settings = settings = inputs.resolve(as_resumed(typed, folder, checkpoint) if typed.resume else typed)
+        origin = Origin.of(str(checkpoint)) if checkpoint else None
+        self.settings = settings = inputs.resolve(as_resumed(typed, origin) if origin else typed)
         # A run's files get uploaded, so they hold no more of a path than the user typed.
         paths = {name: path for name in PATH_SETTINGS if (path := getattr(typed, name))}
         self._recorded = dataclasses.replace(settings, **paths)
-        if checkpoint:
+        self._started_in = origin.record.started_in if origin and origin.record else current_folder_from(folder)
+        if checkpoint and origin:
             check_same_run(checkpoint, settings)
-            if differences := Origin.of(str(checkpoint)).base_differences(inputs.checkpoint_of(settings)):
+            if differences := origin.base_differences(inputs.checkpoint_of(settings)):
                 raise QtrainError(f"cannot resume {checkpoint}: {settings.model} is not its base: {differences}")
         self.tokenizer = load_tokenizer(settings, checkpoint)
         encoder = Encoder(self.tokenizer, settings.template_date)
@@ -130,7 +132,8 @@ class Run:
         base = inputs.load_base(settings, launch.choose_dtype(settings), self.accelerator.device, on_host)
         base.name_or_path = base.config.name_or_path = as_typed(base.name_or_path, typed)
         base.generation_config.eos_token_id = stop_tokens(base, self.tokenizer)
-        update_record(base, max_length=settings.max_length, layout="chat" if self.examples.has_chats else "raw")
+        layout = "chat" if self.examples.has_chats else "raw"
+        update_record(base, max_length=settings.max_length, layout=layout, started_in=self._started_in)
         return base
 
     def _adapt(self, base: PreTrainedModel) -> None:

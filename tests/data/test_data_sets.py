@@ -65,7 +65,6 @@ def texts(source, **options):
         "eval-tips/a.jsonl orders.jsonl",
         "A.JSONL b.csv c.jsonl.gz d.txt e[1].parquet more/f.json",
         "license-questions.jsonl readme-writing.csv",
-        "extra.jsonl train.jsonl",
     ],
 )
 def test_every_file_of_a_folder_without_splits_is_read(names, tmp_path):
@@ -91,6 +90,8 @@ def test_names_that_plainly_are_splits_keep_them_apart(train, split, held_out, t
     ("names", "message"),
     [
         ("train.jsonl test.jsonl extra.jsonl", "which split these are in: extra.jsonl. Put"),
+        ("train.jsonl held_out.jsonl", "which split these are in: held_out.jsonl. Put"),
+        ("faq.jsonl faq_test.jsonl", "which split these are in: faq.jsonl. Put"),
         ("train.jsonl web-dev.jsonl", "which split these are in: web-dev.jsonl. Put"),
         ("dog-training.jsonl web-dev.jsonl", "which split these are in: web-dev.jsonl. Put"),
         ("a.csv a.xlsx b.xlsx", "would be left out: b.xlsx. Save"),

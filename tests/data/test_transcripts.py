@@ -281,3 +281,10 @@ def test_the_examples_of_one_chat_have_a_limit(monkeypatch):
     monkeypatch.setattr(limits, "CHAT_CHARACTERS", 1000)
     with pytest.raises(QtrainError, match="needs an example for each answer"):
         texts([user("a"), assistant("<think>hm</think>b")] * 20, KEEPS_LAST_REASONING)
+
+
+def test_a_template_that_never_reasons_takes_a_row_that_turns_reasoning_off():
+    encoder = Encoder(tiny_tokenizer())
+    rows = [{"messages": EXCHANGE, "chat_template_kwargs": options} for options in ({}, {"enable_thinking": False})]
+    plain, switched = (encoder.encode(understand(row)).ids.tolist() for row in rows)
+    assert switched == plain

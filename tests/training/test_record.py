@@ -27,6 +27,7 @@ def tuned(base):
     return model
 
 
+@torch.no_grad()
 def assert_merges_to(model, folder, /, **settings):
     qtrain_command("merge", **settings, dtype="float32", output_dir=folder)
     ids = random_ids()
@@ -74,6 +75,23 @@ def test_every_way_of_saving_writes_the_record(tmp_path):
     native.save_pretrained(tmp_path / "native")
     for name in ("trainer", "trainer/second", "native"):
         assert json.loads((tmp_path / name / "qtrain.json").read_text())["quantize"] == "int4"
+
+
+def test_an_adapter_that_is_taken_further_records_its_new_base(train, tmp_path):
+    write_model(tmp_path / "dense", gptq=False)
+    run = train("run", model=tmp_path / "dense", max_steps=1)
+    base = qtrain.load(shutil.copytree(tmp_path / "dense", tmp_path / "copy"), "nf4", device="cpu")
+    peft.PeftModel.from_pretrained(base, run, is_trainable=True).save_pretrained(run)
+    assert json.loads((run / "qtrain.json").read_text())["quantize"] == "nf4"
+
+
+def test_a_hub_id_is_not_taken_for_a_folder_near_the_adapter(hub, tmp_path):
+    write_model(tmp_path / "base", gptq=False)
+    hub.push("owner/base", tmp_path / "base")
+    model = tuned(qtrain.load("owner/base", device="cpu"))
+    model.save_pretrained(adapter := tmp_path / "owner" / "base", save_embedding_layers=False)
+    (adapter / "qtrain.json").unlink()
+    assert_merges_to(model, tmp_path / "merged", adapter=adapter)
 
 
 def test_the_record_stays_with_its_own_base(tmp_path):
@@ -211,6 +229,7 @@ def test_a_run_holds_no_path_that_was_not_typed_and_works_from_anywhere(tmp_path
     qtrain_command("train", model="models/base", data="rows.jsonl", eval_data="rows.jsonl", max_steps=1)
 
     monkeypatch.chdir(tmp_path)
+    Path("rows.jsonl").write_text("Another project's.")
     qtrain_command("train", "--resume", output_dir=(run := home / "runs" / "run-1"), max_steps=2)
     qtrain_command("eval", adapter=run)
     assert [path for path in run.rglob("*") if path.is_file() and b"alice" in path.read_bytes()] == []

@@ -30,11 +30,28 @@ def test_a_row_that_outruns_the_model_stops_the_run_unless_it_may_be_cut(dense_t
     assert "rows truncated to max_length=512: 1" in capsys.readouterr().err
 
 
+def test_text_that_only_calibrates_needs_no_length(train, tmp_path):
+    run = train("run", max_length="null", max_steps=1, kv_bits=1, data=write_rows(tmp_path / "a.jsonl", sums(30)))
+    assert (run / "kv_codebook.safetensors").exists()
+    rows = write_rows(tmp_path / "long.jsonl", [{"prompt": "a", "completion": "b" * 600}])
+    qtrain_command("merge", adapter=run, format="source", data=rows, output_dir=tmp_path / "merged")
+    assert (tmp_path / "merged" / "config.json").exists()
+
+
+def test_a_held_out_file_is_not_trained_with_its_folder(train, tmp_path):
+    (folder := tmp_path / "rows").mkdir()
+    write_rows(folder / "first.jsonl", sums(2))
+    with pytest.raises(SystemExit, match=r"kept\.jsonl is to be held out"):
+        train("run", data=folder, eval_data=write_rows(folder / "kept.jsonl", sums(1)))
+    (folder / "first.jsonl").rename(folder / "train.jsonl")
+    assert metrics(train("run", data=folder, eval_data=(folder / "kept.jsonl").rename(folder / "test.jsonl")))
+
+
 def test_repeated_flags_add_up(dense_twin, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "a,b.jsonl", sums(3))
     write_rows(tmp_path / "[c].jsonl", sums(5)[3:])
-    flags = "--data a,b.jsonl --data=[c].jsonl --eval_data [c].jsonl --target_modules q_proj --target_modules v_proj"
+    flags = "--data a,b.jsonl --data=[c].jsonl --eval_data [c].jsonl --target_modules q_proj --target_modules+ v_proj"
     qtrain_command("train", *flags.split(), model="model", output_dir="run", max_steps=1)
     qtrain_command("train", "--resume", output_dir="run", max_steps=2)
     assert capsys.readouterr().err.count("a,b.jsonl, [c].jsonl: 5 examples") == 2

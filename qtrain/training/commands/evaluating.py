@@ -18,7 +18,7 @@ from qtrain.training.data.encoding import Encoder, Example
 from qtrain.training.data.examples import largest_id
 from qtrain.training.data.sources import may_have_splits, may_have_subsets
 from qtrain.training.inference import OVERFLOW_ADVICE, summed_loss, summed_loss_through
-from qtrain.training.origins import Origin, find_near
+from qtrain.training.origins import Origin
 from qtrain.training.settings import EvalSettings
 from qtrain.training.settings.data import each_of
 from qtrain.training.tokenizer import load_tokenizer
@@ -52,7 +52,7 @@ def _as_its_run_evaluates(settings: EvalSettings) -> EvalSettings:
     if settings.data:
         return replace(settings, **changes)
 
-    if sources := [find_near(source, settings.adapter) for source in each_of(run.get("eval_data"))]:
+    if sources := list(map(origin.find, each_of(run.get("eval_data")))):
         inherited = {name: run.get(name, getattr(settings, name)) for name in ("columns", "encoding", "template_date")}
         if any(map(may_have_splits, sources)):
             inherited["data_split"] = run.get("eval_split", "test")

@@ -52,6 +52,8 @@ def merge_adapter(settings: MergeSettings) -> None:
     run_folder.require_replaceable(folder)
     settings = _resolve_format(inputs.resolve(settings))
     tokenizer = load_tokenizer(settings)
+    if settings.adapter and (record := Origin.of(settings.adapter).record) and record.layout == "raw":
+        logger.info("The adapter was trained without a chat template, so ask the merged model with --raw.")
     if settings.format == "dense":
         _write_dense(settings, tokenizer, folder)
     elif settings.format == "gguf-lora":
@@ -198,7 +200,9 @@ def _choose_text(settings: MergeSettings, encoder: Encoder) -> tuple[Tensor | No
     if not settings.data:
         return None, held_out
 
-    examples = inputs.load_examples(reading, encoder)
+    examples = inputs.load_examples(
+        replace(reading, max_length=inputs.row_length(reading)), encoder
+    )  # a sample will do
     tokens = int(lengths_of(examples).sum())
     spare = min(math.ceil(len(examples) / _HELD_OUT_SHARE), _MOST_HELD_OUT, len(examples) - 1)
     if spare and not settings.eval_data:

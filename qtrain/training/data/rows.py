@@ -135,14 +135,17 @@ def _chat(
     messages: list[Message], first_trained: int, fields: dict[str, Any], is_exchange: bool = False
 ) -> Chat | None:
     """The history goes after the chat's instructions, and the system columns before them."""
-    history = read_history(fields.get(HISTORY), HISTORY)
+    try:
+        history = read_history(fields.get(HISTORY), HISTORY)
+        listings = [read_tools(fields.get(name), name) for name in TOOLS]
+    except QtrainError as error:
+        raise QtrainError(f"{error}. If that column means something else, rename it") from error
     spoken = next((turn for turn, message in enumerate(messages) if message["role"] not in ("system", "developer")), 0)
     whole = _system_turns(fields, messages + history) + messages[:spoken] + history + messages[spoken:]
     if first_trained:
         first_trained += len(whole) - len(messages)
     if not (turns := [turn for turn, message in enumerate(whole) if turn >= first_trained and _is_trained(message)]):
         return None
-    listings = [read_tools(fields.get(name), name) for name in TOOLS]
     tools = listings[0] + [tool for tool in listings[1] if tool not in listings[0]]
     given = as_object(fields.get(OPTIONS) or {}, OPTIONS)
     options = {str(name): value for name, value in given.items() if value is not None}

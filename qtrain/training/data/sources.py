@@ -39,6 +39,17 @@ def read_rows(
     return TEXT_READERS[suffix](TextFile(path, encoding, str(path)), columns)
 
 
+def includes(source: str, file: str, subset: str | None, split: str) -> bool:
+    """Whether `source` is a folder whose rows include the file's."""
+    folder, path = (Path(name).expanduser().resolve() for name in (source, file))
+    if not path.is_file() or folder not in path.parents or _holds_saved_splits(folder) or not may_have_splits(source):
+        return False
+    from qtrain.training.data.data_sets import folder_files
+
+    with located(source):
+        return any(path.samefile(each.path) for each in folder_files(folder, subset, split) or ())
+
+
 def may_have_splits(source: str) -> bool:
     path = Path(source).expanduser()
     return not (path.is_file() or _holds_one_saved_dataset(path))

@@ -37,12 +37,11 @@ def sort_into_splits(names: Sequence[str]) -> dict[str, list[str]]:
         return {split: list(names) for split in (TRAIN, *(hinted if is_one_split else ()))}
 
     certain = _certain_splits(names)
-    holds_nothing_out = set(certain.values()) == {TRAIN}
     splits: dict[str, list[str]] = {}
     unclear = []
     for name in names:
         hinted = {mention.split for mention in _mentions(name)}
-        if name in certain or hinted == {TRAIN} or (not hinted and holds_nothing_out):
+        if name in certain or hinted == {TRAIN}:
             splits.setdefault(certain.get(name, TRAIN), []).append(name)
         else:
             unclear.append(name)
@@ -63,6 +62,8 @@ def names_splits(names: Sequence[str]) -> bool:
 def _certain_splits(names: Sequence[str]) -> dict[str, str]:
     mentions = {name: _mentions(name) for name in names}
     everywhere = {mention for own in mentions.values() for mention in own}
+    # So that faq_test.csv beside faq.csv is not trained on.
+    everywhere |= {_Mention(TRAIN, tuple(_words(name)[-1])) for name, own in mentions.items() if not own}
     certain = {}
     for name, own in mentions.items():
         alone = [split for split, words in own if not words]
@@ -79,11 +80,16 @@ def _certain_splits(names: Sequence[str]) -> dict[str, str]:
 
 
 def _mentions(name: str) -> list[_Mention]:
-    *folders, file = name.lower().split("/")
-    parts = [*folders, re.sub(r"\.\w+(\.(gz|bz2|xz|zst|lz4|zip))?$", "", file)]
     return [
         _Mention(_SPLIT_OF_WORD[word], (*words[:at], *words[at + 1 :]))
-        for words in (list(filter(None, _NOT_WORDS.split(part))) for part in parts)
+        for words in _words(name)
         for at, word in enumerate(words)
         if word in _SPLIT_OF_WORD
     ]
+
+
+def _words(name: str) -> list[list[str]]:
+    """Those of each folder, and then the file's."""
+    *folders, file = name.lower().split("/")
+    parts = [*folders, re.sub(r"\.\w+(\.(gz|bz2|xz|zst|lz4|zip))?$", "", file)]
+    return [list(filter(None, _NOT_WORDS.split(part))) for part in parts]

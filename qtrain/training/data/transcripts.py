@@ -45,7 +45,9 @@ class Transcriber:
         options = self._reasoning_switch(chat) | chat.options
         habits = self._habits_under(chat, options)
         template = habits.template.changed(tools=chat.tools, options=options)
-        if unknown := next((name for name in options if not template.takes_option(name)), None):
+        # A template with no switch for reasoning has nothing to turn off.
+        needed = [name for name, value in options.items() if name not in _REASONING_SWITCHES or value is not False]
+        if unknown := next((name for name in needed if not template.takes_option(name)), None):
             raise QtrainError(f"the chat template has no option {unknown[:40]!r}; remove it from chat_template_kwargs")
 
         messages = with_ids_that_fit(chat.messages, habits.takes_id)

@@ -56,7 +56,7 @@ model = peft.PeftModel.from_pretrained(base, "ADAPTER")
 {caveat}
 ## Settings
 
-`{settings_file}` has them all, and repeats the run as `qtrain train --config {settings_file}`.
+`{settings_file}` has them all. Given to `qtrain train` as `--config`, in the folder where the run began, it repeats the run.
 
 ```yaml
 {settings}```

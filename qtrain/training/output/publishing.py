@@ -15,7 +15,7 @@ from qtrain.training.output.version import FORMAT_VERSION, check_version
 
 logger = logging.getLogger(__name__)
 
-_RECORD_FILE = ".published.json"  # the hash of everything that was ever published here
+_DIGESTS_FILE = ".published.json"  # the hash of everything that was ever published here
 _ADAPTER_FILE = "adapter_model.safetensors"
 
 
@@ -32,7 +32,7 @@ def publish_adapter(checkpoint: Path, folder: Path) -> None:
 
 def publish(folder: Path, files: dict[str, bytes | Path]) -> None:
     # Recorded first, or a crash would make these look like a user's.
-    known = _record(folder, {digest(content) for content in files.values()})
+    known = _note_published(folder, {digest(content) for content in files.values()})
     for name, content in files.items():
         if (path := folder / name).exists() and digest(path) not in known:
             logger.warning(f"{path} had been edited; that version is now {keep_a_copy(path, 'edited').name}.")
@@ -55,23 +55,27 @@ def _is_later(folder: Path, checkpoint: Path) -> bool:
     """The last checkpoint may have been removed, or the adapter replaced by hand."""
     if (record := Record.read(Folder(folder))) and record.step:
         return record.step >= int(checkpoint.name.removeprefix("checkpoint-"))
-    return bool(published := _read_record(folder)) and digest(folder / _ADAPTER_FILE) not in published
+    return bool(published := _published_digests(folder)) and digest(folder / _ADAPTER_FILE) not in published
 
 
 def adopt_published(folder: Path) -> None:
     """A folder may have results and no record of them. Those that its last checkpoint also has are not edits."""
-    if (folder / ADAPTER_CONFIG_FILE).exists() and not _read_record(folder) and (checkpoint := last_checkpoint(folder)):
-        _record(folder, {digest(path) for path in files_in(checkpoint).values()})
+    if (
+        (folder / ADAPTER_CONFIG_FILE).exists()
+        and not _published_digests(folder)
+        and (checkpoint := last_checkpoint(folder))
+    ):
+        _note_published(folder, {digest(path) for path in files_in(checkpoint).values()})
 
 
-def _record(folder: Path, digests: set[str]) -> set[str]:
-    known = _read_record(folder) | digests
-    write_json(folder / _RECORD_FILE, {"format_version": FORMAT_VERSION, "sha256": sorted(known)})
+def _note_published(folder: Path, digests: set[str]) -> set[str]:
+    known = _published_digests(folder) | digests
+    write_json(folder / _DIGESTS_FILE, {"format_version": FORMAT_VERSION, "sha256": sorted(known)})
     return known
 
 
-def _read_record(folder: Path) -> set[str]:
-    if not (path := folder / _RECORD_FILE).exists():
+def _published_digests(folder: Path) -> set[str]:
+    if not (path := folder / _DIGESTS_FILE).exists():
         return set()
     try:
         record = json.loads(path.read_bytes())
