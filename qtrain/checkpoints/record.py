@@ -43,11 +43,11 @@ class Record:
         base = fields.get("base")
         if not (_fits(fields, _RECORD_TYPES) and _fits(base, _BASE_TYPES) and _are_ids(fields["stop_tokens"])):
             raise QtrainError(f"{RECORD_FILE} is damaged; restore it, or remove it and pass --quantize")
-        return cls(**fields | {"base": Identity(**fields["base"])})
+        return cls(base=Identity(**fields.pop("base")), **fields)
 
 
 _BASE_TYPES = {"weights": str, "config": dict, "tokenizer": str | None}
-_RECORD_TYPES = {"base": dict, "commit": str | None, "quantize": str, "stop_tokens": list}
+_RECORD_TYPES: dict[str, Any] = {"base": dict, "commit": str | None, "quantize": str, "stop_tokens": list}
 _RECORD_TYPES |= {"step": int | None, "max_length": int | None, "layout": str | None, "started_in": str | None}
 
 

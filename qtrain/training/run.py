@@ -1,6 +1,5 @@
 """One run of the trainer: what the loop works with, and what it does between updates."""
 
-import dataclasses
 import itertools
 import logging
 import math
@@ -13,51 +12,39 @@ from typing import Any
 import torch
 from accelerate.utils import set_seed
 from tqdm import tqdm
-from transformers import PreTrainedModel
 
 from qtrain.checkpoints.config import fit_to_save
 from qtrain.checkpoints.folder import at_revision
 from qtrain.checkpoints.folder_tokenizer import save_tokenizer
 from qtrain.checkpoints.record import record_of, update_record
 from qtrain.checkpoints.skeleton import language_model_of
-from qtrain.distributed.agreement import failing_together, from_every_rank, require_same
+from qtrain.distributed.agreement import failing_together, from_every_rank
 from qtrain.distributed.sequence import enable_sequence_parallel, split_of
 from qtrain.errors import QtrainError, allocating
-from qtrain.fused.optimize import is_optimized, optimize
-from qtrain.fused.placement import keeps_any_on_host
+from qtrain.fused.optimize import is_optimized
 from qtrain.fused.policy import policy_of
 from qtrain.training import inputs, launch
-from qtrain.training.adapter_files import restore_adapter, save_adapter
-from qtrain.training.adapters import add_adapters, add_adapters_of, untrained_tokens
-from qtrain.training.commands import calibrating_kv
+from qtrain.training.adapter_files import save_adapter
 from qtrain.training.data.batches import Batching, Step
-from qtrain.training.data.encoding import Encoder, Example
-from qtrain.training.data.examples import fingerprint
-from qtrain.training.inference import answer, stop_tokens, summed_loss
-from qtrain.training.origins import PATH_SETTINGS, Origin, as_resumed, as_typed, current_folder_from
+from qtrain.training.data.encoding import Example
+from qtrain.training.inference import answer, summed_loss
 from qtrain.training.output import run_folder
 from qtrain.training.output.model_card import model_card
-from qtrain.training.output.settings_file import check_same_run, write_settings
+from qtrain.training.output.settings_file import write_settings
 from qtrain.training.output.state import (
     capture_state,
-    check_state,
-    read_state,
     require_finite,
     restore_state,
     write_state,
 )
 from qtrain.training.output.writer import Output, Snapshot
 from qtrain.training.planning import prepare
-from qtrain.training.sample_prompt import sample_prompt
+from qtrain.training.run_inputs import RunInputs
 from qtrain.training.settings import TrainSettings
 from qtrain.training.step import AFTER_DIVERGENCE, Update, train_step
-from qtrain.training.tokenizer import load_tokenizer
 from qtrain_kernels.runtime import uses_triton
 
 logger = logging.getLogger(__name__)
-
-# Machines may differ in these. The data is compared by its tokens.
-_LOCAL_SETTINGS = {*PATH_SETTINGS, "template_date", "output_dir", "memory_gib"}
 
 
 class Run:
@@ -70,7 +57,7 @@ class Run:
         with failing_together():
             self._load(settings)
         settings = self.settings
-        self._require_same_inputs()
+        self._inputs.require_same_on_every_rank()
 
         group_size = settings.sequence_parallel
         if group_size > 1:
@@ -93,68 +80,11 @@ class Run:
         self.replay = prepare(self.replicas, self.adapted, settings, *self.batching.largest_shape(self.examples))
         set_seed(settings.seed, device_specific=True)
 
-    def _load(self, typed: TrainSettings) -> None:
-        folder = self.output.folder
-        self._checkpoint = checkpoint = run_folder.last_checkpoint(folder) if typed.resume else None
-        self._state = read_state(checkpoint) if checkpoint else None
-        origin = Origin.of(str(checkpoint)) if checkpoint else None
-        self.settings = settings = inputs.resolve(as_resumed(typed, origin) if origin else typed)
-        # A run's files get uploaded, so they hold no more of a path than the user typed.
-        paths = {name: path for name in PATH_SETTINGS if (path := getattr(typed, name))}
-        self._recorded = dataclasses.replace(settings, **paths)
-        self._started_in = origin.record.started_in if origin and origin.record else current_folder_from(folder)
-        if checkpoint and origin:
-            check_same_run(checkpoint, settings)
-            if differences := origin.base_differences(inputs.checkpoint_of(settings)):
-                raise QtrainError(f"cannot resume {checkpoint}: {settings.model} is not its base: {differences}")
-        self.tokenizer = load_tokenizer(settings, checkpoint)
-        encoder = Encoder(self.tokenizer, settings.template_date)
-        self.examples, self.held_out = inputs.load_examples(settings, encoder), inputs.load_held_out(settings, encoder)
-        self._data = fingerprint(self.examples)
-        self._prompt = sample_prompt(itertools.chain(self.held_out, self.examples), encoder, self.examples.has_chats)
-
-        self._adapt(self._load_base())
-        if settings.kv_bits:
-            calibrating_kv.check_run(self.adapted, self.examples, settings)
-        trained = [weight for weight in self.adapted.parameters() if weight.requires_grad]
-        self._trained_size = sum(weight.numel() for weight in trained)
-        self._earlier_peak = 0
-        if checkpoint and self._state:
-            data = None if settings.allow_other_data else self._data
-            check_state(self._state, checkpoint, data, self.accelerator.num_processes, trained)
-            self._earlier_peak = self._state["peak_bytes"]
-            restore_adapter(self.adapted, checkpoint)  # while the model is still whole
-
-    def _load_base(self) -> PreTrainedModel:
-        """With the name, the stop tokens and the record that its adapter is to have."""
-        settings, typed = self.settings, str(self._recorded.model)
-        on_host = keeps_any_on_host(backend=settings.backend) or self.replicas.shards_base
-        base = inputs.load_base(settings, launch.choose_dtype(settings), self.accelerator.device, on_host)
-        base.name_or_path = base.config.name_or_path = as_typed(base.name_or_path, typed)
-        base.generation_config.eos_token_id = stop_tokens(base, self.tokenizer)
-        layout = "chat" if self.examples.has_chats else "raw"
-        update_record(base, max_length=settings.max_length, layout=layout, started_in=self._started_in)
-        return base
-
-    def _adapt(self, base: PreTrainedModel) -> None:
-        set_seed(self.settings.seed)
-        if self._checkpoint:
-            self.adapted = add_adapters_of(self._checkpoint, base, self.settings)
-        else:
-            self.adapted = add_adapters(base, self.settings, untrained_tokens(base, self.tokenizer, self.examples))
-        optimize(self.adapted, self.settings.compute)
-
-    def _require_same_inputs(self) -> None:
-        last = {"the last checkpoint": self._checkpoint and self._checkpoint.name}
-        require_same(last, advice="; to resume, every machine needs the run's folder")
-        facts = {name: value for name, value in vars(self.settings).items() if name not in _LOCAL_SETTINGS}
-        facts["dtype"] = launch.choose_dtype(self.settings)
-        facts["the kind of launch"] = self.replicas.name
-        facts["the number of parameters"] = sum(parameter.numel() for parameter in self.adapted.parameters())
-        facts["the fingerprint of data"] = self._data
-        facts["the fingerprint of model"] = record_of(language_model_of(self.adapted)).base.weights
-        facts["the fingerprint of eval_data"] = fingerprint(self.held_out)
-        require_same(facts)
+    def _load(self, settings: TrainSettings) -> None:
+        self._inputs = given = RunInputs(settings, self.output.folder, self.replicas)
+        self.settings, self.adapted, self.tokenizer = given.settings, given.adapted, given.tokenizer
+        self.examples, self.held_out = given.examples, given.held_out
+        self._earlier_peak = given.state["peak_bytes"] if given.state else 0
 
     def total_steps(self) -> int:
         epochs = itertools.islice(self.batching.epochs(self.examples, self.order_seed), self.settings.epochs)
@@ -166,19 +96,20 @@ class Run:
 
     def begin(self, total: int) -> int:
         """Take up the last checkpoint's state, if there is one, and return the number of updates made."""
-        state, self._state = self._state, None
+        state, self._inputs.state = self._inputs.state, None
+        checkpoint, recorded = self._inputs.checkpoint, self._inputs.recorded_settings
         if (done := state["step"] if state else 0) > total:
             raise QtrainError(f"{self.output.folder} has made {done} updates already, more than the {total} asked for")
-        if state and self._checkpoint:
-            restore_state(self.replicas, self.adapted, state, self._checkpoint)
+        if state and checkpoint:
+            restore_state(self.replicas, self.adapted, state, checkpoint)
         if self.settings.resume:
-            logger.info(f"Resuming from {self._checkpoint}." if state else "No checkpoint yet: starting from step 0.")
+            logger.info(f"Resuming from {checkpoint}." if state else "No checkpoint yet: starting from step 0.")
 
-        self.output.open(self._recorded, done, bool(self.held_out) if done == total else self.evaluates_at(done))
-        launch.start_trackers(self.accelerator, self._recorded, self.output.folder)
+        self.output.open(recorded, done, bool(self.held_out) if done == total else self.evaluates_at(done))
+        launch.start_trackers(self.accelerator, recorded, self.output.folder)
         kernels = "Triton kernels" if uses_triton(self.accelerator.device) else "PyTorch code"
         logger.info(
-            f"Training {self._trained_size:,} parameters for {total} steps on {self._layout()}, with {kernels}."
+            f"Training {self._inputs.trained_size:,} parameters for {total} steps on {self._layout()}, with {kernels}."
         )
         return done
 
@@ -247,7 +178,7 @@ class Run:
     @property
     def state_bytes(self) -> int:
         """The trained weights and AdamW's two moments, in float32."""
-        return 12 * self._trained_size
+        return 12 * self._inputs.trained_size
 
     def save(self, done: int) -> None:
         self.output.hold(None)  # or the host would need room for two
@@ -255,7 +186,9 @@ class Run:
 
     def snapshot(self, done: int) -> Snapshot:
         """Its `fill` may run in another thread during a pass, so it must read none of the model's tensors."""
-        weights, state = capture_state(self.replicas, self.adapted, done, self._data, self._peak_bytes())
+        weights, state = capture_state(
+            self.replicas, self.adapted, done, self._inputs.data_fingerprint, self._peak_bytes()
+        )
 
         def fill(checkpoint: Path) -> None:
             require_finite(weights, state)
@@ -264,7 +197,7 @@ class Run:
             (checkpoint / run_folder.CARD_FILE).unlink(missing_ok=True)  # PEFT's blank form
             fit_to_save(base.generation_config).save_pretrained(checkpoint)
             save_tokenizer(self.tokenizer, checkpoint)
-            write_settings(checkpoint, self._recorded)
+            write_settings(checkpoint, self._inputs.recorded_settings)
             write_state(checkpoint, state)
 
         return Snapshot(done, fill)
@@ -285,13 +218,13 @@ class Run:
         compute = policy_of(language_model_of(self.adapted)).compute
         facts = {
             "Examples": f"{len(self.examples):,}",
-            "Trained parameters": f"{self._trained_size:,}",
+            "Trained parameters": f"{self._inputs.trained_size:,}",
             "Trained on": f"{self._layout()}, in {launch.choose_dtype(self.settings)} with {compute} products",
         }
         base = language_model_of(self.adapted)
         source = at_revision(base.name_or_path, record_of(base).commit)
         card_of = partial(model_card, settings=self.settings, model=self.adapted, facts=facts, source=source)
-        self.output.publish_summary(done, self._peak_bytes(), self._prompt, card_of)
+        self.output.publish_summary(done, self._peak_bytes(), self._inputs.prompt, card_of)
         self.close()
 
     def close(self) -> None:

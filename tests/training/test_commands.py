@@ -145,7 +145,7 @@ def test_a_folder_that_cannot_be_replaced_is_refused_at_the_start(command, tmp_p
             qtrain_command(command, model="absent", output_dir=folder, **more)
 
 
-def test_generate_and_merge_use_the_base_that_the_run_rounded(train, tmp_path, capsys):
+def test_generate_and_merge_can_use_the_base_that_the_run_rounded(train, tmp_path, capsys):
     write_model(tmp_path / "dense", gptq=False)
     rows = write_rows(tmp_path / "one.jsonl", [{"question": "007: yes", "answer": "null"}])
     folder = train("run", model=tmp_path / "dense", data=rows, eval_data=rows, max_steps=30)
@@ -153,7 +153,7 @@ def test_generate_and_merge_use_the_base_that_the_run_rounded(train, tmp_path, c
     qtrain_command("generate", adapter=folder, prompt="007: yes")
     assert capsys.readouterr().out == "null\n"
 
-    qtrain_command("merge", adapter=folder, output_dir=tmp_path / "merged")
+    qtrain_command("merge", adapter=folder, quantize="int4", output_dir=tmp_path / "merged")
     assert float(re.search(r"logit gap.*: (\S+)", capsys.readouterr().out)[1]) < 1e-4
     merged, tokenizer = (kind.from_pretrained(tmp_path / "merged") for kind in (AutoModelForCausalLM, AutoTokenizer))
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "007: yes"}], add_generation_prompt=True)

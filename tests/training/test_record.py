@@ -56,13 +56,23 @@ def loss_of(capsys):
 
 
 @pytest.mark.parametrize("quantize", ["int4", {"layers.[0,1].mlp": "int8", "q_proj": None, "*": "nf4"}])
-def test_an_adapter_saved_from_python_knows_its_rounding_and_stops(quantize, tmp_path):
+def test_an_adapter_saved_from_python_knows_its_rounding_and_stops(quantize, tmp_path, capsys):
     write_model(tmp_path / "dense", gptq=False)
     model = tuned(qtrain.load(tmp_path / "dense", quantize, device="cpu"))
     model.generation_config.eos_token_id = [2, 9]
     model.save_pretrained(tmp_path / "adapter")
     assert_merges_to(model, tmp_path / "merged", adapter=tmp_path / "adapter")
     assert GenerationConfig.from_pretrained(tmp_path / "merged").eos_token_id == [2, 9]
+    assert "--quantize none merges onto the original ones" in capsys.readouterr().out
+
+
+def test_a_run_merges_onto_the_original_weights_and_names_the_rounded(train, tmp_path, capsys):
+    dense = write_model(tmp_path / "dense", gptq=False)
+    run = train("run", model=tmp_path / "dense", quantize="nf4", max_steps=2)
+    assert_merges_to(peft.PeftModel.from_pretrained(dense, run), tmp_path / "merged", adapter=run)
+    assert "original weights; --quantize nf4 gives the very model that was trained" in capsys.readouterr().out
+    trained_model = peft.PeftModel.from_pretrained(qtrain.load(tmp_path / "dense", "nf4", device="cpu"), run)
+    assert_merges_to(trained_model, tmp_path / "rounded", adapter=run, quantize="nf4")
 
 
 def test_every_way_of_saving_writes_the_record(tmp_path):

@@ -58,7 +58,8 @@ def calibrate_run(folder: Path, examples: Sequence[Example], settings: TrainSett
 
 def _settings_after(folder: Path, settings: TrainSettings) -> CalibrateKvSettings:
     names = ("model", "quantize", "dtype", "data", "seed", "backend")
-    shared = {name: getattr(settings, name) for name in names} | {"max_length": inputs.row_length(settings)}
+    shared = {name: getattr(settings, name) for name in names}
+    shared["max_length"] = inputs.row_length(settings)
     assert settings.kv_bits is not None
     return CalibrateKvSettings(adapter=str(folder), output=str(folder / CODEBOOK_FILE), bits=settings.kv_bits, **shared)
 

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -50,12 +51,16 @@ _GGUF_MODEL, _GGUF_LORA = "model.gguf", "adapter.gguf"
 def merge_adapter(settings: MergeSettings) -> None:
     folder = Path(settings.output_dir).expanduser()
     run_folder.require_replaceable(folder)
+    is_rounding_named = settings.quantize != "auto"
     settings = _resolve_format(inputs.resolve(settings))
-    tokenizer = load_tokenizer(settings)
-    if settings.adapter and (record := Origin.of(settings.adapter).record) and record.layout == "raw":
+    tokenizer, origin = load_tokenizer(settings), Origin.of(settings.adapter) if settings.adapter else None
+    if origin and origin.record and origin.record.layout == "raw":
         logger.info("The adapter was trained without a chat template, so ask the merged model with --raw.")
     if settings.format == "dense":
+        settings, choice = _choose_weights(settings, origin) if origin and not is_rounding_named else (settings, "")
         _write_dense(settings, tokenizer, folder)
+        if choice:
+            print(choice)
     elif settings.format == "gguf-lora":
         with staged(folder) as staging:
             write_gguf_lora(inputs.load_adapted(settings, "float32", "cpu"), staging / _GGUF_LORA)
@@ -87,6 +92,20 @@ def _resolve_format(settings: MergeSettings) -> MergeSettings:
 
 def _is_quantized(settings: MergeSettings) -> bool:
     return inputs.checkpoint_of(settings).is_quantized or parse_rounding(settings.quantize) is not None
+
+
+def _choose_weights(settings: MergeSettings, origin: Origin) -> tuple[MergeSettings, str]:
+    """For a base that was rounded at load. Returns the choice in words too, which name the other.
+
+    A run does better on the original weights (docs/export.md). An adapter from Python merges as `qtrain.merge` does.
+    """
+    if parse_rounding(rounding := settings.quantize) is None:
+        return settings, ""
+    if origin.run:
+        trained = f"--quantize {shlex.quote(rounding)} gives the very model that was trained, on the rounded ones"
+        return replace(settings, quantize="none"), f"Merged onto the base's original weights; {trained}."
+    original = "--quantize none merges onto the original ones, which often gives a better model"
+    return settings, f"Merged onto the rounded weights that the adapter was trained on; {original}."
 
 
 def _write_dense(settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
@@ -149,7 +168,8 @@ def _write_source(
     stops = stop_tokens(model, tokenizer)
     write_source_format(model, settings.model, folder, calibration, default_device(), settings.seed)
 
-    fields = Folder(folder).read_json("generation_config.json") or model.generation_config.to_diff_dict()
+    generation = language_model_of(model).generation_config
+    fields = Folder(folder).read_json("generation_config.json") or generation.to_diff_dict()
     write_json(folder / "generation_config.json", fields | {"eos_token_id": stops})
     _write_tokenizer(tokenizer, folder)
 
@@ -200,9 +220,8 @@ def _choose_text(settings: MergeSettings, encoder: Encoder) -> tuple[Tensor | No
     if not settings.data:
         return None, held_out
 
-    examples = inputs.load_examples(
-        replace(reading, max_length=inputs.row_length(reading)), encoder
-    )  # a sample will do
+    # Only a sample of these is used, so a long one may be cut.
+    examples = inputs.load_examples(replace(reading, max_length=inputs.row_length(reading)), encoder)
     tokens = int(lengths_of(examples).sum())
     spare = min(math.ceil(len(examples) / _HELD_OUT_SHARE), _MOST_HELD_OUT, len(examples) - 1)
     if spare and not settings.eval_data:

@@ -56,13 +56,15 @@ model = peft.PeftModel.from_pretrained(base, "ADAPTER")
 {caveat}
 ## Settings
 
-`{settings_file}` has them all. Given to `qtrain train` as `--config`, in the folder where the run began, it repeats the run.
+`{settings_file}` has them all. Given to `qtrain train` as `--config`, in the folder where the run began,
+it repeats the run.
 
 ```yaml
 {settings}```
 """
 _CAVEAT = """
-The adapter was trained against the quantized weights. On the dense model it gives close, but not the same, results.
+The adapter was trained against the quantized weights. On the original dense model it gives close, but not the same,
+results.
 """
 
 

@@ -60,11 +60,8 @@ def _is_later(folder: Path, checkpoint: Path) -> bool:
 
 def adopt_published(folder: Path) -> None:
     """A folder may have results and no record of them. Those that its last checkpoint also has are not edits."""
-    if (
-        (folder / ADAPTER_CONFIG_FILE).exists()
-        and not _published_digests(folder)
-        and (checkpoint := last_checkpoint(folder))
-    ):
+    is_unnoted = (folder / ADAPTER_CONFIG_FILE).exists() and not _published_digests(folder)
+    if is_unnoted and (checkpoint := last_checkpoint(folder)):
         _note_published(folder, {digest(path) for path in files_in(checkpoint).values()})
 
 

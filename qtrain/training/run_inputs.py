@@ -1,0 +1,102 @@
+"""What a run starts from, read and checked: its settings, its examples, its adapted model and any checkpoint."""
+
+import dataclasses
+import itertools
+from pathlib import Path
+
+from accelerate.utils import set_seed
+from peft import PeftModel
+from transformers import PreTrainedModel
+
+from qtrain.checkpoints.record import record_of, update_record
+from qtrain.checkpoints.skeleton import language_model_of
+from qtrain.distributed.agreement import require_same
+from qtrain.distributed.replicas import Replicas
+from qtrain.errors import QtrainError
+from qtrain.fused.optimize import optimize
+from qtrain.fused.placement import keeps_any_on_host
+from qtrain.training import inputs, launch
+from qtrain.training.adapter_files import restore_adapter
+from qtrain.training.adapters import add_adapters, add_adapters_of, untrained_tokens
+from qtrain.training.commands import calibrating_kv
+from qtrain.training.data.encoding import Encoder
+from qtrain.training.data.examples import fingerprint
+from qtrain.training.inference import stop_tokens
+from qtrain.training.origins import PATH_SETTINGS, Origin, as_resumed, as_typed, current_folder_from
+from qtrain.training.output.run_folder import last_checkpoint
+from qtrain.training.output.settings_file import check_same_run
+from qtrain.training.output.state import check_state, read_state
+from qtrain.training.sample_prompt import sample_prompt
+from qtrain.training.settings import TrainSettings
+from qtrain.training.tokenizer import load_tokenizer
+
+# Machines may differ in these. The data is compared by its tokens.
+_LOCAL_SETTINGS = {*PATH_SETTINGS, "template_date", "output_dir", "memory_gib"}
+
+
+class RunInputs:
+    """Building it writes nothing, and waits for no other rank."""
+
+    def __init__(self, typed: TrainSettings, folder: Path, replicas: Replicas) -> None:
+        self._replicas = replicas
+        self.checkpoint = checkpoint = last_checkpoint(folder) if typed.resume else None
+        self.state = read_state(checkpoint) if checkpoint else None
+        origin = Origin.of(str(checkpoint)) if checkpoint else None
+        self.settings = settings = inputs.resolve(as_resumed(typed, origin) if origin else typed)
+        if origin:
+            _require_same_run(origin, settings)
+        # A run's files get uploaded, so they hold no more of a path than the user typed.
+        paths = {name: path for name in PATH_SETTINGS if (path := getattr(typed, name))}
+        self.recorded_settings = dataclasses.replace(settings, **paths)
+
+        self.tokenizer = load_tokenizer(settings, checkpoint)
+        encoder = Encoder(self.tokenizer, settings.template_date)
+        self.examples, self.held_out = inputs.load_examples(settings, encoder), inputs.load_held_out(settings, encoder)
+        self.data_fingerprint = fingerprint(self.examples)
+        self.prompt = sample_prompt(itertools.chain(self.held_out, self.examples), encoder, self.examples.has_chats)
+
+        started_in = origin.record.started_in if origin and origin.record else current_folder_from(folder)
+        self.adapted = optimize(self._adapt(self._load_base(started_in)), settings.compute)
+        if settings.kv_bits:
+            calibrating_kv.check_run(self.adapted, self.examples, settings)
+        trained = [weight for weight in self.adapted.parameters() if weight.requires_grad]
+        self.trained_size = sum(weight.numel() for weight in trained)
+        if checkpoint and self.state:
+            data = None if settings.allow_other_data else self.data_fingerprint
+            check_state(self.state, checkpoint, data, replicas.accelerator.num_processes, trained)
+            restore_adapter(self.adapted, checkpoint)  # while the model is still whole
+
+    def require_same_on_every_rank(self) -> None:
+        last = {"the last checkpoint": self.checkpoint and self.checkpoint.name}
+        require_same(last, advice="; to resume, every machine needs the run's folder")
+        facts = {name: value for name, value in vars(self.settings).items() if name not in _LOCAL_SETTINGS}
+        facts["dtype"] = launch.choose_dtype(self.settings)
+        facts["the kind of launch"] = self._replicas.name
+        facts["the number of parameters"] = sum(parameter.numel() for parameter in self.adapted.parameters())
+        facts["the fingerprint of data"] = self.data_fingerprint
+        facts["the fingerprint of model"] = record_of(language_model_of(self.adapted)).base.weights
+        facts["the fingerprint of eval_data"] = fingerprint(self.held_out)
+        require_same(facts)
+
+    def _load_base(self, started_in: str | None) -> PreTrainedModel:
+        """With the name, the stop tokens and the record that its adapter is to have."""
+        settings, typed = self.settings, str(self.recorded_settings.model)
+        on_host = keeps_any_on_host(backend=settings.backend) or self._replicas.shards_base
+        base = inputs.load_base(settings, launch.choose_dtype(settings), self._replicas.accelerator.device, on_host)
+        base.name_or_path = base.config.name_or_path = as_typed(base.name_or_path, typed)
+        base.generation_config.eos_token_id = stop_tokens(base, self.tokenizer)
+        layout = "chat" if self.examples.has_chats else "raw"
+        update_record(base, max_length=settings.max_length, layout=layout, started_in=started_in)
+        return base
+
+    def _adapt(self, base: PreTrainedModel) -> PeftModel:
+        set_seed(self.settings.seed)
+        if self.checkpoint:
+            return add_adapters_of(self.checkpoint, base, self.settings)
+        return add_adapters(base, self.settings, untrained_tokens(base, self.tokenizer, self.examples))
+
+
+def _require_same_run(origin: Origin, settings: TrainSettings) -> None:
+    check_same_run(Path(origin.adapter), settings)
+    if differences := origin.base_differences(inputs.checkpoint_of(settings)):
+        raise QtrainError(f"cannot resume {origin.adapter}: {settings.model} is not its base: {differences}")
