@@ -123,7 +123,8 @@ def run_workload(
     settings = dataclasses.replace(
         SETTINGS, gradient_checkpointing=workload.endswith("ckpt"), backend=arguments.backend
     )
-    update = partial(train_step, replicas, replay=prepare(replicas, adapted, settings, batch, length, length))
+    replay = prepare(replicas, adapted, settings, batch, length, longest=length, packed=length)
+    update = partial(train_step, replicas, replay=replay)
     try:
         result = measure(update, batch, length)
     except torch.OutOfMemoryError:

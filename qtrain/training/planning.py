@@ -20,7 +20,6 @@ from qtrain.fused.placement import keeps_any_on_host
 from qtrain.fused.policy import policy_of, set_compute
 from qtrain.fused.rehearsal import rehearse
 from qtrain.fused.replay import Replay, obstacle_to_replay
-from qtrain.training.inputs import row_length
 from qtrain.training.settings import TrainSettings
 from qtrain.training.step import make_optimizer
 from qtrain_kernels.runtime import ceil_div, uses_triton
@@ -31,16 +30,19 @@ _MOST_PADDING = 2  # times a packed row's length; a graph gains about that much 
 
 
 def prepare(
-    replicas: Replicas, adapted: nn.Module, settings: TrainSettings, rows: int, length: int, longest: int
+    replicas: Replicas, adapted: nn.Module, settings: TrainSettings, rows: int, length: int, longest: int, packed: int
 ) -> Replay | None:
-    """For batches of at most `rows` by `length` tokens, and examples of at most `longest`. All ranks decide alike."""
+    """For batches of at most `rows` by `length` tokens, and examples of at most `longest`. Short ones are packed into
+    rows of `packed`. All ranks decide alike."""
     accelerator, model = replicas.accelerator, language_model_of(adapted)
     length = ceil_div(length, settings.sequence_parallel)
     gathered = _place(replicas, adapted, settings.backend)
     if is_optimized(model):
         set_compute(model, policy_of(model).compute)  # only now can that ask the GPU what it has
     plan, is_lean = _plan_memory(adapted, settings, rows * length, longest, gathered)
-    obstacle = "memory is too short" if is_lean else _obstacle(replicas, adapted, settings, rows * length, longest)
+    obstacle = (
+        "memory is too short" if is_lean else _obstacle(replicas, adapted, settings, rows * length, length / packed)
+    )
     obstacle = next(filter(None, from_every_rank(obstacle)), None)
     logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {obstacle}' if obstacle else 'on'}.")
 
@@ -63,15 +65,17 @@ def _place(replicas: Replicas, adapted: nn.Module, backend: str) -> int:
     return gathered
 
 
-def _obstacle(replicas: Replicas, adapted: nn.Module, settings: TrainSettings, tokens: int, longest: int) -> str | None:
+def _obstacle(
+    replicas: Replicas, adapted: nn.Module, settings: TrainSettings, tokens: int, padding: float
+) -> str | None:
     if replicas.has_hooks:
         return f"a graph would not run the hooks of {replicas.name}"
     if settings.sequence_parallel > 1:
         return "sequence parallelism communicates inside the pass"
     if obstacle := obstacle_to_replay(adapted, tokens):
         return obstacle
-    if longest > _MOST_PADDING * row_length(settings):
-        return f"every row would be padded to the longest example's {longest:,} tokens"
+    if padding > _MOST_PADDING:
+        return f"every row would be padded to the longest example, which is {padding:.1f} times as long"
     if not settings.cuda_graphs:
         return "cuda_graphs is false"
     return None if settings.packing else "only packed batches have a fixed shape"

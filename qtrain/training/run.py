@@ -77,7 +77,8 @@ class Run:
             accelerator.num_processes // group_size,
         )
         self.order_seed = settings.seed if settings.shuffle else None
-        self.replay = prepare(self.replicas, self.adapted, settings, *self.batching.largest_shape(self.examples))
+        shape = self.batching.largest_shape(self.examples)
+        self.replay = prepare(self.replicas, self.adapted, settings, *shape, self.batching.max_length)
         set_seed(settings.seed, device_specific=True)
 
     def _load(self, settings: TrainSettings) -> None:

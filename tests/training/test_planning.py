@@ -6,7 +6,7 @@ import torch
 from qtrain.fused import footprint, memory_plan, trial
 from qtrain.training import run
 from support.replay import replay_on_the_cpu
-from support.runs import metrics, write_model
+from support.runs import metrics, sums, write_model, write_rows
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,15 @@ def test_a_replayed_run_follows_an_eager_one(dtype, train, tmp_path, monkeypatch
     assert "CUDA graphs are off: cuda_graphs is false" in capsys.readouterr().err
     for key in ("loss", "grad_norm", "eval_loss"):
         assert metrics(replayed, key) == pytest.approx(metrics(eager, key), rel=1e-4 if dtype == "float32" else 0.03)
+
+
+@pytest.mark.gpu
+def test_short_rows_are_not_padded_to_one_that_is_far_longer(train, tmp_path, capsys):
+    write_model(tmp_path / "long", max_position_embeddings=4096)
+    for length, graphs in [(2000, "on"), (3072, "off: every row would be padded")]:
+        rows = write_rows(tmp_path / "rows.jsonl", [*sums(40), {"prompt": "a" * length, "completion": "b"}])
+        run = train(f"run-{length}", model=tmp_path / "long", data=rows, max_length="null", dtype="bfloat16")
+        assert f"CUDA graphs are {graphs}" in capsys.readouterr().err and max(metrics(run, "tokens").values()) > length
 
 
 @pytest.mark.gpu
