@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from unittest import mock
@@ -20,6 +21,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("slow") and "slow" not in item.config.option.markexpr:
+            item.add_marker(pytest.mark.skip(reason="slow; pytest -m slow runs it"))
+    gc.freeze()  # every run ends with a collection, which would otherwise walk all the imported modules
 
 
 @pytest.fixture(autouse=True)
@@ -77,11 +81,18 @@ def _device(name, monkeypatch):
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("the interpreter is off where there is a GPU")
     from qtrain_kernels import runtime
-    from support.interpreter import allow_loops_over_arguments, check_addresses, pretend_card, round_fma_once
+    from support.interpreter import (
+        allow_loops_over_arguments,
+        check_addresses,
+        patch_once_a_launch,
+        pretend_card,
+        round_fma_once,
+    )
 
     monkeypatch.setattr(runtime, "TRITON_DEVICES", ("cpu",))
     check_addresses(monkeypatch)
     allow_loops_over_arguments(monkeypatch)
     round_fma_once(monkeypatch)
+    patch_once_a_launch(monkeypatch)
     pretend_card(monkeypatch, major=9)
     return torch.device("cpu")

@@ -55,6 +55,24 @@ def allow_loops_over_arguments(monkeypatch):
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_item)
 
 
+def patch_once_a_launch(monkeypatch):
+    """The interpreter patches `tl` again at every call of a device function, which takes a third of its time."""
+    patched, patch, run = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
+
+    def run_afresh(self, *args, **kwargs):
+        patched.clear()
+        return run(self, *args, **kwargs)
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", run_afresh)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+
+
 def round_fma_once(monkeypatch):
     """As a GPU does. The interpreter rounds the product too."""
 
