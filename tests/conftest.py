@@ -21,8 +21,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-        if item.get_closest_marker("slow") and "slow" not in item.config.option.markexpr:
-            item.add_marker(pytest.mark.skip(reason="slow; pytest -m slow runs it"))
+        is_asked_for = "slow" in item.config.option.markexpr or torch.cuda.is_available()
+        if item.get_closest_marker("slow") and not is_asked_for:
+            item.add_marker(pytest.mark.skip(reason="slow without a GPU; pytest -m slow runs it"))
     gc.freeze()  # every run ends with a collection, which would otherwise walk all the imported modules
 
 

@@ -55,6 +55,7 @@ def test_an_odd_number_of_blocks_and_one_output_past_a_tile(kind, any_device):
 
 @pytest.mark.parametrize(("kind", "inputs"), [*((kind, 256) for kind in BLOCK_TYPES), ("Q5_0", 160), ("Q5_1", 192)])
 @pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.slow
 def test_each_block_type_decodes_straight_to_8_bit_codes(kind, inputs, backward, triton_device):
     (form, tensors), expected = drawn_weight(kind, 129, inputs, triton_device)
     rows = expected.T if backward else expected

@@ -64,6 +64,7 @@ def test_each_family(family, where, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_on_the_kernels(triton_device, tmp_path):
     pair = twins(tmp_path, device=triton_device, num_hidden_layers=1, intermediate_size=64)
     assert_earns_its_error(*with_adapters(*pair), ids=random_ids(1, 6))
@@ -126,6 +127,7 @@ def test_the_loudest_channels_of_the_first_batch_stay_kept(tmp_path):
 @pytest.mark.parametrize(("dtype", "codes"), MODES, ids=str)
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("layout", [{}, {"act_order": True}, {"bits": 3, "group_size": 16}])
+@pytest.mark.slow
 def test_a_groups_weight_decodes_straight_to_codes(dtype, codes, backward, layout, any_device):
     skip_unless_it_runs(any_device, dtype, codes)
 

@@ -7,7 +7,8 @@ from qtrain_kernels import runtime, swiglu
 from support.processes import run_python
 
 
-@pytest.mark.parametrize("capability", [*(pytest.param(older, marks=pytest.mark.slow) for older in (80, 89)), 90])
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 89, 90])
 def test_every_kernel_compiles(capability, tmp_path):
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_all.py")  # about a hundred compilations, for minutes

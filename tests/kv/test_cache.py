@@ -67,6 +67,7 @@ def test_scaled_rope_and_every_width(rope, bits, window, path, device):
     assert_matches(feed(dense, cache, ids, [6, *[1] * 6])[0], expected, device)
 
 
+@pytest.mark.slow
 def test_the_kernels_serve_a_model(path, triton_device):
     """With one layer, no rounding can change a code."""
     dense, ids = tiny_model(head_dim=64, num_hidden_layers=1), random_ids(1, 9)
