@@ -11,7 +11,7 @@ from qtrain.checkpoints.companions import set_everywhere, write_companions
 from qtrain.checkpoints.config import SIDE_FILES
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.skeleton import tensor_renamer
-from qtrain.checkpoints.tensors import Tensors, weight_files
+from qtrain.checkpoints.tensors import Tensors, is_finite, weight_files
 from qtrain.durable import write_json
 from qtrain.errors import QtrainError
 from qtrain.export.layouts import stored_codes
@@ -75,7 +75,7 @@ def _dense_replacements(merged: Merged, stored: Tensors, tables: list[str]) -> R
             old = stored.peek(next(table for table in tables if table in stored))
         else:
             continue
-        if not (new := narrowed(value, old.dtype)).isfinite().all():
+        if not is_finite(new := narrowed(value, old.dtype)):
             raise QtrainError(
                 f"{name} holds NaN, or is too large for {old.dtype}, once merged; is the adapter damaged?"
             )

@@ -18,6 +18,7 @@ from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.messages import FROM_BAD_VALUES
 from qtrain.checkpoints.patterns import require_quick_adapter_patterns
 from qtrain.checkpoints.record import Record, attach_record, stop_tokens_of
+from qtrain.checkpoints.tensors import is_finite
 from qtrain.errors import QtrainError, allocating, located, one_line
 
 # PEFT checks few of a configuration's values. A bad one of these would not even fail before the first pass.
@@ -97,7 +98,7 @@ def _read_weights(source: str) -> dict[str, Tensor]:
         is_pickle = isinstance(error, pickle.UnpicklingError)  # whose message advises loading it unsafely
         reason = "the file is damaged, or holds more than tensors" if is_pickle else one_line(error)
         raise QtrainError(f"{source}: cannot read the adapter's weights: {reason}") from error
-    if broken := [name for name, tensor in weights.items() if not tensor.float().isfinite().all()]:
+    if broken := [name for name, tensor in weights.items() if not is_finite(tensor.float())]:
         raise QtrainError(f"{source}: {broken[0]} holds NaN or infinity; the adapter is damaged, or its run diverged")
     return weights
 

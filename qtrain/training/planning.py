@@ -26,7 +26,7 @@ from qtrain_kernels.runtime import ceil_div, uses_triton
 
 logger = logging.getLogger(__name__)
 
-_MOST_PADDING = 2  # times a packed row's length; a graph gains about that much on a short pass
+_MOST_PADDING = 2  # times a packed row's length; not tuned, but padding soon costs more than a graph gains
 
 
 def prepare(

@@ -66,7 +66,7 @@ def merge_adapter(settings: MergeSettings) -> None:
             write_gguf_lora(inputs.load_adapted(settings, "float32", "cpu"), staging / _GGUF_LORA)
         print(f"Wrote {folder / _GGUF_LORA}")
     else:
-        calibration, held_out = _choose_text(settings, Encoder(tokenizer, settings.template_date))
+        calibration, held_out = _choose_text(settings, Encoder(tokenizer, settings.template_date), origin)
         try:
             _write_quantized(settings, tokenizer, calibration, held_out, folder)
         except torch.OutOfMemoryError as error:
@@ -210,9 +210,11 @@ def _loss(settings: MergeSettings, examples: Sequence[Example]) -> float:
     return total.item() / sum(example.targets for example in examples)
 
 
-def _choose_text(settings: MergeSettings, encoder: Encoder) -> tuple[Tensor | None, Sequence[Example]]:
+def _choose_text(
+    settings: MergeSettings, encoder: Encoder, origin: Origin | None
+) -> tuple[Tensor | None, Sequence[Example]]:
     """The windows to calibrate on, and the examples to measure on, which are cut as `qtrain eval` cuts them."""
-    run_length = Origin.of(settings.adapter).max_length if settings.adapter else None
+    run_length = origin.max_length if origin else None
     reading = replace(settings, max_length=settings.max_length or run_length)
     held_out: Sequence[Example] = []
     if settings.eval_data:
