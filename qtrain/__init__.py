@@ -11,9 +11,9 @@ from qtrain.errors import QtrainError
 
 if TYPE_CHECKING:
     from qtrain.checkpoints.load import load
+    from qtrain.engine.optimize import optimize
+    from qtrain.engine.phases import set_phase
     from qtrain.export.merge import merge
-    from qtrain.fused.optimize import optimize
-    from qtrain.fused.phases import set_phase
     from qtrain.layers.linear import QuantLinear
 
 __all__ = ["QtrainError", "QuantLinear", "load", "merge", "optimize", "set_phase"]
@@ -23,8 +23,8 @@ _HOMES = {
     "QuantLinear": "qtrain.layers.linear",
     "load": "qtrain.checkpoints.load",
     "merge": "qtrain.export.merge",
-    "optimize": "qtrain.fused.optimize",
-    "set_phase": "qtrain.fused.phases",
+    "optimize": "qtrain.engine.optimize",
+    "set_phase": "qtrain.engine.phases",
 }
 
 

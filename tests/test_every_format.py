@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 import qtrain
 from qtrain.distributed.units import held_bytes
 from qtrain.layers.backends import BACKENDS
+from qtrain.settings import TrainSettings
 from qtrain.training import launch
-from qtrain.training.settings import TrainSettings
 from support.compare import relative_error
 from support.models import assert_same_gradients, joined, loss_and_gradients, random_ids, with_adapters
 from support.ranks import launcher_variables, run_ranks

@@ -11,7 +11,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qtrain_kernels.margin import empty_with_margin
+from qtrain_kernels.lora.spare_columns import empty_with_margin
 from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl, with_dense_rows
 
 

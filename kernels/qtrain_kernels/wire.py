@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qtrain_kernels.eight_bit.cast import LARGEST_CODE, ORDER, hadamard, rotate
+from qtrain_kernels.eight_bit.quantize import LARGEST_CODE, ORDER, hadamard, rotate
 from qtrain_kernels.runtime import Block, Index, Pointer, card_of, ceil_div, dispatch, jit, launch, next_power_of_2, tl
 
 SMALLEST_SCALE = 2.0**-126  # only so that zero rows divide, and no scale is subnormal

@@ -1,6 +1,5 @@
 """A transformers model with no weights yet, and the names under which a checkpoint holds them."""
 
-import inspect
 import re
 from collections.abc import Callable
 from typing import SupportsInt
@@ -16,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from qtrain.checkpoints.messages import library_errors_as
 from qtrain.checkpoints.tensors import Shapes
 from qtrain.errors import QtrainError
+from qtrain.model_parts import language_model_of
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
@@ -78,28 +78,9 @@ def refuse_experts(model: nn.Module) -> None:
         raise QtrainError(f"{config.model_type} is a mixture-of-experts model; qtrain supports dense models only")
 
 
-def language_model_of(model: nn.Module) -> PreTrainedModel:
-    """The transformers model inside any wrappers: PEFT's, DDP's or the compiler's."""
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise QtrainError(f"expected a transformers or PEFT model, got {type(model).__name__}")
-
-
 def require_known_ids(model: nn.Module, largest: SupportsInt) -> None:
     if int(largest) >= (known := language_model_of(model).config.get_text_config().vocab_size):
         raise QtrainError(f"the tokenizer gives ids beyond the model's {known} embeddings; they do not match")
-
-
-def cache_argument(model: nn.Module) -> str:
-    """Its name differs among transformers' releases."""
-    return "cache" if "cache" in inspect.signature(language_model_of(model).forward).parameters else "past_key_values"
-
-
-def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """By transformers' own list of the blocks that must stay in one piece."""
-    kinds = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
-    return {name: module for name, module in model.named_modules() if type(module).__name__ in kinds}
 
 
 def linear_shapes(model: nn.Module, prefix: str = "") -> Shapes:

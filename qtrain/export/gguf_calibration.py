@@ -7,9 +7,9 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from qtrain.checkpoints.skeleton import decoder_layers
 from qtrain.errors import located
 from qtrain.export.merge import fill_merged, untied_skeleton
+from qtrain.model_parts import decoder_layers
 from qtrain.quantize.blockwise import Shell
 from qtrain.quantize.hessians import damped, hessian_at, input_groups
 

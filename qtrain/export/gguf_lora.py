@@ -10,8 +10,8 @@ from transformers import PreTrainedConfig
 
 from qtrain.checkpoints.gguf_layout import ARCHITECTURES, EMBEDDING, HEAD, gguf_name, to_file_order
 from qtrain.checkpoints.gguf_source import require_gguf_package
-from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.errors import QtrainError
+from qtrain.model_parts import language_model_of
 
 _WAY_OUT = "write a whole model with the adapter merged"
 _BEYOND_LORA = {

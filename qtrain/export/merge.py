@@ -14,15 +14,16 @@ from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.config import fit_to_save
 from qtrain.checkpoints.load import resolve_dtype
-from qtrain.checkpoints.skeleton import build_skeleton, language_model_of
+from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.checkpoints.tensors import is_finite
+from qtrain.engine.optimize import learns_a_prompt
 from qtrain.errors import QtrainError, located
 from qtrain.export.narrowing import narrowed
-from qtrain.fused.optimize import learns_a_prompt
 from qtrain.layers.deferred import ATTENTION
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear
 from qtrain.layers.packed import Packed
+from qtrain.model_parts import language_model_of
 
 
 @torch.no_grad()

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from qtrain.checkpoints.skeleton import decoder_layers, linear_shapes, out_by_in, require_known_ids
+from qtrain.checkpoints.skeleton import linear_shapes, out_by_in, require_known_ids
 from qtrain.errors import QtrainError
 from qtrain.export.merge import fill_merged, stays_tied
 from qtrain.formats.base import Weight
 from qtrain.layers.linear import QuantLinear, stored_weight
+from qtrain.model_parts import decoder_layers
 from qtrain.quantize.blockwise import Shell
 from qtrain.quantize.hessians import require_enough_tokens
 from qtrain.quantize.imitation import Matrix, aim, imitate, moved

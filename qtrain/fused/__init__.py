@@ -1,1 +1,1 @@
-"""Private. What `optimize` swaps into a model: fused LoRA projections, decoder layers, attention and loss."""
+"""Private. The forwards that `optimize` swaps into transformers' modules, and the checks of when they may run."""

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain.layers.deferred import ATTENTION, Deferred
-from qtrain.layers.product import compute_dtype_of
+from qtrain.layers.frozen import compute_dtype_of
 
 
 def attend_to_cache(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Tensor] | None:

@@ -8,11 +8,9 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from qtrain.distributed.sequence import split_of
+from qtrain.engine.autotune import settle_compute
 from qtrain.errors import QtrainError
-from qtrain.fused.documents import Documents
-from qtrain.fused.loss import head_forward
-from qtrain.fused.norm import add_and_norm
-from qtrain.fused.obstacles import (
+from qtrain.fused.checks import (
     CACHES,
     obstacle_to_fused_layers,
     obstacle_to_fused_loss,
@@ -20,10 +18,12 @@ from qtrain.fused.obstacles import (
     option,
     running_layers,
 )
-from qtrain.fused.passes import Pass
-from qtrain.fused.policy import policy_of
+from qtrain.fused.model_inputs import Pass
+from qtrain.fused.state import policy_of
 from qtrain.fused.swap import Forward, swap_forward
-from qtrain.fused.trial import settle_compute
+from qtrain.ops.cross_entropy import head_forward
+from qtrain.ops.documents import Documents
+from qtrain.ops.rms_norm import add_and_norm
 from qtrain_kernels.cross_entropy import IGNORED
 
 # The leading arguments of transformers' causal models. Later releases call the fourth `cache`.

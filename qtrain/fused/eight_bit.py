@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from qtrain.fused.branch import beside
-from qtrain.fused.calibration import Calibration
-from qtrain.fused.group import Group
-from qtrain.fused.lora import Operand, StackedLora
-from qtrain.fused.norm import add_and_norm, is_plain_norm
-from qtrain.layers.product import compute_dtype_of
-from qtrain_kernels.eight_bit.cast import Rotated, Scheme, cast
-from qtrain_kernels.eight_bit.gemm import multiply
+from qtrain.layers.frozen import compute_dtype_of
+from qtrain.layers.matmul.eight_bit import Calibration
+from qtrain.layers.matmul.side_stream import beside
+from qtrain.ops.group import Group
+from qtrain.ops.lora import Operand, StackedLora
+from qtrain.ops.rms_norm import add_and_norm, is_plain_norm
+from qtrain_kernels.eight_bit.matmul import multiply
 from qtrain_kernels.eight_bit.norm import norm_and_cast
+from qtrain_kernels.eight_bit.quantize import Rotated, Scheme, cast
 from qtrain_kernels.eight_bit.swiglu import swiglu_and_cast, swiglu_backward_and_cast
 from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
 from qtrain_kernels.swiglu import swiglu, swiglu_backward

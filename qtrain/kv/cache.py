@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
-from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.errors import QtrainError, located
 from qtrain.kv.codebooks import Codebooks
 from qtrain.kv.generation import wrap_generate
@@ -17,6 +16,7 @@ from qtrain.kv.layer import CodedLayer, Options
 from qtrain.kv.quantizer import by_head
 from qtrain.kv.suitability import unsupported
 from qtrain.layers.deferred import ATTENTION, Deferred
+from qtrain.model_parts import language_model_of
 
 _UNSUPPORTED = {"softcap": "caps its scores", "s_aux": "has sinks", "dropout": "uses dropout in training"}
 

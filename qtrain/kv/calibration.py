@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import DynamicCache
 
-from qtrain.checkpoints.skeleton import cache_argument, language_model_of
 from qtrain.errors import QtrainError
 from qtrain.kv import kmeans
 from qtrain.kv.codebooks import Codebooks
@@ -19,6 +18,7 @@ from qtrain.kv.geometry import Geometry, rotary_module_of, rotation_at
 from qtrain.kv.quantizer import MOST_ENTRIES, check_group_size
 from qtrain.kv.signature import Signature
 from qtrain.kv.suitability import require_suitable
+from qtrain.model_parts import cache_argument, language_model_of
 from qtrain_kernels.kv.rotation import rotate_reference
 
 _LEAST_WEIGHT = 1e-6  # of the mean. A window's last token has no gradient, and a dead head has none at all.

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.errors import QtrainError
+from qtrain.model_parts import language_model_of
 from qtrain_kernels.kv.rotation import Rotation
 
 

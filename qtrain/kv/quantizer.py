@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from qtrain.errors import QtrainError
 from qtrain.kv.geometry import check_rotary, rotation_at
-from qtrain_kernels.kv import products
+from qtrain_kernels.kv import matmuls as products
 from qtrain_kernels.kv.codes import Coded
 from qtrain_kernels.kv.decode import decode
 from qtrain_kernels.kv.encode import encode

@@ -12,9 +12,9 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from qtrain.checkpoints.skeleton import cache_argument, language_model_of
 from qtrain.errors import QtrainError
 from qtrain.kv.geometry import rotary_module_of, rotation_at
+from qtrain.model_parts import cache_argument, language_model_of
 from qtrain_kernels.kv.rotation import rotate_reference
 
 _PROBE = range(1000, 1064)  # token ids: common ones in most vocabularies, and none of the user's data

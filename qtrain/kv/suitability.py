@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.errors import QtrainError
 from qtrain.kv.geometry import rotary_module_of
 from qtrain.layers.deferred import ATTENTION
+from qtrain.model_parts import language_model_of
 
 
 def require_suitable(adapted: nn.Module) -> None:

@@ -9,9 +9,9 @@ from torch import Tensor
 from qtrain.formats.base import Format, Weight, decode_stacked, decode_transposed
 from qtrain.formats.block_fp8 import BlockFp8
 from qtrain.formats.quip import Quip
-from qtrain.layers.chain import multiply_chain
-from qtrain.layers.streaming import Place
-from qtrain_kernels.block_fp8 import product as fp8
+from qtrain.formats.quip_matmul import multiply_chain
+from qtrain.layers.prefetch import Place
+from qtrain_kernels.block_fp8 import matmul as fp8
 from qtrain_kernels.few_rows import MOST_ROWS, multiply_few_rows
 from qtrain_kernels.runtime import card_of, references_only, uses_triton
 

@@ -10,9 +10,9 @@ from qtrain.errors import QtrainError
 from qtrain.formats.base import Dense, Weight
 from qtrain.formats.gptq import read_gptq
 from qtrain.layers.backends import Backend
+from qtrain.layers.frozen import FrozenProduct, compute_dtype_of
 from qtrain.layers.packed import Packed
-from qtrain.layers.product import FrozenProduct, compute_dtype_of
-from qtrain.layers.streaming import on_host
+from qtrain.layers.prefetch import on_host
 
 
 class QuantLinear(Packed, nn.Linear):  # type: ignore[override]

@@ -8,9 +8,10 @@ from torch import Tensor
 from qtrain.checkpoints.config import read_config
 from qtrain.checkpoints.dense import fill, read_dense, refuse_packed, refuse_unplaced
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.skeleton import build_skeleton, decoder_layers, linear_shapes, tensor_renamer
+from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes, tensor_renamer
 from qtrain.checkpoints.tensors import Shapes, Tensors, weight_files
 from qtrain.errors import QtrainError
+from qtrain.model_parts import decoder_layers
 from qtrain.rules import matches
 
 

@@ -1,1 +1,1 @@
-"""Private. The trainer behind `qtrain train` and the recipe: settings, data, the loop, saving and resuming."""
+"""Private. The trainer behind `qtrain train` and the recipe: the loop, its strategies and a run's folder."""

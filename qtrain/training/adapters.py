@@ -13,12 +13,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.skeleton import require_known_ids
+from qtrain.data.encoding import Example
 from qtrain.errors import QtrainError, located, one_line
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.packed import Packed
+from qtrain.settings import TrainSettings
 from qtrain.training.adapter_files import read_adapter_config
-from qtrain.training.data.encoding import Example
-from qtrain.training.settings import TrainSettings
 from qtrain.training.text_model import has_towers, text_modules
 
 logger = logging.getLogger(__name__)

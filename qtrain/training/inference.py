@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from transformers import Cache, LogitsProcessor, PreTrainedTokenizerBase
 
 from qtrain.checkpoints.record import stop_tokens_of
-from qtrain.checkpoints.skeleton import cache_argument, language_model_of
+from qtrain.data.batches import Batching
+from qtrain.data.encoding import Example
+from qtrain.engine.generation import options_for_cache, options_for_replay
+from qtrain.engine.optimize import is_optimized
 from qtrain.errors import QtrainError
-from qtrain.fused.generation import options_for_cache, options_for_replay
-from qtrain.fused.optimize import is_optimized
-from qtrain.training.data.batches import Batching
-from qtrain.training.data.encoding import Example
+from qtrain.model_parts import cache_argument, language_model_of
 from qtrain_kernels.cross_entropy import IGNORED
 
 _CHUNK = 1024  # tokens

@@ -14,21 +14,17 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from qtrain.checkpoints.load import default_device, load_through
+from qtrain.data.columns import Columns
+from qtrain.data.encoding import Encoder
+from qtrain.data.examples import read_examples
+from qtrain.data.rows import Row
+from qtrain.data.sources import includes, may_have_splits, may_have_subsets, read_rows
+from qtrain.data.store import ExampleStore
+from qtrain.engine.phases import set_phase
+from qtrain.engine.placement import keeps_any_on_host
 from qtrain.errors import QtrainError, located
-from qtrain.fused.phases import set_phase
-from qtrain.fused.placement import keeps_any_on_host
 from qtrain.kv import CodebookCache
-from qtrain.training.adapter_files import load_adapter
-from qtrain.training.data.columns import Columns
-from qtrain.training.data.encoding import Encoder
-from qtrain.training.data.examples import read_examples
-from qtrain.training.data.rows import Row
-from qtrain.training.data.sources import includes, may_have_splits, may_have_subsets, read_rows
-from qtrain.training.data.store import ExampleStore
-from qtrain.training.inference import position_limit
-from qtrain.training.origins import Origin
-from qtrain.training.output.publishing import latest_adapter
-from qtrain.training.settings import (
+from qtrain.settings import (
     STARTER_MODEL,
     AdapterSettings,
     CacheSettings,
@@ -39,7 +35,11 @@ from qtrain.training.settings import (
     QuantizeSettings,
     TrainSettings,
 )
-from qtrain.training.settings.data import Sources, each_of
+from qtrain.settings.data import Sources, each_of
+from qtrain.training.adapter_files import load_adapter
+from qtrain.training.inference import position_limit
+from qtrain.training.origins import Origin
+from qtrain.training.output.publishing import latest_adapter
 
 logger = logging.getLogger(__name__)
 

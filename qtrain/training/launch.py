@@ -12,11 +12,11 @@ from accelerate.utils import parse_flag_from_env, patch_environment
 
 from qtrain.checkpoints.load import default_device, resolve_dtype
 from qtrain.distributed.agreement import failing_together
-from qtrain.distributed.fsdp import Fsdp
-from qtrain.distributed.replicas import Replicas
-from qtrain.distributed.zero import Zero
 from qtrain.errors import QtrainError
-from qtrain.training.settings import TrainSettings
+from qtrain.settings import TrainSettings
+from qtrain.training.strategies.ddp import Replicas
+from qtrain.training.strategies.fsdp import Fsdp
+from qtrain.training.strategies.zero import Zero
 
 logger = logging.getLogger(__name__)
 

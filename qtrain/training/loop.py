@@ -9,14 +9,14 @@ import time
 from contextlib import ExitStack, closing
 from functools import partial
 
+from qtrain.data.batches import Step
 from qtrain.distributed.agreement import from_every_rank, largest_of
 from qtrain.errors import QtrainError, located
-from qtrain.training.commands.calibrating_kv import calibrate_run
-from qtrain.training.data.batches import Step
+from qtrain.settings import TrainSettings
+from qtrain.training.kv_codebooks import calibrate_run
 from qtrain.training.progress import Progress
 from qtrain.training.run import Run
 from qtrain.training.saving import Saving
-from qtrain.training.settings import TrainSettings
 from qtrain.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)

@@ -13,12 +13,12 @@ from qtrain.checkpoints.folder import Folder, at_revision, split_revision
 from qtrain.checkpoints.identity import Identity
 from qtrain.checkpoints.record import Record
 from qtrain.errors import QtrainError, located
+from qtrain.settings import TrainSettings
 from qtrain.training.adapter_files import read_adapter_config
 from qtrain.training.output.hashes import sampled_digest
 from qtrain.training.output.run_folder import STATE_FILE
 from qtrain.training.output.settings_file import SETTINGS_FILE, read_settings_file
 from qtrain.training.output.state import sampled_base_of
-from qtrain.training.settings import TrainSettings
 from qtrain.training.tokenizer import has_tokenizer
 
 logger = logging.getLogger(__name__)

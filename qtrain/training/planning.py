@@ -7,21 +7,21 @@ from functools import partial
 import torch
 from torch import nn
 
-from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.distributed.agreement import from_every_rank
-from qtrain.distributed.replicas import Replicas
 from qtrain.distributed.units import while_whole
+from qtrain.engine.cuda_graphs import Replay, obstacle_to_replay
+from qtrain.engine.memory_estimate import Footprint
+from qtrain.engine.memory_plan import choose_plan
+from qtrain.engine.optimize import is_optimized, unfused_parts
+from qtrain.engine.phases import set_phase
+from qtrain.engine.placement import keeps_any_on_host
+from qtrain.engine.warmup import rehearse
 from qtrain.errors import QtrainError
-from qtrain.fused.footprint import Footprint
-from qtrain.fused.memory_plan import choose_plan
-from qtrain.fused.optimize import is_optimized, unfused_parts
-from qtrain.fused.phases import set_phase
-from qtrain.fused.placement import keeps_any_on_host
-from qtrain.fused.policy import policy_of, set_compute
-from qtrain.fused.rehearsal import rehearse
-from qtrain.fused.replay import Replay, obstacle_to_replay
-from qtrain.training.settings import TrainSettings
+from qtrain.fused.state import policy_of, set_compute
+from qtrain.model_parts import language_model_of
+from qtrain.settings import TrainSettings
 from qtrain.training.step import make_optimizer
+from qtrain.training.strategies.ddp import Replicas
 from qtrain_kernels.runtime import ceil_div, uses_triton
 
 logger = logging.getLogger(__name__)

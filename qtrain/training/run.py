@@ -17,16 +17,17 @@ from qtrain.checkpoints.config import fit_to_save
 from qtrain.checkpoints.folder import at_revision
 from qtrain.checkpoints.folder_tokenizer import save_tokenizer
 from qtrain.checkpoints.record import record_of, update_record
-from qtrain.checkpoints.skeleton import language_model_of
+from qtrain.data.batches import Batching, Step
+from qtrain.data.encoding import Example
 from qtrain.distributed.agreement import failing_together, from_every_rank
 from qtrain.distributed.sequence import enable_sequence_parallel, split_of
+from qtrain.engine.optimize import is_optimized
 from qtrain.errors import QtrainError, allocating
-from qtrain.fused.optimize import is_optimized
-from qtrain.fused.policy import policy_of
+from qtrain.fused.state import policy_of
+from qtrain.model_parts import language_model_of
+from qtrain.settings import TrainSettings
 from qtrain.training import inputs, launch
 from qtrain.training.adapter_files import save_adapter
-from qtrain.training.data.batches import Batching, Step
-from qtrain.training.data.encoding import Example
 from qtrain.training.inference import answer, summed_loss
 from qtrain.training.output import run_folder
 from qtrain.training.output.model_card import model_card
@@ -40,7 +41,6 @@ from qtrain.training.output.state import (
 from qtrain.training.output.writer import Output, Snapshot
 from qtrain.training.planning import prepare
 from qtrain.training.run_inputs import RunInputs
-from qtrain.training.settings import TrainSettings
 from qtrain.training.step import AFTER_DIVERGENCE, Update, train_step
 from qtrain_kernels.runtime import uses_triton
 

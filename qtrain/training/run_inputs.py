@@ -9,25 +9,24 @@ from peft import PeftModel
 from transformers import PreTrainedModel
 
 from qtrain.checkpoints.record import record_of, update_record
-from qtrain.checkpoints.skeleton import language_model_of
+from qtrain.data.encoding import Encoder
+from qtrain.data.examples import fingerprint
 from qtrain.distributed.agreement import require_same
-from qtrain.distributed.replicas import Replicas
+from qtrain.engine.optimize import optimize
+from qtrain.engine.placement import keeps_any_on_host
 from qtrain.errors import QtrainError
-from qtrain.fused.optimize import optimize
-from qtrain.fused.placement import keeps_any_on_host
-from qtrain.training import inputs, launch
+from qtrain.model_parts import language_model_of
+from qtrain.settings import TrainSettings
+from qtrain.training import inputs, kv_codebooks, launch
 from qtrain.training.adapter_files import restore_adapter
 from qtrain.training.adapters import add_adapters, add_adapters_of, untrained_tokens
-from qtrain.training.commands import calibrating_kv
-from qtrain.training.data.encoding import Encoder
-from qtrain.training.data.examples import fingerprint
 from qtrain.training.inference import stop_tokens
 from qtrain.training.origins import PATH_SETTINGS, Origin, as_resumed, as_typed, current_folder_from
 from qtrain.training.output.run_folder import last_checkpoint
 from qtrain.training.output.settings_file import check_same_run
 from qtrain.training.output.state import check_state, read_state
 from qtrain.training.sample_prompt import sample_prompt
-from qtrain.training.settings import TrainSettings
+from qtrain.training.strategies.ddp import Replicas
 from qtrain.training.tokenizer import load_tokenizer
 
 # Machines may differ in these. The data is compared by its tokens.
@@ -58,7 +57,7 @@ class RunInputs:
         started_in = origin.record.started_in if origin and origin.record else current_folder_from(folder)
         self.adapted = optimize(self._adapt(self._load_base(started_in)), settings.compute)
         if settings.kv_bits:
-            calibrating_kv.check_run(self.adapted, self.examples, settings)
+            kv_codebooks.check_run(self.adapted, self.examples, settings)
         trained = [weight for weight in self.adapted.parameters() if weight.requires_grad]
         self.trained_size = sum(weight.numel() for weight in trained)
         if checkpoint and self.state:

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable
 from contextlib import suppress
 
+from qtrain.data.encoding import Encoder, Example
 from qtrain.errors import QtrainError
-from qtrain.training.data.encoding import Encoder, Example
 
 _SEARCHED, _MOST_TOKENS = 100, 200  # a prompt must fit on a few lines
 _DOCUMENT_START = 8  # tokens

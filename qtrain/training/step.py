@@ -8,11 +8,11 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from qtrain.distributed.replicas import Replicas
+from qtrain.data.batches import Batch, Step
+from qtrain.engine.cuda_graphs import Replay
 from qtrain.errors import QtrainError
-from qtrain.fused.replay import Replay
-from qtrain.training.data.batches import Batch, Step
-from qtrain.training.settings import TrainSettings
+from qtrain.settings import TrainSettings
+from qtrain.training.strategies.ddp import Replicas
 
 AFTER_DIVERGENCE = "Start a run with a lower learning_rate, or with dtype bfloat16 or float32"
 

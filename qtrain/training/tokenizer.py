@@ -13,7 +13,7 @@ from qtrain.checkpoints.hub import pinned_revisions
 from qtrain.checkpoints.messages import brief_errors
 from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.errors import QtrainError, located
-from qtrain.training.settings import ModelSettings
+from qtrain.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from qtrain import QtrainError
 from qtrain.checkpoints.folder_tokenizer import save_tokenizer
 from qtrain.checkpoints.gguf import GgufCheckpoint
-from qtrain.training.settings import ModelSettings
+from qtrain.settings import ModelSettings
 from qtrain.training.tokenizer import load_tokenizer, read_tokenizer
 from support.gguf_files import byte_pair_fields, write_gguf
 from support.tokenizer import CHATML

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 import qtrain
 from qtrain import QtrainError
 from qtrain.kv import CodebookCache
-from qtrain.training.settings import ModelSettings
+from qtrain.settings import ModelSettings
 from qtrain.training.tokenizer import load_tokenizer
 from support import packed
 from support.gguf_files import write_gguf

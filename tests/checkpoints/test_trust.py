@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaFor
 
 import qtrain
 from qtrain import QtrainError
-from qtrain.training.settings import ModelSettings
+from qtrain.settings import ModelSettings
 from qtrain.training.tokenizer import load_tokenizer
 from support.gguf_files import write_gguf
 from support.gptq import edited_json

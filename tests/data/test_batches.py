@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from qtrain import QtrainError
-from qtrain.training.data.batches import Batching
-from qtrain.training.data.encoding import Encoder, Example
-from qtrain.training.data.examples import end_to_end, fingerprint, read_examples
-from qtrain.training.data.rows import Row
+from qtrain.data.batches import Batching
+from qtrain.data.encoding import Encoder, Example
+from qtrain.data.examples import end_to_end, fingerprint, read_examples
+from qtrain.data.rows import Row
 from support.tokenizer import tiny_tokenizer
 
 

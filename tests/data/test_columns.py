@@ -1,11 +1,11 @@
 import pytest
 
 from qtrain import QtrainError
-from qtrain.training.data.columns import Columns
-from qtrain.training.data.encoding import Encoder
-from qtrain.training.data.examples import read_examples
-from qtrain.training.data.rows import Completion, Document, Row, understand
-from qtrain.training.settings import DataSettings
+from qtrain.data.columns import Columns
+from qtrain.data.encoding import Encoder
+from qtrain.data.examples import read_examples
+from qtrain.data.rows import Completion, Document, Row, understand
+from qtrain.settings import DataSettings
 from support.tokenizer import tiny_tokenizer
 
 ROW = {"prompt": "a", "completion": "b", "Notes": "c"}

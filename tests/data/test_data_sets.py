@@ -11,8 +11,8 @@ import pyarrow.parquet
 import pytest
 
 from qtrain import QtrainError
-from qtrain.training.data.rows import Document
-from qtrain.training.data.sources import read_rows
+from qtrain.data.rows import Document
+from qtrain.data.sources import read_rows
 
 CARD = """---
 configs:

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from qtrain import QtrainError
-from qtrain.training.data import chat
-from qtrain.training.data.encoding import Encoder
-from qtrain.training.data.examples import read_examples
-from qtrain.training.data.rows import Row, understand
+from qtrain.data import chat
+from qtrain.data.encoding import Encoder
+from qtrain.data.examples import read_examples
+from qtrain.data.rows import Row, understand
 from support.tokenizer import BOS, CHATML, END, START, tiny_tokenizer
 
 WITH_CALLS = "{{ tools | tojson if tools }}" + CHATML.replace(

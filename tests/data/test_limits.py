@@ -11,12 +11,12 @@ import pyarrow.parquet
 import pytest
 
 from qtrain import QtrainError
-from qtrain.training.data import json_files, limits, long_text, store
-from qtrain.training.data.batches import Batching
-from qtrain.training.data.encoding import Encoder, Example
-from qtrain.training.data.examples import read_examples
-from qtrain.training.data.rows import understand
-from qtrain.training.data.sources import read_rows
+from qtrain.data import json_files, limits, long_text, store
+from qtrain.data.batches import Batching
+from qtrain.data.encoding import Encoder, Example
+from qtrain.data.examples import read_examples
+from qtrain.data.rows import understand
+from qtrain.data.sources import read_rows
 from support.tokenizer import END, tiny_tokenizer
 
 # Whatever read this far would report the byte that is not UTF-8, and not the limit.

@@ -4,8 +4,8 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from qtrain.training.data.encoding import Encoder
-from qtrain.training.data.rows import understand
+from qtrain.data.encoding import Encoder
+from qtrain.data.rows import understand
 from support.properties import for_any, st
 from support.tokenizer import BOS, END, START, tiny_tokenizer
 

@@ -13,12 +13,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from qtrain import QtrainError
-from qtrain.training.data import json_files, long_text, text_files
-from qtrain.training.data.batches import Batching
-from qtrain.training.data.encoding import Encoder, Example
-from qtrain.training.data.examples import read_examples
-from qtrain.training.data.sources import read_rows
-from qtrain.training.data.store import ExampleStore
+from qtrain.data import json_files, long_text, text_files
+from qtrain.data.batches import Batching
+from qtrain.data.encoding import Encoder, Example
+from qtrain.data.examples import read_examples
+from qtrain.data.sources import read_rows
+from qtrain.data.store import ExampleStore
 from support.properties import for_any, st
 from support.tokenizer import CHATML, END, tiny_tokenizer
 

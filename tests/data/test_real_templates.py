@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from qtrain import QtrainError
-from qtrain.training.data.encoding import Encoder
+from qtrain.data.encoding import Encoder
 from support.chats import assistant, bracketed, call, developer, examples_of, result, system, user
 from support.tokenizer import tiny_tokenizer
 

@@ -8,8 +8,8 @@ import pyarrow.parquet
 import pytest
 
 from qtrain import QtrainError
-from qtrain.training.data.rows import understand
-from qtrain.training.data.sources import read_rows
+from qtrain.data.rows import understand
+from qtrain.data.sources import read_rows
 
 PAIRS = [
     ("None", "null"),

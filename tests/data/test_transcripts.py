@@ -6,9 +6,9 @@ import re
 import pytest
 
 from qtrain import QtrainError
-from qtrain.training.data import limits
-from qtrain.training.data.encoding import Encoder
-from qtrain.training.data.rows import understand
+from qtrain.data import limits
+from qtrain.data.encoding import Encoder
+from qtrain.data.rows import understand
 from support.chats import assistant, bracketed, call, developer, examples_of, result, system, user
 from support.tokenizer import BOS, END, START, tiny_tokenizer
 

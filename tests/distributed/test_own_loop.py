@@ -11,8 +11,8 @@ from torch.distributed.fsdp import FSDPModule
 import qtrain
 from qtrain.checkpoints.load import default_device
 from qtrain.distributed import enable_sequence_parallel
-from qtrain.fused import trial
-from qtrain.fused.policy import policy_of
+from qtrain.engine import autotune as trial
+from qtrain.fused.state import policy_of
 from support.fusing import only_fused
 from support.models import MIXED_GROUP, random_ids, trained, twins, with_adapters
 from support.ranks import launcher_variables, run_ranks

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import qtrain
 from qtrain.distributed import enable_sequence_parallel
-from qtrain.fused.memory_plan import MemoryPlan
+from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.training.planning import set_checkpointing
 from support.compare import relative_error
 from support.models import (
@@ -100,7 +100,7 @@ def check_batches(folder, family):
     set_checkpointing(model, False)
     for saves_attention in (False, True):
         MemoryPlan(0, 2, 0, tile=5, saves_attention=saves_attention).apply(model.get_base_model())
-        with mock.patch("qtrain.fused.attention.LEAST_SPAN", 1):
+        with mock.patch("qtrain.ops.attention.LEAST_SPAN", 1):
             assert_same_gradients(averaged(model, input_ids=ids, position_ids=positions), expected, 1e-5)
 
 

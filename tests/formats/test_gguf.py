@@ -7,8 +7,8 @@ from qtrain.formats.base import decode_stacked, decode_transposed
 from qtrain.formats.gguf import BLOCK_TYPES, gguf_weight
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain_kernels.decode import decode_tiles
-from qtrain_kernels.eight_bit.cast import cast
 from qtrain_kernels.eight_bit.decode import decode_and_cast_tiles
+from qtrain_kernels.eight_bit.quantize import cast
 from support.eight_bit import assert_is_cast_of, scheme_for
 from support.shared import fixture_folder
 

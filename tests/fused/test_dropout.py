@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import qtrain
-from qtrain.fused.projection import project
+from qtrain.ops.linear import project
 from qtrain.training.planning import set_checkpointing
-from qtrain_kernels.lora_dropout import keep_mask
+from qtrain_kernels.lora.dropout import keep_mask
 from support.compare import relative_error
 from support.models import assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
 

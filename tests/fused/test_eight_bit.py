@@ -4,15 +4,15 @@ import pytest
 import torch
 
 import qtrain
-from qtrain.checkpoints.skeleton import language_model_of
+from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.errors import QtrainError
 from qtrain.formats.base import decode_transposed
-from qtrain.fused import policy
-from qtrain.fused.calibration import Calibration
-from qtrain.fused.memory_plan import MemoryPlan
+from qtrain.fused import state as policy
 from qtrain.layers.linear import stored_weight
+from qtrain.layers.matmul.eight_bit import Calibration
+from qtrain.model_parts import language_model_of
 from qtrain.training.planning import set_checkpointing
-from qtrain_kernels.eight_bit.cast import LARGEST_CODE
+from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
 from qtrain_kernels.runtime import Card
 from support.compare import relative_error
 from support.eight_bit import MODES, assert_is_cast_of, round_projections, scheme_for, skip_unless_it_runs

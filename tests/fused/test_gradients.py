@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import qtrain
-from qtrain.fused import base_product, lora
+from qtrain.layers.matmul import choice as base_product
+from qtrain.ops import lora
 from qtrain.training.planning import set_checkpointing
 from support.compare import relative_error
 from support.models import (

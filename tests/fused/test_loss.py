@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import qtrain
-from qtrain.fused import loss
+from qtrain.ops import cross_entropy as loss
 from support.models import (
     VOCABULARY,
     assert_same_gradients,

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import qtrain
-from qtrain.checkpoints.skeleton import language_model_of
-from qtrain.fused import policy
-from qtrain.fused.memory_plan import MemoryPlan
-from qtrain.layers import chain
-from qtrain_kernels.eight_bit.cast import LARGEST_CODE
+from qtrain.engine.memory_plan import MemoryPlan
+from qtrain.formats import quip_matmul as chain
+from qtrain.fused import state as policy
+from qtrain.model_parts import language_model_of
+from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
 from qtrain_kernels.quip import codebook
 from support.compare import relative_error
 from support.eight_bit import round_projections, skip_unless_it_runs

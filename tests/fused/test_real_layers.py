@@ -10,16 +10,17 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import qtrain
+from qtrain.data.batches import Batching
+from qtrain.data.encoding import Encoder
 from qtrain.formats.base import decode_transposed
-from qtrain.fused import eight_bit, lora
-from qtrain.fused.calibration import Calibration
+from qtrain.fused import eight_bit
+from qtrain.layers.matmul.eight_bit import Calibration
+from qtrain.ops import lora
+from qtrain.settings import TrainSettings
 from qtrain.training import inputs
 from qtrain.training.adapters import add_adapters
-from qtrain.training.data.batches import Batching
-from qtrain.training.data.encoding import Encoder
-from qtrain.training.settings import TrainSettings
 from qtrain.training.tokenizer import load_tokenizer
-from qtrain_kernels.eight_bit.gemm import multiply
+from qtrain_kernels.eight_bit.matmul import multiply
 from qtrain_kernels.eight_bit.outer import outer
 from qtrain_kernels.rms_norm import rms_norm
 from qtrain_kernels.swiglu import swiglu, swiglu_backward

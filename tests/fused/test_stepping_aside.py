@@ -19,7 +19,8 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 
 import qtrain
 from qtrain import QtrainError
-from qtrain.fused import generation, replay
+from qtrain.engine import cuda_graphs as replay
+from qtrain.engine import generation
 from support.compare import relative_error
 from support.fusing import only_fused
 from support.models import (

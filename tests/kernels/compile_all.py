@@ -33,10 +33,13 @@ from qtrain_kernels import (
     wire,
 )
 from qtrain_kernels.block_fp8 import decode as block_fp8
-from qtrain_kernels.block_fp8 import product as fp8_product
-from qtrain_kernels.eight_bit import cast, decode, gemm, norm, outer
+from qtrain_kernels.block_fp8 import matmul as fp8_product
+from qtrain_kernels.eight_bit import decode, norm, outer
+from qtrain_kernels.eight_bit import matmul as gemm
+from qtrain_kernels.eight_bit import quantize as cast
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
-from qtrain_kernels.kv import attention, products
+from qtrain_kernels.kv import attention
+from qtrain_kernels.kv import matmuls as products
 from qtrain_kernels.kv.codes import Coded
 from qtrain_kernels.kv.decode import decode_triton as decode_kv
 from qtrain_kernels.kv.encode import encode_triton as encode_kv

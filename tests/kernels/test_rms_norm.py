@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qtrain_kernels.margin import widened
+from qtrain_kernels.lora.spare_columns import widened
 from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
 from support.compare import FLOATS, assert_rounded_once, strided
 

@@ -51,7 +51,11 @@ def test_everything_runs_without_triton():
 import sys
 sys.modules["triton"] = None
 import torch, qtrain
-from qtrain_kernels import cross_entropy, lora_dropout, rms_norm, rope, swiglu
+from qtrain_kernels import cross_entropy
+from qtrain_kernels.lora import dropout as lora_dropout
+from qtrain_kernels import rms_norm
+from qtrain_kernels import rope
+from qtrain_kernels import swiglu
 from support.gptq import Gptq
 weight = Gptq.random(8, 32)
 assert torch.equal(qtrain.QuantLinear.from_gptq(**weight.tensors(), bits=4).dequantize(torch.float32), weight.dense())

@@ -5,11 +5,11 @@ import torch
 
 import qtrain
 from qtrain import QtrainError
-from qtrain.checkpoints.skeleton import cache_argument
-from qtrain.fused import decoder_layer
+from qtrain.fused import llama as decoder_layer
 from qtrain.kv import CodebookCache, chunks
 from qtrain.kv.codebooks import Codebooks
 from qtrain.kv.geometry import Geometry
+from qtrain.model_parts import cache_argument
 from support.compare import relative_error
 from support.kv import coded_logits, rope_parameters, write_codebooks
 from support.models import FUSED_FAMILIES, random_ids, tiny_model, twins, with_adapters

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 import qtrain
 from qtrain import QtrainError
-from qtrain.checkpoints.skeleton import cache_argument
 from qtrain.kv import CodebookCache
+from qtrain.model_parts import cache_argument
 from support.compare import relative_error
 from support.kv import coded_logits, write_codebooks
 from support.models import random_ids, tiny_model

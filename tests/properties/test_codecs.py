@@ -12,7 +12,7 @@ from qtrain.distributed import (
 )
 from qtrain.kv import ProductQuantizer
 from qtrain_kernels import wire
-from qtrain_kernels.eight_bit.cast import cast
+from qtrain_kernels.eight_bit.quantize import cast
 from support.compare import FLOATS, strided
 from support.eight_bit import FP8, MODES, assert_is_cast_of, scheme_for, skip_unless_it_runs
 from support.properties import for_any, st

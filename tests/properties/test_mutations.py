@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import qtrain
 from qtrain import QtrainError
 from qtrain.kv import CodebookCache
-from qtrain.training.settings import ModelSettings
+from qtrain.settings import ModelSettings
 from qtrain.training.tokenizer import load_tokenizer
 from support import packed
 from support.gguf_files import gguf, write_gguf

@@ -2,9 +2,9 @@
 
 import itertools
 
-from qtrain.training.data.encoding import Encoder
-from qtrain.training.data.examples import read_examples
-from qtrain.training.data.rows import Row
+from qtrain.data.encoding import Encoder
+from qtrain.data.examples import read_examples
+from qtrain.data.rows import Row
 
 
 def turn(role):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from qtrain_kernels import runtime
-from qtrain_kernels.eight_bit.cast import Scheme
+from qtrain_kernels.eight_bit.quantize import Scheme
 
 FP8 = torch.float8_e4m3fn
 MODES = [(torch.float32, torch.int8), (torch.float16, torch.int8), (torch.bfloat16, torch.int8), (torch.bfloat16, FP8)]

@@ -5,8 +5,8 @@ from unittest import mock
 
 from peft.tuners import lora
 
-from qtrain.fused import decoder_layer
-from qtrain.fused import loss as fused_loss
+from qtrain.fused import llama as decoder_layer
+from qtrain.ops import cross_entropy as fused_loss
 
 
 @contextlib.contextmanager

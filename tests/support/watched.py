@@ -9,9 +9,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 import qtrain
-from qtrain.fused.policy import CODES
+from qtrain.fused.state import CODES
 from qtrain.training import run
-from qtrain_kernels.eight_bit.cast import LARGEST_CODE
+from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
 from support.ranks import launcher_variables, run_ranks
 from support.runs import qtrain_command
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from qtrain.layers.streaming import Stream
+from qtrain.layers.prefetch import Stream
 from support.runs import metrics, qtrain_command, sums, write_rows
 from support.watched import train_on_ranks
 

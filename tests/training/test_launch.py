@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from qtrain.fused import memory_plan
+from qtrain.engine import memory_plan
 from qtrain.training import run
 from support.processes import ROOT, environment
 from support.ranks import CONFIGS, RankFailed, free_port

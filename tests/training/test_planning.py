@@ -3,9 +3,11 @@ from functools import partial
 import pytest
 import torch
 
-from qtrain.fused import footprint, memory_plan, trial
+from qtrain.engine import autotune as trial
+from qtrain.engine import memory_estimate as footprint
+from qtrain.engine import memory_plan
 from qtrain.training import run
-from support.replay import replay_on_the_cpu
+from support.graphs import replay_on_the_cpu
 from support.runs import metrics, sums, write_model, write_rows
 
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from qtrain.fused import trial
+from qtrain.engine import autotune as trial
 from qtrain.kv.codebooks import Codebooks
 from support.compare import relative_error
 from support.gptq import write_gptq_folder
+from support.graphs import replay_on_the_cpu
 from support.models import MIXED_GROUP, QUIP_LAYOUTS, tiny_model
-from support.replay import replay_on_the_cpu
 from support.runs import metrics, qtrain_command, sums, write_model, write_rows
 from support.watched import rank, round_nothing, train_on_ranks
 

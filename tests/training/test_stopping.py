@@ -7,13 +7,13 @@ from functools import partial
 import pytest
 import torch
 
-from qtrain.distributed.replicas import Replicas
-from qtrain.distributed.zero import Zero
 from qtrain.errors import QtrainError
 from qtrain.training import run, step
 from qtrain.training.output import writer
+from qtrain.training.strategies.ddp import Replicas
+from qtrain.training.strategies.zero import Zero
+from support.graphs import replay_on_the_cpu
 from support.ranks import run_alone
-from support.replay import replay_on_the_cpu
 from support.runs import adapter_bytes, metrics, names_in, sums, write_rows
 from support.stops import before_call, train_after
 from support.watched import rank, train_on_ranks

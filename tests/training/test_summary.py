@@ -11,10 +11,10 @@ from huggingface_hub import ModelCard
 from matplotlib.image import imread
 
 from qtrain.cli import main
+from qtrain.settings import TrainSettings
 from qtrain.training.output.loss_plot import draw_losses
 from qtrain.training.output.model_card import model_card
 from qtrain.training.output.summary import Summary
-from qtrain.training.settings import TrainSettings
 from support.runs import metrics, names_in, write_model
 
 

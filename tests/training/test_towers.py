@@ -7,8 +7,8 @@ import transformers
 from safetensors.torch import load_file
 
 from qtrain import QtrainError
+from qtrain.settings import TrainSettings
 from qtrain.training import adapters
-from qtrain.training.settings import TrainSettings
 from support.models import VOCABULARY, random_ids, tiny_model, trained
 from support.runs import adapter_bytes, metrics, qtrain_command
 from support.tokenizer import tiny_tokenizer

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.decode import TileDecoder, decode_tiles, input_of
-from qtrain_kernels.eight_bit.cast import ORDER, Scheme, hadamard, store_codes
+from qtrain_kernels.eight_bit.quantize import ORDER, Scheme, hadamard, store_codes
 from qtrain_kernels.runtime import Block, Index, Pointer, card_of, ceil_div, jit, launch, tl
 from qtrain_kernels.tiles import in_thread_order
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qtrain_kernels.eight_bit.cast import (
+from qtrain_kernels.eight_bit.quantize import (
     WIDEST_TILE,
     Rotated,
     Scheme,

@@ -11,7 +11,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qtrain_kernels.eight_bit.cast import Rotated, rotate_reference
+from qtrain_kernels.eight_bit.quantize import Rotated, rotate_reference
 from qtrain_kernels.runtime import Index, Pointer, card_of, ceil_div, dispatch, jit, launch, tl
 
 _BLOCK_M, _BLOCK_R = 128, 32

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from qtrain_kernels.eight_bit.cast import (
+from qtrain_kernels.eight_bit.quantize import (
     ORDER,
     WIDEST_TILE,
     Rotated,

@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain_kernels.eight_bit.cast import Rotated, Scheme, cast_triton, peak_bits, round_rows, scale_of, store_codes
+from qtrain_kernels.eight_bit.quantize import Rotated, Scheme, cast_triton, peak_bits, round_rows, scale_of, store_codes
 from qtrain_kernels.runtime import (
     Block,
     Index,

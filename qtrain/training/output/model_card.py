@@ -11,10 +11,10 @@ from torch import nn
 
 from qtrain.checkpoints.folder import split_revision
 from qtrain.layers.packed import Packed
+from qtrain.settings import TrainSettings
+from qtrain.settings.data import Sources, each_of
 from qtrain.training.output.settings_file import SETTINGS_FILE
 from qtrain.training.output.summary import PLOT_FILE, Summary
-from qtrain.training.settings import TrainSettings
-from qtrain.training.settings.data import Sources, each_of
 
 _SHOWN = ["lora_rank", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "rslora", "dora"]
 _SHOWN += ["learning_rate", "schedule", "warmup_steps", "weight_decay", "batch_size", "grad_accum", "max_length"]

@@ -11,8 +11,8 @@ import yaml
 
 from qtrain.durable import keep_a_copy, write_file
 from qtrain.errors import QtrainError, one_line
+from qtrain.settings import TrainSettings
 from qtrain.training.output.version import FORMAT_VERSION, check_version
-from qtrain.training.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
 

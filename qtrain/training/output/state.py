@@ -12,16 +12,16 @@ import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
-from qtrain.checkpoints.skeleton import language_model_of
 from qtrain.distributed.agreement import from_every_rank
-from qtrain.distributed.replicas import MOMENTS, Replicas
+from qtrain.engine.optimize import is_optimized
 from qtrain.errors import QtrainError, allocating
-from qtrain.fused.optimize import is_optimized
-from qtrain.fused.policy import compute_state, restore_compute_state
+from qtrain.fused.state import compute_state, restore_compute_state
+from qtrain.model_parts import language_model_of
 from qtrain.training.output.hashes import digest, files_in
 from qtrain.training.output.run_folder import STATE_FILE, last_checkpoint
 from qtrain.training.output.settings_file import SETTINGS_FILE
 from qtrain.training.output.version import FORMAT_VERSION, check_version
+from qtrain.training.strategies.ddp import MOMENTS, Replicas
 
 _KEYS = {"step", "data", "optimizer", "scaler", "generators", "compute"}
 _UNREADABLE = (OSError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error)

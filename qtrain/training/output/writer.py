@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from qtrain.distributed.agreement import failing_together, from_every_rank
 from qtrain.durable import locked
 from qtrain.errors import QtrainError
+from qtrain.settings import TrainSettings
 from qtrain.training.output import run_folder
 from qtrain.training.output.metrics import append_metrics, read_metrics, rewind_metrics
 from qtrain.training.output.publishing import adopt_published, publish, publish_adapter
 from qtrain.training.output.settings_file import SETTINGS_FILE, write_settings
 from qtrain.training.output.summary import PLOT_FILE, Summary
-from qtrain.training.settings import TrainSettings
 
 
 class Snapshot(NamedTuple):

@@ -1,0 +1,1 @@
+"""LoRA's thin matmuls, fused with their neighbours."""

@@ -1,0 +1,89 @@
+"""What `qtrain inspect` does: reads a checkpoint one layer at a time, and prints its formats and sizes."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from qtrain.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from qtrain.checkpoints.dense import read_dense, refuse_unplaced
+from qtrain.checkpoints.messages import brief_errors
+from qtrain.checkpoints.skeleton import build_skeleton
+from qtrain.errors import located
+from qtrain.settings import InspectSettings
+
+_HEADINGS = ("Layer", "Format", "Count", "Weights", "Size", "Bits a weight")
+_TEXT_COLUMNS = 2
+
+
+class Stored(NamedTuple):
+    """One matrix or vector, which may serve several layers."""
+
+    names: Sequence[str]
+    format: str
+    weights: int
+    size: int  # in bytes, with scales and tables
+    is_packed: bool
+
+
+def inspect(settings: InspectSettings) -> None:
+    with located(settings.model), brief_errors():
+        checkpoint = open_checkpoint(settings.model)
+        model = build_skeleton(checkpoint.config, torch.float32)
+        everything = list(_read(checkpoint, model))
+
+    positions = {name: position for position, name in enumerate(model.state_dict())}
+    kinds: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
+    for stored in sorted(everything, key=lambda stored: positions[stored.names[0]]):
+        kinds[_kind(stored.names)][stored.format].append(stored)
+    rows = [_row(kind, form, members) for kind, formats in kinds.items() for form, members in formats.items()]
+
+    packed = [stored for stored in everything if stored.is_packed]
+    totals = [_row(title, "", members) for title, members in [("Quantized", packed), ("Total", everything)] if members]
+    print(f"{settings.model}: {type(model).__name__}\n")
+    print(_table([_HEADINGS], rows, totals))
+
+
+def _read(checkpoint: Checkpoint, model: PreTrainedModel) -> Iterator[Stored]:
+    packed, tensors = checkpoint.read(model, torch.device("cpu"))
+    dense_names = set(model.state_dict())
+    biases: set[str] = set()
+    # Layers that share tensors come one after another. They are tied, or each has a part of the matrix.
+    for _, sharers in itertools.groupby(packed, key=lambda pair: id(pair[1].tensors[0])):
+        layers = dict(sharers)
+        first, names = next(iter(layers.values())), [f"{layer}.weight" for layer in layers]
+        count = sum(part.out_features * part.in_features for part in {weight.format for weight in layers.values()})
+        yield Stored(names, first.format.name, count, sum(tensor.nbytes for tensor in first.tensors), True)
+        dense_names.difference_update(names)
+        biases.update(f"{layer}.bias" for layer in layers)  # early AutoGPTQ stored one for every layer
+
+    for _, names, tensor in read_dense(model, tensors, dense_names):
+        yield Stored(names, str(tensor.dtype).removeprefix("torch."), tensor.numel(), tensor.nbytes, False)
+    refuse_unplaced(model, [name for name in tensors.remaining() if name not in biases])
+
+
+def _kind(names: Sequence[str]) -> str:
+    """What is the same from block to block, such as `mlp.up_proj`."""
+    first, *others = (re.sub(r"^.*\.\d+\.|^(model|transformer)\.|\.weight$", "", name) for name in names)
+    return " + ".join([first, *(other.rpartition(".")[2] for other in others)])
+
+
+def _row(title: str, form: str, members: Sequence[Stored]) -> tuple[str, ...]:
+    weights, size = sum(stored.weights for stored in members), sum(stored.size for stored in members)
+    return title, form, str(len(members)), f"{weights:,}", _readable_size(size), f"{8 * size / weights:.2f}"
+
+
+def _readable_size(size: int) -> str:
+    unit, name = next(pair for pair in [(2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B")] if size >= pair[0])
+    return f"{size / unit:.{2 if unit > 1 else 0}f} {name}"
+
+
+def _table(*sections: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*itertools.chain(*sections), strict=True)]
+    line = "  ".join(f"{{:{'<' if index < _TEXT_COLUMNS else '>'}{width}}}" for index, width in enumerate(widths))
+    rule = line.format(*("-" * width for width in widths))
+    return f"\n{rule}\n".join("\n".join(line.format(*row) for row in rows) for rows in sections)

@@ -1,0 +1,239 @@
+"""What `qtrain merge` does: writes the merged model in some format, and measures what its rounding lost."""
+
+import gc
+import json
+import logging
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.folder_tokenizer import save_tokenizer
+from qtrain.checkpoints.gguf_source import is_gguf
+from qtrain.checkpoints.load import DTYPES, default_device
+from qtrain.checkpoints.rounding import parse_rounding
+from qtrain.checkpoints.skeleton import require_known_ids
+from qtrain.data.batches import Batching
+from qtrain.data.encoding import Encoder, Example
+from qtrain.data.examples import end_to_end, largest_id
+from qtrain.data.store import lengths_of
+from qtrain.durable import staged, write_json
+from qtrain.engine.optimize import is_optimized, optimize
+from qtrain.errors import QtrainError
+from qtrain.export.dense_format import write_dense
+from qtrain.export.gguf_lora import write_gguf_lora
+from qtrain.export.gguf_model import write_gguf_model
+from qtrain.export.merge import merge
+from qtrain.export.source_format import write_source_format
+from qtrain.model_parts import language_model_of
+from qtrain.settings import MergeSettings
+from qtrain.training import inputs
+from qtrain.training.inference import stop_tokens, summed_loss
+from qtrain.training.origins import Origin
+from qtrain.training.output import run_folder
+from qtrain.training.tokenizer import load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_ROUNDING_ERROR = 0.2  # relative; running in bfloat16 costs a few hundredths
+_PROBE = "A merged model should give the same logits as its base with the adapter. This sentence checks it."
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 8, 100  # without eval_data, one example in so many is held out, up to so many
+_GGUF_MODEL, _GGUF_LORA = "model.gguf", "adapter.gguf"
+
+
+@torch.no_grad()
+def merge_adapter(settings: MergeSettings) -> None:
+    folder = Path(settings.output_dir).expanduser()
+    run_folder.require_replaceable(folder)
+    is_rounding_named = settings.quantize != "auto"
+    settings = _resolve_format(inputs.resolve(settings))
+    tokenizer, origin = load_tokenizer(settings), Origin.of(settings.adapter) if settings.adapter else None
+    if origin and origin.record and origin.record.layout == "raw":
+        logger.info("The adapter was trained without a chat template, so ask the merged model with --raw.")
+    if settings.format == "dense":
+        settings, choice = _choose_weights(settings, origin) if origin and not is_rounding_named else (settings, "")
+        _write_dense(settings, tokenizer, folder)
+        if choice:
+            print(choice)
+    elif settings.format == "gguf-lora":
+        with staged(folder) as staging:
+            write_gguf_lora(inputs.load_adapted(settings, "float32", "cpu"), staging / _GGUF_LORA)
+        print(f"Wrote {folder / _GGUF_LORA}")
+    else:
+        calibration, held_out = _choose_text(settings, Encoder(tokenizer, settings.template_date), origin)
+        try:
+            _write_quantized(settings, tokenizer, calibration, held_out, folder)
+        except torch.OutOfMemoryError as error:
+            raise QtrainError(
+                "the GPU has no room to merge or measure this model, so nothing was written. Free it, or hide it with "
+                "CUDA_VISIBLE_DEVICES= to work on the CPU"
+            ) from error
+
+
+def _resolve_format(settings: MergeSettings) -> MergeSettings:
+    assert settings.model is not None
+    if settings.format == "source" and is_gguf(settings.model):
+        settings = replace(settings, format="gguf")
+    elif settings.format == "source" and not _is_quantized(settings):
+        logger.info("The base is dense, so the merged model is too.")
+        settings = replace(settings, format="dense")
+    used = {"source": ("data", "eval_data"), "gguf": ("data", "eval_data", "gguf_type")}.get(settings.format, ())
+    for name in ("data", "eval_data", "gguf_type"):
+        if getattr(settings, name) and name not in used:
+            raise QtrainError(f"{name} is set, but the format {settings.format} has no use for it")
+    return settings
+
+
+def _is_quantized(settings: MergeSettings) -> bool:
+    return inputs.checkpoint_of(settings).is_quantized or parse_rounding(settings.quantize) is not None
+
+
+def _choose_weights(settings: MergeSettings, origin: Origin) -> tuple[MergeSettings, str]:
+    """For a base that was rounded at load. Returns the choice in words too, which name the other.
+
+    A run does better on the original weights (docs/export.md). An adapter from Python merges as `qtrain.merge` does.
+    """
+    if parse_rounding(rounding := settings.quantize) is None:
+        return settings, ""
+    if origin.run:
+        trained = f"--quantize {shlex.quote(rounding)} gives the very model that was trained, on the rounded ones"
+        return replace(settings, quantize="none"), f"Merged onto the base's original weights; {trained}."
+    original = "--quantize none merges onto the original ones, which often gives a better model"
+    return settings, f"Merged onto the rounded weights that the adapter was trained on; {original}."
+
+
+def _write_dense(settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    checkpoint = inputs.checkpoint_of(settings)
+    stored = checkpoint.config.dtype
+    dtype = DTYPES.get(settings.dtype, stored if stored in DTYPES.values() else torch.float32)
+
+    # On the CPU, since the dense model of a base that just fits a GPU does not. In float32, so as to round once.
+    model = inputs.load_adapted(settings, "float32", "cpu")
+    probe = tokenizer(_PROBE, return_tensors="pt")["input_ids"]
+    require_known_ids(model, probe.max())
+    dense = merge(model, dtype)
+    expected = model(input_ids=probe).logits
+    difference = dense(input_ids=probe).logits - expected
+    gap = difference.abs().max()
+    if not difference.norm() < _LARGEST_ROUNDING_ERROR * expected.norm():
+        raise QtrainError(f"the merged logits are off by up to {gap:.2g}, so nothing was written; try --dtype float32")
+    dense.generation_config.eos_token_id = stop_tokens(dense, tokenizer)
+
+    with staged(folder) as staging:
+        write_dense(dense, checkpoint, staging)
+        _write_tokenizer(tokenizer, staging)
+    name = str(dtype).removeprefix("torch.")
+    print(f"Wrote {folder} in {name}. Largest logit gap to the unmerged model in float32: {gap:.2g}")
+
+
+def _write_quantized(
+    settings: MergeSettings,
+    tokenizer: PreTrainedTokenizerBase,
+    calibration: Tensor | None,
+    held_out: Sequence[Example],
+    folder: Path,
+) -> None:
+    write, result = (_write_gguf, _GGUF_MODEL) if settings.format == "gguf" else (_write_source, "")
+    with staged(folder) as staging:
+        write(settings, tokenizer, calibration, staging / result)
+        written = replace(settings, model=str(staging / result), quantize="none", adapter=None)
+        report = _measure(settings, written, held_out)
+    logger.info(f"Wrote {folder / result}.")
+    print(json.dumps(report))
+
+
+def _write_gguf(
+    settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, calibration: Tensor | None, path: Path
+) -> None:
+    assert settings.model is not None
+    text = None if calibration is None else tokenizer.decode(calibration.flatten().tolist())
+    model = inputs.load_adapted(settings, "float32", "cpu")
+    language_model_of(model).generation_config.eos_token_id = stop_tokens(model, tokenizer)
+    write_gguf_model(model, settings.model, path, settings.gguf_type, text, tokenizer.chat_template, settings.seed)
+
+
+def _write_source(
+    settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, calibration: Tensor | None, folder: Path
+) -> None:
+    assert settings.model is not None
+    if calibration is None and settings.adapter:
+        logger.warning("Rounding stochastically, which adds noise. To calibrate, pass the training data as --data.")
+    model = inputs.load_adapted(settings, "float32", on_host=True)
+    stops = stop_tokens(model, tokenizer)
+    write_source_format(model, settings.model, folder, calibration, default_device(), settings.seed)
+
+    generation = language_model_of(model).generation_config
+    fields = Folder(folder).read_json("generation_config.json") or generation.to_diff_dict()
+    write_json(folder / "generation_config.json", fields | {"eos_token_id": stops})
+    _write_tokenizer(tokenizer, folder)
+
+
+def _write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """A processor has a chat template of its own, which would overrule the run's."""
+    save_tokenizer(tokenizer, folder)
+    for name in ("chat_template.json", "processor_config.json"):
+        if "chat_template" in (fields := Folder(folder).read_json(name) or {}) and tokenizer.chat_template:
+            write_json(folder / name, fields | {"chat_template": tokenizer.chat_template})
+
+
+def _measure(settings: MergeSettings, written: MergeSettings, held_out: Sequence[Example]) -> dict[str, float | None]:
+    if not held_out:
+        inputs.load_base(written, device="cpu")  # it must at least load
+        logger.warning("Nothing was measured. With --eval_data, the report says how much of the gain was kept.")
+        return dict.fromkeys(("loss_base", "loss_adapter", "loss_merged", "gain_kept"))
+
+    merged, base = _loss(written, held_out), _loss(replace(settings, adapter=None), held_out)
+    adapted = _loss(settings, held_out) if settings.adapter else base
+    if not all(map(math.isfinite, (base, adapted, merged))):
+        raise QtrainError(
+            f"the loss is {base:.4g} for the base, {adapted:.4g} with the adapter and {merged:.4g} merged, so nothing "
+            "was written; if the adapter is sound, use dtype bfloat16 or float32"
+        )
+    if adapted >= base:
+        logger.warning("The adapter does not lower the loss on this data, so there is no gain to keep a share of.")
+    kept = (base - merged) / (base - adapted) if adapted < base else None
+    return {"loss_base": base, "loss_adapter": adapted, "loss_merged": merged, "gain_kept": kept}
+
+
+def _loss(settings: MergeSettings, examples: Sequence[Example]) -> float:
+    """As `qtrain eval` gives it. Each model is loaded on its own, so the device holds one at a time."""
+    gc.collect()  # a quantized model refers to itself, through its `save_pretrained`
+    model = optimize(inputs.load_adapted(settings))
+    require_known_ids(model, largest_id(examples))
+    total = summed_loss(model, examples, Batching(inputs.row_length(settings), packing=is_optimized(model)))
+    return total.item() / sum(example.targets for example in examples)
+
+
+def _choose_text(
+    settings: MergeSettings, encoder: Encoder, origin: Origin | None
+) -> tuple[Tensor | None, Sequence[Example]]:
+    """The windows to calibrate on, and the examples to measure on, which are cut as `qtrain eval` cuts them."""
+    run_length = origin.max_length if origin else None
+    reading = replace(settings, max_length=settings.max_length or run_length)
+    held_out: Sequence[Example] = []
+    if settings.eval_data:
+        held_out = inputs.load_held_out(replace(reading, data=settings.eval_data), encoder)
+    if not settings.data:
+        return None, held_out
+
+    # Only a sample of these is used, so a long one may be cut.
+    examples = inputs.load_examples(replace(reading, max_length=inputs.row_length(reading)), encoder)
+    tokens = int(lengths_of(examples).sum())
+    spare = min(math.ceil(len(examples) / _HELD_OUT_SHARE), _MOST_HELD_OUT, len(examples) - 1)
+    if spare and not settings.eval_data:
+        order = np.random.default_rng(settings.seed).permutation(len(examples))  # that of `end_to_end`
+        held_out = [examples[index] for index in order[-spare:]]
+        tokens -= int(lengths_of(held_out).sum())
+        logger.info(f"Measuring on {spare} examples of data, which calibration does not see but training may have.")
+    length = min(inputs.row_length(settings), tokens)
+    ids = end_to_end(examples, settings.seed, min(settings.windows, tokens // length) * length)
+    windows = ids.view(-1, length).long()
+    logger.info(f"Calibrating on {len(windows)} windows of {length} tokens.")
+    return windows, held_out

@@ -1,0 +1,90 @@
+"""Streams rows from files and from the Hub. Text is never taken for a number, a date or a missing value."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+from huggingface_hub.utils import httpx
+
+from qtrain.data.arrow import read_arrow_dataset, read_parquet
+from qtrain.data.columns import USUAL_COLUMNS, Columns
+from qtrain.data.files import TEXT_READERS, read_data_file
+from qtrain.data.rows import Row
+from qtrain.data.text_files import TextFile
+from qtrain.errors import QtrainError, located, one_line
+
+_SUFFIXES = (*TEXT_READERS, ".parquet")
+
+
+def read_rows(
+    source: str,
+    encoding: str = "utf-8-sig",
+    subset: str | None = None,
+    split: str = "train",
+    columns: Columns = USUAL_COLUMNS,
+) -> Iterator[Row]:
+    """`source` is a file, a folder, or a data set on the Hub."""
+    path = Path(source).expanduser()
+    suffix = path.suffix.lower()
+    may_be_on_the_hub = suffix not in _SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
+    if path.is_dir() or (not path.exists() and may_be_on_the_hub):
+        return _read_dataset(str(path), encoding, subset, split, columns)
+    if not path.exists():
+        raise QtrainError(f"{source}: there is no such file")
+    if suffix not in _SUFFIXES:
+        raise QtrainError(f"{source}: the name must end in one of {', '.join(_SUFFIXES)}")
+    if suffix == ".parquet":
+        return read_parquet(path)
+    return TEXT_READERS[suffix](TextFile(path, encoding, str(path)), columns)
+
+
+def includes(source: str, file: str, subset: str | None, split: str) -> bool:
+    """Whether `source` is a folder whose rows include the file's."""
+    folder, path = (Path(name).expanduser().resolve() for name in (source, file))
+    if not path.is_file() or folder not in path.parents or _holds_saved_splits(folder) or not may_have_splits(source):
+        return False
+    from qtrain.data.data_sets import folder_files
+
+    with located(source):
+        return any(path.samefile(each.path) for each in folder_files(folder, subset, split) or ())
+
+
+def may_have_splits(source: str) -> bool:
+    path = Path(source).expanduser()
+    return not (path.is_file() or _holds_one_saved_dataset(path))
+
+
+def may_have_subsets(source: str) -> bool:
+    return may_have_splits(source) and not _holds_saved_splits(Path(source).expanduser())
+
+
+def _holds_saved_splits(folder: Path) -> bool:
+    """As `save_to_disk` writes them."""
+    return (folder / "dataset_dict.json").exists()
+
+
+def _holds_one_saved_dataset(folder: Path) -> bool:
+    return (folder / "state.json").exists() and (folder / "dataset_info.json").exists()
+
+
+def _read_dataset(name: str, encoding: str, subset: str | None, split: str, columns: Columns) -> Iterator[Row]:
+    import datasets  # slow to import, and single files do not need it
+
+    from qtrain.data.data_sets import folder_files, hub_files
+
+    path = Path(name)
+    try:
+        with located(name):
+            if _holds_saved_splits(path):
+                return read_arrow_dataset(name, datasets.load_from_disk(path / split))
+            if _holds_one_saved_dataset(path):
+                return read_arrow_dataset(name, datasets.load_from_disk(name))
+            files = folder_files(path, subset, split) if path.is_dir() else hub_files(name, subset, split)
+            if files is None:
+                return read_arrow_dataset(name, datasets.load_dataset(name, subset, split=split))
+    except QtrainError:
+        raise
+    except (OSError, ValueError, httpx.HTTPError, yaml.YAMLError, datasets.exceptions.DatasetsError) as error:
+        raise QtrainError(f"{name}: not a file, and loading it as a data set failed: {one_line(error)}") from error
+    return (row for file in files for row in read_data_file(file, encoding, columns))

@@ -1,0 +1,1 @@
+"""Private. What runs an optimized model: `optimize`, phases, the memory plan, CUDA graphs and autotuning."""

@@ -1,0 +1,52 @@
+"""Products with QuIP# weights, which transform the rows and not the weight. Each weight has transforms of its own."""
+
+import torch
+from torch import Tensor
+
+from qtrain.formats.base import Weight
+from qtrain.formats.quip import Quip
+from qtrain_kernels.eight_bit.matmul import multiply
+from qtrain_kernels.eight_bit.quantize import Rotated, Scheme
+from qtrain_kernels.few_rows import multiply_few_rows
+from qtrain_kernels.quip import codebook, hadamard
+from qtrain_kernels.quip.codebook import Codes
+from qtrain_kernels.quip.hadamard import Side
+
+
+def multiply_chain(
+    x: Tensor,
+    weight: Weight,
+    is_fused: bool,
+    out: Tensor,
+    addend: Tensor | None,
+    eight_bits: torch.dtype | None,
+    backward: bool,
+) -> None:
+    """Fill `out` with `x @ W.T + addend`, or `x @ W + addend` if `backward`. If `is_fused`, by the few-row kernel."""
+    assert isinstance(weight.format, Quip)
+    inputs, codes, outputs = weight.format.chain(weight.tensors)
+    first, last = (outputs, inputs) if backward else (inputs, outputs)
+    if eight_bits:
+        inner = _times_codes_in_8_bits(x, first, codes, eight_bits, backward)
+    else:
+        inner = _times_codes(hadamard.enter(x, first), codes, is_fused, backward)
+    hadamard.leave(inner, last, out, addend)
+
+
+def _times_codes(x: Tensor, codes: Codes, is_fused: bool, backward: bool) -> Tensor:
+    if is_fused:
+        return multiply_few_rows(x, codebook.tile_decoder(codes), len(codes.main))
+    codebook.decode((matrix := x.new_empty(codes.shape)).T, codes)
+    right = matrix if backward else matrix.T
+    return torch.mm(x, right, out=x.new_empty(len(x), right.shape[1]))  # with `out=`, autocast leaves the dtype alone
+
+
+def _times_codes_in_8_bits(x: Tensor, side: Side, codes: Codes, dtype: torch.dtype, backward: bool) -> Tensor:
+    """The transforms have spread the peaks of both operands already. At 2 bits the codes' values round exactly."""
+    rows, columns = codes.shape[::-1] if backward else codes.shape
+    steps = 4.0 if codes.residual is None else 127 / (codebook.LARGEST_VALUE * (1 + abs(codes.residual_scale)))
+    matrix = Rotated.empty(x.new_empty(rows, 0), columns, Scheme(dtype), x.dtype)
+    matrix.codes[:, columns:].zero_()
+    matrix.scales.fill_(codes.scale / steps)
+    codebook.decode(matrix.codes[:, :columns] if backward else matrix.codes[:, :columns].T, codes._replace(scale=steps))
+    return multiply(hadamard.enter_and_cast(x, side, dtype), matrix, x.dtype)

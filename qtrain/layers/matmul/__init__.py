@@ -1,0 +1,1 @@
+"""The ways to multiply by frozen weights. `choice` picks one, and nothing else does."""

@@ -1,0 +1,119 @@
+"""The settings of `qtrain train`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from qtrain.errors import QtrainError
+from qtrain.settings.checks import require_at_least, require_kv_bits
+from qtrain.settings.data import DataSettings, Sources
+
+
+@dataclass(kw_only=True)
+class TrainSettings(DataSettings):
+    """Fine-tune LoRA adapters over a quantized model."""
+
+    output_dir: str | None = None
+    """Must be new or empty, unless resuming. By default the next free runs/run-N."""
+    resume: bool = False
+    """Continue the run in output_dir from its last checkpoint, with its settings."""
+    allow_other_data: bool = False
+    """Resume although the data gives other tokens than it did. The run goes on from the same step in the new order."""
+    eval_data: Sources = None
+    """Held-out data, in any form that data takes."""
+    eval_split: str = "test"
+    """The split of eval_data, if that is a Hub data set."""
+
+    lora_rank: int = 16
+    """The adapters' rank."""
+    lora_alpha: float = 32
+    """An adapter's term is scaled by lora_alpha / lora_rank."""
+    lora_dropout: float = 0.0
+    """Dropout on the adapters' input."""
+    target_modules: list[str] = field(default_factory=lambda: ["all-linear"])
+    """The layers that get adapters, as in [q_proj,v_proj]."""
+    modules_to_save: list[str] = field(default_factory=list)
+    """Dense modules to train in full, as in [lm_head]."""
+    rslora: bool = False
+    """Scale by lora_alpha / sqrt(lora_rank) instead."""
+    dora: bool = False
+    """Use DoRA, whose projections are not fused."""
+
+    epochs: int = 1
+    """Passes over the data, unless max_steps is given."""
+    max_steps: int | None = None
+    """Updates to make, with as many passes as that takes."""
+    batch_size: int = 1
+    """Rows in a batch, on each device or each sequence-parallel group."""
+    grad_accum: int = 1
+    """Batches in an update."""
+    packing: bool = True
+    """Fill each row with several examples, which cannot see each other."""
+    shuffle: bool = True
+    """Shuffle the examples before each pass."""
+    learning_rate: float = 2e-4
+    """AdamW's, at its peak."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    warmup_steps: int = 0
+    """Updates over which the learning rate rises."""
+    weight_decay: float = 0.0
+    """AdamW's."""
+    max_grad_norm: float = 1.0
+    """Longer gradients are scaled down to this; 0 turns that off."""
+    seed: int = 0
+    """For the adapters' first values, the order of the data and dropout."""
+
+    compute: Literal["auto", "exact", "int8", "fp8"] = "auto"
+    """The products' precision. auto: int8 where the first batch shows it to be faster and accurate, else exact."""
+    backend: str = "auto"
+    """How quantized layers multiply: auto, decode, fused, fp8, stream, cpu, torch, or rules such as mlp=stream,auto.
+    stream keeps them in the host's memory, for a model larger than the GPU's."""
+    memory_gib: float | None = None
+    """Plan to allocate no more than this on each device. By default, what is free."""
+    gradient_checkpointing: bool = False
+    """Use the least memory, for about a third more time, even where the plan would find room for more."""
+    cuda_graphs: bool = True
+    """Replay short passes as CUDA graphs where that is possible."""
+
+    sequence_parallel: int = 1
+    """Split every row among this many processes, which must divide their number."""
+    sp_codec: Literal["fp8", "fp8-full", "int8", "none"] = "fp8"
+    """How those processes send attention's tensors. fp8 leaves k in 16 bits; int8 is the most accurate in 8."""
+
+    eval_steps: int = 0
+    """Evaluate every so many updates, besides at the start and the end."""
+    save_steps: int = 100
+    """Write a checkpoint every so many updates, besides at the end. The last two are kept."""
+    save_minutes: float = 10
+    """Also write one when this long has passed since the last; 0 turns that off."""
+    sample_tokens: int = 48
+    """The length of the sample answer shown before and after training; 0 for none."""
+    trackers: list[str] = field(default_factory=list)
+    """Accelerate's trackers, as in [tensorboard,wandb]."""
+    kv_bits: int | None = None
+    """After training, make codebooks for a KV cache of 1, 2 or 4 bits, as calibrate-kv would from the same data."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 1, "lora_rank", "epochs", "max_steps", "batch_size", "grad_accum", "sequence_parallel")
+        require_at_least(self, 0, "warmup_steps", "weight_decay", "max_grad_norm")
+        require_at_least(self, 0, "eval_steps", "save_steps", "save_minutes", "sample_tokens")
+        for name in ("learning_rate", "lora_alpha", "memory_gib"):
+            if getattr(self, name) is not None and not 0 < getattr(self, name) < math.inf:
+                raise QtrainError(f"{name} is {getattr(self, name)}, but must be above 0")
+        if not 0 <= self.lora_dropout < 1:
+            raise QtrainError(f"lora_dropout is {self.lora_dropout}, but must be at least 0 and below 1")
+        require_kv_bits(self, "kv_bits")
+        if not self.target_modules:
+            raise QtrainError("target_modules is empty, so there would be nothing to train")
+        if "all-linear" in self.target_modules and len(self.target_modules) > 1:
+            raise QtrainError("target_modules takes all-linear only on its own; to add a layer, name them all")
+
+    def learning_rate_at(self, done: int, total: int) -> float:
+        """For the update that follows `done` others."""
+        if done < self.warmup_steps:
+            return self.learning_rate * (done + 1) / self.warmup_steps
+        progress = (done - self.warmup_steps) / (total - self.warmup_steps)
+        decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return self.learning_rate * decay[self.schedule]

@@ -1,1 +1,0 @@
-"""A module for each command but `train`. Results go to standard output, and the rest to the log."""

@@ -1,0 +1,1 @@
+"""DDP, FSDP2 and ZeRO behind one interface."""

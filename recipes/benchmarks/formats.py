@@ -1,0 +1,103 @@
+"""Every format's kernels on a weight of 14336 outputs and 4096 inputs. One JSON line each.
+
+python recipes/benchmarks/formats.py [FORMAT ...]
+
+Decoding is given as a share of a device copy's rate, and the few-row product as a multiple of bfloat16 cuBLAS's speed.
+"""
+
+import json
+import sys
+from typing import Any
+
+import torch
+from random_weights import FORMATS, K, N
+from timing import Case, checked_tensors, normal, print_rates, seconds_per_call
+from torch import Tensor
+
+from qtrain_kernels.eight_bit import quantize as cast
+from qtrain_kernels.eight_bit.decode import decode_and_cast_tiles
+from qtrain_kernels.few_rows import multiply_few_rows
+from qtrain_kernels.quip import codebook
+
+
+def decoded(name: str, weight: Any) -> Tensor:
+    FORMATS[name].module.decode_reference(transposed := normal(K, N), weight)
+    return transposed
+
+
+def decode_case(name: str, backward: bool) -> Case:
+    module, make = FORMATS[name]
+
+    def arguments() -> tuple[Any, ...]:
+        is_stacked = module.tile_decoder(weight := make()).order is None and backward  # as `decode_stacked` has it
+        return normal(N, K).T if is_stacked else normal(K, N), weight
+
+    return Case(f"decode {name}{', for backward' * backward}", module.decode_triton, module.decode_reference, arguments)
+
+
+def decode_to_codes_case(name: str, backward: bool) -> Case:
+    (module, make), scheme = FORMATS[name], cast.Scheme(torch.int8)
+    if not backward:
+        scheme = scheme.keeping(torch.arange(cast.KEPT, device="cuda"), K)
+
+    def rows_of(weight: Any) -> cast.Rotated:
+        return cast.cast_reference(decoded(name, weight) if backward else decoded(name, weight).T, scheme)
+
+    def arguments() -> tuple[Any, ...]:
+        rows = rows_of(weight := make())
+        return torch.empty_like(rows.codes, memory_format=torch.contiguous_format), rows.scales, weight
+
+    def kernel(codes: Tensor, scales: Tensor, weight: Any) -> None:
+        decoder = module.tile_decoder(weight)
+        decode_and_cast_tiles(codes, codes.shape[1], scales, decoder, scheme, torch.bfloat16, backward)
+
+    def reference(codes: Tensor, scales: Tensor, weight: Any) -> None:
+        codes.copy_(rows_of(weight).codes)
+
+    return Case(f"decode {name} to int8{', for backward' * backward}", kernel, reference, arguments, 0.01)
+
+
+def few_rows_case(name: str, rows: int) -> Case:
+    module, make = FORMATS[name]
+
+    def kernel(x: Tensor, weight: Any) -> Tensor:
+        return multiply_few_rows(x, module.tile_decoder(weight), N)
+
+    return Case(name, kernel, lambda x, weight: x @ decoded(name, weight), lambda: (normal(rows, K), make()), 0.005)
+
+
+def pytorch_int4_case(rows: int) -> Case:
+    """Its weight is `(code - 8) * scale + offset`, in a layout of its own."""
+
+    def arguments() -> tuple[Any, ...]:
+        packed = torch._convert_weight_to_int4pack(torch.full((N, K // 2), 0x99, dtype=torch.uint8, device="cuda"), 8)
+        return normal(rows, K), packed, 128, normal(K // 128, N, 2)
+
+    def reference(x: Tensor, packed: Tensor, group_size: int, pairs: Tensor) -> Tensor:
+        return x @ pairs.sum(2).repeat_interleave(group_size, dim=0)
+
+    return Case("PyTorch's int4", torch._weight_int4pack_mm, reference, arguments, 0.005)
+
+
+def print_few_rows(rows: int, names: list[str]) -> None:
+    dense = seconds_per_call(torch.nn.functional.linear, lambda: (normal(rows, K), normal(N, K)))
+    print(json.dumps({"product": "bfloat16 cuBLAS", "rows": rows, "microseconds": round(dense * 1e6, 1)}))
+    for case in [pytorch_int4_case(rows), *(few_rows_case(name, rows) for name in names)]:
+        checked_tensors(case)
+        seconds = seconds_per_call(case.kernel, case.make_arguments, sets=10)
+        figures = {"microseconds": round(seconds * 1e6, 1), "times_cublas": round(dense / seconds, 2)}
+        print(json.dumps({"product": case.name, "rows": rows, **figures}), flush=True)
+
+
+def main(names: list[str]) -> None:
+    if unknown := [name for name in names if name not in FORMATS]:
+        sys.exit(f"{unknown[0]} is not among the formats: {' '.join(FORMATS)}")
+    for rows in (1, 4, 8, 16):
+        print_few_rows(rows, names if rows in (1, 16) else names[:1])
+    print_rates(decode_case(name, backward) for name in names for backward in (False, True))
+    rotated = [name for name in names if FORMATS[name].module is not codebook]  # QuIP# needs no rotation
+    print_rates(decode_to_codes_case(name, backward) for name in rotated for backward in (False, True))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(FORMATS))

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from qtrain_kernels.lora.stack import Factors, stack_into
+from support.compare import FLOATS, assert_rounded_once, strided
+
+# Each adapter's first output, outputs and rank. The last case has a member with no adapter, and one with two.
+GROUPS = [(1, 1, [(0, 1, 1)]), (200, 24, [(0, 24, 16)]), (40, 150, [(0, 130, 3), (140, 10, 17), (140, 10, 2)])]
+
+
+@pytest.mark.parametrize(("K", "N", "blocks"), GROUPS)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_matches_blocks_placed_one_by_one(K, N, blocks, dtype, any_device):
+    adapters, columns, rank = [], [], 0
+    for scale, (first, outputs, own_rank) in enumerate(blocks, start=1):
+        own_A, own_B = (
+            strided(torch.randn(shape, device=any_device)) for shape in [(own_rank, K), (outputs, own_rank)]
+        )
+        adapters.append(Factors(own_A, own_B, scale / 3, first, rank))
+        columns.append(torch.nn.functional.pad(own_B.double() * scale / 3, (0, 0, first, N - first - outputs)))
+        rank += own_rank
+
+    A, B = (torch.full(shape, torch.nan, dtype=dtype, device=any_device) for shape in [(rank, K), (N, rank)])
+    stack_into(A, B, adapters)
+    assert_rounded_once(A, torch.cat([own.A for own in adapters]).double())
+    assert_rounded_once(B, torch.cat(columns, dim=1))
