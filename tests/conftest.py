@@ -86,7 +86,7 @@ def _device(name, monkeypatch):
         allow_loops_over_arguments,
         check_addresses,
         patch_once_a_launch,
-        pretend_card,
+        pretend_gpu,
         round_fma_once,
     )
 
@@ -95,5 +95,5 @@ def _device(name, monkeypatch):
     allow_loops_over_arguments(monkeypatch)
     round_fma_once(monkeypatch)
     patch_once_a_launch(monkeypatch)
-    pretend_card(monkeypatch, major=9)
+    pretend_gpu(monkeypatch, major=9)
     return torch.device("cpu")

@@ -25,7 +25,7 @@ BASES = [
     "gptq-4bit-g32-asym-descact",
     "quip-qfa-rvq3b",
     "quip-official-e8p12",
-    "awq-4bit-g128-gemm",
+    "awq-4bit-g128-matmul",
     "ct-w4a16-g128",
     "bnb-nf4-doublequant",
     "fp8-block128",
@@ -110,20 +110,20 @@ def one_sharded_update_of_each():
         torch.manual_seed(0)
         (model, dense), ids = adapted_twins(name), random_ids(2, 9)
         whole = sum(tensor.nbytes for tensor in packed_tensors(model).values())
-        replicas = launch.start(TrainSettings(max_grad_norm=0))
-        replicas.place(qtrain.optimize(model))
-        replicas.wrap(model, adam)
+        strategy = launch.start(TrainSettings(max_grad_norm=0))
+        strategy.place(qtrain.optimize(model))
+        strategy.wrap(model, adam)
         share = sum(map(held_bytes, packed_tensors(model).values())) / whole
 
-        own = ids[replicas.accelerator.process_index][None]
-        replicas.update(replicas.backward(lambda wrapped, own=own: wrapped(input_ids=own, labels=own).loss, True))
-        moments = replicas.gather()[1]["state"]  # with no momentum, the first is the gradient
+        own = ids[strategy.accelerator.process_index][None]
+        strategy.update(strategy.backward(lambda wrapped, own=own: wrapped(input_ids=own, labels=own).loss, True))
+        moments = strategy.gather()[1]["state"]  # with no momentum, the first is the gradient
         error = None
-        if replicas.accelerator.is_main_process:
-            gradient = joined({key: moments[index]["exp_avg"] for index, key in enumerate(replicas.trained)})
+        if strategy.accelerator.is_main_process:
+            gradient = joined({key: moments[index]["exp_avg"] for index, key in enumerate(strategy.trained)})
             error = relative_error(gradient, joined(loss_and_gradients(dense, input_ids=ids)[1]))
         results[name] = error, share
-        replicas.close()
+        strategy.close()
     return results
 
 

@@ -1,4 +1,4 @@
-"""The product of a few rows with a weight of any format, given its tile decoder: `x @ W.T + addend`.
+"""The matmul of a few rows with a weight of any format, given its tile decoder: `x @ W.T + addend`.
 
 With so few rows the time goes into reading the weight, so each tile is multiplied where it is decoded. The reference
 is decoding to `x`'s dtype and then multiplying, and both use the same rounded weight.
@@ -17,8 +17,8 @@ from qtrain_kernels.runtime import (
     IS_INTERPRETED,
     Index,
     Pointer,
-    card_of,
     ceil_div,
+    gpu_info,
     jit,
     launch,
     tl,
@@ -106,13 +106,13 @@ def _add_parts_kernel(
     tl.store(out_ptr + m * out_stride + n, total, mask=n < N)
 
 
-def multiply_few_rows(
+def few_rows_matmul(
     x: Tensor, decoder: TileDecoder, N: int, addend: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     """`addend` is a row or a matrix, and may be `out`, whose rows are dense."""
-    (M, K), card = x.shape, card_of(x.device)
+    (M, K), gpu = x.shape, gpu_info(x.device)
     out = x.new_empty(M, N) if out is None else out
-    is_hopper = card.capability[0] == 9
+    is_hopper = gpu.capability[0] == 9
     tiling = decoder.few_rows if is_hopper and x.dtype != torch.float32 else THROUGH_MEMORY
     early = dict.fromkeys(("IS_EARLY", "launch_pdl"), is_hopper and not IS_INTERPRETED)
 
@@ -123,7 +123,7 @@ def multiply_few_rows(
 
     block_m = 16 if M <= 16 else 32
     tiles, row_blocks, all_steps = ceil_div(N, _BLOCK_N), ceil_div(M, block_m), ceil_div(K, tiling.block_k)
-    wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * card.processors, tiles * max(1, row_blocks))
+    wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * gpu.processors, tiles * max(1, row_blocks))
     steps = ceil_div(all_steps, min(wanted, _MOST_PARTS))
     parts = x.new_empty(ceil_div(all_steps, steps), M, N, dtype=torch.float32)
     launch(

@@ -110,7 +110,7 @@ def compiling_only(device: torch.device) -> Iterator[None]:
         _compiling.reset(token)
 
 
-class Card(NamedTuple):
+class GpuInfo(NamedTuple):
     capability: tuple[int, int]
     processors: int
 
@@ -121,9 +121,9 @@ class Card(NamedTuple):
 
 
 @functools.cache
-def card_of(device: torch.device) -> Card:
+def gpu_info(device: torch.device) -> GpuInfo:
     properties = torch.cuda.get_device_properties(device)
-    return Card((properties.major, properties.minor), properties.multi_processor_count)
+    return GpuInfo((properties.major, properties.minor), properties.multi_processor_count)
 
 
 def describe(matrix: torch.Tensor, rows: int, columns: int) -> Any:

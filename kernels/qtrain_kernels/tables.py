@@ -1,7 +1,7 @@
 """Looks up 4-bit codes in a table of 16 numbers, which is compiled into the kernel.
 
 Each thread of a warp holds one entry, and a code names the thread to read it from. Triton's own ways, a load or a
-gather, send the whole tile through shared memory, and the few-row product then takes half as long again.
+gather, send the whole tile through shared memory, and the few-row matmul then takes half as long again.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """What the tile decoders share: reading codes that are packed along the inputs (see `bit_packing`), and giving each
 input its group's value. `n` is a row of output indices, and every result has a column for each.
 
-The few-row product is fast only if the compiler decodes in the tensor cores' own registers. It does where every value
+The few-row matmul is fast only if the compiler decodes in the tensor cores' own registers. It does where every value
 comes from a load or a constant, through elementwise steps and views: an `arange` or a scalar may only form addresses.
 """
 

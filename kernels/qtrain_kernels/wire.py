@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE, ORDER, hadamard, rotate
-from qtrain_kernels.runtime import Block, Index, Pointer, card_of, ceil_div, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, gpu_info, jit, launch, next_power_of_2, tl
 
 SMALLEST_SCALE = 2.0**-126  # only so that zero rows divide, and no scale is subnormal
 _LARGEST_PEAK = 448 * 145 * 2.0**112  # the next bfloat16 scale would decode as infinity
@@ -221,7 +221,7 @@ def _launch(kernel: Any, values: Tensor, records: Tensor, wire: Wire, signs_dtyp
     P, S, B, N, D = values.shape
     signs = _signs(_run_length(D), values.device, signs_dtype) if wire.codes == torch.int8 else None
     options = tiling(D, wire) | {"B": B, "N": N, "D": D, "SCALE_BYTES": wire.scale.itemsize}
-    options["HAS_FP8"] = card_of(values.device).capability >= (8, 9)
+    options["HAS_FP8"] = gpu_info(values.device).capability >= (8, 9)
     grid = (P * ceil_div(S * B * N, options["ROWS"]),)
     launch(kernel, grid, values, records, signs, values.stride(), records.stride(0), P, S * B * N, last, **options)
 

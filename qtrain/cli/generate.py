@@ -4,7 +4,7 @@ from accelerate.utils import set_seed
 
 from qtrain.checkpoints.skeleton import require_known_ids
 from qtrain.data.encoding import Encoder
-from qtrain.engine.optimize import obstacle_to_optimizing, optimize
+from qtrain.engine.optimize import optimize, why_not_optimized
 from qtrain.settings import GenerateSettings
 from qtrain.training import inputs
 from qtrain.training.inference import answer
@@ -19,7 +19,7 @@ def generate(settings: GenerateSettings) -> None:
     prompt = encoder.encode_prompt(settings.prompt) if _is_raw(settings) else encoder.encode_question(settings.prompt)
     model = inputs.load_for_inference(settings, settings.backend, settings.prefill)
     require_known_ids(model, max(prompt, default=0))
-    if not obstacle_to_optimizing(model):
+    if not why_not_optimized(model):
         optimize(model)
     cache = inputs.load_cache(settings, model)
     set_seed(settings.seed)

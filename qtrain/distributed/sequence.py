@@ -41,7 +41,7 @@ def enable_sequence_parallel(model: Model, size: int | None = None, codec: str =
         raise QtrainError("sequence parallelism needs a Llama, Mistral, Qwen2 or Qwen3 model, after qtrain.optimize")
     if not isinstance(size, int) or size < 1 or world % size:
         raise QtrainError(f"{world} ranks cannot form sequence-parallel groups of {size!r}")
-    vars(owner)[_SLOT] = Split(dist.new_subgroups(size)[0], codec) if size > 1 else None
+    vars(owner)[_SLOT] = SequenceGroup(dist.new_subgroups(size)[0], codec) if size > 1 else None
     return model
 
 
@@ -50,11 +50,11 @@ def allow_split(model: nn.Module) -> None:
     vars(model).setdefault(_SLOT, None)
 
 
-def split_of(model: nn.Module) -> "Split | None":
+def split_of(model: nn.Module) -> "SequenceGroup | None":
     return vars(model).get(_SLOT)
 
 
-class Split:
+class SequenceGroup:
     """One rank's side of a group. Rows are padded on the right to equal parts, where no real token can look."""
 
     def __init__(self, group: Any, codec: str) -> None:

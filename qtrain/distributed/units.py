@@ -38,7 +38,7 @@ def _ask_for_input_gradient(module: nn.Module, args: tuple[Any, ...]) -> tuple[A
 _ask_for_input_gradient.is_qtrain_hook = True  # type: ignore[attr-defined]
 
 
-def while_whole(module: nn.Module, x: Tensor, work: Callable[[], Any]) -> Any:
+def with_unsharded(module: nn.Module, x: Tensor, work: Callable[[], Any]) -> Any:
     """Return `work()`, which may call `module.forward` and differentiate it. Every rank must call this.
 
     A wrapper sees only a call on `x` with no gradient, so it gathers the weights and expects no backward pass.

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from qtrain.distributed.units import while_whole
+from qtrain.distributed.units import with_unsharded
 from qtrain.fused.checks import running_layers
 from qtrain.fused.llama import mlp
-from qtrain.fused.model_inputs import Pass
-from qtrain.fused.state import obstacle_to_compute, policy_of, set_compute
+from qtrain.fused.model_inputs import ModelInputs
+from qtrain.fused.state import policy_of, set_compute, why_not_compute
 from qtrain.fused.stock import only_sharding_hooks
 from qtrain.ops.cross_entropy import head_forward
 from qtrain.ops.recompute import Conditions
@@ -26,36 +26,34 @@ _MOST_TIMED_TOKENS = 8192
 _LOSS_SCALE = 1024  # or float16 gradients would underflow, and look like 8-bit error
 
 
-def settle_compute(model: Any, batch: Pass) -> None:
+def choose_compute(model: Any, batch: ModelInputs) -> None:
     """Every rank must call this. If no rank's batch has targets, the choice waits for the next one."""
     assert batch.target_count is not None
     if not _over_ranks(batch.target_count.clone(), "SUM"):
         return
 
     tokens = batch.hidden.shape[:2].numel()
-    obstacle = (
-        obstacle_to_compute("int8", model.device) if _trained(model.model.layers) else "no layer is being trained"
-    )
-    if _over_ranks(batch.target_count.new_tensor(int(obstacle is not None)), "SUM"):
-        compute, reason = "exact", obstacle or "another rank's GPU has no 8-bit products"
+    reason = why_not_compute("int8", model.device) if _trained(model.model.layers) else "no layer is being trained"
+    if _over_ranks(batch.target_count.new_tensor(int(reason is not None)), "SUM"):
+        compute, finding = "exact", reason or "another rank's GPU has no 8-bit matmuls"
     else:
         try:
             cosine = _gradient_cosine(model, batch)
-            own_speedup = _while_whole(model.model.layers[0], batch.hidden, partial(_speedup, model, tokens))
+            own_speedup = _with_unsharded(model.model.layers[0], batch.hidden, partial(_speedup, model, tokens))
             speedup = _over_ranks(torch.tensor(own_speedup, device=model.device), "MIN")
         finally:
             set_compute(model, "auto")
         compute = "int8" if cosine >= LEAST_COSINE and speedup > 1 else "exact"
         pace = f"run an MLP at {speedup:.2f} times the speed" if speedup else "are fast only on a GPU"
-        reason = f"the int8 gradient's cosine with the exact one is {cosine:.4f}, and 8 bits {pace}"
+        finding = f"the int8 gradient's cosine with the exact one is {cosine:.4f}, and 8 bits {pace}"
 
     set_compute(model, compute)
     if not dist.is_initialized() or dist.get_rank() == 0:
-        print(f"Compute is {compute}: {reason}.", file=sys.stderr, flush=True)
+        print(f"Compute is {compute}: {finding}.", file=sys.stderr, flush=True)
 
 
-def _gradient_cosine(model: Any, batch: Pass) -> float:
-    """While B is zero A has no gradient, but B's passes through every product. An empty comparison gives NaN."""
+def _gradient_cosine(model: Any, batch: ModelInputs) -> float:
+    """While B is zero A has no gradient, but B's passes through every matmul. An empty comparison gives NaN."""
     gradients = []
     for compute in ("exact", "int8"):
         set_compute(model, compute)
@@ -63,14 +61,14 @@ def _gradient_cosine(model: Any, batch: Pass) -> float:
             gradients.append(_gradient(model, batch))
     exact, rounded = gradients
     sums = torch.stack([(exact * rounded).sum(), exact.square().sum(), rounded.square().sum()])
-    product, exact_square, rounded_square = _over_ranks(sums, "SUM")
-    return product / math.sqrt(exact_square * rounded_square) if exact_square * rounded_square else math.nan
+    dot, exact_square, rounded_square = _over_ranks(sums, "SUM")
+    return dot / math.sqrt(exact_square * rounded_square) if exact_square * rounded_square else math.nan
 
 
-def _gradient(model: Any, batch: Pass) -> Tensor:
+def _gradient(model: Any, batch: ModelInputs) -> Tensor:
     """Of the layers' trained weights. Each module is differentiated on its own, while its weights are whole: FSDP2
     and DeepSpeed would take a backward pass through the model for a part of the update."""
-    norm, head, parking = model.model.norm, model.lm_head, policy_of(model).parking
+    norm, head, offload = model.model.norm, model.lm_head, policy_of(model).offload
     stages: list[Any] = [
         (layer, partial(layer.forward, **batch.layer_arguments)) for layer in running_layers(model.model)
     ]
@@ -78,8 +76,8 @@ def _gradient(model: Any, batch: Pass) -> Tensor:
     stages.append((head, lambda x: head_forward(head, head.forward, x, targets=batch.targets)))
 
     def output(forward: Any, x: Tensor) -> Tensor:
-        if parking:
-            parking.clear()
+        if offload:
+            offload.clear()
         return forward(x.requires_grad_())
 
     def gradients(module: nn.Module, forward: Any, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
@@ -88,8 +86,8 @@ def _gradient(model: Any, batch: Pass) -> Tensor:
     x, saved = batch.hidden.detach(), []
     for module, forward in stages:
         how = policy_of(module).recomputation
-        saved.append((x.cpu() if how and how.parking else x, Conditions(x)))
-        x = _while_whole(module, x, partial(output, forward, x)).detach()
+        saved.append((x.cpu() if how and how.offload else x, Conditions(x)))
+        x = _with_unsharded(module, x, partial(output, forward, x)).detach()
 
     assert batch.target_count is not None
     grad, parts = _LOSS_SCALE / batch.target_count.clamp(min=1), []
@@ -97,14 +95,14 @@ def _gradient(model: Any, batch: Pass) -> Tensor:
         x, conditions = saved.pop()
         x = x.to(grad.device)
         with conditions.same_random_numbers():
-            grad, *own = _while_whole(module, x, partial(gradients, module, forward, x, grad))
+            grad, *own = _with_unsharded(module, x, partial(gradients, module, forward, x, grad))
         parts += [part.flatten().float() for part in own]
     return torch.cat(parts)
 
 
-def _while_whole(module: nn.Module, x: Tensor, work: Callable[[], Any]) -> Any:
+def _with_unsharded(module: nn.Module, x: Tensor, work: Callable[[], Any]) -> Any:
     with only_sharding_hooks(module):
-        return while_whole(module, x, work)
+        return with_unsharded(module, x, work)
 
 
 def _trained(module: nn.Module) -> list[Tensor]:
@@ -117,7 +115,7 @@ def _speedup(model: Any, tokens: int) -> float:
         return 0.0
     from triton.testing import do_bench, do_bench_cudagraph
 
-    layer, bench = model.model.layers[0], do_bench_cudagraph if policy_of(model).is_replayed else do_bench
+    layer, bench = model.model.layers[0], do_bench_cudagraph if policy_of(model).is_graphed else do_bench
     with _same_dropout(model):
         x = torch.randn(
             min(tokens, _MOST_TIMED_TOKENS), model.config.hidden_size, dtype=model.dtype, device=model.device
@@ -135,7 +133,7 @@ def _speedup(model: Any, tokens: int) -> float:
 
 
 def _backward(out: Tensor, inputs: list[Tensor], grad: Tensor | None) -> tuple[Tensor, ...]:
-    with torch.autocast(out.device.type, enabled=False):  # the trial runs inside the caller's forward pass
+    with torch.autocast(out.device.type, enabled=False):  # autotuning runs inside the caller's forward pass
         return torch.autograd.grad(out, inputs, grad, materialize_grads=True)
 
 

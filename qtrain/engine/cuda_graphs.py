@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qtrain.engine.optimize import is_optimized, unfused_parts
-from qtrain.engine.placement import hosted_layers, streams_of
-from qtrain.fused.checks import obstacle_in_attention_function, obstacle_in_loss_function
+from qtrain.engine.placement import hosted_layers, prefetchers_of
+from qtrain.fused.checks import unknown_attention_function, unknown_loss_function
 from qtrain.fused.lora_modules import adapters_of
 from qtrain.fused.state import policy_of
 from qtrain.fused.stock import Unknown, described, plain_class
@@ -28,7 +28,7 @@ MOST_TOKENS = 16384  # beyond this the GPU is the slower one
 _LEAST_CAPACITY = 32
 
 
-def obstacle_to_any_graph(model: Any) -> str | None:
+def why_not_any_graph(model: Any) -> str | None:
     if not (model.device.type == "cuda" and uses_triton(model.device)):
         return "they need a GPU"
     if getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", None) in ("dynamic", "longrope"):
@@ -38,28 +38,28 @@ def obstacle_to_any_graph(model: Any) -> str | None:
     return None
 
 
-def obstacle_to_skipping_python(model: nn.Module) -> str | None:
+def why_python_must_run(model: nn.Module) -> str | None:
     """A replay runs none, so it would miss whatever a hook or an unknown module does besides launching kernels."""
     if (part := next((part for part in model.modules() if plain_class(part) is Unknown), None)) is not None:
         return f"a graph would not call {described(part)}"
-    obstacle = obstacle_in_attention_function(model)
-    return obstacle and f"a graph would not call {obstacle}"
+    reason = unknown_attention_function(model)
+    return reason and f"a graph would not call {reason}"
 
 
-def obstacle_to_replay(adapted: nn.Module, tokens: int) -> str | None:
+def why_not_graphed(adapted: nn.Module, tokens: int) -> str | None:
     model = language_model_of(adapted)
-    if obstacle := obstacle_to_any_graph(model):
-        return obstacle
+    if reason := why_not_any_graph(model):
+        return reason
     if tokens > MOST_TOKENS:
         return "a batch this long does not wait on Python"
     if not is_optimized(model) or unfused_parts(model):
         return "parts of the model are on the plain path"
     if type(model.model.embed_tokens) not in (nn.Embedding, QuantEmbedding) or not is_frozen_linear(model.lm_head):
         return "the embedding or the head is being trained"
-    if obstacle := obstacle_to_skipping_python(model):
-        return obstacle
-    if obstacle := obstacle_in_loss_function(model):
-        return f"the model has {obstacle}"
+    if reason := why_python_must_run(model):
+        return reason
+    if reason := unknown_loss_function(model):
+        return f"the model has {reason}"
     if not has_flash_kernel(model.dtype, model.model.layers[0].self_attn.head_dim, model.device):
         return "packed attention has no kernel for this dtype and GPU"
     recomputed = [layer for layer in model.model.layers if policy_of(layer).recomputation]
@@ -68,14 +68,14 @@ def obstacle_to_replay(adapted: nn.Module, tokens: int) -> str | None:
     return None
 
 
-class Replay:
+class TrainingGraph:
     """Runs passes over batches of at most `rows` by `length` tokens, padded to that.
 
     Gradients add up in one buffer, of which each parameter's `grad` is a view: zero it, but never drop them.
     """
 
     def __init__(self, model: nn.Module, rows: int, length: int) -> None:
-        self._model, self._shape, self._streams = model, (rows, length), streams_of(model)
+        self._model, self._shape, self._prefetchers = model, (rows, length), prefetchers_of(model)
         self._trained = trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         sizes = [parameter.numel() for parameter in trained]
         self.gradients = trained[0].new_zeros(sum(sizes))
@@ -93,18 +93,18 @@ class Replay:
         documents = Documents.find(*self._shape, inputs["position_ids"], None)
         assert documents is not None
         sizes = documents.sizes()
-        if documents.offsets is not None and len(sizes) > self._capacity:
+        if documents.cu_seqlens is not None and len(sizes) > self._capacity:
             self._capacity = max(_LEAST_CAPACITY, next_power_of_2(len(sizes) * 5 // 4))
             self.release()
         if self._capacity:
             # The spare documents are empty. Labels already leave out each document's first token.
             spare = [0] * (self._capacity - len(sizes))
-            inputs["offsets"] = torch.tensor([0, *sizes, *spare]).cumsum(0, dtype=torch.int32)
+            inputs["cu_seqlens"] = torch.tensor([0, *sizes, *spare]).cumsum(0, dtype=torch.int32)
         inputs["weight"] = weight
 
         if self._replay is None:
             self._inputs = {name: tensor.to(self.gradients.device, copy=True) for name, tensor in inputs.items()}
-            loss, self._replay = run_and_record(self._pass, self.gradients.device)
+            loss, self._replay = run_and_capture(self._pass, self.gradients.device)
             return loss
         for name, tensor in inputs.items():
             self._inputs[name].copy_(tensor, non_blocking=True)
@@ -117,25 +117,25 @@ class Replay:
     def _pass(self) -> Tensor:
         inputs = dict(self._inputs)
         weight = inputs.pop("weight")
-        documents = Documents.bounded(*self._shape, inputs.pop("offsets", None))
+        documents = Documents.bounded(*self._shape, inputs.pop("cu_seqlens", None))
         loss = self._model(**inputs, documents=documents, use_cache=False).loss
         gradients = torch.autograd.grad(loss * weight, self._trained, materialize_grads=True)
         torch._foreach_add_(self._totals, gradients)  # a few launches, where `backward` makes one for each parameter
-        for stream in self._streams:
-            stream.release()
+        for prefetcher in self._prefetchers:
+            prefetcher.release()
         return loss.detach()
 
 
 @functools.cache
-def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """Only one, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device, priority=-1)  # or its small kernels would queue behind a branch's large ones
+    return torch.cuda.Stream(device, priority=-1)  # or its small kernels would queue behind a side stream's large ones
 
 
-def run_and_record(work: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Callable[[], Tensor]]:
+def run_and_capture(work: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Callable[[], Tensor]]:
     """Return one call's result, and a function that repeats it. That call does whatever a graph cannot hold:
     compiling, planning and calibrating."""
-    stream = _recording_stream(device)
+    stream = _capture_stream(device)
     torch.cuda.empty_cache()  # each stream has its own cached blocks
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
@@ -168,10 +168,10 @@ def _no_collection() -> Iterator[None]:
 def _padded(batch: dict[str, Tensor], rows: int, length: int) -> dict[str, Tensor]:
     """Padding continues each row's last document, where no real token sees it."""
     ids = batch["input_ids"]
-    margins = (0, length - ids.shape[1], 0, rows - len(ids))
+    padding = (0, length - ids.shape[1], 0, rows - len(ids))
     positions = torch.arange(length).repeat(rows, 1)
     if (given := batch.get("position_ids")) is not None:
         positions[: len(ids)] += given[:, -1:] + 1 - ids.shape[1]
         positions[: len(ids), : ids.shape[1]] = given
-    labels = F.pad(batch["labels"], margins, value=IGNORED)
-    return {"input_ids": F.pad(ids, margins), "labels": labels, "position_ids": positions}
+    labels = F.pad(batch["labels"], padding, value=IGNORED)
+    return {"input_ids": F.pad(ids, padding), "labels": labels, "position_ids": positions}

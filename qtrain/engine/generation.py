@@ -15,22 +15,22 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformers.cache_utils import Cache, StaticLayer
 
 from qtrain.distributed.units import is_sharded
-from qtrain.engine.cuda_graphs import obstacle_to_any_graph, obstacle_to_skipping_python, run_and_record
-from qtrain.engine.optimize import obstacle_to_optimizing
+from qtrain.engine.cuda_graphs import run_and_capture, why_not_any_graph, why_python_must_run
+from qtrain.engine.optimize import why_not_optimized
 from qtrain.engine.placement import hosted_layers
 from qtrain.model_parts import cache_argument, language_model_of
 
 
-def replay_generation(model: Any, is_on: bool) -> None:
+def use_graph_in_generate(model: Any, is_on: bool) -> None:
     vars(model).pop("get_compiled_call", None)
     if is_on:
         model.get_compiled_call = types.MethodType(_step_call, model)
 
 
-def options_for_replay(adapted: Any, length: int) -> dict[str, Any]:
+def options_for_graph(adapted: Any, length: int) -> dict[str, Any]:
     """For `generate`, up to that length, if its steps can be replayed. A sliding window is left to the mask."""
     model = language_model_of(adapted)
-    if "get_compiled_call" not in vars(model) or _obstacle(adapted):
+    if "get_compiled_call" not in vars(model) or _why_not_graphed(adapted):
         return {}
     return options_for_cache(model, Cache(layers=[StaticLayer(length) for _ in model.model.layers]))
 
@@ -40,12 +40,12 @@ def options_for_cache(model: Any, cache: Cache) -> dict[str, Any]:
     return {cache_argument(model): cache, "cache_implementation": None}
 
 
-def _obstacle(adapted: Any) -> str | None:
+def _why_not_graphed(adapted: Any) -> str | None:
     model = language_model_of(adapted)
-    if obstacle := obstacle_to_optimizing(adapted) or obstacle_to_any_graph(model):
-        return obstacle
-    if obstacle := obstacle_to_skipping_python(model):
-        return obstacle
+    if reason := why_not_optimized(adapted) or why_not_any_graph(model):
+        return reason
+    if reason := why_python_must_run(model):
+        return reason
     if any(map(is_sharded, model.parameters())):
         return "a graph would not run the hooks that gather the weights"
     if hosted_layers(model):
@@ -54,14 +54,14 @@ def _obstacle(adapted: Any) -> str | None:
 
 
 def _step_call(model: Any, compile_config: object = None) -> Callable[..., Any]:
-    if obstacle := _obstacle(model):
-        _warn(obstacle)
+    if reason := _why_not_graphed(model):
+        _warn(reason)
         return model
     return _Step(model)
 
 
-def _warn(obstacle: str) -> None:
-    warnings.warn(f"generate runs without a CUDA graph: {obstacle}.", stacklevel=1)
+def _warn(reason: str) -> None:
+    warnings.warn(f"generate runs without a CUDA graph: {reason}.", stacklevel=1)
 
 
 class _Step:
@@ -76,8 +76,8 @@ class _Step:
 
     def __call__(self, **arguments: Any) -> Any:
         leaves, structure = tree_flatten(arguments)
-        if obstacle := _obstacle_in(arguments):
-            _warn(obstacle)
+        if reason := _why_not_this_call(arguments):
+            _warn(reason)
             return self._model(**arguments)
 
         # A graph holds the cache's addresses, and reordering it changes them.
@@ -90,7 +90,7 @@ class _Step:
         if self._replay is None:
             self._inputs = [leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
             step = functools.partial(_logits, self._model, tree_unflatten(self._inputs, structure))
-            self._output.logits, self._replay = run_and_record(step, self._model.device)
+            self._output.logits, self._replay = run_and_capture(step, self._model.device)
             return self._output
         for kept, leaf in zip(self._inputs, leaves, strict=True):
             if torch.is_tensor(leaf):
@@ -107,7 +107,7 @@ def _cache_in(arguments: dict[str, Any]) -> Any:
     return next(value for value in arguments.values() if isinstance(value, Cache))
 
 
-def _obstacle_in(arguments: dict[str, Any]) -> str | None:
+def _why_not_this_call(arguments: dict[str, Any]) -> str | None:
     cache = _cache_in(arguments)
     if cache.offloading or any(type(layer) is not StaticLayer for layer in cache.layers):
         return "the cache slides or is offloaded"

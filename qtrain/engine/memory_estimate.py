@@ -14,14 +14,14 @@ from qtrain.fused.state import policy_of
 from qtrain.layers.linear import QuantLinear
 from qtrain.ops.attention_memo import LEAST_SPAN
 from qtrain.ops.cross_entropy import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
-from qtrain_kernels.lora.spare_columns import MARGIN
+from qtrain_kernels.lora.spare_columns import SPARE_COLUMNS
 
 # PEFT's own layers save their inputs again, in float32, and DoRA its outputs too.
 _PLAIN_PATH_FACTOR = 4
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     """`tokens` is what this rank has of a batch. The widths are in bytes for one token."""
 
     tokens: int
@@ -45,7 +45,7 @@ class Footprint:
         q, kv = config.num_attention_heads * head, config.num_key_value_heads * head
 
         norms_write_codes = policy_of(model).compute != "exact" and not multiplies_alone(layer.mlp.gate_proj)
-        norm_saved = 2 * hidden + (0 if norms_write_codes else MARGIN * size)
+        norm_saved = 2 * hidden + (0 if norms_write_codes else SPARE_COLUMNS * size)
         attention_saved = norm_saved + 2 * q + 2 * kv + (q + kv) * hasattr(layer.self_attn, "q_norm")
         mlp_saved = norm_saved + 2 * inner
         mlp_scratch, decoded_together = 3 * inner + hidden, 2
@@ -84,22 +84,22 @@ class Footprint:
     def saved_to_recompute(self, saves_attention: bool) -> int:
         return self.tokens * (self.hidden + saves_attention * self.attention_result)
 
-    def peak(self, kept: int, recomputed: int, parked: int, tile: int, saves_attention: bool) -> int:
+    def peak(self, kept: int, recomputed: int, offloaded: int, tile: int, saves_attention: bool) -> int:
         """The layers that keep their activations are the last ones, so those are gone before any is recomputed."""
-        stream, saved = self.tokens * self.hidden, self.saved_to_recompute(saves_attention)
-        loss = 3 * stream + self.loss_scratch
+        residual, saved = self.tokens * self.hidden, self.saved_to_recompute(saves_attention)
+        loss = 3 * residual + self.loss_scratch
         kept_layer = self.tokens * (self.attention_saved + self.mlp_saved)
-        kept_scratch = stream + self.tokens * max(self.mlp_scratch, self.attention_scratch) + self.weight_scratch
+        kept_scratch = residual + self.tokens * max(self.mlp_scratch, self.attention_scratch) + self.weight_scratch
         with_kept = kept * kept_layer + max(loss, kept_scratch if kept else 0)
 
         tile_scratch = min(tile, self.tokens) * (self.mlp_saved + self.mlp_scratch) + self.weight_scratch
-        recomputing = self.tokens * self.attention_saved + 3 * stream + bool(parked) * saved
+        recomputing = self.tokens * self.attention_saved + 3 * residual + bool(offloaded) * saved
         recomputing += max(tile_scratch, self.tokens * self.attention_scratch)
-        return self.resident + recomputed * saved + max(with_kept, recomputing if recomputed + parked else 0)
+        return self.resident + recomputed * saved + max(with_kept, recomputing if recomputed + offloaded else 0)
 
 
 def _bytes_on_host(model: Any) -> int:
-    """Less what a stream holds on the device: two layers, and the head while it is used."""
+    """Less what the prefetcher holds on the device: two layers, and the head while it is used."""
 
     def hosted(module: Any) -> int:
         return sum(tensor.nbytes for tensor in hosted_tensors(module))

@@ -12,10 +12,10 @@ from qtrain.distributed.sequence import allow_split
 from qtrain.distributed.units import gather_as_one_unit
 from qtrain.errors import QtrainError
 from qtrain.fused.causal_lm import swap_model_forwards
-from qtrain.fused.checks import obstacle_to_fused_layers
+from qtrain.fused.checks import why_not_fused_layers
 from qtrain.fused.llama import decoder_layer_forward, is_plain_mlp
-from qtrain.fused.lora_modules import obstacle_to_fusing
-from qtrain.fused.state import CODES, set_compute
+from qtrain.fused.lora_modules import why_not_fused
+from qtrain.fused.state import QUANT_DTYPES, set_compute
 from qtrain.fused.stock import FAMILIES, Unknown, described, plain_class
 from qtrain.fused.swap import is_swapped, stock_class, swap_forward
 from qtrain.model_parts import language_model_of
@@ -44,15 +44,15 @@ def optimize(model: Model, compute: str = "exact") -> Model:
         compute: "exact" multiplies in the model's dtype, "int8" and "fp8" in 8 bits while training. "auto" tries the
             first batch that has labels, prints what it finds, and takes "int8" if that is faster and accurate.
     """
-    if compute not in (*CODES, "auto"):
+    if compute not in (*QUANT_DTYPES, "auto"):
         raise QtrainError(f"compute is {compute!r}, but must be 'exact', 'int8', 'fp8' or 'auto'")
     language_model = language_model_of(model)
     refuse_experts(language_model)
     attach_record(language_model)  # under ZeRO-3, `Trainer` saves without asking the model for its state
-    if obstacle := obstacle_to_optimizing(model):
-        if CODES.get(compute):
-            raise QtrainError(f"compute is {compute!r}, which needs a fused model, but {obstacle}")
-        warnings.warn(f"qtrain.optimize left this model on the plain path: {obstacle}.", stacklevel=2)
+    if reason := why_not_optimized(model):
+        if QUANT_DTYPES.get(compute):
+            raise QtrainError(f"compute is {compute!r}, which needs a fused model, but {reason}")
+        warnings.warn(f"qtrain.optimize left this model on the plain path: {reason}.", stacklevel=2)
         return model
 
     set_compute(language_model, compute)
@@ -77,7 +77,7 @@ def learns_a_prompt(model: nn.Module) -> bool:
     return any(config.is_prompt_learning or config.is_adaption_prompt for config in configs)
 
 
-def obstacle_to_optimizing(adapted: nn.Module) -> str | None:
+def why_not_optimized(adapted: nn.Module) -> str | None:
     if learns_a_prompt(adapted):
         return "it learns a prompt"
     model = language_model_of(adapted)
@@ -96,16 +96,16 @@ def obstacle_to_optimizing(adapted: nn.Module) -> str | None:
 
 
 def unfused_parts(model: Any) -> list[str]:
-    if obstacle := obstacle_to_fused_layers(model.model, {}):
-        return [f"every layer, because of {obstacle}"]
+    if reason := why_not_fused_layers(model.model, {}):
+        return [f"every layer, because of {reason}"]
     parts = set()
     for layer in model.model.layers:
         if not is_plain_mlp(layer.mlp):
             parts.add("MLPs with hooks or another activation")
         for name, module in layer.named_modules():
             name = name.rpartition(".")[2]
-            if name in _PROJECTIONS and (obstacle := obstacle_to_fusing(module)):
-                parts.add(obstacle)
+            if name in _PROJECTIONS and (reason := why_not_fused(module)):
+                parts.add(reason)
             elif name.endswith("norm") and not is_plain_norm(module):
                 parts.add(described(module) if plain_class(module) is Unknown else "trained norms")
     return sorted(parts)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.load import resolve_device
 from qtrain.distributed.units import is_sharded
-from qtrain.engine.generation import replay_generation
+from qtrain.engine.generation import use_graph_in_generate
 from qtrain.engine.optimize import Model
 from qtrain.engine.placement import Placement, device_of
 from qtrain.errors import QtrainError
@@ -80,7 +80,7 @@ def set_phase(
         release_constants(core)
     placement.apply(model)
     if isinstance(core, PreTrainedModel):
-        replay_generation(core, phase == "generate")
+        use_graph_in_generate(core, phase == "generate")
     _refuse_calls(model, phase == "unloaded")
     return model if phase == "unloaded" else model.train(phase == "train")
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from qtrain.errors import QtrainError
-from qtrain.layers.backends import BACKENDS, ON_HOST, Backend, obstacle_to_backend
+from qtrain.layers.backends import BACKENDS, ON_HOST, Backend, why_not_backend
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear, stored_weight
 from qtrain.layers.packed import Packed
-from qtrain.layers.prefetch import Place, Stream
+from qtrain.layers.prefetch import Slot, WeightPrefetcher
 from qtrain.model_parts import decoder_layers
 from qtrain.rules import Rules
 
@@ -50,16 +50,16 @@ class Placement:
 
     def apply(self, model: nn.Module) -> None:
         on_host, before = self.on_host, device_of(model)
-        for stream in streams_of(model):
-            stream.release()
+        for prefetcher in prefetchers_of(model):
+            prefetcher.release()
         blocks = [[part for part in block.modules() if part in on_host] for block in decoder_layers(model).values()]
         blocks = [block for block in blocks if block]
-        stream = Stream([_tensors_of(block) for block in blocks], self.device)
+        prefetcher = WeightPrefetcher([_tensors_of(block) for block in blocks], self.device)
         indices = {layer: index for index, block in enumerate(blocks) for layer in block}
 
         for layer, names in self.backends.items():
-            place = Place(stream, indices.get(layer)) if layer in on_host else None
-            layer._backend, layer._token_backend = (Backend(name, place) for name in names)
+            slot = Slot(prefetcher, indices.get(layer)) if layer in on_host else None
+            layer._backend, layer._token_backend = (Backend(name, slot) for name in names)
         if on_host or before != self.device or any(layer.first_tensor.device != before for layer in self.backends):
             model.to(self.device)
         if before.type == "cuda" and (on_host or before != self.device):
@@ -83,15 +83,15 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def hosted_layers(model: nn.Module) -> list[QuantLinear]:
-    return [part for part in model.modules() if isinstance(part, QuantLinear) and part._backend.place]
+    return [part for part in model.modules() if isinstance(part, QuantLinear) and part._backend.slot]
 
 
 def hosted_tensors(model: nn.Module) -> list[Tensor]:
     return _tensors_of(hosted_layers(model))
 
 
-def streams_of(model: nn.Module) -> set[Stream]:
-    return {layer._backend.place.stream for layer in hosted_layers(model) if layer._backend.place}
+def prefetchers_of(model: nn.Module) -> set[WeightPrefetcher]:
+    return {layer._backend.slot.prefetcher for layer in hosted_layers(model) if layer._backend.slot}
 
 
 def _tensors_of(layers: list[QuantLinear]) -> list[Tensor]:
@@ -104,6 +104,6 @@ def _by_layer(setting: str, given: object, layers: dict[str, QuantLinear], devic
         raise QtrainError(f"{setting} is {given!r}, but back ends are for quantized layers, and this model has none")
     chosen = rules.choose(layers)
     for name, choice in chosen.items():
-        if obstacle := obstacle_to_backend(choice, stored_weight(layers[name]).format, device):
-            raise QtrainError(f"{name}: the back end {obstacle}" if name else f"the back end {obstacle}")
+        if reason := why_not_backend(choice, stored_weight(layers[name]).format, device):
+            raise QtrainError(f"{name}: the back end {reason}" if name else f"the back end {reason}")
     return chosen

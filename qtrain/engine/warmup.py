@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from qtrain.distributed.units import while_whole
-from qtrain.fused.state import obstacle_to_compute, policy_of
-from qtrain.layers.matmul.eight_bit import Calibration
+from qtrain.distributed.units import with_unsharded
+from qtrain.fused.state import policy_of, why_not_compute
+from qtrain.layers.matmul.eight_bit import OutlierState
 from qtrain.ops.attention import attend
 from qtrain.ops.documents import Documents
 from qtrain_kernels.runtime import compiling_only
@@ -16,7 +16,7 @@ from qtrain_kernels.runtime import compiling_only
 _DOCUMENT_TOKENS = 255  # short, so attention costs little, and not round, so cuDNN plans nothing
 
 
-def rehearse(model: Any, rows: int, length: int) -> None:
+def warm_up(model: Any, rows: int, length: int) -> None:
     """Take one layer forward and back without running its kernels, and forget what it made of their results."""
     layer, wanted = model.model.layers[0], policy_of(model).compute
     computes = ["exact", "int8"] if wanted == "auto" else [wanted]
@@ -33,15 +33,15 @@ def rehearse(model: Any, rows: int, length: int) -> None:
     def both_ways() -> None:
         with compiling_only(model.device), torch.autograd.set_multithreading_enabled(False):
             for compute in computes * 2:  # only a second pass decodes weights straight to codes
-                if not obstacle_to_compute(compute, model.device):
+                if not why_not_compute(compute, model.device):
                     policy.compute = compute
                     out = layer.forward(hidden, **arguments)
                     with torch.autocast(model.device.type, enabled=False):
                         torch.autograd.grad(out, hidden, torch.zeros_like(out))
 
     policy = policy_of(layer)
-    settled, policy.calibrations = (policy.compute, policy.calibrations), defaultdict(Calibration)
+    settled, policy.calibrations = (policy.compute, policy.calibrations), defaultdict(OutlierState)
     try:
-        while_whole(layer, hidden, both_ways)
+        with_unsharded(layer, hidden, both_ways)
     finally:
         policy.compute, policy.calibrations = settled

@@ -43,7 +43,7 @@ class GgufGrid(Grid):
     def nearest(self, targets: Tensor, codes: Tensor, at: Any = ...) -> Tensor:
         scaled = (targets[..., 0] - self._lowest[at]).div_(scales := self._scales[at]).contiguous()
         found = torch.bucketize(scaled, self._midpoints, out_int32=True)
-        # llama.cpp never writes -128, and its products negate codes.
+        # llama.cpp never writes -128, and its dot products negate codes.
         return torch.where(scales == 0, codes, found.clamp_(min=int(self._kind == "Q8_0")))
 
     def spacing(self, codes: Tensor, at: Any = ...) -> Tensor:

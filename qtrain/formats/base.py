@@ -92,7 +92,7 @@ def decode_transposed(weights: Sequence[Weight], dtype: torch.dtype, spare_rows:
 
 
 def decode_stacked(weights: Sequence[Weight], dtype: torch.dtype, spare_rows: int = 0) -> Tensor:
-    """The same for the backward product: one above another, as `[total out, in]`."""
+    """The same for the backward matmul: one above another, as `[total out, in]`."""
     if not spare_rows and are_dense(weights):
         return decode_transposed(weights, dtype).T
 

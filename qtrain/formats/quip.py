@@ -2,7 +2,7 @@
 
     W @ x = leave(Q @ enter(x, inputs), outputs)        W.T @ grad = leave(Q.T @ enter(grad, outputs), inputs)
 
-Products run that chain and never build `W`. Real numbers are held as the bits of float32, so that no cast rounds them,
+Matmuls run that chain and never build `W`. Real numbers are held as the bits of float32, so that no cast rounds them,
 and codes as bytes, since collectives have no 16-bit integers.
 """
 
@@ -133,6 +133,6 @@ def join_parts(weights: Sequence[Weight]) -> list[Weight]:
 
 
 def _code_scale(size: int) -> float:
-    """The codes' values are near 1, so their product with a row is sqrt(size) times as large and could overflow
+    """The codes' values are near 1, so their matmul with a row is sqrt(size) times as large and could overflow
     float16. A power of two undoes that and rounds nothing."""
     return 2.0 ** -(size.bit_length() // 2)

@@ -1,33 +1,33 @@
-"""Products with QuIP# weights, which transform the rows and not the weight. Each weight has transforms of its own."""
+"""Matmuls with QuIP# weights, which transform the rows and not the weight. Each weight has transforms of its own."""
 
 import torch
 from torch import Tensor
 
 from qtrain.formats.base import Weight
 from qtrain.formats.quip import Quip
-from qtrain_kernels.eight_bit.matmul import multiply
+from qtrain_kernels.eight_bit.matmul import matmul
 from qtrain_kernels.eight_bit.quantize import Rotated, Scheme
-from qtrain_kernels.few_rows import multiply_few_rows
+from qtrain_kernels.few_rows import few_rows_matmul
 from qtrain_kernels.quip import codebook, hadamard
 from qtrain_kernels.quip.codebook import Codes
 from qtrain_kernels.quip.hadamard import Side
 
 
-def multiply_chain(
+def quip_matmul(
     x: Tensor,
     weight: Weight,
     is_fused: bool,
     out: Tensor,
     addend: Tensor | None,
-    eight_bits: torch.dtype | None,
+    quant_dtype: torch.dtype | None,
     backward: bool,
 ) -> None:
     """Fill `out` with `x @ W.T + addend`, or `x @ W + addend` if `backward`. If `is_fused`, by the few-row kernel."""
     assert isinstance(weight.format, Quip)
     inputs, codes, outputs = weight.format.chain(weight.tensors)
     first, last = (outputs, inputs) if backward else (inputs, outputs)
-    if eight_bits:
-        inner = _times_codes_in_8_bits(x, first, codes, eight_bits, backward)
+    if quant_dtype:
+        inner = _times_codes_in_8_bits(x, first, codes, quant_dtype, backward)
     else:
         inner = _times_codes(hadamard.enter(x, first), codes, is_fused, backward)
     hadamard.leave(inner, last, out, addend)
@@ -35,7 +35,7 @@ def multiply_chain(
 
 def _times_codes(x: Tensor, codes: Codes, is_fused: bool, backward: bool) -> Tensor:
     if is_fused:
-        return multiply_few_rows(x, codebook.tile_decoder(codes), len(codes.main))
+        return few_rows_matmul(x, codebook.tile_decoder(codes), len(codes.main))
     codebook.decode((matrix := x.new_empty(codes.shape)).T, codes)
     right = matrix if backward else matrix.T
     return torch.mm(x, right, out=x.new_empty(len(x), right.shape[1]))  # with `out=`, autocast leaves the dtype alone
@@ -49,4 +49,4 @@ def _times_codes_in_8_bits(x: Tensor, side: Side, codes: Codes, dtype: torch.dty
     matrix.codes[:, columns:].zero_()
     matrix.scales.fill_(codes.scale / steps)
     codebook.decode(matrix.codes[:, :columns] if backward else matrix.codes[:, :columns].T, codes._replace(scale=steps))
-    return multiply(hadamard.enter_and_cast(x, side, dtype), matrix, x.dtype)
+    return matmul(hadamard.enter_and_quantize(x, side, dtype), matrix, x.dtype)

@@ -8,17 +8,17 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from qtrain.distributed.sequence import split_of
-from qtrain.engine.autotune import settle_compute
+from qtrain.engine.autotune import choose_compute
 from qtrain.errors import QtrainError
 from qtrain.fused.checks import (
     CACHES,
-    obstacle_to_fused_layers,
-    obstacle_to_fused_loss,
-    obstacle_to_packing,
     option,
     running_layers,
+    why_not_fused_layers,
+    why_not_fused_loss,
+    why_not_packed,
 )
-from qtrain.fused.model_inputs import Pass
+from qtrain.fused.model_inputs import ModelInputs
 from qtrain.fused.state import policy_of
 from qtrain.fused.swap import Forward, swap_forward
 from qtrain.ops.cross_entropy import head_forward
@@ -30,7 +30,7 @@ from qtrain_kernels.cross_entropy import IGNORED
 _INPUTS = ("input_ids", "attention_mask", "position_ids", "past_key_values", "inputs_embeds")
 _POSITIONAL = (*_INPUTS, "labels", "use_cache", "logits_to_keep")
 _BACKBONE_POSITIONAL = (*_INPUTS, "use_cache")
-_STOCK_LAYERS = "runs transformers' own layers, with no fusing, 8-bit products or splitting of rows"
+_STOCK_LAYERS = "runs transformers' own layers, with no fusing, 8-bit matmuls or splitting of rows"
 
 
 def swap_model_forwards(model: Any) -> None:
@@ -45,9 +45,9 @@ def _causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs:
     given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
     if (documents := _documents(given)) is None:
         return stock_forward(*args, **kwargs)
-    if obstacle := obstacle_to_fused_loss(model, given):
-        _warn(model, "holds all its logits at once", obstacle)
-    if obstacle or _obstacle_to_whole_sequences(model.model, given):
+    if reason := why_not_fused_loss(model, given):
+        _warn(model, "holds all its logits at once", reason)
+    if reason or _why_not_whole_sequences(model.model, given):
         if documents.starts is None or (labels := given.get("labels")) is None:
             return stock_forward(*args, **kwargs)
         starts, ignored = documents.starts.to(labels.device), given.get("ignore_index")
@@ -55,9 +55,9 @@ def _causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs:
         return _call_with(stock_forward, given, labels=labels)
 
     swap_forward(model.lm_head, head_forward)  # resizing the vocabulary builds a new head
-    batch = Pass.start(model, documents, given)
-    if _awaits_trial(model) and batch.targets is not None:
-        settle_compute(model, batch)
+    batch = ModelInputs.start(model, documents, given)
+    if _awaits_autotuning(model) and batch.targets is not None:
+        choose_compute(model, batch)
     output = _whole_sequences(model, batch, given)
     return output if option(model, given, "return_dict") else output.to_tuple()
 
@@ -68,37 +68,37 @@ def _backbone_forward(backbone: Any, stock_forward: Forward, *args: Any, **kwarg
     model, given = backbone._qtrain_owner, dict(zip(_BACKBONE_POSITIONAL, args, strict=False)) | kwargs
     if _has_cache(given):
         _warn(backbone, _STOCK_LAYERS, "a cache")
-        if not obstacle_to_fused_layers(backbone, given):
+        if not why_not_fused_layers(backbone, given):
             kwargs["may_fuse"] = True  # which transformers hands on to each layer
         return stock_forward(*args, **kwargs)
     if (documents := _documents(given)) is None:
         _warn(backbone, _STOCK_LAYERS, "a mask that is more than padding")
         return stock_forward(*args, **kwargs)
-    obstacle = _obstacle_to_whole_sequences(backbone, given) if model.model is backbone else "a backbone on its own"
-    if obstacle:
-        _warn(backbone, _STOCK_LAYERS, obstacle)
+    reason = _why_not_whole_sequences(backbone, given) if model.model is backbone else "a backbone on its own"
+    if reason:
+        _warn(backbone, _STOCK_LAYERS, reason)
         if not _is_packed(documents, given):
             return stock_forward(*args, **kwargs)
-        if clash := obstacle_to_packing(backbone, given):
+        if clash := why_not_packed(backbone, given):
             raise QtrainError(
-                f"packed sequences would see each other: {obstacle} needs transformers' own layers, which do not keep "
+                f"packed sequences would see each other: {reason} needs transformers' own layers, which do not keep "
                 f"them apart under {clash}. Drop that, or give each sequence a row of its own"
             )
         return _call_with(stock_forward, given, attention_mask=None, use_cache=False)  # only so does it read positions
 
     inputs = given | {"labels": None, "shift_labels": None}
-    if _awaits_trial(model) and (ids := given.get("input_ids")) is not None:
-        # The caller keeps its labels, so the trial predicts every token.
+    if _awaits_autotuning(model) and (ids := given.get("input_ids")) is not None:
+        # The caller keeps its labels, so autotuning predicts every token.
         mask = given.get("attention_mask")
         labels = ids if mask is None else ids.masked_fill(mask == 0, IGNORED)
-        settle_compute(model, Pass.start(model, documents, inputs | {"labels": labels}))
-    batch = Pass.start(model, documents, inputs)
+        choose_compute(model, ModelInputs.start(model, documents, inputs | {"labels": labels}))
+    batch = ModelInputs.start(model, documents, inputs)
     hidden, states = _layers(model, batch, given)
     output = BaseModelOutputWithPast(last_hidden_state=_whole(model, batch, hidden), hidden_states=states)
     return output if option(model, given, "return_dict") else output.to_tuple()
 
 
-def _awaits_trial(model: Any) -> bool:
+def _awaits_autotuning(model: Any) -> bool:
     return model.training and torch.is_grad_enabled() and policy_of(model).compute == "auto"
 
 
@@ -118,12 +118,12 @@ def _documents(given: dict[str, Any]) -> Documents | None:
 def _is_packed(documents: Documents, given: dict[str, Any]) -> bool:
     """Whether a document follows another, and not only padding."""
     if documents.starts is None or (mask := given.get("attention_mask")) is None:
-        return documents.offsets is not None
+        return documents.cu_seqlens is not None
     return bool((documents.starts[:, 1:] & (mask[:, :-1] != 0)).any())
 
 
-def _obstacle_to_whole_sequences(backbone: Any, given: dict[str, Any]) -> str | None:
-    return "use_cache" if given.get("use_cache") else obstacle_to_fused_layers(backbone, given)
+def _why_not_whole_sequences(backbone: Any, given: dict[str, Any]) -> str | None:
+    return "use_cache" if given.get("use_cache") else why_not_fused_layers(backbone, given)
 
 
 def _call_with(stock_forward: Forward, given: dict[str, Any], **changes: Any) -> Any:
@@ -135,7 +135,7 @@ def _warn(module: Any, effect: str, cause: str) -> None:
         warnings.warn(f"This training call {effect}. The cause is {cause}.", stacklevel=3)
 
 
-def _whole_sequences(model: Any, batch: Pass, given: dict[str, Any]) -> CausalLMOutputWithPast:
+def _whole_sequences(model: Any, batch: ModelInputs, given: dict[str, Any]) -> CausalLMOutputWithPast:
     split, (hidden, states) = split_of(model), _layers(model, batch, given)
     loss = logits = None
     if batch.targets is not None:
@@ -148,11 +148,11 @@ def _whole_sequences(model: Any, batch: Pass, given: dict[str, Any]) -> CausalLM
     return CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=states)
 
 
-def _layers(model: Any, batch: Pass, given: dict[str, Any]) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+def _layers(model: Any, batch: ModelInputs, given: dict[str, Any]) -> tuple[Tensor, tuple[Tensor, ...] | None]:
     """This rank's part of the head's input, and transformers' `hidden_states` if they are asked for."""
     backbone, hidden = model.model, batch.hidden
-    if parking := policy_of(model).parking:
-        parking.clear()
+    if offload := policy_of(model).offload:
+        offload.clear()
     layer_inputs, wants_states = [], option(model, given, "output_hidden_states")
     for layer in running_layers(backbone):
         if wants_states:
@@ -162,5 +162,5 @@ def _layers(model: Any, batch: Pass, given: dict[str, Any]) -> tuple[Tensor, tup
     return hidden, tuple(_whole(model, batch, part) for part in (*layer_inputs, hidden)) if layer_inputs else None
 
 
-def _whole(model: Any, batch: Pass, part: Tensor) -> Tensor:
+def _whole(model: Any, batch: ModelInputs, part: Tensor) -> Tensor:
     return split.whole(part, batch.length) if (split := split_of(model)) else part

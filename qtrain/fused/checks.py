@@ -53,25 +53,25 @@ def running_layers(backbone: Any) -> list[Any]:
     return list(backbone.layers)[: backbone.config.num_hidden_layers]
 
 
-def obstacle_to_fused_layers(backbone: Any, given: dict[str, Any]) -> str | None:
+def why_not_fused_layers(backbone: Any, given: dict[str, Any]) -> str | None:
     """`given` is the call's arguments, by name."""
     family = library_class(backbone).__name__.removesuffix("Model")
     if family not in FAMILIES:
         return described(backbone)
-    if obstacle := _obstacle_in_arguments(backbone, given) or obstacle_in_attention_function(backbone):
-        return obstacle
+    if reason := _unknown_argument(backbone, given) or unknown_attention_function(backbone):
+        return reason
     # The kernel reads half of each table, and gives them no gradient.
     if not family_of(rotary := backbone.rotary_emb, "RotaryEmbedding", may_be_sharded=True):
         return described(rotary)
     if rotary.inv_freq.requires_grad:
         return "trained rotary frequencies"
     for index, layer in enumerate(running_layers(backbone)):
-        if obstacle := _obstacle_in_layer(layer, family, index, backbone.config):
-            return f"{obstacle} in layer {index}"
+        if reason := _unknown_in_layer(layer, family, index, backbone.config):
+            return f"{reason} in layer {index}"
     return None
 
 
-def obstacle_to_fused_loss(model: Any, given: dict[str, Any]) -> str | None:
+def why_not_fused_loss(model: Any, given: dict[str, Any]) -> str | None:
     """To standing in for the model's own forward: its call of the backbone, the head and the loss."""
     if library_class(model) is Unknown:
         return described(model)
@@ -94,14 +94,14 @@ def obstacle_to_fused_loss(model: Any, given: dict[str, Any]) -> str | None:
     keep = given.get("logits_to_keep")
     if given.get("shift_labels") is not None and keep is not None and not (isinstance(keep, int) and keep == 0):
         return "shift_labels for only the logits_to_keep"
-    return obstacle_in_loss_function(model)
+    return unknown_loss_function(model)
 
 
-def obstacle_in_loss_function(model: Any) -> str | None:
+def unknown_loss_function(model: Any) -> str | None:
     return None if model.loss_function is ForCausalLMLoss else "a custom loss_function"
 
 
-def obstacle_in_attention_function(model: Any) -> str | None:
+def unknown_attention_function(model: Any) -> str | None:
     """By what is registered under the implementation's name, since anything can be."""
     name = model.config._attn_implementation
     attention, mask = ALL_ATTENTION_FUNCTIONS.get(name), ALL_MASK_ATTENTION_FUNCTIONS.get(name)
@@ -111,7 +111,7 @@ def obstacle_in_attention_function(model: Any) -> str | None:
     return f"the attention implementation {name}"
 
 
-def obstacle_to_packing(backbone: Any, given: dict[str, Any]) -> str | None:
+def why_not_packed(backbone: Any, given: dict[str, Any]) -> str | None:
     """Why transformers' own layers would not keep documents apart by their `position_ids`."""
     if given.get("use_cache"):
         return "use_cache"
@@ -119,10 +119,10 @@ def obstacle_to_packing(backbone: Any, given: dict[str, Any]) -> str | None:
         return "is_causal=False"
     if (mask := given.get("attention_mask")) is not None and not mask.all():
         return "padding"
-    return obstacle_in_attention_function(backbone)
+    return unknown_attention_function(backbone)
 
 
-def _obstacle_in_arguments(backbone: Any, given: dict[str, Any]) -> str | None:
+def _unknown_argument(backbone: Any, given: dict[str, Any]) -> str | None:
     for name in given.keys() - _KNOWN_ARGUMENTS - _OPTIONS.keys():
         if given[name] is not None and not (name in _REPEATS_POSITIONS and given.get("position_ids") is not None):
             return f"the argument {name}"
@@ -135,12 +135,12 @@ def _obstacle_in_arguments(backbone: Any, given: dict[str, Any]) -> str | None:
     return None
 
 
-def _obstacle_in_layer(layer: Any, family: str, index: int, config: Any) -> str | None:
+def _unknown_in_layer(layer: Any, family: str, index: int, config: Any) -> str | None:
     """The layer is called, so its hooks run. But it gets other keyword arguments than transformers would pass."""
     if has_hooks_on_keywords(layer):
         return described(layer)
     if (inner := layer._modules.get("_checkpoint_wrapped_module")) is not None:  # torch's activation checkpointing
-        return _obstacle_in_layer(inner, family, index, config)
+        return _unknown_in_layer(inner, family, index, config)
     if library_class(layer).__name__ != f"{family}DecoderLayer":
         return described(layer)
     if not is_swapped(layer):

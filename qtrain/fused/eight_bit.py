@@ -1,4 +1,4 @@
-"""A norm, a group of projections, and for the MLP SwiGLU and one more, as one function with 8-bit products.
+"""A norm, a group of projections, and for the MLP SwiGLU and one more, as one function with 8-bit matmuls.
 
 Codes cannot pass between autograd functions, so whatever makes them and whatever multiplies them is in this one.
 """
@@ -12,53 +12,53 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from qtrain.layers.frozen import compute_dtype_of
-from qtrain.layers.matmul.eight_bit import Calibration
-from qtrain.layers.matmul.side_stream import beside
-from qtrain.ops.group import Group
+from qtrain.layers.matmul.eight_bit import OutlierState
+from qtrain.layers.matmul.side_stream import on_side_stream
+from qtrain.ops.group import LinearGroup
 from qtrain.ops.lora import Operand, StackedLora
 from qtrain.ops.rms_norm import add_and_norm, is_plain_norm
-from qtrain_kernels.eight_bit.matmul import multiply
-from qtrain_kernels.eight_bit.norm import norm_and_cast
-from qtrain_kernels.eight_bit.quantize import Rotated, Scheme, cast
-from qtrain_kernels.eight_bit.swiglu import swiglu_and_cast, swiglu_backward_and_cast
+from qtrain_kernels.eight_bit.matmul import matmul
+from qtrain_kernels.eight_bit.norm import norm_and_quantize
+from qtrain_kernels.eight_bit.quantize import Rotated, Scheme, quantize
+from qtrain_kernels.eight_bit.swiglu import swiglu_and_quantize, swiglu_backward_and_quantize
 from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
 from qtrain_kernels.swiglu import swiglu, swiglu_backward
 
 
 def project_in_8_bits(
     x: Tensor,
-    groups: Sequence[tuple[Sequence[nn.Module], Calibration]],
+    groups: Sequence[tuple[Sequence[nn.Module], OutlierState]],
     codes: torch.dtype,
     norm: Any = None,
-    branch: Tensor | None = None,
+    addend: Tensor | None = None,
     backward_only: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return the last group's output, and `x + branch` as `add_and_norm` does."""
+    """Return the last group's output, and `x + addend` as `add_and_norm` does."""
     if norm is not None and not is_plain_norm(norm):
-        normed, stream = add_and_norm(norm, x, branch)
-        return project_in_8_bits(normed, groups, codes, backward_only=backward_only)[0], stream
+        normed, residual = add_and_norm(norm, x, addend)
+        return project_in_8_bits(normed, groups, codes, backward_only=backward_only)[0], residual
 
-    dtype, products = compute_dtype_of(x), []
+    dtype, matmuls = compute_dtype_of(x), []
     tensors: list[Tensor] = []
-    for members, calibration in groups:
-        group, own = Group.read(members, x, dtype)
-        products.append(_Product(group, calibration, codes, dtype, slice(len(tensors), len(tensors) + len(own))))
+    for linears, calibration in groups:
+        group, own = LinearGroup.read(linears, x, dtype)
+        matmuls.append(_Matmul(group, calibration, codes, dtype, slice(len(tensors), len(tensors) + len(own))))
         tensors += own
 
     rows = x.flatten(0, -2)
     if norm is None:
-        out, _ = _Block.apply(products, backward_only, 0.0, rows.to(dtype), None, None, *tensors)
+        out, _ = _Block.apply(matmuls, backward_only, 0.0, rows.to(dtype), None, None, *tensors)
         return out.unflatten(0, x.shape[:-1]), x
-    branch = None if branch is None else branch.flatten(0, -2)
-    out, stream = _Block.apply(products, backward_only, norm.variance_epsilon, rows, branch, norm.weight, *tensors)
-    return out.unflatten(0, x.shape[:-1]), stream.view(x.shape)
+    addend = None if addend is None else addend.flatten(0, -2)
+    out, residual = _Block.apply(matmuls, backward_only, norm.variance_epsilon, rows, addend, norm.weight, *tensors)
+    return out.unflatten(0, x.shape[:-1]), residual.view(x.shape)
 
 
-class _Product(NamedTuple):
-    """One group's product, in both directions."""
+class _Matmul(NamedTuple):
+    """One group's matmul, in both directions."""
 
-    group: Group
-    calibration: Calibration
+    group: LinearGroup
+    calibration: OutlierState
     codes: torch.dtype
     dtype: torch.dtype
     tensors: slice  # its part of the block's
@@ -75,37 +75,37 @@ class _Product(NamedTuple):
         weight = None if backward_only else self._start_weight(stored, x.device, scheme, backward=False)
         low_rank = None
         saved: list[Any] = [None] * 8
-        if group.terms:
-            lora = StackedLora.stack(group.terms, factors, group.out_features, self.dtype)
-            low_rank = lora.down(x), lora.B
-            forms = (None, x.codes, x.scales, x.kept) if isinstance(x, Rotated) else (x, None, None, None)
+        if group.slices:
+            lora = StackedLora.stack(group.slices, factors, group.out_features, self.dtype)
+            low_rank = lora.shrink(x), lora.B
+            forms = (None, x.codes, x.scales, x.outliers) if isinstance(x, Rotated) else (x, None, None, None)
             saved = [*forms, low_rank[0], lora.A, lora.B, lora.seeds]
 
         if weight is None:
             rows = x.codes if isinstance(x, Rotated) else x
             return rows.new_zeros((), dtype=self.dtype).expand(len(rows), group.out_features), [*saved, *stored]
-        rotated = x if isinstance(x, Rotated) else cast(x, scheme)
-        return multiply(rotated, weight(), self.dtype, low_rank, bias), [*saved, *stored]
+        rotated = x if isinstance(x, Rotated) else quantize(x, scheme)
+        return matmul(rotated, weight(), self.dtype, low_rank, bias), [*saved, *stored]
 
     def backward(
         self, grad: Operand, saved: Sequence[Any], scheme: Scheme, x_needs_grad: bool, bias_needs_grad: bool
     ) -> tuple[Tensor | None, list[Tensor | None]]:
         """Return the gradients of `x` and of the tensors."""
         group = self.group
-        x, codes, scales, kept, down, A, B, seeds, *stored = saved
+        x, codes, scales, outliers, shrunk, A, B, seeds, *stored = saved
         weight = self._start_weight(stored, grad.device, Scheme(self.codes), backward=True) if x_needs_grad else None
-        lora, grad_factors, grad_x = StackedLora(group.terms, A, B, seeds), [], None
-        if group.terms:
-            grad_down, grad_Bs = lora.grad_down_and_Bs(down, grad)
-            grad_A = lora.grad_A(Rotated(codes, scales, kept, scheme) if x is None else x, grad_down)
+        lora, grad_factors, grad_x = StackedLora(group.slices, A, B, seeds), [], None
+        if group.slices:
+            grad_shrunk, grad_Bs = lora.grad_shrunk_and_Bs(shrunk, grad)
+            grad_A = lora.grad_A(Rotated(codes, scales, outliers, scheme) if x is None else x, grad_shrunk)
             grad_factors = lora.grad_factors(grad_A, grad_Bs)
 
         if weight is not None:
-            rotated = grad if isinstance(grad, Rotated) else cast(grad, Scheme(self.codes))
-            low_rank = (grad_down, A.T) if group.terms and not group.has_dropout else None
-            grad_x = multiply(rotated, weight(), self.dtype, low_rank)
+            rotated = grad if isinstance(grad, Rotated) else quantize(grad, Scheme(self.codes))
+            low_rank = (grad_shrunk, A.T) if group.slices and not group.has_dropout else None
+            grad_x = matmul(rotated, weight(), self.dtype, low_rank)
             if group.has_dropout:
-                lora.add_masked_grad_x(grad_x, grad_down)
+                lora.add_masked_grad_x(grad_x, grad_shrunk)
         grad_bias = grad.sum(0) if bias_needs_grad and isinstance(grad, Tensor) else None
         return grad_x, [grad_bias, *grad_factors, *[None] * len(stored)]
 
@@ -113,7 +113,9 @@ class _Product(NamedTuple):
         self, stored: Sequence[Tensor], device: torch.device, scheme: Scheme, backward: bool
     ) -> Callable[[], Rotated]:
         weights = self.group.weights(stored, device)
-        return beside(device, lambda: self.calibration.cast_weight(weights, stored, scheme, self.dtype, backward))
+        return on_side_stream(
+            device, lambda: self.calibration.quantize_weight(weights, stored, scheme, self.dtype, backward)
+        )
 
 
 class _Block(torch.autograd.Function):
@@ -122,45 +124,45 @@ class _Block(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        products: Sequence[_Product],
+        matmuls: Sequence[_Matmul],
         backward_only: bool,
         eps: float,
         x: Tensor,
-        branch: Tensor | None,
+        addend: Tensor | None,
         norm_weight: Tensor | None,
         *tensors: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
-        first, last = products[0], products[-1]
+        first, last = matmuls[0], matmuls[-1]
         source: Operand = x
-        stream = inv_rms = gate_up = None
+        residual = inv_rms = gate_up = None
         if norm_weight is None:
             ctx.schemes = [first.scheme(x.device, lambda: x)]
         else:
-            arguments = (x, branch, norm_weight, eps, first.dtype)
+            arguments = (x, addend, norm_weight, eps, first.dtype)
             ctx.schemes = [scheme := first.scheme(x.device, lambda: rms_norm(*arguments)[0])]
             has_dropout = first.group.has_dropout
-            source, stream, inv_rms = rms_norm(*arguments) if has_dropout else norm_and_cast(*arguments, scheme)
+            source, residual, inv_rms = rms_norm(*arguments) if has_dropout else norm_and_quantize(*arguments, scheme)
         out, saved = first.forward(source, tensors, ctx.schemes[0], backward_only and last is first)
         ctx.first_count = len(saved)
 
         if last is not first:
             gate_up = out
             ctx.schemes.append(scheme := last.scheme(x.device, functools.partial(swiglu, gate_up)))
-            source = swiglu(gate_up) if last.group.has_dropout else swiglu_and_cast(gate_up, scheme)
+            source = swiglu(gate_up) if last.group.has_dropout else swiglu_and_quantize(gate_up, scheme)
             out, saved_by_last = last.forward(source, tensors, scheme, backward_only)
             saved += saved_by_last
 
-        ctx.products = products
-        ctx.save_for_backward(stream, norm_weight, inv_rms, gate_up, *saved)
+        ctx.matmuls = matmuls
+        ctx.save_for_backward(residual, norm_weight, inv_rms, gate_up, *saved)
         ctx.set_materialize_grads(False)
-        return out, None if stream is None else stream.view_as(stream)
+        return out, None if residual is None else residual.view_as(residual)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Any, grad_stream: Tensor | None) -> tuple[Tensor | None, ...]:
-        x_needs_grad, branch_needs_grad, _, *needs_grad = ctx.needs_input_grad[3:]
-        first, last = ctx.products[0], ctx.products[-1]
-        stream, norm_weight, inv_rms, gate_up, *saved = ctx.saved_tensors
+    def backward(ctx: Any, grad: Any, grad_residual: Tensor | None) -> tuple[Tensor | None, ...]:
+        x_needs_grad, addend_needs_grad, _, *needs_grad = ctx.needs_input_grad[3:]
+        first, last = ctx.matmuls[0], ctx.matmuls[-1]
+        residual, norm_weight, inv_rms, gate_up, *saved = ctx.saved_tensors
         saved_by_first, saved_by_last = saved[: ctx.first_count], saved[ctx.first_count :]
 
         last_grads: list[Tensor | None] = []
@@ -169,10 +171,10 @@ class _Block(torch.autograd.Function):
             if needs_grad[0]:  # a bias sums its gradient in 16 bits
                 grad = swiglu_backward(grad, gate_up)[0]
             else:
-                grad = swiglu_backward_and_cast(grad, gate_up, Scheme(first.codes))
+                grad = swiglu_backward_and_quantize(grad, gate_up, Scheme(first.codes))
 
-        input_needs_grad = x_needs_grad or branch_needs_grad
+        input_needs_grad = x_needs_grad or addend_needs_grad
         grad, first_grads = first.backward(grad, saved_by_first, ctx.schemes[0], input_needs_grad, needs_grad[0])
         if input_needs_grad and norm_weight is not None:
-            grad = rms_norm_backward(grad, grad_stream, stream, norm_weight, inv_rms)
-        return None, None, None, grad, grad if branch_needs_grad else None, None, *first_grads, *last_grads
+            grad = rms_norm_backward(grad, grad_residual, residual, norm_weight, inv_rms)
+        return None, None, None, grad, grad if addend_needs_grad else None, None, *first_grads, *last_grads

@@ -11,8 +11,8 @@ from transformers.activations import SiLUActivation
 
 from qtrain.fused.cached_attention import attend_to_cache
 from qtrain.fused.eight_bit import project_in_8_bits
-from qtrain.fused.lora_modules import base_of, multiplies_alone, obstacle_to_fusing
-from qtrain.fused.state import CODES, policy_of
+from qtrain.fused.lora_modules import base_of, multiplies_alone, why_not_fused
+from qtrain.fused.state import QUANT_DTYPES, policy_of
 from qtrain.fused.stock import family_of, plain_class
 from qtrain.fused.swap import Forward
 from qtrain.layers.backends import SHARED
@@ -46,14 +46,14 @@ def decoder_layer_forward(
     return torch.add(*mlp(layer, *attention(hidden)))
 
 
-def mlp(layer: Any, hidden: Tensor, branch: Tensor | None = None, backward_only: bool = False) -> tuple[Tensor, Tensor]:
-    """Return `hidden + branch` and what the layer's second half adds to it."""
+def mlp(layer: Any, hidden: Tensor, addend: Tensor | None = None, backward_only: bool = False) -> tuple[Tensor, Tensor]:
+    """Return `hidden + addend` and what the layer's second half adds to it."""
     block, norm = layer.mlp, layer.post_attention_layernorm
     if not is_plain_mlp(block):
-        normed, hidden = add_and_norm(norm, hidden, branch)
+        normed, hidden = add_and_norm(norm, hidden, addend)
         return hidden, block(normed)
     groups = {"gate_up": [block.gate_proj, block.up_proj], "down": [block.down_proj]}
-    out, hidden = _project(layer, groups, hidden, norm, branch, backward_only)
+    out, hidden = _project(layer, groups, hidden, norm, addend, backward_only)
     return hidden, out
 
 
@@ -96,21 +96,21 @@ def _project(
     groups: dict[str, list[nn.Module]],
     x: Tensor,
     norm: nn.Module | None = None,
-    branch: Tensor | None = None,
+    addend: Tensor | None = None,
     backward_only: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """One group, or two with SwiGLU between, after an optional `add_and_norm`. Return the output and the stream."""
+    """One group, or two with SwiGLU between, after an optional `add_and_norm`. Return the output and the residual."""
     policy = policy_of(layer)
     # Evaluation stays exact: it should measure the model that will be served.
-    codes = CODES[policy.compute] if layer.training or torch.is_grad_enabled() else None
-    members = [member for group in groups.values() for member in group]
-    if codes and not any(obstacle_to_fusing(member) or multiplies_alone(member) for member in members):
+    codes = QUANT_DTYPES[policy.compute] if layer.training or torch.is_grad_enabled() else None
+    linears = [linear for group in groups.values() for linear in group]
+    if codes and not any(why_not_fused(linear) or multiplies_alone(linear) for linear in linears):
         calibrated = [(group, policy.calibrations[name]) for name, group in groups.items()]
-        return project_in_8_bits(x, calibrated, codes, norm, branch, backward_only)
+        return project_in_8_bits(x, calibrated, codes, norm, addend, backward_only)
 
-    if codes and (own := {backend_of(base_of(member)).name for member in members}.difference(SHARED)):
+    if codes and (own := {backend_of(base_of(linear)).name for linear in linears}.difference(SHARED)):
         warnings.warn(f"Layers on the back end {min(own)}, and those beside them, ignore `compute`.", stacklevel=1)
-    out, stream = (x, x) if norm is None else add_and_norm(norm, x, branch, margin=True)
+    out, residual = (x, x) if norm is None else add_and_norm(norm, x, addend, spare_columns=True)
     first, *rest = groups.values()
     out = project(out, first, codes=codes)
-    return project(out, rest[0], gated=True, backward_only=backward_only, codes=codes) if rest else out, stream
+    return project(out, rest[0], gated=True, backward_only=backward_only, codes=codes) if rest else out, residual

@@ -34,7 +34,7 @@ def adapters_of(module: Any) -> list[Adapter]:
     return adapters
 
 
-def obstacle_to_fusing(module: Any, may_be_sharded: bool = False) -> str | None:
+def why_not_fused(module: Any, may_be_sharded: bool = False) -> str | None:
     """Why only the module's own forward gives its result, if that is so."""
     base = module
     if (kind := plain_class(module, may_be_sharded)) is lora.Linear:
@@ -65,7 +65,7 @@ def obstacle_to_fusing(module: Any, may_be_sharded: bool = False) -> str | None:
 
 
 def multiplies_alone(module: nn.Module) -> bool:
-    """Whether its product is its own, and so cannot share a cast of the rows with another's."""
+    """Whether its matmul is its own, and so cannot share a cast of the rows with another's."""
     return isinstance(base := base_of(module), QuantLinear) and stands_alone(base._format, base._backend.name)
 
 

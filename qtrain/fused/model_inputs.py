@@ -15,7 +15,7 @@ from qtrain_kernels.cross_entropy import IGNORED
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
 
 
-class Pass(NamedTuple):
+class ModelInputs(NamedTuple):
     hidden: Tensor  # the first layer's input
     layer_arguments: dict[str, Any]  # every layer's
     length: int  # of a whole row

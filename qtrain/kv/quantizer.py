@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from qtrain.errors import QtrainError
 from qtrain.kv.geometry import check_rotary, rotation_at
-from qtrain_kernels.kv import matmuls as products
+from qtrain_kernels.kv import matmuls
 from qtrain_kernels.kv.codes import Coded
 from qtrain_kernels.kv.decode import decode
 from qtrain_kernels.kv.encode import encode
@@ -82,14 +82,14 @@ class ProductQuantizer:
 
     @torch.no_grad()
     def scores(self, codes: Tensor, queries: Tensor, position_ids: Tensor | None = None) -> Tensor:
-        """The products of rotated `queries [B, Hq, Tq, D]` with the keys after RoPE: float32 `[B, Hq, Tq, T]`.
+        """The dot products of rotated `queries [B, Hq, Tq, D]` with the keys after RoPE: float32 `[B, Hq, Tq, T]`.
 
         They are not scaled or masked. The keys are at positions 0 to `T - 1`. With the queries' `position_ids`,
         `[B or 1, Tq]`, each row's last key is at its last position, and the others count back from there.
         """
         keys = self._checked(codes)
         self._require_heads("queries", queries, keys, self._head_dim)
-        return products.scores(queries, keys, self._rotation(keys, position_ids))
+        return matmuls.scores(queries, keys, self._rotation(keys, position_ids))
 
     @torch.no_grad()
     def weighted_sum(self, codes: Tensor, weights: Tensor, skip_last: int = 0) -> Tensor:
@@ -99,7 +99,7 @@ class ProductQuantizer:
         if not 0 <= skip_last <= length:
             raise QtrainError(f"skip_last is {skip_last}, but must be from 0 to the number of tokens, {length}")
         kept = length - skip_last
-        return products.weighted_sum(weights[..., :kept], self._as_coded(codes[..., :kept]))
+        return matmuls.weighted_sum(weights[..., :kept], self._as_coded(codes[..., :kept]))
 
     def _as_coded(self, codes: Tensor) -> Coded:
         return Coded(codes.unflatten(0, self._codebook.shape[:2]).permute(2, 0, 3, 1), self._codebook)

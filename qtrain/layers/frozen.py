@@ -1,4 +1,4 @@
-"""The product with a frozen, stored weight, and its one backward rule: decode, multiply, discard."""
+"""The matmul with a frozen, stored weight, and its one backward rule: decode, multiply, discard."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qtrain.formats.base import Weight, format_from_spec
-from qtrain.layers.backends import Backend, multiply
+from qtrain.layers.backends import Backend, matmul
 
 
 def compute_dtype_of(x: Tensor) -> torch.dtype:
@@ -18,15 +18,15 @@ def compute_dtype_of(x: Tensor) -> torch.dtype:
 
 # Decoding and multiplying are one opaque operator. If the compiler saw the decode, it would merge the forward and
 # backward ones and keep the dense weight in between.
-@torch.library.custom_op("qtrain::decode_and_multiply", mutates_args=())
-def decode_and_multiply(
+@torch.library.custom_op("qtrain::frozen_matmul", mutates_args=())
+def frozen_matmul(
     x: Tensor, bias: Tensor | None, tensors: Sequence[Tensor], spec: str, backend: str, backward: bool
 ) -> Tensor:
     """`x @ W.T + bias` for a matrix `x`, or `x @ W` if `backward`."""
-    return multiply(x, Weight(format_from_spec(spec), tensors), backend, bias, backward)
+    return matmul(x, Weight(format_from_spec(spec), tensors), backend, bias, backward)
 
 
-@decode_and_multiply.register_fake
+@frozen_matmul.register_fake
 def _result_like(
     x: Tensor, bias: Tensor | None, tensors: Sequence[Tensor], spec: str, backend: str, backward: bool
 ) -> Tensor:
@@ -34,7 +34,7 @@ def _result_like(
     return x.new_empty(x.shape[0], stored.in_features if backward else stored.out_features)
 
 
-class FrozenProduct(torch.autograd.Function):
+class FrozenMatmul(torch.autograd.Function):
     """Saves only the stored tensors, and saves the Parameters themselves: ZeRO-3 frees and refills those."""
 
     @staticmethod
@@ -42,13 +42,13 @@ class FrozenProduct(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, spec: str, backend: Backend, *tensors: Tensor) -> Tensor:
         ctx.spec, ctx.backend = spec, backend
         ctx.save_for_backward(*tensors)
-        return decode_and_multiply(x, bias, backend.fetch(tensors, x.device), spec, backend.name, False)
+        return frozen_matmul(x, bias, backend.fetch(tensors, x.device), spec, backend.name, False)
 
     @staticmethod
     @torch.amp.custom_bwd(device_type="cuda")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors, backend, grad_x = ctx.saved_tensors, ctx.backend, None
         if ctx.needs_input_grad[0]:
-            grad_x = decode_and_multiply(grad, None, backend.fetch(tensors, grad.device), ctx.spec, backend.name, True)
+            grad_x = frozen_matmul(grad, None, backend.fetch(tensors, grad.device), ctx.spec, backend.name, True)
         grad_bias = grad.sum(0) if ctx.needs_input_grad[1] else None
         return grad_x, grad_bias, None, None, *[None] * len(tensors)

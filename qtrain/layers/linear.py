@@ -10,7 +10,7 @@ from qtrain.errors import QtrainError
 from qtrain.formats.base import Dense, Weight
 from qtrain.formats.gptq import read_gptq
 from qtrain.layers.backends import Backend
-from qtrain.layers.frozen import FrozenProduct, compute_dtype_of
+from qtrain.layers.frozen import FrozenMatmul, compute_dtype_of
 from qtrain.layers.packed import Packed
 from qtrain.layers.prefetch import on_host
 
@@ -65,18 +65,18 @@ class QuantLinear(Packed, nn.Linear):  # type: ignore[override]
         dtype = compute_dtype_of(x)
         bias = None if self.bias is None else self.bias.to(dtype)
         rows = x.reshape(-1, self.in_features).to(dtype)
-        out = FrozenProduct.apply(rows, bias, self._spec, backend_of(self, is_one_token(x)), *self._tensors())
+        out = FrozenMatmul.apply(rows, bias, self._spec, backend_of(self, is_one_token(x)), *self._tensors())
         return out.view(*x.shape[:-1], self.out_features)
 
     @property
     def _device(self) -> torch.device:
-        return self._backend.place.stream.device if self._backend.place else self.first_tensor.device
+        return self._backend.slot.prefetcher.device if self._backend.slot else self.first_tensor.device
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A weight that a back end keeps on the host goes there, and its stream follows the module."""
-        if (place := self._backend.place) is None:
+        """A weight that a back end keeps on the host goes there, and its prefetcher follows the module."""
+        if (slot := self._backend.slot) is None:
             return super()._apply(fn, recurse)
-        place.stream.move_to(device := fn(torch.empty(0, device=self._device)).device)
+        slot.prefetcher.move_to(device := fn(torch.empty(0, device=self._device)).device)
         is_pinned = device.type == "cuda" and {self._backend.name, self._token_backend.name} != {"cpu"}
         packed = set(self._tensors())
         return super()._apply(lambda tensor: on_host(tensor, is_pinned) if tensor in packed else fn(tensor), recurse)

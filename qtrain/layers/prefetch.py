@@ -1,6 +1,6 @@
 """Weights that stay in the host's memory, and reach the device one layer ahead of their use.
 
-Products ask for their tensors, and the direction of travel follows from the order in which they do. So no hook is
+Matmuls ask for their tensors, and the direction of travel follows from the order in which they do. So no hook is
 needed, and a backward pass, a recomputation or a call out of turn all get the right weights.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 Copies = dict[tuple[int, int], Tensor]  # by the original's address and version
 
 
-class Stream:
+class WeightPrefetcher:
     """The device holds two of the `layers` at most: the one at work, and the next."""
 
     def __init__(self, layers: Sequence[Sequence[Tensor]], device: torch.device) -> None:
@@ -66,14 +66,14 @@ class Stream:
         self._is_copying = False
 
 
-class Place(NamedTuple):
-    """One module's place in a stream. Outside the decoder layers it has no index, and is copied when it is used."""
+class Slot(NamedTuple):
+    """One module's slot in a prefetcher. Outside the decoder layers it has no index, and is copied when it is used."""
 
-    stream: Stream
+    prefetcher: WeightPrefetcher
     layer: int | None
 
     def fetch(self, tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-        copies = {} if self.layer is None or device != self.stream.device else self.stream.copies_of(self.layer)
+        copies = {} if self.layer is None or device != self.prefetcher.device else self.prefetcher.copies_of(self.layer)
         found = [copies.get(_key(tensor)) for tensor in tensors]
         pairs = zip(tensors, found, strict=True)
         return [tensor.to(device, non_blocking=True) if copy is None else copy for tensor, copy in pairs]

@@ -13,9 +13,9 @@ from torch.nn.attention.varlen import varlen_attn
 
 from qtrain.ops.attention_memo import LEAST_SPAN, AttentionMemo
 from qtrain.ops.documents import Documents
-from qtrain_kernels.lora.spare_columns import empty_with_margin
+from qtrain_kernels.lora.spare_columns import empty_with_spare_columns
 from qtrain_kernels.rope import rope
-from qtrain_kernels.runtime import card_of
+from qtrain_kernels.runtime import gpu_info
 
 # torch 2.11 has no such argument, and passes grouped queries to the same kernel unasked.
 _GROUPED_QUERIES: dict[str, Any] = (
@@ -40,7 +40,7 @@ class SplitAndRotate(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
         (cos, sin), (batch, length, heads, head_size) = ctx.saved_tensors, ctx.shape
-        grad_qkv = empty_with_margin(grads[0], batch * length, heads * head_size).view(ctx.shape)
+        grad_qkv = empty_with_spare_columns(grads[0], batch * length, heads * head_size).view(ctx.shape)
         parts = zip(grads, [(cos, sin), (cos, sin), (None, None)], grad_qkv.split(ctx.heads, dim=2), strict=True)
         for grad, tables, out in parts:
             rope(grad, *tables, out, inverse=True)
@@ -57,12 +57,12 @@ def attend(
     memo: AttentionMemo | None = None,
 ) -> Tensor:
     """With a `window`, each token sees that many tokens, itself included."""
-    longest = documents.longest
-    if window is not None and window >= longest:
+    max_seqlen = documents.max_seqlen
+    if window is not None and window >= max_seqlen:
         window = None
-    if memo and (window or longest) >= LEAST_SPAN:
+    if memo and (window or max_seqlen) >= LEAST_SPAN:
         return memo.run(partial(attend, documents=documents, scale=scale, window=window), q, k, v)
-    if documents.offsets is None and window is None:
+    if documents.cu_seqlens is None and window is None:
         return _attend_rows(q, k, v, scale, None)
 
     shape, (q, k, v) = q.shape, (tensor.flatten(0, 1) for tensor in (q, k, v))
@@ -70,18 +70,20 @@ def attend(
         pieces = zip(*(tensor[None].split(documents.sizes(), dim=1) for tensor in (q, k, v)), strict=True)
         return torch.cat([_attend_rows(q, k, v, scale, window) for q, k, v in pieces], dim=1).view(shape)
 
-    offsets = documents.offsets
-    if offsets is None:
-        offsets = torch.arange(0, len(q) + 1, longest, dtype=torch.int32, device=q.device)
+    cu_seqlens = documents.cu_seqlens
+    if cu_seqlens is None:
+        cu_seqlens = torch.arange(0, len(q) + 1, max_seqlen, dtype=torch.int32, device=q.device)
     reach = (-1 if window is None else window - 1, 0)
-    out = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=reach, **_GROUPED_QUERIES)
+    out = varlen_attn(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, scale=scale, window_size=reach, **_GROUPED_QUERIES
+    )
     assert isinstance(out, Tensor)
     return out.view(shape)
 
 
 def has_flash_kernel(dtype: torch.dtype, head_size: int, device: torch.device) -> bool:
     fits = dtype != torch.float32 and head_size % 8 == 0 and head_size <= 256
-    return fits and device.type == "cuda" and card_of(device).capability >= (8, 0)
+    return fits and device.type == "cuda" and gpu_info(device).capability >= (8, 0)
 
 
 def _attend_rows(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from qtrain.formats.base import Weight, decode_transposed
-from qtrain.fused.lora_modules import adapters_of, base_of, obstacle_to_fusing
+from qtrain.fused.lora_modules import adapters_of, base_of, why_not_fused
 from qtrain.fused.swap import Forward
 from qtrain.layers.backends import SHARED
 from qtrain.layers.frozen import compute_dtype_of
@@ -48,7 +48,7 @@ def head_forward(
 
 
 def is_frozen_linear(head: nn.Module) -> bool:
-    if obstacle_to_fusing(head, may_be_sharded=True) or adapters_of(head):
+    if why_not_fused(head, may_be_sharded=True) or adapters_of(head):
         return False
     return base_of(head).bias is None and backend_of(base_of(head)).name in SHARED
 

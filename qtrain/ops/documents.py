@@ -17,20 +17,20 @@ class Documents:
     """
 
     lengths: list[int] | None  # of every document, row after row; None if only the device knows them
-    longest: int  # or any bound on it
+    max_seqlen: int  # or any bound on it
     starts: Tensor | None = None  # bool [B, S]; None if every row is one document
-    offsets: Tensor | None = None  # int32 [documents + 1], into the flattened batch; likewise
+    cu_seqlens: Tensor | None = None  # int32 [documents + 1], into the flattened batch; likewise
 
     @classmethod
-    def bounded(cls, batch: int, length: int, offsets: Tensor | None) -> Self:
-        """For a graph, whose offsets change between replays. Its labels must leave out documents' first tokens."""
-        return cls([length] * batch if offsets is None else None, length, None, offsets)
+    def bounded(cls, batch: int, length: int, cu_seqlens: Tensor | None) -> Self:
+        """For a graph, whose cu_seqlens change between replays. Its labels must leave out documents' first tokens."""
+        return cls([length] * batch if cu_seqlens is None else None, length, None, cu_seqlens)
 
     def sizes(self) -> list[int]:
         if self.lengths is not None:
             return self.lengths
-        assert self.offsets is not None
-        return [size for size in self.offsets.diff().tolist() if size]
+        assert self.cu_seqlens is not None
+        return [size for size in self.cu_seqlens.diff().tolist() if size]
 
     @classmethod
     def find(cls, batch: int, length: int, position_ids: Tensor | None, attention_mask: Tensor | None) -> Self | None:
@@ -54,7 +54,7 @@ class Documents:
             return whole_rows
 
         starts[:, 0] = True
-        offsets = [*starts.flatten().nonzero()[:, 0].tolist(), batch * length]
-        lengths = [end - start for start, end in itertools.pairwise(offsets)]
-        on_device = starts.to(given.device), torch.tensor(offsets, dtype=torch.int32, device=given.device)
+        cu_seqlens = [*starts.flatten().nonzero()[:, 0].tolist(), batch * length]
+        lengths = [end - start for start, end in itertools.pairwise(cu_seqlens)]
+        on_device = starts.to(given.device), torch.tensor(cu_seqlens, dtype=torch.int32, device=given.device)
         return cls(lengths, max(lengths), *on_device)

@@ -11,26 +11,26 @@ from qtrain.formats.base import Format, Weight
 from qtrain.fused.lora_modules import adapters_of, base_of
 from qtrain.layers.backends import Backend
 from qtrain.layers.linear import backend_of, is_one_token, stored_weight
-from qtrain.ops.lora import Term
+from qtrain.ops.lora import LoraSlice
 
 
-class Group(NamedTuple):
+class LinearGroup(NamedTuple):
     """It holds no tensor. Those go through autograd in one list: the bias, each term's A and B, the stored weights."""
 
     formats: list[Format]
     backends: list[Backend]
-    terms: list[Term]
+    slices: list[LoraSlice]
     one_token: bool
 
     @classmethod
-    def read(cls, members: Sequence[nn.Module], like: Tensor, dtype: torch.dtype) -> tuple[Self, list[Any]]:
-        bases = [base_of(member) for member in members]
+    def read(cls, linears: Sequence[nn.Module], like: Tensor, dtype: torch.dtype) -> tuple[Self, list[Any]]:
+        bases = [base_of(linear) for linear in linears]
         weights = [stored_weight(base) for base in bases]
-        terms, factors = _lora_terms(members)
+        slices, factors = _lora_slices(linears)
         stored = [tensor for weight in weights for tensor in weight.tensors]
         one_token = is_one_token(like)
         backends = [backend_of(base, one_token) for base in bases]
-        group = cls([weight.format for weight in weights], backends, terms, one_token)
+        group = cls([weight.format for weight in weights], backends, slices, one_token)
         return group, [_joint_bias(bases, like, dtype), *factors, *stored]
 
     @property
@@ -39,19 +39,19 @@ class Group(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return self.terms[-1].ranks.stop if self.terms else 0
+        return self.slices[-1].ranks.stop if self.slices else 0
 
     @property
     def has_dropout(self) -> bool:
-        return any(term.dropout for term in self.terms)
+        return any(part.dropout for part in self.slices)
 
     def split(self, tensors: Sequence[Tensor]) -> tuple[Tensor | None, Sequence[Tensor], Sequence[Tensor]]:
         """The bias, the factors and the stored weights."""
-        first_stored = 1 + 2 * len(self.terms)
+        first_stored = 1 + 2 * len(self.slices)
         return tensors[0], tensors[1:first_stored], tensors[first_stored:]
 
     def weights(self, stored: Sequence[Tensor], device: torch.device) -> list[Weight]:
-        """Ready for a product with rows on `device`."""
+        """Ready for a matmul with rows on `device`."""
         tensors = iter(stored)
         return [
             Weight(form, backend.fetch(list(itertools.islice(tensors, len(form.tensor_names))), device))
@@ -59,17 +59,17 @@ class Group(NamedTuple):
         ]
 
 
-def _lora_terms(members: Sequence[nn.Module]) -> tuple[list[Term], list[Tensor]]:
-    terms, factors, first_output, first_rank = [], [], 0, 0
-    for member in members:
-        outputs = slice(first_output, first_output + base_of(member).out_features)
-        for adapter in adapters_of(member):
+def _lora_slices(linears: Sequence[nn.Module]) -> tuple[list[LoraSlice], list[Tensor]]:
+    slices, factors, first_output, first_rank = [], [], 0, 0
+    for linear in linears:
+        outputs = slice(first_output, first_output + base_of(linear).out_features)
+        for adapter in adapters_of(linear):
             ranks = slice(first_rank, first_rank + len(adapter.A))
-            terms.append(Term(outputs, ranks, adapter.scale, adapter.dropout))
+            slices.append(LoraSlice(outputs, ranks, adapter.scale, adapter.dropout))
             factors += [adapter.A, adapter.B]
             first_rank = ranks.stop
         first_output = outputs.stop
-    return terms, factors
+    return slices, factors
 
 
 def _joint_bias(bases: Sequence[nn.Linear], like: Tensor, dtype: torch.dtype) -> Tensor | None:

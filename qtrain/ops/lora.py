@@ -1,9 +1,9 @@
-"""The LoRA terms of a projection group, stacked so that each product serves all of them.
+"""The LoRA slices of a projection group, stacked so that each matmul serves all of them.
 
 With A `[R, K]` the A factors one above another, and B `[N, R]` the scaled B factors in blocks:
 
-    down = x @ A.T          out = down @ B.T
-    grad_down = grad @ B    grad_x = grad_down @ A      grad_A = grad_down.T @ x      grad_B = grad.T @ down
+    shrunk = x @ A.T          out = shrunk @ B.T
+    grad_shrunk = grad @ B    grad_x = grad_shrunk @ A      grad_A = grad_shrunk.T @ x      grad_B = grad.T @ shrunk
 
 `x` and `grad` may exist only as 8-bit codes, but not `x` under dropout.
 """
@@ -14,9 +14,9 @@ from typing import NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from qtrain_kernels.eight_bit.matmul import LowRank, multiply
+from qtrain_kernels.eight_bit.matmul import LowRank, matmul
 from qtrain_kernels.eight_bit.outer import dense_outer, outer
-from qtrain_kernels.eight_bit.quantize import Rotated, cast
+from qtrain_kernels.eight_bit.quantize import Rotated, quantize
 from qtrain_kernels.lora import dropout as lora_dropout
 from qtrain_kernels.lora.backward import HIGHEST_RANK, lora_backward
 from qtrain_kernels.lora.stack import Factors, stack_into
@@ -27,12 +27,12 @@ LARGE_GRADIENT_BYTES = 2**27  # below this, adding up the kernel's parts costs w
 
 
 class Base(Protocol):
-    def multiply(self, grad: Tensor, low_rank: LowRank | None = None, /) -> Tensor:
+    def matmul(self, grad: Tensor, low_rank: LowRank | None = None, /) -> Tensor:
         """`grad @ W + left @ right.T`."""
 
 
-class Term(NamedTuple):
-    """One adapter on one member of the group."""
+class LoraSlice(NamedTuple):
+    """One adapter on one linear of the group."""
 
     outputs: slice
     ranks: slice
@@ -41,75 +41,79 @@ class Term(NamedTuple):
 
 
 class StackedLora(NamedTuple):
-    terms: Sequence[Term]
+    slices: Sequence[LoraSlice]
     A: Tensor
     B: Tensor
-    seeds: Tensor | None  # one dropout mask per term, as in PEFT; None without dropout
+    seeds: Tensor | None  # one dropout mask per slice, as in PEFT; None without dropout
 
     @classmethod
-    def stack(cls, terms: Sequence[Term], factors: Sequence[Tensor], out_features: int, dtype: torch.dtype) -> Self:
+    def stack(
+        cls, slices: Sequence[LoraSlice], factors: Sequence[Tensor], out_features: int, dtype: torch.dtype
+    ) -> Self:
         """`factors` is each term's A and then its B."""
-        rank, like = terms[-1].ranks.stop, factors[0]
+        rank, like = slices[-1].ranks.stop, factors[0]
         A, B = like.new_empty(rank, like.shape[1], dtype=dtype), like.new_empty(out_features, rank, dtype=dtype)
-        pairs = zip(terms, factors[0::2], factors[1::2], strict=True)
-        stack_into(A, B, [Factors(a, b, term.scale, term.outputs.start, term.ranks.start) for term, a, b in pairs])
+        pairs = zip(slices, factors[0::2], factors[1::2], strict=True)
+        stack_into(A, B, [Factors(a, b, part.scale, part.outputs.start, part.ranks.start) for part, a, b in pairs])
         seeds = None
-        if any(term.dropout for term in terms):
+        if any(part.dropout for part in slices):
             # From the device's generator, which checkpointing rewinds: recomputation then draws the same masks.
-            seeds = torch.randint(2**31 - 1, (len(terms), 1), dtype=torch.int32, device=A.device)
-        return cls(terms, A, B, seeds)
+            seeds = torch.randint(2**31 - 1, (len(slices), 1), dtype=torch.int32, device=A.device)
+        return cls(slices, A, B, seeds)
 
-    def down(self, x: Operand) -> Tensor:
+    def shrink(self, x: Operand) -> Tensor:
         if self.seeds is None:
             return _times_transposed(x, self.A)
         assert isinstance(x, Tensor)
-        return torch.cat([lora_dropout.down(x, self.A[ranks], *mask) for ranks, mask in self._masks()], dim=1)
+        return torch.cat([lora_dropout.shrink(x, self.A[ranks], *mask) for ranks, mask in self._masks()], dim=1)
 
-    def grad_down(self, grad: Operand) -> Tensor:
+    def grad_shrunk(self, grad: Operand) -> Tensor:
         return _times_transposed(grad, self.B.T)
 
-    def grad_x(self, grad_down: Tensor, grad: Tensor, base: Base) -> Tensor:
+    def grad_x(self, grad_shrunk: Tensor, grad: Tensor, base: Base) -> Tensor:
         """The whole gradient of the input: LoRA's part plus the base's."""
         if self.seeds is None:
-            return base.multiply(grad, (grad_down, self.A.T))
-        return self.add_masked_grad_x(base.multiply(grad), grad_down)
+            return base.matmul(grad, (grad_shrunk, self.A.T))
+        return self.add_masked_grad_x(base.matmul(grad), grad_shrunk)
 
-    def add_masked_grad_x(self, grad_x: Tensor, grad_down: Tensor) -> Tensor:
+    def add_masked_grad_x(self, grad_x: Tensor, grad_shrunk: Tensor) -> Tensor:
         for ranks, mask in self._masks():
-            lora_dropout.add_grad_x(grad_x, grad_down[:, ranks], self.A[ranks], *mask)
+            lora_dropout.add_grad_x(grad_x, grad_shrunk[:, ranks], self.A[ranks], *mask)
         return grad_x
 
-    def grad_A(self, x: Operand, grad_down: Tensor) -> Tensor:
+    def grad_A(self, x: Operand, grad_shrunk: Tensor) -> Tensor:
         if self.seeds is None:
-            return outer(grad_down, x, self.A.shape[1]) if isinstance(x, Rotated) else dense_outer(grad_down, x)
+            return outer(grad_shrunk, x, self.A.shape[1]) if isinstance(x, Rotated) else dense_outer(grad_shrunk, x)
         assert isinstance(x, Tensor)
-        return torch.cat([lora_dropout.grad_A(x, grad_down[:, ranks], *mask) for ranks, mask in self._masks()])
+        return torch.cat([lora_dropout.grad_A(x, grad_shrunk[:, ranks], *mask) for ranks, mask in self._masks()])
 
-    def grad_Bs(self, down: Tensor, grad: Operand) -> list[Tensor]:
-        grad_B = outer(down, grad, len(self.B)).T if isinstance(grad, Rotated) else dense_outer(grad, down)
-        blocks = [(grad_B[term.outputs, term.ranks], term.scale) for term in self.terms]
+    def grad_Bs(self, shrunk: Tensor, grad: Operand) -> list[Tensor]:
+        grad_B = outer(shrunk, grad, len(self.B)).T if isinstance(grad, Rotated) else dense_outer(grad, shrunk)
+        blocks = [(grad_B[part.outputs, part.ranks], part.scale) for part in self.slices]
         return [torch.mul(block, scale, out=block.new_empty(block.shape)) for block, scale in blocks]  # contiguous
 
-    def grad_down_and_Bs(self, down: Tensor, grad: Operand) -> tuple[Tensor, list[Tensor]]:
+    def grad_shrunk_and_Bs(self, shrunk: Tensor, grad: Operand) -> tuple[Tensor, list[Tensor]]:
         """A gradient too large for the cache is read once for both."""
-        is_thin = all(len(self.A[term.ranks]) <= HIGHEST_RANK for term in self.terms)
+        is_thin = all(len(self.A[part.ranks]) <= HIGHEST_RANK for part in self.slices)
         if isinstance(grad, Rotated) or grad.nbytes < LARGE_GRADIENT_BYTES or not is_thin:
-            return self.grad_down(grad), self.grad_Bs(down, grad)
-        grad_down, grad_Bs = torch.empty_like(down), []
-        for outputs, ranks, scale, _ in self.terms:
-            grad_down[:, ranks], grad_B = lora_backward(grad[:, outputs], down[:, ranks], self.B[outputs, ranks])
+            return self.grad_shrunk(grad), self.grad_Bs(shrunk, grad)
+        grad_shrunk, grad_Bs = torch.empty_like(shrunk), []
+        for outputs, ranks, scale, _ in self.slices:
+            grad_shrunk[:, ranks], grad_B = lora_backward(grad[:, outputs], shrunk[:, ranks], self.B[outputs, ranks])
             grad_Bs.append(grad_B.mul_(scale))
-        return grad_down, grad_Bs
+        return grad_shrunk, grad_Bs
 
     def grad_factors(self, grad_A: Tensor, grad_Bs: Sequence[Tensor]) -> list[Tensor]:
         """In the order of `factors`."""
-        return [part for term, grad_B in zip(self.terms, grad_Bs, strict=True) for part in (grad_A[term.ranks], grad_B)]
+        return [
+            part for part, grad_B in zip(self.slices, grad_Bs, strict=True) for part in (grad_A[part.ranks], grad_B)
+        ]
 
     def _masks(self) -> Iterator[tuple[slice, tuple[Tensor, float]]]:
         assert self.seeds is not None
-        for term, seed in zip(self.terms, self.seeds, strict=True):
-            yield term.ranks, (seed, term.dropout)
+        for part, seed in zip(self.slices, self.seeds, strict=True):
+            yield part.ranks, (seed, part.dropout)
 
 
 def _times_transposed(x: Operand, factor: Tensor) -> Tensor:
-    return multiply(x, cast(factor, x.scheme), factor.dtype) if isinstance(x, Rotated) else x @ factor.T
+    return matmul(x, quantize(factor, x.scheme), factor.dtype) if isinstance(x, Rotated) else x @ factor.T

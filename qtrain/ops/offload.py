@@ -6,48 +6,48 @@ import torch
 from torch import Tensor
 
 
-class Parking:
+class ActivationOffload:
     """A stack, for one pass at a time. Its host buffers last, since a CUDA graph replays their addresses."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._copies = device, torch.cuda.Stream(device)
         self._buffers: dict[tuple[int, int], Tensor] = {}
-        self._parked: list[list[Tensor]] = []
+        self._offloaded: list[list[Tensor]] = []
         self._leaving: Sequence[Tensor] = ()  # held until their copy is done, or their memory would be reused too soon
         self._arriving: list[Tensor] = []
 
     def clear(self) -> None:
         """Forget a pass that never ran backward."""
-        if self._parked:
+        if self._offloaded:
             self._join()
-        self._parked, self._arriving = [], []
+        self._offloaded, self._arriving = [], []
 
-    def park(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        self._parked.append([self._host_twin(slot, tensor) for slot, tensor in enumerate(tensors)])
-        self._start_copies(self._parked[-1], tensors)
+    def offload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        self._offloaded.append([self._host_twin(slot, tensor) for slot, tensor in enumerate(tensors)])
+        self._start_copies(self._offloaded[-1], tensors)
         self._leaving = tensors
-        return self._parked[-1]
+        return self._offloaded[-1]
 
-    def fetch(self, parked: list[Tensor]) -> list[Tensor]:
-        """Return the last tensors parked, and start on those before."""
-        assert self._parked and self._parked[-1] is parked, "a later pass has taken this one's place"
+    def fetch(self, offloaded: list[Tensor]) -> list[Tensor]:
+        """Return the last tensors offloaded, and start on those before."""
+        assert self._offloaded and self._offloaded[-1] is offloaded, "a later pass has taken this one's place"
         tensors = self._arriving or self._start_fetch()
         self._join()
-        self._parked.pop()
-        self._arriving = self._start_fetch() if self._parked else []
+        self._offloaded.pop()
+        self._arriving = self._start_fetch() if self._offloaded else []
         return tensors
 
     def _host_twin(self, slot: int, tensor: Tensor) -> Tensor:
         """With the same order in memory, on which attention's backward kernels count."""
-        place = len(self._parked), slot
+        place = len(self._offloaded), slot
         if place not in self._buffers or len(self._buffers[place]) < tensor.nbytes:
             self._buffers[place] = torch.empty(tensor.nbytes, dtype=torch.uint8, pin_memory=True)
         strides = torch.empty_like(tensor, device="meta").stride()
         return self._buffers[place][: tensor.nbytes].view(tensor.dtype).as_strided(tensor.shape, strides)
 
     def _start_fetch(self) -> list[Tensor]:
-        tensors = [torch.empty_like(parked, device=self._device) for parked in self._parked[-1]]
-        self._start_copies(tensors, self._parked[-1])
+        tensors = [torch.empty_like(offloaded, device=self._device) for offloaded in self._offloaded[-1]]
+        self._start_copies(tensors, self._offloaded[-1])
         return tensors
 
     def _start_copies(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """A layer that saves little more than its input, and runs again in the backward pass.
 
 It does two things that torch's checkpointing cannot. The MLP goes forward and back a tile of tokens at a time, so its
-wide activations never exist for a whole long sequence. And its last product is not repeated: no gradient reads it.
+wide activations never exist for a whole long sequence. And its last matmul is not repeated: no gradient reads it.
 """
 
 import contextlib
@@ -14,14 +14,14 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from qtrain.ops.attention_memo import AttentionMemo
-from qtrain.ops.offload import Parking
+from qtrain.ops.offload import ActivationOffload
 
-Half = Callable[..., tuple[Tensor, Tensor]]  # of a layer: returns the stream, and what is to be added to it
+Half = Callable[..., tuple[Tensor, Tensor]]  # of a layer: returns the residual, and what is to be added to it
 
 
 class Recomputation(NamedTuple):
     tile: int  # the MLP's tokens at a time
-    parking: Parking | None  # where what is saved waits, if not on the device
+    offload: ActivationOffload | None  # where what is saved waits, if not on the device
     saves_attention: bool
 
 
@@ -34,8 +34,8 @@ class Recomputed(torch.autograd.Function):
         ctx.conditions, ctx.memo = Conditions(hidden), AttentionMemo() if how.saves_attention else None
         halfway = attention(hidden, memo=ctx.memo)
         saved = [hidden, *(ctx.memo.take_results() if ctx.memo else ())]
-        if how.parking:
-            ctx.parked = how.parking.park(saved)
+        if how.offload:
+            ctx.offloaded = how.offload.offload(saved)
         else:
             ctx.save_for_backward(*saved)
         return _join([torch.add(*mlp(*rows)) for rows in _tiles(halfway, how.tile)]).view(hidden.shape)
@@ -43,7 +43,7 @@ class Recomputed(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, *results = ctx.how.parking.fetch(ctx.parked) if ctx.how.parking else ctx.saved_tensors
+        hidden, *results = ctx.how.offload.fetch(ctx.offloaded) if ctx.how.offload else ctx.saved_tensors
         hidden = hidden.detach().requires_grad_(ctx.needs_input_grad[3])
         if ctx.memo:
             ctx.memo.start_second_pass(results)
@@ -59,9 +59,9 @@ class Recomputed(torch.autograd.Function):
                     totals[index] = part if total is None else total + part
             return grads[-1] if x.requires_grad else None
 
-        def back_through_mlp(stream: Tensor, branch: Tensor, grad_rows: Tensor) -> Tensor:
-            addends = ctx.conditions.run(ctx.mlp, stream.requires_grad_(), branch=branch, backward_only=True)
-            return back_through(addends, grad_rows, stream)
+        def back_through_mlp(residual: Tensor, addend: Tensor, grad_rows: Tensor) -> Tensor:
+            addends = ctx.conditions.run(ctx.mlp, residual.requires_grad_(), addend=addend, backward_only=True)
+            return back_through(addends, grad_rows, residual)
 
         with ctx.conditions.same_random_numbers():
             halfway = ctx.conditions.run(ctx.attention, hidden, memo=ctx.memo)

@@ -23,7 +23,7 @@ class Feedback:
 
     def round(self, first: int, last: int, round_panel: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Return the codes of the next columns. `round_panel` takes some with their corrections, and leaves their
-        errors in their place, which then reach the rest in one product."""
+        errors in their place, which then reach the rest in one matmul."""
         codes = []
         for start in range(first, last, PANEL):
             panel, rest = slice(start, end := min(start + PANEL, last)), slice(end, None)

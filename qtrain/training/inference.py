@@ -13,7 +13,7 @@ from transformers import Cache, LogitsProcessor, PreTrainedTokenizerBase
 from qtrain.checkpoints.record import stop_tokens_of
 from qtrain.data.batches import Batching
 from qtrain.data.encoding import Example
-from qtrain.engine.generation import options_for_cache, options_for_replay
+from qtrain.engine.generation import options_for_cache, options_for_graph
 from qtrain.engine.optimize import is_optimized
 from qtrain.errors import QtrainError
 from qtrain.model_parts import cache_argument, language_model_of
@@ -68,7 +68,7 @@ def answer(
     sampling = {"do_sample": True, "temperature": temperature} if temperature >= _LEAST_TEMPERATURE else greedy
     max_new_tokens = int(min(max_new_tokens, room))
     length = len(prompt) + max_new_tokens
-    caching = options_for_replay(model, length) if cache is None else options_for_cache(model, cache)
+    caching = options_for_graph(model, length) if cache is None else options_for_cache(model, cache)
     with _evaluating(model):
         output = model.generate(
             input_ids=ids,

@@ -14,7 +14,8 @@ from qtrain.checkpoints.load import default_device, resolve_dtype
 from qtrain.distributed.agreement import failing_together
 from qtrain.errors import QtrainError
 from qtrain.settings import TrainSettings
-from qtrain.training.strategies.ddp import Replicas
+from qtrain.training.strategies.base import Strategy
+from qtrain.training.strategies.ddp import Ddp
 from qtrain.training.strategies.fsdp import Fsdp
 from qtrain.training.strategies.zero import Zero
 
@@ -38,7 +39,7 @@ def _device() -> torch.device:
     return torch.device("cpu") if parse_flag_from_env("ACCELERATE_USE_CPU") else default_device()
 
 
-def start(settings: TrainSettings) -> Replicas:
+def start(settings: TrainSettings) -> Strategy:
     """Join the processes, in the kind of parallelism that the launcher asked for.
 
     They are joined before anything is checked: one that had stopped by then would leave the others waiting for it.
@@ -58,7 +59,7 @@ def start(settings: TrainSettings) -> Replicas:
         installed = [str(tracker) for tracker in get_available_trackers()]
         if missing := [name for name in settings.trackers if name not in installed]:
             raise QtrainError(f"trackers names {missing[0]}, but those installed are: {', '.join(installed) or 'none'}")
-        kind = Fsdp if uses["FSDP"] else Zero if uses["DEEPSPEED"] else Replicas
+        kind = Fsdp if uses["FSDP"] else Zero if uses["DEEPSPEED"] else Ddp
         return kind(accelerator, settings.max_grad_norm)
 
 

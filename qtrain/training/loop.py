@@ -39,7 +39,7 @@ def _train(run: Run, request: StopRequest) -> None:
     done = run.begin(total)
     if done == 0 and run.held_out:
         run.report("Before training", done, run.evaluate(done))
-    run.replicas.model.train()
+    run.strategy.model.train()
     progress = Progress(done, total, run.accelerator.is_main_process, request.hang_up)
     with request.heeded(partial(_rescue, run, total)), closing(progress):
         done = _make_updates(run, done, total, request, progress)
@@ -81,7 +81,7 @@ def _make_updates(run: Run, done: int, total: int, request: StopRequest, progres
 def _logged_update(run: Run, step: Step, number: int, total: int) -> tuple[float, float]:
     """`number` counts from 1. Return the loss, and the seconds that the update took."""
     started, learning_rate = time.perf_counter(), run.settings.learning_rate_at(number - 1, total)
-    for group in run.replicas.optimizer.param_groups:
+    for group in run.strategy.optimizer.param_groups:
         group["lr"] = learning_rate
     with located(f"step {number}"):
         update = run.update(step)

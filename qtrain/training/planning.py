@@ -8,20 +8,20 @@ import torch
 from torch import nn
 
 from qtrain.distributed.agreement import from_every_rank
-from qtrain.distributed.units import while_whole
-from qtrain.engine.cuda_graphs import Replay, obstacle_to_replay
-from qtrain.engine.memory_estimate import Footprint
+from qtrain.distributed.units import with_unsharded
+from qtrain.engine.cuda_graphs import TrainingGraph, why_not_graphed
+from qtrain.engine.memory_estimate import MemoryEstimate
 from qtrain.engine.memory_plan import choose_plan
 from qtrain.engine.optimize import is_optimized, unfused_parts
 from qtrain.engine.phases import set_phase
 from qtrain.engine.placement import keeps_any_on_host
-from qtrain.engine.warmup import rehearse
+from qtrain.engine.warmup import warm_up
 from qtrain.errors import QtrainError
 from qtrain.fused.state import policy_of, set_compute
 from qtrain.model_parts import language_model_of
 from qtrain.settings import TrainSettings
 from qtrain.training.step import make_optimizer
-from qtrain.training.strategies.ddp import Replicas
+from qtrain.training.strategies.base import Strategy
 from qtrain_kernels.runtime import ceil_div, uses_triton
 
 logger = logging.getLogger(__name__)
@@ -30,50 +30,52 @@ _MOST_PADDING = 2  # times a packed row's length; not tuned, but padding soon co
 
 
 def prepare(
-    replicas: Replicas, adapted: nn.Module, settings: TrainSettings, rows: int, length: int, longest: int, packed: int
-) -> Replay | None:
+    strategy: Strategy, adapted: nn.Module, settings: TrainSettings, rows: int, length: int, longest: int, packed: int
+) -> TrainingGraph | None:
     """For batches of at most `rows` by `length` tokens, and examples of at most `longest`. Short ones are packed into
     rows of `packed`. All ranks decide alike."""
-    accelerator, model = replicas.accelerator, language_model_of(adapted)
+    accelerator, model = strategy.accelerator, language_model_of(adapted)
     length = ceil_div(length, settings.sequence_parallel)
-    gathered = _place(replicas, adapted, settings.backend)
+    gathered = _place(strategy, adapted, settings.backend)
     if is_optimized(model):
         set_compute(model, policy_of(model).compute)  # only now can that ask the GPU what it has
     plan, is_lean = _plan_memory(adapted, settings, rows * length, longest, gathered)
-    obstacle = (
-        "memory is too short" if is_lean else _obstacle(replicas, adapted, settings, rows * length, length / packed)
+    reason = (
+        "memory is too short"
+        if is_lean
+        else _why_not_graphed(strategy, adapted, settings, rows * length, length / packed)
     )
-    obstacle = next(filter(None, from_every_rank(obstacle)), None)
-    logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {obstacle}' if obstacle else 'on'}.")
+    reason = next(filter(None, from_every_rank(reason)), None)
+    logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {reason}' if reason else 'on'}.")
 
-    policy_of(model).is_replayed = not obstacle
-    replicas.wrap(adapted, partial(make_optimizer, settings), is_replayed=not obstacle)
+    policy_of(model).is_graphed = not reason
+    strategy.wrap(adapted, partial(make_optimizer, settings), is_graphed=not reason)
     if is_optimized(model) and uses_triton(accelerator.device):
         started = time.perf_counter()
         with accelerator.autocast():
-            while_whole(adapted, torch.empty(0, device=accelerator.device), partial(rehearse, model, rows, length))
+            with_unsharded(adapted, torch.empty(0, device=accelerator.device), partial(warm_up, model, rows, length))
         logger.info(f"The kernels were ready in {time.perf_counter() - started:.1f} s.")
-    return None if obstacle else Replay(replicas.model, rows, length)
+    return None if reason else TrainingGraph(strategy.model, rows, length)
 
 
-def _place(replicas: Replicas, adapted: nn.Module, backend: str) -> int:
+def _place(strategy: Strategy, adapted: nn.Module, backend: str) -> int:
     """Return the most bytes that gathering weights will add."""
-    if replicas.has_hooks and keeps_any_on_host(backend=backend):
-        raise QtrainError(f"backend is {backend}, but {replicas.name} keeps the weights on the devices; use DDP")
-    gathered = replicas.place(adapted)
-    set_phase(adapted, "train", backend=backend, device=replicas.accelerator.device)
+    if strategy.has_hooks and keeps_any_on_host(backend=backend):
+        raise QtrainError(f"backend is {backend}, but {strategy.name} keeps the weights on the devices; use DDP")
+    gathered = strategy.place(adapted)
+    set_phase(adapted, "train", backend=backend, device=strategy.accelerator.device)
     return gathered
 
 
-def _obstacle(
-    replicas: Replicas, adapted: nn.Module, settings: TrainSettings, tokens: int, padding: float
+def _why_not_graphed(
+    strategy: Strategy, adapted: nn.Module, settings: TrainSettings, tokens: int, padding: float
 ) -> str | None:
-    if replicas.has_hooks:
-        return f"a graph would not run the hooks of {replicas.name}"
+    if strategy.has_hooks:
+        return f"a graph would not run the hooks of {strategy.name}"
     if settings.sequence_parallel > 1:
         return "sequence parallelism communicates inside the pass"
-    if obstacle := obstacle_to_replay(adapted, tokens):
-        return obstacle
+    if reason := why_not_graphed(adapted, tokens):
+        return reason
     if padding > _MOST_PADDING:
         return f"every row would be padded to the longest example, which is {padding:.1f} times as long"
     if not settings.cuda_graphs:
@@ -87,10 +89,10 @@ def _plan_memory(
     """Return the plan in words, and whether it is a lean one."""
     model = language_model_of(adapted)
     if is_optimized(model):
-        footprint = Footprint.of(model, tokens, not unfused_parts(model), gathered, longest)
-        plan = choose_plan(model, footprint, settings.memory_gib, least=settings.gradient_checkpointing)
+        estimate = MemoryEstimate.of(model, tokens, not unfused_parts(model), gathered, longest)
+        plan = choose_plan(model, estimate, settings.memory_gib, least=settings.gradient_checkpointing)
         plan.apply(model)
-        return plan.describe(model, footprint), plan.is_lean
+        return plan.describe(model, estimate), plan.is_lean
     if settings.memory_gib is not None:
         raise QtrainError("memory_gib needs a fused model; for this one, use gradient_checkpointing")
     set_checkpointing(model, settings.gradient_checkpointing)
@@ -104,6 +106,6 @@ def set_checkpointing(model: nn.Module, enabled: bool) -> None:
     prefix = "activation" if hasattr(base, "activation_checkpointing_enable") else "gradient"
     if enabled:
         getattr(base, f"{prefix}_checkpointing_enable")({"use_reentrant": False})
-        base.disable_input_require_grads()  # only the reentrant kind needs it, and it costs the first layer a product
+        base.disable_input_require_grads()  # only the reentrant kind needs it, and it costs the first layer a matmul
     elif any(getattr(module, "gradient_checkpointing", False) for module in base.modules()):
         getattr(base, f"{prefix}_checkpointing_disable")()

@@ -51,8 +51,8 @@ class Run:
     """Building it checks all the inputs and writes nothing. Every rank must make the same calls."""
 
     def __init__(self, settings: TrainSettings, locks: ExitStack) -> None:
-        self.replicas = launch.start(settings)
-        self.accelerator = accelerator = self.replicas.accelerator
+        self.strategy = launch.start(settings)
+        self.accelerator = accelerator = self.strategy.accelerator
         self.output = Output(settings, accelerator.is_main_process, locks)
         with failing_together():
             self._load(settings)
@@ -78,11 +78,11 @@ class Run:
         )
         self.order_seed = settings.seed if settings.shuffle else None
         shape = self.batching.largest_shape(self.examples)
-        self.replay = prepare(self.replicas, self.adapted, settings, *shape, self.batching.max_length)
+        self.graph = prepare(self.strategy, self.adapted, settings, *shape, self.batching.max_length)
         set_seed(settings.seed, device_specific=True)
 
     def _load(self, settings: TrainSettings) -> None:
-        self._inputs = given = RunInputs(settings, self.output.folder, self.replicas)
+        self._inputs = given = RunInputs(settings, self.output.folder, self.strategy)
         self.settings, self.adapted, self.tokenizer = given.settings, given.adapted, given.tokenizer
         self.examples, self.held_out = given.examples, given.held_out
         self._earlier_peak = given.state["peak_bytes"] if given.state else 0
@@ -102,7 +102,7 @@ class Run:
         if (done := state["step"] if state else 0) > total:
             raise QtrainError(f"{self.output.folder} has made {done} updates already, more than the {total} asked for")
         if state and checkpoint:
-            restore_state(self.replicas, self.adapted, state, checkpoint)
+            restore_state(self.strategy, self.adapted, state, checkpoint)
         if self.settings.resume:
             logger.info(f"Resuming from {checkpoint}." if state else "No checkpoint yet: starting from step 0.")
 
@@ -116,15 +116,15 @@ class Run:
 
     def _layout(self) -> str:
         processes, device = self.accelerator.num_processes, self.accelerator.device
-        if processes == 1 and not self.replicas.has_hooks:
+        if processes == 1 and not self.strategy.has_hooks:
             return str(device)
         split = f", rows split {self._split.size} ways in {self.settings.sp_codec}" if self._split else ""
-        return f"{processes} x {device.type} under {self.replicas.name}{split}"
+        return f"{processes} x {device.type} under {self.strategy.name}{split}"
 
     def update(self, step: Step) -> Update:
         budget = "a lower memory_gib than the plan's peak, or " if is_optimized(self.adapted) else ""
         with allocating(f"Pass {budget}gradient_checkpointing, or lower batch_size or max_length"):
-            return train_step(self.replicas, step, self.replay)
+            return train_step(self.strategy, step, self.graph)
 
     def traffic(self) -> dict[str, int]:
         """What this rank's attention has sent since the last call, and what its codec spared."""
@@ -157,8 +157,8 @@ class Run:
             )
 
     def _loss_on(self, examples: Sequence[Example]) -> float:
-        if self.replay:
-            self.replay.release()
+        if self.graph:
+            self.graph.release()
         total = self.accelerator.reduce(summed_loss(self.adapted, examples, self.batching), "mean")
         return total.item() * self.batching.world_size / sum(example.targets for example in examples)
 
@@ -168,7 +168,7 @@ class Run:
         example = self.held_out[0]
         prompt = example.ids[: example.trained.argmax()].tolist()
         length = min(self.settings.sample_tokens, max(self.batching.max_length, len(example.ids)) - len(prompt))
-        in_step = self.replicas.shards_base  # each token then needs every rank's weights
+        in_step = self.strategy.shards_base  # each token then needs every rank's weights
         if (self.accelerator.is_main_process or in_step) and len(prompt) > 1 and length:
             if done == 0:
                 self.accelerator.print(f"  Prompt: {self.tokenizer.decode(prompt)!r}")
@@ -188,7 +188,7 @@ class Run:
     def snapshot(self, done: int) -> Snapshot:
         """Its `fill` may run in another thread during a pass, so it must read none of the model's tensors."""
         weights, state = capture_state(
-            self.replicas, self.adapted, done, self._inputs.data_fingerprint, self._peak_bytes()
+            self.strategy, self.adapted, done, self._inputs.data_fingerprint, self._peak_bytes()
         )
 
         def fill(checkpoint: Path) -> None:
@@ -220,7 +220,7 @@ class Run:
         facts = {
             "Examples": f"{len(self.examples):,}",
             "Trained parameters": f"{self._inputs.trained_size:,}",
-            "Trained on": f"{self._layout()}, in {launch.choose_dtype(self.settings)} with {compute} products",
+            "Trained on": f"{self._layout()}, in {launch.choose_dtype(self.settings)} with {compute} matmuls",
         }
         base = language_model_of(self.adapted)
         source = at_revision(base.name_or_path, record_of(base).commit)
@@ -229,6 +229,6 @@ class Run:
         self.close()
 
     def close(self) -> None:
-        self.replay = None
-        self.replicas.close()
+        self.graph = None
+        self.strategy.close()
         self.accelerator.end_training()

@@ -26,7 +26,7 @@ from qtrain.training.output.run_folder import last_checkpoint
 from qtrain.training.output.settings_file import check_same_run
 from qtrain.training.output.state import check_state, read_state
 from qtrain.training.sample_prompt import sample_prompt
-from qtrain.training.strategies.ddp import Replicas
+from qtrain.training.strategies.base import Strategy
 from qtrain.training.tokenizer import load_tokenizer
 
 # Machines may differ in these. The data is compared by its tokens.
@@ -36,8 +36,8 @@ _LOCAL_SETTINGS = {*PATH_SETTINGS, "template_date", "output_dir", "memory_gib"}
 class RunInputs:
     """Building it writes nothing, and waits for no other rank."""
 
-    def __init__(self, typed: TrainSettings, folder: Path, replicas: Replicas) -> None:
-        self._replicas = replicas
+    def __init__(self, typed: TrainSettings, folder: Path, strategy: Strategy) -> None:
+        self._strategy = strategy
         self.checkpoint = checkpoint = last_checkpoint(folder) if typed.resume else None
         self.state = read_state(checkpoint) if checkpoint else None
         origin = Origin.of(str(checkpoint)) if checkpoint else None
@@ -62,7 +62,7 @@ class RunInputs:
         self.trained_size = sum(weight.numel() for weight in trained)
         if checkpoint and self.state:
             data = None if settings.allow_other_data else self.data_fingerprint
-            check_state(self.state, checkpoint, data, replicas.accelerator.num_processes, trained)
+            check_state(self.state, checkpoint, data, strategy.accelerator.num_processes, trained)
             restore_adapter(self.adapted, checkpoint)  # while the model is still whole
 
     def require_same_on_every_rank(self) -> None:
@@ -70,7 +70,7 @@ class RunInputs:
         require_same(last, advice="; to resume, every machine needs the run's folder")
         facts = {name: value for name, value in vars(self.settings).items() if name not in _LOCAL_SETTINGS}
         facts["dtype"] = launch.choose_dtype(self.settings)
-        facts["the kind of launch"] = self._replicas.name
+        facts["the kind of launch"] = self._strategy.name
         facts["the number of parameters"] = sum(parameter.numel() for parameter in self.adapted.parameters())
         facts["the fingerprint of data"] = self.data_fingerprint
         facts["the fingerprint of model"] = record_of(language_model_of(self.adapted)).base.weights
@@ -80,8 +80,8 @@ class RunInputs:
     def _load_base(self, started_in: str | None) -> PreTrainedModel:
         """With the name, the stop tokens and the record that its adapter is to have."""
         settings, typed = self.settings, str(self.recorded_settings.model)
-        on_host = keeps_any_on_host(backend=settings.backend) or self._replicas.shards_base
-        base = inputs.load_base(settings, launch.choose_dtype(settings), self._replicas.accelerator.device, on_host)
+        on_host = keeps_any_on_host(backend=settings.backend) or self._strategy.shards_base
+        base = inputs.load_base(settings, launch.choose_dtype(settings), self._strategy.accelerator.device, on_host)
         base.name_or_path = base.config.name_or_path = as_typed(base.name_or_path, typed)
         base.generation_config.eos_token_id = stop_tokens(base, self.tokenizer)
         layout = "chat" if self.examples.has_chats else "raw"

@@ -11,14 +11,13 @@ import torch
 from timing import HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY, Case, normal, print_rates
 
 from qtrain_kernels import cross_entropy, rms_norm, rope, swiglu
-from qtrain_kernels.eight_bit import norm, outer
-from qtrain_kernels.eight_bit import quantize as cast
+from qtrain_kernels.eight_bit import norm, outer, quantize
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
 from qtrain_kernels.lora import backward as lora_backward
 from qtrain_kernels.lora import swiglu as swiglu_lora
 
 RANK = 16
-stream, activation = partial(normal, TOKENS, HIDDEN), partial(normal, TOKENS, INTERMEDIATE)
+residual, activation = partial(normal, TOKENS, HIDDEN), partial(normal, TOKENS, INTERMEDIATE)
 gate_up = partial(normal, TOKENS, 2 * INTERMEDIATE)
 
 
@@ -28,13 +27,13 @@ def cases_in_16_bits() -> Iterator[Case]:
         "add and RMSNorm",
         rms_norm.rms_norm_triton,
         rms_norm.rms_norm_reference,
-        lambda: (stream(), stream(), normal(HIDDEN), 1e-5, torch.bfloat16),
+        lambda: (residual(), residual(), normal(HIDDEN), 1e-5, torch.bfloat16),
     )
     yield Case(
         "RMSNorm backward",
         rms_norm.rms_norm_backward_triton,
         rms_norm.rms_norm_backward_reference,
-        lambda: (stream(), stream(), stream(), normal(HIDDEN), torch.ones(TOKENS, device="cuda")),
+        lambda: (residual(), residual(), residual(), normal(HIDDEN), torch.ones(TOKENS, device="cuda")),
     )
     yield Case(
         "RoPE",
@@ -51,20 +50,20 @@ def cases_in_16_bits() -> Iterator[Case]:
     )
     yield Case(
         "SwiGLU and LoRA",
-        swiglu_lora.swiglu_and_down_triton,
-        swiglu_lora.swiglu_and_down_reference,
+        swiglu_lora.swiglu_and_shrink_triton,
+        swiglu_lora.swiglu_and_shrink_reference,
         lambda: (gate_up(), normal(RANK, INTERMEDIATE)),
         0.005,
     )
     yield Case(
         "SwiGLU and LoRA backward",
-        swiglu_lora.swiglu_and_down_backward_triton,
-        swiglu_lora.swiglu_and_down_backward_reference,
+        swiglu_lora.swiglu_and_shrink_backward_triton,
+        swiglu_lora.swiglu_and_shrink_backward_reference,
         lambda: (activation(), normal(TOKENS, RANK), gate_up(), normal(RANK, INTERMEDIATE)),
         0.005,
     )
     yield Case(
-        "LoRA's products with a gradient",
+        "LoRA's matmuls with a gradient",
         lora_backward.lora_backward_triton,
         lora_backward.lora_backward_reference,
         lambda: (activation(), normal(TOKENS, RANK), normal(INTERMEDIATE, RANK)),
@@ -79,27 +78,29 @@ def cases_in_16_bits() -> Iterator[Case]:
 
 
 def cases_in_8_bits() -> Iterator[Case]:
-    plain = cast.Scheme(torch.int8)
-    narrow, wide = (plain.keeping(torch.arange(cast.KEPT, device="cuda"), width) for width in (HIDDEN, INTERMEDIATE))
-    yield Case("cast", cast.cast_triton, cast.cast_reference, lambda: (stream(), narrow), 0.01)
+    plain = quantize.Scheme(torch.int8)
+    narrow, wide = (
+        plain.with_outliers(torch.arange(quantize.OUTLIERS, device="cuda"), width) for width in (HIDDEN, INTERMEDIATE)
+    )
+    yield Case("quantize", quantize.quantize_triton, quantize.quantize_reference, lambda: (residual(), narrow), 0.01)
     yield Case(
-        "add, RMSNorm and cast",
-        norm.norm_and_cast_triton,
-        norm.norm_and_cast_reference,
-        lambda: (stream(), stream(), normal(HIDDEN), 1e-5, torch.bfloat16, narrow),
+        "add, RMSNorm and quantize",
+        norm.norm_and_quantize_triton,
+        norm.norm_and_quantize_reference,
+        lambda: (residual(), residual(), normal(HIDDEN), 1e-5, torch.bfloat16, narrow),
         0.01,
     )
     yield Case(
-        "SwiGLU and cast",
-        swiglu_8.swiglu_and_cast_triton,
-        swiglu_8.swiglu_and_cast_reference,
+        "SwiGLU and quantize",
+        swiglu_8.swiglu_and_quantize_triton,
+        swiglu_8.swiglu_and_quantize_reference,
         lambda: (gate_up(), wide),
         0.01,
     )
     yield Case(
-        "SwiGLU backward and cast",
-        swiglu_8.swiglu_backward_and_cast_triton,
-        lambda grad, *rest: swiglu_8.swiglu_backward_and_cast_reference(grad.clone(), *rest),
+        "SwiGLU backward and quantize",
+        swiglu_8.swiglu_backward_and_quantize_triton,
+        lambda grad, *rest: swiglu_8.swiglu_backward_and_quantize_reference(grad.clone(), *rest),
         lambda: (activation(), gate_up(), plain),
         0.01,
     )
@@ -107,7 +108,7 @@ def cases_in_8_bits() -> Iterator[Case]:
         "LoRA's gradient from codes",
         outer.outer_of_codes_triton,
         outer.outer_of_codes_reference,
-        lambda: (normal(TOKENS, 2 * RANK), cast.cast_triton(gate_up(), plain)),
+        lambda: (normal(TOKENS, 2 * RANK), quantize.quantize_triton(gate_up(), plain)),
         0.005,
     )
 

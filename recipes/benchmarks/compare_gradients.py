@@ -2,7 +2,7 @@
 
     python recipes/benchmarks/compare_gradients.py runs/run-1 test.jsonl prose.txt
 
-The gradient is that of all the run's adapters. As in training, the first batch of all fixes the kept channels.
+The gradient is that of all the run's adapters. As in training, the first batch of all fixes the outlier channels.
 """
 
 import json

@@ -2,7 +2,7 @@
 
 python recipes/benchmarks/formats.py [FORMAT ...]
 
-Decoding is given as a share of a device copy's rate, and the few-row product as a multiple of bfloat16 cuBLAS's speed.
+Decoding is given as a share of a device copy's rate, and the few-row matmul as a multiple of bfloat16 cuBLAS's speed.
 """
 
 import json
@@ -14,9 +14,9 @@ from random_weights import FORMATS, K, N
 from timing import Case, checked_tensors, normal, print_rates, seconds_per_call
 from torch import Tensor
 
-from qtrain_kernels.eight_bit import quantize as cast
-from qtrain_kernels.eight_bit.decode import decode_and_cast_tiles
-from qtrain_kernels.few_rows import multiply_few_rows
+from qtrain_kernels.eight_bit import quantize
+from qtrain_kernels.eight_bit.decode import decode_and_quantize_tiles
+from qtrain_kernels.few_rows import few_rows_matmul
 from qtrain_kernels.quip import codebook
 
 
@@ -36,12 +36,12 @@ def decode_case(name: str, backward: bool) -> Case:
 
 
 def decode_to_codes_case(name: str, backward: bool) -> Case:
-    (module, make), scheme = FORMATS[name], cast.Scheme(torch.int8)
+    (module, make), scheme = FORMATS[name], quantize.Scheme(torch.int8)
     if not backward:
-        scheme = scheme.keeping(torch.arange(cast.KEPT, device="cuda"), K)
+        scheme = scheme.with_outliers(torch.arange(quantize.OUTLIERS, device="cuda"), K)
 
-    def rows_of(weight: Any) -> cast.Rotated:
-        return cast.cast_reference(decoded(name, weight) if backward else decoded(name, weight).T, scheme)
+    def rows_of(weight: Any) -> quantize.Rotated:
+        return quantize.quantize_reference(decoded(name, weight) if backward else decoded(name, weight).T, scheme)
 
     def arguments() -> tuple[Any, ...]:
         rows = rows_of(weight := make())
@@ -49,7 +49,7 @@ def decode_to_codes_case(name: str, backward: bool) -> Case:
 
     def kernel(codes: Tensor, scales: Tensor, weight: Any) -> None:
         decoder = module.tile_decoder(weight)
-        decode_and_cast_tiles(codes, codes.shape[1], scales, decoder, scheme, torch.bfloat16, backward)
+        decode_and_quantize_tiles(codes, codes.shape[1], scales, decoder, scheme, torch.bfloat16, backward)
 
     def reference(codes: Tensor, scales: Tensor, weight: Any) -> None:
         codes.copy_(rows_of(weight).codes)
@@ -61,7 +61,7 @@ def few_rows_case(name: str, rows: int) -> Case:
     module, make = FORMATS[name]
 
     def kernel(x: Tensor, weight: Any) -> Tensor:
-        return multiply_few_rows(x, module.tile_decoder(weight), N)
+        return few_rows_matmul(x, module.tile_decoder(weight), N)
 
     return Case(name, kernel, lambda x, weight: x @ decoded(name, weight), lambda: (normal(rows, K), make()), 0.005)
 
@@ -81,12 +81,12 @@ def pytorch_int4_case(rows: int) -> Case:
 
 def print_few_rows(rows: int, names: list[str]) -> None:
     dense = seconds_per_call(torch.nn.functional.linear, lambda: (normal(rows, K), normal(N, K)))
-    print(json.dumps({"product": "bfloat16 cuBLAS", "rows": rows, "microseconds": round(dense * 1e6, 1)}))
+    print(json.dumps({"matmul": "bfloat16 cuBLAS", "rows": rows, "microseconds": round(dense * 1e6, 1)}))
     for case in [pytorch_int4_case(rows), *(few_rows_case(name, rows) for name in names)]:
         checked_tensors(case)
         seconds = seconds_per_call(case.kernel, case.make_arguments, sets=10)
         figures = {"microseconds": round(seconds * 1e6, 1), "times_cublas": round(dense / seconds, 2)}
-        print(json.dumps({"product": case.name, "rows": rows, **figures}), flush=True)
+        print(json.dumps({"matmul": case.name, "rows": rows, **figures}), flush=True)
 
 
 def main(names: list[str]) -> None:

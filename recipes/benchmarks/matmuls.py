@@ -1,9 +1,9 @@
-"""The 8-bit products' rates in TOP/s. One JSON line each.
+"""The 8-bit matmuls' rates in TOP/s. One JSON line each.
 
     python recipes/benchmarks/matmuls.py
 
-Our int8 product also scales the sums, and adds the kept channels and LoRA's term; cuBLAS's only multiplies. The native
-FP8 product also rounds its rows, and in the backward pass transposes the weight.
+Our int8 matmul also scales the sums, and adds the outlier channels and LoRA's term; cuBLAS's only multiplies. The
+native FP8 matmul also rounds its rows, and in the backward pass transposes the weight.
 """
 
 import json
@@ -16,8 +16,8 @@ from timing import HIDDEN, INTERMEDIATE, TOKENS, Case, checked_tensors, normal, 
 from torch import Tensor
 
 from qtrain_kernels.block_fp8 import matmul as fp8
-from qtrain_kernels.eight_bit.matmul import multiply_reference, multiply_triton
-from qtrain_kernels.eight_bit.quantize import KEPT, Scheme, cast
+from qtrain_kernels.eight_bit.matmul import matmul_reference, matmul_triton
+from qtrain_kernels.eight_bit.quantize import OUTLIERS, Scheme, quantize
 
 # Outputs, inputs, and the stacked adapters' rank.
 GROUPS = {
@@ -32,30 +32,30 @@ def dense_operands(N: int, K: int) -> tuple[Tensor, Tensor]:
     return normal(TOKENS, K), normal(N, K).T
 
 
-def cast_operands(N: int, K: int, rank: int) -> tuple[Any, ...]:
-    scheme = Scheme(torch.int8).keeping(torch.arange(KEPT, device="cuda"), K)
-    x, w = (cast(normal(rows, K), scheme) for rows in (TOKENS, N))
+def quantize_operands(N: int, K: int, rank: int) -> tuple[Any, ...]:
+    scheme = Scheme(torch.int8).with_outliers(torch.arange(OUTLIERS, device="cuda"), K)
+    x, w = (quantize(normal(rows, K), scheme) for rows in (TOKENS, N))
     return x, w, torch.bfloat16, (normal(TOKENS, rank), normal(N, rank))
 
 
-def print_fp8_product(N: int, K: int, backward: bool) -> None:
+def print_fp8_matmul(N: int, K: int, backward: bool) -> None:
     def arguments() -> tuple[Any, ...]:
         return normal(TOKENS, N if backward else K), random_fp8(N, K), backward
 
-    checked_tensors(Case("FP8", fp8.multiply_natively, fp8.multiply_reference, arguments, 0.005))
-    rate = round(2 * TOKENS * N * K / seconds_per_call(fp8.multiply_natively, arguments) / 1e12)
-    print(json.dumps({"product": f"FP8 {N}x{K}{', backward' * backward}", "tflop_per_s": rate}), flush=True)
+    checked_tensors(Case("FP8", fp8.matmul_native, fp8.matmul_reference, arguments, 0.005))
+    rate = round(2 * TOKENS * N * K / seconds_per_call(fp8.matmul_native, arguments) / 1e12)
+    print(json.dumps({"matmul": f"FP8 {N}x{K}{', backward' * backward}", "tflop_per_s": rate}), flush=True)
 
 
 def main() -> None:
     for N, K in [(INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)]:
-        print_fp8_product(N, K, backward=False)
-        print_fp8_product(N, K, backward=True)
+        print_fp8_matmul(N, K, backward=False)
+        print_fp8_matmul(N, K, backward=True)
     for name, (N, K, rank) in GROUPS.items():
-        operands = partial(cast_operands, N, K, rank)
-        checked_tensors(Case(name, multiply_triton, multiply_reference, operands, tolerance=0.001))
+        operands = partial(quantize_operands, N, K, rank)
+        checked_tensors(Case(name, matmul_triton, matmul_reference, operands, tolerance=0.001))
         seconds = {
-            "qtrain_int8": seconds_per_call(multiply_triton, operands),
+            "qtrain_int8": seconds_per_call(matmul_triton, operands),
             "cublas_int8": seconds_per_call(lambda x, w, *_: torch._int_mm(x.codes, w.codes.T), operands),
             "cublas_bf16": seconds_per_call(torch.mm, partial(dense_operands, N, K)),
         }

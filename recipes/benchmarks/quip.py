@@ -18,7 +18,7 @@ WIDTHS = {
     8192: 1,
     28672: 7,
 }  # of 8B and 70B models, with their factors' orders
-_ROUNDED_THRICE = 0.01  # the kernel rounds each of its products' operands, and the reference only its result
+_ROUNDED_THRICE = 0.01  # the kernel rounds each of its matmuls' operands, and the reference only its result
 
 
 def random_side(width: int) -> hadamard.Side:
@@ -34,8 +34,8 @@ def transform_cases(width: int) -> Iterator[Case]:
     yield Case(f"enter, {width}", hadamard.enter_triton, hadamard.enter_reference, arguments, _ROUNDED_THRICE)
     yield Case(
         f"enter as int8, {width}",
-        hadamard.enter_and_cast_triton,
-        hadamard.enter_and_cast_reference,
+        hadamard.enter_and_quantize_triton,
+        hadamard.enter_and_quantize_reference,
         lambda: arguments(torch.int8),
         2 * _ROUNDED_THRICE,
     )

@@ -37,7 +37,7 @@ from qtrain.training.adapters import add_adapters
 from qtrain.training.launch import start
 from qtrain.training.planning import prepare
 from qtrain.training.step import Update, train_step
-from qtrain.training.strategies.ddp import Replicas
+from qtrain.training.strategies.base import Strategy
 
 SETTINGS = TrainSettings(dtype="bfloat16", learning_rate=1e-5)
 WARMUP, TIMED = 3, 6
@@ -117,14 +117,14 @@ def print_profile(update: Callable[[Step], Update], step: Step) -> None:
 
 
 def run_workload(
-    replicas: Replicas, adapted: nn.Module, workload: str, name: str, arguments: argparse.Namespace
+    strategy: Strategy, adapted: nn.Module, workload: str, name: str, arguments: argparse.Namespace
 ) -> None:
     batch, length = map(int, re.findall(r"\d+", workload))
     settings = dataclasses.replace(
         SETTINGS, gradient_checkpointing=workload.endswith("ckpt"), backend=arguments.backend
     )
-    replay = prepare(replicas, adapted, settings, batch, length, longest=length, packed=length)
-    update = partial(train_step, replicas, replay=replay)
+    graph = prepare(strategy, adapted, settings, batch, length, longest=length, packed=length)
+    update = partial(train_step, strategy, graph=graph)
     try:
         result = measure(update, batch, length)
     except torch.OutOfMemoryError:
@@ -134,7 +134,7 @@ def run_workload(
     print(json.dumps({"peer": name, "backend": arguments.backend, "workload": workload, **result}), flush=True)
     if arguments.profile and "error" not in result:
         print_profile(update, random_step(batch, length))
-    replicas.accelerator.unwrap_model(replicas.model, keep_fp32_wrapper=False).zero_grad()
+    strategy.accelerator.unwrap_model(strategy.model, keep_fp32_wrapper=False).zero_grad()
     vars(adapted).pop("_is_accelerate_prepared", None)  # or the next workload would get no autocast
 
 
@@ -143,7 +143,7 @@ def cap_allocator(gib: float | None) -> None:
     torch.cuda.set_per_process_memory_fraction(gib * 2**30 / torch.cuda.mem_get_info()[1] if gib else 1.0)
 
 
-def run_base(replicas: Replicas, base: str, arguments: argparse.Namespace) -> None:
+def run_base(strategy: Strategy, base: str, arguments: argparse.Namespace) -> None:
     cap_allocator(arguments.cap_gib)
     adapted = add_adapters(random_model(LlamaConfig(**SHAPES[arguments.shape]), base), SETTINGS)
     qtrain.set_phase(adapted, "train", backend=arguments.backend)
@@ -152,8 +152,8 @@ def run_base(replicas: Replicas, base: str, arguments: argparse.Namespace) -> No
         check_gradient(qtrain.optimize(adapted, compute), compute, arguments.backend)
         cap_allocator(arguments.cap_gib)
         for workload in arguments.workloads:
-            run_workload(replicas, adapted, workload, f"qtrain-{base}-{compute}", arguments)
-            replicas.close()
+            run_workload(strategy, adapted, workload, f"qtrain-{base}-{compute}", arguments)
+            strategy.close()
 
 
 def main() -> None:
@@ -173,9 +173,9 @@ def main() -> None:
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("qtrain").setLevel(logging.INFO)  # for the plan
-    replicas = start(SETTINGS)
+    strategy = start(SETTINGS)
     for base in arguments.base:
-        run_base(replicas, base, arguments)
+        run_base(strategy, base, arguments)
         gc.collect()
 
 

@@ -21,7 +21,7 @@ def assert_same_logits(model, dense):
 
 
 def assert_gives_its_tools_results(name, device, rows=16):
-    """The tools round to float16 around the product with the codes, which sets the tolerances."""
+    """The tools round to float16 around the matmul with the codes, which sets the tolerances."""
     expected = load_file(fixture_folder(name) / "expected.safetensors")
     model = qtrain.load(fixture_folder(name), dtype=torch.float32, device=device)
     ids, logits = expected.pop("input_ids")[:, :rows].to(device), expected.pop("logits")[:, :rows]

@@ -23,8 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 def device(request, any_device, monkeypatch):
     """Cards before Ada have no FP8 instructions, and build the same bytes from integers."""
     if request.param == "without FP8":
-        monkeypatch.setattr(wire, "card_of", lambda device: SimpleNamespace(capability=(8, 0)))
-    elif not (any_device.type == "cuda" and wire.card_of(any_device).capability >= (8, 9)):
+        monkeypatch.setattr(wire, "gpu_info", lambda device: SimpleNamespace(capability=(8, 0)))
+    elif not (any_device.type == "cuda" and wire.gpu_info(any_device).capability >= (8, 9)):
         pytest.skip("needs FP8 instructions, which the interpreter rounds wrongly")
     return any_device
 

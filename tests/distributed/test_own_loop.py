@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 import qtrain
 from qtrain.checkpoints.load import default_device
 from qtrain.distributed import enable_sequence_parallel
-from qtrain.engine import autotune as trial
+from qtrain.engine import autotune
 from qtrain.fused.state import policy_of
 from support.fusing import only_fused
 from support.models import MIXED_GROUP, random_ids, trained, twins, with_adapters
@@ -40,7 +40,7 @@ def accelerator_that_shards_on_cpus():
 
 def own_loop(folder, splits):
     round_nothing()
-    trial._speedup = lambda model, tokens: 2.0
+    autotune._speedup = lambda model, tokens: 2.0
     model, dense = with_adapters(*twins(folder / os.environ["RANK"], layouts=MIXED_GROUP))
     layers, accelerator = list(model.get_base_model().model.layers), accelerator_that_shards_on_cpus()
     enable_sequence_parallel(qtrain.optimize(model, "auto"), 2 if splits else 1, "none")

@@ -6,11 +6,11 @@ import qtrain
 from qtrain.data.batches import Batching
 from qtrain.data.encoding import Example
 from qtrain.engine import cuda_graphs as replay_module
-from qtrain.engine.cuda_graphs import Replay, obstacle_to_replay
+from qtrain.engine.cuda_graphs import TrainingGraph, why_not_graphed
 from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.model_parts import language_model_of
 from support.compare import relative_error
-from support.graphs import replay_on_the_cpu
+from support.graphs import graphs_on_the_cpu
 from support.models import joined, loss_and_gradients, trained, twins, with_adapters
 
 # Each batch's rows, as their documents' lengths: whole rows, packed ones, fewer and shorter, too many.
@@ -36,20 +36,20 @@ def batch_of(rows):
 def test_replayed_passes_add_up_to_the_eager_ones(family, compute, plan, device, tmp_path, monkeypatch):
     is_gpu = device.type == "cuda"
     if not is_gpu:
-        replay_on_the_cpu(monkeypatch.setattr)
+        graphs_on_the_cpu(monkeypatch.setattr)
         plan = MemoryPlan(0, 3 - plan.kept, plan.kept, plan.tile)
-    recordings, record = [], replay_module.run_and_record
-    monkeypatch.setattr(replay_module, "run_and_record", lambda *args: recordings.append(1) or record(*args))
+    recordings, record = [], replay_module.run_and_capture
+    monkeypatch.setattr(replay_module, "run_and_capture", lambda *args: recordings.append(1) or record(*args))
     dtype = torch.float16 if is_gpu else torch.float32
     model = qtrain.optimize(
         with_adapters(*twins(tmp_path, family, None, device, dtype, num_hidden_layers=3))[0], compute
     )
     plan.apply(language_model_of(model))
-    assert obstacle_to_replay(model, 512) == (None if is_gpu else "they need a GPU")
+    assert why_not_graphed(model, 512) == (None if is_gpu else "they need a GPU")
 
     batches = [batch_of(rows) for rows in BATCHES]
     eager = [loss_and_gradients(model, 256, **batch) for batch in batches]
-    replay, total = Replay(model, 2, 256), 0
+    replay, total = TrainingGraph(model, 2, 256), 0
     tolerance = 0.05 if compute == "int8" else 0.01 if is_gpu else 1e-5  # any change flips some 8-bit roundings
     for number, (batch, (loss, gradients)) in enumerate(zip(batches, eager, strict=True), start=1):
         weight = torch.tensor(100.0 * number, device=device)
@@ -63,22 +63,22 @@ def test_replayed_passes_add_up_to_the_eager_ones(family, compute, plan, device,
 @pytest.mark.gpu
 def test_each_replay_draws_new_dropout_masks(tmp_path):
     model = qtrain.optimize(with_adapters(*twins(tmp_path, device="cuda", dtype=torch.bfloat16), lora_dropout=0.5)[0])
-    replay, batch = Replay(model, 2, 256), batch_of(BATCHES[2])
+    replay, batch = TrainingGraph(model, 2, 256), batch_of(BATCHES[2])
     assert len({replay(batch, torch.ones((), device="cuda")).item() for _ in range(4)}) == 4
     MemoryPlan(0, 1, 1).apply(language_model_of(model))
-    assert "dropout" in obstacle_to_replay(model, 512)
+    assert "dropout" in why_not_graphed(model, 512)
 
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:qtrain.optimize left")
 @pytest.mark.parametrize(
-    ("options", "obstacle"),
+    ("options", "reason"),
     [
         ({"use_dora": True}, "plain path"),
         ({"modules_to_save": ["lm_head"]}, "head"),
         ({"trainable_token_indices": [1]}, "embedding"),
     ],
 )
-def test_what_a_graph_cannot_hold_is_named(options, obstacle, tmp_path):
+def test_what_a_graph_cannot_hold_is_named(options, reason, tmp_path):
     model = with_adapters(*twins(tmp_path, device="cuda", dtype=torch.bfloat16), **options)[0]
-    assert obstacle in obstacle_to_replay(qtrain.optimize(model), 512)
+    assert reason in why_not_graphed(qtrain.optimize(model), 512)

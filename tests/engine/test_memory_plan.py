@@ -8,7 +8,7 @@ from transformers import LlamaConfig
 import qtrain
 from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
 from qtrain.engine import memory_plan
-from qtrain.engine.memory_estimate import Footprint
+from qtrain.engine.memory_estimate import MemoryEstimate
 from qtrain.engine.memory_plan import GIB, MemoryPlan, choose_plan
 from qtrain.errors import QtrainError
 from qtrain.formats.quip import quip_weight, side
@@ -68,8 +68,8 @@ class Calls(torch.utils._python_dispatch.TorchDispatchMode):
 )
 @pytest.mark.filterwarnings("ignore:qtrain.optimize left")
 def test_every_plan_gives_a_dense_models_gradients(plan, options, device, tmp_path):
-    if plan.parked and device.type != "cuda":
-        pytest.skip("parking needs a CUDA device")
+    if plan.offloaded and device.type != "cuda":
+        pytest.skip("offload needs a CUDA device")
     model, dense = with_adapters(*twins(tmp_path, "qwen3", MIXED_GROUP, device, num_hidden_layers=3), **options)
     planned(model, plan)(input_ids=random_ids().to(device))  # a pass that never runs backward
     for length in (11, 7, 20):
@@ -89,12 +89,12 @@ def test_recomputing_meets_the_same_dropout_and_autocast(compute, device, tmp_pa
     torch.testing.assert_close(*results)
 
 
-def test_down_projs_product_is_not_repeated(tmp_path):
+def test_down_projs_matmul_is_not_repeated(tmp_path):
     model, ids = with_adapters(*twins(tmp_path))[0], random_ids(1, 8)
     with Calls() as calls:
         loss_and_gradients(planned(model, MemoryPlan(0, 2, 0)), input_ids=ids)
     shapes = [tuple(args[-1].shape) for name, args in calls.seen if name in ("aten::addmm_", "aten::mm")]
-    down, gate_up = (96, 64), (128, 192)  # gate_up's has a margin
+    down, gate_up = (96, 64), (128, 192)  # gate_up's has a spare_columns
     assert (shapes.count(down), shapes.count(gate_up)) == (2, 4)
 
 
@@ -108,12 +108,12 @@ def test_down_projs_product_is_not_repeated(tmp_path):
     ],
     ids=["rows", "packed", "window", "frozen-attention"],
 )
-@pytest.mark.parametrize("parked", [0, 2])
+@pytest.mark.parametrize("offloaded", [0, 2])
 def test_a_saved_attention_runs_once_and_changes_no_gradient(
-    family, config, positions, options, parked, device, tmp_path, monkeypatch
+    family, config, positions, options, offloaded, device, tmp_path, monkeypatch
 ):
-    if parked and device.type != "cuda":
-        pytest.skip("parking needs a CUDA device")
+    if offloaded and device.type != "cuda":
+        pytest.skip("offload needs a CUDA device")
     monkeypatch.setattr(attention, "LEAST_SPAN", 16)
     model, dense = with_adapters(*twins(tmp_path, family, device=device, **config), **options)
     inputs = {"input_ids": random_ids(2, 256), "position_ids": torch.tensor([list(positions)] * 2)}
@@ -125,8 +125,8 @@ def test_a_saved_attention_runs_once_and_changes_no_gradient(
         return result, sum("att" in name and "backward" not in name for name, _ in calls.seen)
 
     for dtype in (torch.bfloat16, torch.float32):
-        repeated, calls_if_repeated = run(MemoryPlan(parked, 2 - parked, 0), dtype)
-        saved, calls = run(MemoryPlan(parked, 2 - parked, 0, saves_attention=True), dtype)
+        repeated, calls_if_repeated = run(MemoryPlan(offloaded, 2 - offloaded, 0), dtype)
+        saved, calls = run(MemoryPlan(offloaded, 2 - offloaded, 0, saves_attention=True), dtype)
         assert calls_if_repeated == 2 * calls > 0
         assert relative_error(joined(saved[1]), joined(repeated[1])) < (5e-3 if dtype == torch.bfloat16 else 1e-5)
     if list(positions) == list(range(256)):
@@ -141,7 +141,7 @@ def test_attention_over_short_documents_is_repeated(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("length", "host_gib", "gpu_gib", "least", "parked", "saves"),
+    ("length", "host_gib", "gpu_gib", "least", "offloaded", "saves"),
     [
         (32768, 64, 80, True, 32, True),
         (32768, 20, 80, True, 32, False),
@@ -150,17 +150,17 @@ def test_attention_over_short_documents_is_repeated(tmp_path):
         (32768, 0, 34, False, 0, False),
     ],
 )
-def test_long_rows_save_attention_where_there_is_room(length, host_gib, gpu_gib, least, parked, saves, monkeypatch):
+def test_long_rows_save_attention_where_there_is_room(length, host_gib, gpu_gib, least, offloaded, saves, monkeypatch):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     model = build_skeleton(LlamaConfig(**sizes, num_hidden_layers=32), torch.bfloat16).to(torch.bfloat16)
     pretend_gpu(monkeypatch, qtrain.optimize(model.requires_grad_(False)), gpu_gib, host_gib)
-    plan = choose_plan(model, Footprint.of(model, 32768, True, longest=length), None, least)
-    assert (plan.parked, plan.saves_attention) == (parked, saves)
+    plan = choose_plan(model, MemoryEstimate.of(model, 32768, True, longest=length), None, least)
+    assert (plan.offloaded, plan.saves_attention) == (offloaded, saves)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 @pytest.mark.parametrize("compute", ["exact", "int8"])
-def test_the_footprint_bounds_what_a_layer_saves(family, compute, tmp_path):
+def test_the_estimate_bounds_what_a_layer_saves(family, compute, tmp_path):
     def saved_bytes(layers, tokens):
         model = with_adapters(*twins(tmp_path, family, num_hidden_layers=layers, intermediate_size=256), r=1)[0]
         storages = {}
@@ -172,30 +172,30 @@ def test_the_footprint_bounds_what_a_layer_saves(family, compute, tmp_path):
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             output = qtrain.optimize(model, compute)(input_ids=random_ids(1, tokens))
         assert output.logits.requires_grad
-        return sum(storages.values()), Footprint.of(language_model_of(model), tokens, is_all_fused=True)
+        return sum(storages.values()), MemoryEstimate.of(language_model_of(model), tokens, is_all_fused=True)
 
     sizes = {(layers, tokens): saved_bytes(layers, tokens)[0] for layers in (1, 2) for tokens in (8, 16)}
     per_token = (sizes[2, 16] - sizes[1, 16] - sizes[2, 8] + sizes[1, 8]) / 8
-    footprint = saved_bytes(1, 8)[1]
-    assert 0.8 < per_token / (footprint.attention_saved + footprint.mlp_saved) < 1.02
+    estimate = saved_bytes(1, 8)[1]
+    assert 0.8 < per_token / (estimate.attention_saved + estimate.mlp_saved) < 1.02
 
 
 def test_a_shrinking_budget_gives_ever_leaner_plans_and_then_advice(device, tmp_path):
     base = language_model_of(qtrain.optimize(with_adapters(*twins(tmp_path, device=device, num_hidden_layers=6))[0]))
-    footprint = Footprint.of(base, 16384, is_all_fused=True)
-    plans = [choose_plan(base, footprint, None, least=False)]
+    estimate = MemoryEstimate.of(base, 16384, is_all_fused=True)
+    plans = [choose_plan(base, estimate, None, least=False)]
     with pytest.raises(QtrainError, match=r"16384 tokens needs at least .* memory_gib is .* Lower batch_size"):
         while True:
-            budget = plans[-1].peak(footprint) - 1
-            plans.append(choose_plan(base, footprint, budget / GIB, least=False))
-            assert plans[-1].peak(footprint) <= budget
+            budget = plans[-1].peak(estimate) - 1
+            plans.append(choose_plan(base, estimate, budget / GIB, least=False))
+            assert plans[-1].peak(estimate) <= budget
 
-    parked = 6 * (device.type == "cuda")
+    offloaded = 6 * (device.type == "cuda")
     assert [plan.kept for plan in plans[:6]] == [6, 5, 4, 3, 2, 1]
-    assert (plans[-1].parked, plans[-1].kept, plans[-1].is_lean) == (parked, 0, device.type == "cuda")
-    assert choose_plan(base, footprint, None, least=True) == MemoryPlan(parked, 6 - parked, 0)
+    assert (plans[-1].offloaded, plans[-1].kept, plans[-1].is_lean) == (offloaded, 0, device.type == "cuda")
+    assert choose_plan(base, estimate, None, least=True) == MemoryPlan(offloaded, 6 - offloaded, 0)
     with pytest.raises(QtrainError, match="the model and its adapters need"):
-        choose_plan(base, footprint, 1e-6, least=False)
+        choose_plan(base, estimate, 1e-6, least=False)
 
 
 @pytest.mark.parametrize(
@@ -222,17 +222,17 @@ def test_the_plan_for_a_70b_model_at_2_bits_under_a_cap_of_23_gib(monkeypatch):
         qtrain.optimize(peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")))
 
     pretend_gpu(monkeypatch, model, gib=23, host_gib=16)
-    footprint = Footprint.of(model, 2048, is_all_fused=True)
-    plan = choose_plan(model, footprint, None, least=False)
+    estimate = MemoryEstimate.of(model, 2048, is_all_fused=True)
+    plan = choose_plan(model, estimate, None, least=False)
     assert plan == MemoryPlan(80, 0, 0, is_lean=True)
-    assert (footprint.resident - footprint.spare) / GIB == pytest.approx(21.0, abs=0.1)
-    assert plan.peak(footprint) < 23 * GIB
+    assert (estimate.resident - estimate.spare) / GIB == pytest.approx(21.0, abs=0.1)
+    assert plan.peak(estimate) < 23 * GIB
 
 
 @pytest.mark.parametrize(("window", "is_counted"), [(4096, False), (8192, True), (None, True)])
 def test_a_short_sliding_window_saves_no_attention(window, is_counted):
     model = qtrain.optimize(tiny_model("mistral", sliding_window=window).requires_grad_(False))
-    assert bool(Footprint.of(model, 32768, True, longest=32768).attention_result) == is_counted
+    assert bool(MemoryEstimate.of(model, 32768, True, longest=32768).attention_result) == is_counted
 
 
 @pytest.mark.gpu
@@ -240,6 +240,7 @@ def test_a_plan_counts_two_of_the_streamed_layers(tmp_path):
     model = qtrain.optimize(twins(tmp_path, device="cuda", num_hidden_layers=5)[0])
     layer = sum(tensor.nbytes for tensor in model.model.layers[0].parameters() if not tensor.is_floating_point())
     resident, streamed = (
-        Footprint.of(qtrain.set_phase(model, "train", backend=name), 64, True).resident for name in ("auto", "stream")
+        MemoryEstimate.of(qtrain.set_phase(model, "train", backend=name), 64, True).resident
+        for name in ("auto", "stream")
     )
     assert resident - streamed == 3 * layer

@@ -12,10 +12,10 @@ from transformers import GenerationConfig
 import qtrain
 from qtrain import QtrainError, set_phase
 from qtrain.engine import generation
-from qtrain.engine.cuda_graphs import Replay
-from qtrain.engine.placement import hosted_tensors, streams_of
-from qtrain.layers import frozen as product
-from qtrain.layers.prefetch import Stream
+from qtrain.engine.cuda_graphs import TrainingGraph
+from qtrain.engine.placement import hosted_tensors, prefetchers_of
+from qtrain.layers import frozen
+from qtrain.layers.prefetch import WeightPrefetcher
 from qtrain.training.inference import answer
 from qtrain.training.planning import set_checkpointing
 from support.compare import relative_error
@@ -40,14 +40,14 @@ def models(tmp_path, device):
 
 @pytest.fixture
 def backends_used(monkeypatch):
-    """Each product's rows, back end and the device of its weight."""
-    used, multiply = [], product.multiply
+    """Each matmul's rows, back end and the device of its weight."""
+    used, matmul = [], frozen.matmul
 
     def watched(x, weight, backend, *rest):
         used.append((len(x), backend, weight.tensors[0].device.type))
-        return multiply(x, weight, backend, *rest)
+        return matmul(x, weight, backend, *rest)
 
-    monkeypatch.setattr(product, "multiply", watched)
+    monkeypatch.setattr(frozen, "matmul", watched)
     return used
 
 
@@ -117,14 +117,14 @@ def test_rules_choose_by_module(models, backends_used):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("is_fused", [False, True])
 def test_streaming_runs_one_layer_ahead_and_holds_two(is_fused, checkpointing, models, monkeypatch):
-    (model, dense), ids, held, copies_of = models, random_ids(), [], Stream.copies_of
+    (model, dense), ids, held, copies_of = models, random_ids(), [], WeightPrefetcher.copies_of
 
-    def watched(stream, index):
-        was_ready, copies = index in stream._held, copies_of(stream, index)
-        held.append((index, was_ready, sorted(stream._held)))
+    def watched(prefetcher, index):
+        was_ready, copies = index in prefetcher._held, copies_of(prefetcher, index)
+        held.append((index, was_ready, sorted(prefetcher._held)))
         return copies
 
-    monkeypatch.setattr(Stream, "copies_of", watched)
+    monkeypatch.setattr(WeightPrefetcher, "copies_of", watched)
     set_checkpointing(
         set_phase(qtrain.optimize(model) if is_fused else model, "train", backend="stream"), checkpointing
     )
@@ -150,23 +150,23 @@ def test_a_streamed_model_can_be_copied_and_reloaded(models, tmp_path):
 def test_a_streamed_pass_replays_as_a_graph(compute, tmp_path):
     model, _ = with_adapters(*twins(tmp_path, device="cuda", dtype=torch.bfloat16, num_hidden_layers=5))
     resident = copy.deepcopy(qtrain.optimize(model, compute))
-    replays = [Replay(each, 2, 16) for each in (set_phase(model, "train", backend="stream"), resident)]
+    replays = [TrainingGraph(each, 2, 16) for each in (set_phase(model, "train", backend="stream"), resident)]
     for _ in range(4):
         ids, weight = random_ids(2, 16), torch.ones((), device="cuda")
         losses = [replay({"input_ids": ids, "labels": ids}, weight) for replay in replays]
         assert relative_error(*losses) < 1e-5 and relative_error(replays[0].gradients, replays[1].gradients) < 1e-2
-        assert not streams_of(model).pop()._held and trained(model)
+        assert not prefetchers_of(model).pop()._held and trained(model)
 
 
 @pytest.fixture
 def recordings(device, monkeypatch):
     """On a CPU, a stand-in that sees only the tensors that it first saw, as a graph would."""
-    made, record = [], generation.run_and_record
+    made, record = [], generation.run_and_capture
     if device.type == "cpu":
         record = lambda work, device: (work(), work)  # noqa: E731
-        monkeypatch.setattr(generation, "obstacle_to_any_graph", lambda model: None)
+        monkeypatch.setattr(generation, "why_not_any_graph", lambda model: None)
         monkeypatch.setattr(GenerationConfig, "__init__", _compiling_on_any_device(GenerationConfig.__init__))
-    monkeypatch.setattr(generation, "run_and_record", lambda *arguments: made.append(1) or record(*arguments))
+    monkeypatch.setattr(generation, "run_and_capture", lambda *arguments: made.append(1) or record(*arguments))
     return made
 
 
@@ -182,7 +182,7 @@ def _compiling_on_any_device(initialize):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-def test_an_answer_is_replayed(family, tmp_path, device, recordings):
+def test_an_answer_is_graphed(family, tmp_path, device, recordings):
     (model, dense), tokenizer = with_adapters(*twins(tmp_path, family, device=device)), tiny_tokenizer()
     dense.generation_config.disable_compile, prompt = True, random_ids(1, 7)[0].tolist()
     set_phase(qtrain.optimize(model) if family != "llama" else model, "generate")
@@ -251,7 +251,7 @@ def test_a_stream_follows_the_model(tmp_path, device):
     set_phase(model, "train", backend="stream").to(device)
     assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
     assert all(tensor.is_cpu and tensor.is_pinned() == (device.type == "cuda") for tensor in hosted_tensors(model))
-    assert streams_of(model.to("meta")).pop().device.type == "meta"
+    assert prefetchers_of(model.to("meta")).pop().device.type == "meta"
 
 
 def test_adapters_go_to_the_device_and_not_to_the_host(tmp_path):
@@ -276,7 +276,7 @@ def test_generation_under_autocast(models, device):
         assert torch.equal(qtrain.optimize(model).generate(input_ids=ids, **options), expected)
 
 
-def test_8_bit_products_say_which_back_end_ignores_them(models):
+def test_8_bit_matmuls_say_which_back_end_ignores_them(models):
     model = qtrain.optimize(set_phase(models[0], "train", backend="mlp=torch"), "int8")
     with pytest.warns(UserWarning, match="back end torch"):
         loss_and_gradients(model, input_ids=random_ids())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qtrain
-from qtrain.engine import warmup as rehearsal
+from qtrain.engine import warmup
 from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.model_parts import language_model_of
 from support.models import assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
@@ -12,28 +12,28 @@ from support.models import assert_same_gradients, loss_and_gradients, random_ids
 
 @pytest.mark.parametrize("compute", ["exact", "int8"])
 @pytest.mark.parametrize("plan", [MemoryPlan(0, 0, 2), MemoryPlan(1, 1, 0)], ids=str)
-def test_a_rehearsal_leaves_no_trace(compute, plan, device, tmp_path, monkeypatch):
+def test_a_warm_up_leaves_no_trace(compute, plan, device, tmp_path, monkeypatch):
     if device.type == "cpu":
-        monkeypatch.setattr(rehearsal, "compiling_only", contextlib.nullcontext)
+        monkeypatch.setattr(warmup, "compiling_only", contextlib.nullcontext)
         plan = MemoryPlan(0, 2 - plan.kept, plan.kept)
     ids, results = random_ids(2, 16), []
-    for rehearses in (True, False):
+    for warms_up in (True, False):
         torch.manual_seed(0)
-        model = qtrain.optimize(with_adapters(*twins(tmp_path / str(rehearses), device=device))[0], compute)
+        model = qtrain.optimize(with_adapters(*twins(tmp_path / str(warms_up), device=device))[0], compute)
         plan.apply(language_model_of(model))
-        if rehearses:
-            rehearsal.rehearse(language_model_of(model), 2, 16)
+        if warms_up:
+            warmup.warm_up(language_model_of(model), 2, 16)
         results.append(loss_and_gradients(model, input_ids=ids))
     assert_same_gradients(*results)
 
 
 @pytest.mark.gpu
-def test_after_a_rehearsal_only_the_head_has_kernels_to_compile(tmp_path, monkeypatch):
+def test_after_a_warm_up_only_the_head_has_kernels_to_compile(tmp_path, monkeypatch):
     from triton import knobs
 
     pair = twins(tmp_path, device="cuda", dtype=torch.bfloat16, hidden_size=192, intermediate_size=320)
     model, compiled = qtrain.optimize(with_adapters(*pair)[0], "auto"), set()
-    rehearsal.rehearse(language_model_of(model), 2, 48)
+    warmup.warm_up(language_model_of(model), 2, 48)
     monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda fn, **_: compiled.add(fn.name.split(".")[-1]))
     for compute in ("exact", "int8", "int8"):
         loss_and_gradients(qtrain.optimize(model, compute), input_ids=random_ids(2, 48))

@@ -7,9 +7,9 @@ from qtrain.formats.base import decode_stacked, decode_transposed
 from qtrain.formats.gguf import BLOCK_TYPES, gguf_weight
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain_kernels.decode import decode_tiles
-from qtrain_kernels.eight_bit.decode import decode_and_cast_tiles
-from qtrain_kernels.eight_bit.quantize import cast
-from support.eight_bit import assert_is_cast_of, scheme_for
+from qtrain_kernels.eight_bit.decode import decode_and_quantize_tiles
+from qtrain_kernels.eight_bit.quantize import quantize
+from support.eight_bit import assert_is_quantized_from, scheme_for
 from support.shared import fixture_folder
 
 
@@ -60,10 +60,10 @@ def test_each_block_type_decodes_straight_to_8_bit_codes(kind, inputs, backward,
     (form, tensors), expected = drawn_weight(kind, 129, inputs, triton_device)
     rows = expected.T if backward else expected
     scheme = scheme_for(torch.int8, rows.shape[1], triton_device, keeps=not backward)
-    result = cast(rows.half(), scheme)
+    result = quantize(rows.half(), scheme)
     codes, decoder = result.codes.fill_(99), form.tile_decoder(tensors)
-    decode_and_cast_tiles(codes, rows.shape[1], result.scales, decoder, scheme, torch.float16, backward)
-    assert_is_cast_of(result, rows, torch.float16)
+    decode_and_quantize_tiles(codes, rows.shape[1], result.scales, decoder, scheme, torch.float16, backward)
+    assert_is_quantized_from(result, rows, torch.float16)
 
 
 @pytest.mark.parametrize("ids", [[[3, 0, 3], [1, 2, 0]], [2], [[]]])

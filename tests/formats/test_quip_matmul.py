@@ -41,7 +41,7 @@ def test_output_and_gradients_match_a_dense_layer(dtype, leading, bits, any_devi
         assert relative_error(actual, expected) < 2 * max(torch.finfo(dtype).eps, 1e-6)
 
 
-def test_large_float16_inputs_do_not_overflow_in_the_codes_product(device):
+def test_large_float16_inputs_do_not_overflow_in_the_codes_matmul(device):
     weight, x = Quip.random(64, 1024), 4000 * torch.randn(40, 1024)
     assert relative_error(layer_of(weight, device)(x.to(device, torch.float16)), x @ weight.dense().T) < 2e-3
 

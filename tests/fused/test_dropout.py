@@ -15,23 +15,23 @@ RATE = 0.25
 def test_matches_pefts_formula_under_the_same_masks(gated, any_device, tmp_path):
     model, _ = with_adapters(*twins(tmp_path, device=any_device), lora_dropout=RATE)
     mlp = model.base_model.model.model.layers[0].mlp
-    members = [mlp.down_proj] if gated else [mlp.gate_proj, mlp.up_proj]
+    linears = [mlp.down_proj] if gated else [mlp.gate_proj, mlp.up_proj]
     source = torch.randn(9, 192 if gated else 64, device=any_device, requires_grad=True)
     torch.manual_seed(1)
-    actual = project(source, members, gated)
+    actual = project(source, linears, gated)
 
     torch.manual_seed(1)
-    seeds = torch.randint(2**31 - 1, (len(members), 1), dtype=torch.int32, device=any_device)
+    seeds = torch.randint(2**31 - 1, (len(linears), 1), dtype=torch.int32, device=any_device)
     x = torch.nn.functional.silu(source[:, :96]) * source[:, 96:] if gated else source
     parts = []
-    for member, seed in zip(members, seeds, strict=True):
-        update = member.lora_B.default(member.lora_A.default(x * keep_mask(x, seed, RATE) / (1 - RATE)))
-        parts.append(x @ member.base_layer.dequantize().T + member.scaling["default"] * update)
+    for linear, seed in zip(linears, seeds, strict=True):
+        update = linear.lora_B.default(linear.lora_A.default(x * keep_mask(x, seed, RATE) / (1 - RATE)))
+        parts.append(x @ linear.base_layer.dequantize().T + linear.scaling["default"] * update)
     expected = torch.cat(parts, dim=1)
 
     grad, leaves = (
         torch.randn_like(expected),
-        [source, *(p for m in members for p in m.parameters() if p.requires_grad)],
+        [source, *(p for m in linears for p in m.parameters() if p.requires_grad)],
     )
     results = ([out.detach(), *torch.autograd.grad(out, leaves, grad)] for out in (actual, expected))
     assert all(relative_error(*pair) < 1e-5 for pair in zip(*results, strict=True))

@@ -9,13 +9,13 @@ from qtrain.errors import QtrainError
 from qtrain.formats.base import decode_transposed
 from qtrain.fused import state as policy
 from qtrain.layers.linear import stored_weight
-from qtrain.layers.matmul.eight_bit import Calibration
+from qtrain.layers.matmul.eight_bit import OutlierState
 from qtrain.model_parts import language_model_of
 from qtrain.training.planning import set_checkpointing
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
-from qtrain_kernels.runtime import Card
+from qtrain_kernels.runtime import GpuInfo
 from support.compare import relative_error
-from support.eight_bit import MODES, assert_is_cast_of, round_projections, scheme_for, skip_unless_it_runs
+from support.eight_bit import MODES, assert_is_quantized_from, round_projections, scheme_for, skip_unless_it_runs
 from support.gptq import Gptq
 from support.models import (
     FUSED_FAMILIES,
@@ -34,7 +34,7 @@ from support.models import (
 def where(request, monkeypatch):
     """With float32 for codes nothing is rounded, so the whole 8-bit path must give the dense gradients themselves."""
     if request.param == "lossless":
-        monkeypatch.setitem(policy.CODES, "int8", torch.float32)
+        monkeypatch.setitem(policy.QUANT_DTYPES, "int8", torch.float32)
         monkeypatch.setitem(LARGEST_CODE, torch.float32, 1.0)
     return torch.device(request.param.replace("lossless", "cpu"))
 
@@ -42,7 +42,7 @@ def where(request, monkeypatch):
 def assert_earns_its_error(model, dense, compute="int8", ids=None):
     """Tiny random models amplify rounding, so the measure is the error that a plain emulation makes on the same one.
     The second pass has the weights' scales cached."""
-    ids, codes = random_ids() if ids is None else ids, policy.CODES[compute]
+    ids, codes = random_ids() if ids is None else ids, policy.QUANT_DTYPES[compute]
     expected = loss_and_gradients(dense, input_ids=ids)
     results = [loss_and_gradients(qtrain.optimize(model, compute), 1024, input_ids=ids) for _ in range(2)]
     if codes == torch.float32:
@@ -73,7 +73,7 @@ def test_on_the_kernels(triton_device, tmp_path):
 @pytest.mark.parametrize("compute", ["int8", "fp8"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_each_mode_in_16_bits(compute, dtype, device, tmp_path):
-    skip_unless_it_runs(device, dtype, policy.CODES[compute])
+    skip_unless_it_runs(device, dtype, policy.QUANT_DTYPES[compute])
     assert_earns_its_error(*with_adapters(*twins(tmp_path, device=device, dtype=dtype, intermediate_size=128)), compute)
 
 
@@ -81,7 +81,7 @@ def test_each_mode_in_16_bits(compute, dtype, device, tmp_path):
 class TestVariants:
     @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj", "up_proj"], ["down_proj"]])
     @pytest.mark.parametrize("checkpointing", [False, True])
-    def test_a_group_whose_members_differ(self, targets, checkpointing, where, tmp_path):
+    def test_a_group_whose_linears_differ(self, targets, checkpointing, where, tmp_path):
         model, dense = with_adapters(*twins(tmp_path, "qwen2", MIXED_GROUP, where), target_modules=targets)
         set_checkpointing(model, checkpointing)
         assert_earns_its_error(model, dense)
@@ -114,7 +114,7 @@ def test_evaluation_is_exact(device, tmp_path):
         torch.testing.assert_close(logits.cpu(), dense(ids).logits, atol=1e-4, rtol=0)
 
 
-def test_the_loudest_channels_of_the_first_batch_stay_kept(tmp_path):
+def test_the_loudest_channels_of_the_first_batch_stay_the_outliers(tmp_path):
     model = qtrain.optimize(with_adapters(*twins(tmp_path))[0], "int8")
     base, loud = language_model_of(model), torch.arange(16) * 3
     weight = base.model.layers[0].input_layernorm.weight
@@ -135,24 +135,24 @@ def test_a_groups_weight_decodes_straight_to_codes(dtype, codes, backward, layou
         weight = Gptq.random(outputs, 160, **layout)
         return qtrain.QuantLinear.from_gptq(**weight.tensors(), bits=weight.bits).to(any_device)
 
-    layers, calibration = [layer(64), layer(96)], Calibration()
+    layers, calibration = [layer(64), layer(96)], OutlierState()
     scheme = scheme_for(codes, 160, any_device, keeps=not backward)
     for reloads in (False, False, True, False):
         if reloads:
             state = layer(64).state_dict()
             state["scale_bytes"] = (state["scale_bytes"].view(torch.float16) * 4).view(torch.uint8)
             layers[0].load_state_dict(state)
-        weights = [stored_weight(member) for member in layers]
+        weights = [stored_weight(linear) for linear in layers]
         exact = decode_transposed(weights, torch.float32)
         stored = [tensor for weight in weights for tensor in weight.tensors]
-        assert_is_cast_of(
-            calibration.cast_weight(weights, stored, scheme, dtype, backward), exact if backward else exact.T, dtype
+        assert_is_quantized_from(
+            calibration.quantize_weight(weights, stored, scheme, dtype, backward), exact if backward else exact.T, dtype
         )
 
 
 def test_8_bits_are_refused_where_they_cannot_run(monkeypatch):
     with pytest.raises(QtrainError, match="needs a fused model, but GPT2LMHeadModel"):
         qtrain.optimize(tiny_model("gpt2"), "int8")
-    monkeypatch.setattr(policy, "card_of", lambda device: Card((8, 0), 108))
-    assert policy.obstacle_to_compute("int8", torch.device("cuda")) is None
-    assert "8.9, and this GPU has 8.0" in policy.obstacle_to_compute("fp8", torch.device("cuda"))
+    monkeypatch.setattr(policy, "gpu_info", lambda device: GpuInfo((8, 0), 108))
+    assert policy.why_not_compute("int8", torch.device("cuda")) is None
+    assert "8.9, and this GPU has 8.0" in policy.why_not_compute("fp8", torch.device("cuda"))

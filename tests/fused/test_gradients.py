@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import qtrain
-from qtrain.layers.matmul import choice as base_product
+from qtrain.layers.matmul import choice as base_matmul
 from qtrain.ops import lora
 from qtrain.training.planning import set_checkpointing
 from support.compare import relative_error
@@ -61,7 +61,7 @@ def test_each_fused_family(family, any_device, tmp_path):
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj", "up_proj"], ["k_proj"], ["down_proj"]])
 @pytest.mark.parametrize("optimized", [False, True])
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_group_whose_members_differ(targets, optimized, checkpointing, device, tmp_path):
+def test_a_group_whose_linears_differ(targets, optimized, checkpointing, device, tmp_path):
     model, dense = with_adapters(*twins(tmp_path, "qwen2", MIXED_GROUP, device), target_modules=targets)
     set_checkpointing(model, checkpointing)
     assert_follows(qtrain.optimize(model) if optimized else model, dense)
@@ -114,17 +114,17 @@ def test_large_gradients_are_read_once(any_device, tmp_path, monkeypatch):
     assert_follows(qtrain.optimize(model), dense)
 
 
-@pytest.mark.parametrize(("rank", "products"), [(4, 6), (50, 4), (130, 0)])
-def test_lora_joins_the_large_products_where_their_margins_have_room(
-    rank, products, triton_device, tmp_path, monkeypatch
+@pytest.mark.parametrize(("rank", "matmuls"), [(4, 6), (50, 4), (130, 0)])
+def test_lora_joins_the_large_matmuls_where_their_spare_columns_have_room(
+    rank, matmuls, triton_device, tmp_path, monkeypatch
 ):
-    found, widened = [], base_product.widened
-    monkeypatch.setattr(base_product, "widened", lambda *arguments: found.append(widened(*arguments)) or found[-1])
+    found, widened = [], base_matmul.widened
+    monkeypatch.setattr(base_matmul, "widened", lambda *arguments: found.append(widened(*arguments)) or found[-1])
     model, dense = with_adapters(*twins(tmp_path, device=triton_device, num_hidden_layers=1), r=rank)
     for each in (model, dense):
         each.enable_input_require_grads()
     assert_follows(qtrain.optimize(model), dense)
-    assert sum(wide is not None for wide in found) == products
+    assert sum(wide is not None for wide in found) == matmuls
 
 
 def test_backward_twice_gives_the_same_gradients(any_device, tmp_path):

@@ -14,18 +14,18 @@ from qtrain.data.batches import Batching
 from qtrain.data.encoding import Encoder
 from qtrain.formats.base import decode_transposed
 from qtrain.fused import eight_bit
-from qtrain.layers.matmul.eight_bit import Calibration
+from qtrain.layers.matmul.eight_bit import OutlierState
 from qtrain.ops import lora
 from qtrain.settings import TrainSettings
 from qtrain.training import inputs
 from qtrain.training.adapters import add_adapters
 from qtrain.training.tokenizer import load_tokenizer
-from qtrain_kernels.eight_bit.matmul import multiply
+from qtrain_kernels.eight_bit.matmul import matmul
 from qtrain_kernels.eight_bit.outer import outer
 from qtrain_kernels.rms_norm import rms_norm
 from qtrain_kernels.swiglu import swiglu, swiglu_backward
 from support.compare import relative_error
-from support.eight_bit import assert_is_cast_of
+from support.eight_bit import assert_is_quantized_from
 from support.models import joined, loss_and_gradients, trained
 
 pytestmark = pytest.mark.gpu
@@ -56,17 +56,17 @@ def on_cpu(tree):
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), tree)
 
 
-def is_cast_of(exact):
-    return lambda out, *arguments: assert_is_cast_of(out, exact(*arguments), getattr(torch, DTYPE))
+def is_quantized_from(exact):
+    return lambda out, *arguments: assert_is_quantized_from(out, exact(*arguments), getattr(torch, DTYPE))
 
 
-def check_norm(out, x, branch, weight, eps, dtype, scheme):
-    assert_is_cast_of(out[0], rms_norm(x, branch, weight, eps, torch.float32)[0], dtype)
+def check_norm(out, x, addend, weight, eps, dtype, scheme):
+    assert_is_quantized_from(out[0], rms_norm(x, addend, weight, eps, torch.float32)[0], dtype)
 
 
 def check_weight(out, calibration, weights, stored, scheme, dtype, backward):
     transposed = decode_transposed(weights, torch.float32)
-    assert_is_cast_of(out, transposed if backward else transposed.T, dtype)
+    assert_is_quantized_from(out, transposed if backward else transposed.T, dtype)
 
 
 def is_close_to(reference):
@@ -77,13 +77,17 @@ def is_close_to(reference):
 
 
 CHECKS = [
-    (eight_bit, "cast", is_cast_of(lambda x, scheme: x)),
-    (eight_bit, "norm_and_cast", check_norm),
-    (eight_bit, "swiglu_and_cast", is_cast_of(lambda gate_up, scheme: swiglu(gate_up.float()))),
-    (eight_bit, "swiglu_backward_and_cast", is_cast_of(lambda grad, x, _: swiglu_backward(grad.float(), x.float())[0])),
-    (Calibration, "cast_weight", check_weight),
-    (eight_bit, "multiply", is_close_to(multiply)),
-    (lora, "multiply", is_close_to(multiply)),
+    (eight_bit, "quantize", is_quantized_from(lambda x, scheme: x)),
+    (eight_bit, "norm_and_quantize", check_norm),
+    (eight_bit, "swiglu_and_quantize", is_quantized_from(lambda gate_up, scheme: swiglu(gate_up.float()))),
+    (
+        eight_bit,
+        "swiglu_backward_and_quantize",
+        is_quantized_from(lambda grad, x, _: swiglu_backward(grad.float(), x.float())[0]),
+    ),
+    (OutlierState, "quantize_weight", check_weight),
+    (eight_bit, "matmul", is_close_to(matmul)),
+    (lora, "matmul", is_close_to(matmul)),
     (lora, "outer", is_close_to(outer)),
 ]
 

@@ -321,12 +321,12 @@ def test_outputs_that_are_asked_for_in_rarer_ways(models):
 )
 def test_no_graph_is_recorded_over_code_that_a_replay_would_skip(case, models, monkeypatch):
     for module in (replay, generation):
-        monkeypatch.setattr(module, "obstacle_to_any_graph", lambda model: None)
+        monkeypatch.setattr(module, "why_not_any_graph", lambda model: None)
     monkeypatch.setattr(replay, "has_flash_kernel", lambda *_: True)
     model = qtrain.set_phase(models[0], "generate")
-    assert replay.obstacle_to_replay(model, 512) is None and generation.options_for_replay(model, 8)
+    assert replay.why_not_graphed(model, 512) is None and generation.options_for_graph(model, 8)
     with changed(model, CHANGES[case]):
-        assert replay.obstacle_to_replay(model, 512) and not generation.options_for_replay(model, 8)
+        assert replay.why_not_graphed(model, 512) and not generation.options_for_graph(model, 8)
 
 
 @pytest.mark.parametrize("family", FUSED_FAMILIES)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import qtrain
-from qtrain.fused import llama as decoder_layer
+from qtrain.fused import llama
 from qtrain.fused.state import policy_of
 from support.compare import relative_error
 from support.gguf_files import write_gguf
@@ -56,8 +56,8 @@ def cosine(actual, expected):
 
 @pytest.fixture
 def fused_calls(monkeypatch):
-    calls, attention = [], decoder_layer._attention
-    monkeypatch.setattr(decoder_layer, "_attention", lambda *arguments: calls.append(1) or attention(*arguments))
+    calls, attention = [], llama._attention
+    monkeypatch.setattr(llama, "_attention", lambda *arguments: calls.append(1) or attention(*arguments))
     return calls
 
 

@@ -21,29 +21,26 @@ from qtrain_kernels import (
     few_rows,
     gguf,
     grouped_int,
-    lora_backward,
-    lora_dropout,
-    lora_stack,
-    margin,
     nf4,
     rms_norm,
     rope,
     swiglu,
-    swiglu_lora,
     wire,
 )
 from qtrain_kernels.block_fp8 import decode as block_fp8
-from qtrain_kernels.block_fp8 import matmul as fp8_product
-from qtrain_kernels.eight_bit import decode, norm, outer
-from qtrain_kernels.eight_bit import matmul as gemm
-from qtrain_kernels.eight_bit import quantize as cast
+from qtrain_kernels.block_fp8 import matmul as fp8_matmul
+from qtrain_kernels.eight_bit import decode, matmul, norm, outer, quantize
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
-from qtrain_kernels.kv import attention
-from qtrain_kernels.kv import matmuls as products
+from qtrain_kernels.kv import attention, matmuls
 from qtrain_kernels.kv.codes import Coded
 from qtrain_kernels.kv.decode import decode_triton as decode_kv
 from qtrain_kernels.kv.encode import encode_triton as encode_kv
 from qtrain_kernels.kv.rotation import Rotation
+from qtrain_kernels.lora import backward as lora_backward
+from qtrain_kernels.lora import dropout as lora_dropout
+from qtrain_kernels.lora import spare_columns
+from qtrain_kernels.lora import stack as lora_stack
+from qtrain_kernels.lora import swiglu as swiglu_lora
 from qtrain_kernels.quip import codebook, hadamard, search
 
 CAPABILITY = int(sys.argv[1])
@@ -65,26 +62,26 @@ class AbsentGpu:
 
 def call_every_launcher(dtype):
     x, tall = torch.zeros(64, 4096, dtype=dtype), torch.zeros(64, 128, dtype=dtype)
-    for rows, branch in [(x, x), (tall, None)]:
-        rms_norm.rms_norm_triton(rows, branch, rows[0], 1e-5, dtype)
-        rms_norm.rms_norm_backward_triton(rows, branch, rows, rows[0], torch.zeros(64))
+    for rows, addend in [(x, x), (tall, None)]:
+        rms_norm.rms_norm_triton(rows, addend, rows[0], 1e-5, dtype)
+        rms_norm.rms_norm_backward_triton(rows, addend, rows, rows[0], torch.zeros(64))
     heads = x.view(1, 64, 32, 128)
     rope.rope_triton(heads, tall[None], tall[None], heads, inverse=True)
     swiglu.swiglu_triton(x)
     swiglu.swiglu_backward_triton(x[:, :2048], x)
-    swiglu_lora.swiglu_and_down_triton(x, x[:, :2048])
-    swiglu_lora.swiglu_and_down_backward_triton(x[:, :2048], x[:, :64], x, x[:, :2048])
+    swiglu_lora.swiglu_and_shrink_triton(x, x[:, :2048])
+    swiglu_lora.swiglu_and_shrink_backward_triton(x[:, :2048], x[:, :64], x, x[:, :2048])
     lora_backward.lora_backward_triton(x, x[:, :16], x.view(4096, 64)[:, :16])
     cross_entropy.cross_entropy_triton(x.view(2, -1), torch.zeros(2, dtype=torch.int64))
     adapters = [lora_stack.Factors(x[:16].float(), tall[:, :16].float(), 2.0, 0, first) for first in (0, 16)]
     lora_stack.stack_into_triton(x[:32], tall[:, :32], adapters)
-    margin.pad_into_triton(tall, x.T[:64, :48])
+    spare_columns.pad_into_triton(tall, x.T[:64, :48])
     feedback.round_to_grid_triton(x.float(), tall.float(), x[:1].half(), x[:1].byte(), 4)
 
-    mask, A, down = (torch.zeros(1, dtype=torch.int32), 0.1), x[:32], x[:, :32]
-    lora_dropout.down_triton(x, A, *mask)
-    lora_dropout.add_grad_x_triton(x, down, A, *mask)
-    lora_dropout.grad_A_triton(x, down, *mask)
+    mask, A, shrunk = (torch.zeros(1, dtype=torch.int32), 0.1), x[:32], x[:, :32]
+    lora_dropout.shrink_triton(x, A, *mask)
+    lora_dropout.add_grad_x_triton(x, shrunk, A, *mask)
+    lora_dropout.grad_A_triton(x, shrunk, *mask)
 
     words, scales, zeros = x.int(), x.half(), x.to(torch.uint8)
     widths = [2, 3, 4, 8] if dtype == torch.bfloat16 else [4]
@@ -95,27 +92,29 @@ def call_every_launcher(dtype):
 
 def call_every_8_bit_launcher(dtype, codes):
     x, wide = torch.zeros(2, 4096, dtype=dtype), torch.zeros(2, 2 * 14336, dtype=dtype)
-    plain = cast.Scheme(codes)
-    keeping = plain.keeping(torch.arange(16), 14336)
-    norm.norm_and_cast_triton(x, x, x[0], 1e-5, dtype, keeping)
-    swiglu_8.swiglu_and_cast_triton(wide, keeping)
-    swiglu_8.swiglu_backward_and_cast_triton(wide[:, :14336], wide, plain)
-    cast.cast_triton(wide, plain)
+    plain = quantize.Scheme(codes)
+    with_outliers = plain.with_outliers(torch.arange(16), 14336)
+    norm.norm_and_quantize_triton(x, x, x[0], 1e-5, dtype, with_outliers)
+    swiglu_8.swiglu_and_quantize_triton(wide, with_outliers)
+    swiglu_8.swiglu_backward_and_quantize_triton(wide[:, :14336], wide, plain)
+    quantize.quantize_triton(wide, plain)
 
-    tall, short, thin = (cast.Rotated.empty(torch.empty(rows), 128, keeping, dtype) for rows in (8192, 512, 32))
+    tall, short, thin = (
+        quantize.Rotated.empty(torch.empty(rows), 128, with_outliers, dtype) for rows in (8192, 512, 32)
+    )
     for rank in (96, 48):  # fetched in steps, and the most that is fetched at once
         factor = torch.zeros(8192, rank, dtype=dtype)
-        gemm.multiply_triton(tall, tall, dtype, (factor, factor), factor[:, 0])
-    gemm.multiply_triton(short, short, dtype, (factor[:512], factor[:512]))
+        matmul.matmul_triton(tall, tall, dtype, (factor, factor), factor[:, 0])
+    matmul.matmul_triton(short, short, dtype, (factor[:512], factor[:512]))
     for rows in (tall, short):
-        gemm.multiply_triton(rows, thin, dtype)
+        matmul.matmul_triton(rows, thin, dtype)
     outer.outer_of_codes_triton(factor, tall)
 
     weight = grouped_int.GroupedCodes(x.int(), x.half(), x.to(torch.uint8), None, 4, 128)
     orders = [None, x[0].int()] if dtype == torch.bfloat16 and codes == torch.int8 else [None]
-    for order, (scheme, backward) in itertools.product(orders, [(keeping, False), (plain, True)]):
+    for order, (scheme, backward) in itertools.product(orders, [(with_outliers, False), (plain, True)]):
         decoder = grouped_int.tile_decoder(weight._replace(order=order))
-        decode.decode_and_cast_tiles(tall.codes, 128, tall.scales, decoder, scheme, dtype, backward)
+        decode.decode_and_quantize_tiles(tall.codes, 128, tall.scales, decoder, scheme, dtype, backward)
 
 
 def call_the_codecs(dtype):
@@ -131,13 +130,13 @@ def call_every_quip_launcher(dtype):
     for size, scales, width, first in [(14336, None, 14336, 0), (57344, torch.zeros(57344), 28672, 28672)]:
         side = hadamard.Side(torch.zeros(size), torch.zeros(28, 28), scales, width, first)
         x = torch.zeros(2, size, dtype=dtype)
-        hadamard.enter_and_cast_triton(x[:, :width], side, torch.int8)
+        hadamard.enter_and_quantize_triton(x[:, :width], side, torch.int8)
         hadamard.leave_triton(x, side, x[:, :width], x[:, :width])
 
     main = torch.zeros(64, 512, dtype=torch.int16)
     for residual, out in [(None, x), (main.byte(), x.T), (main, x.to(torch.int8))]:
         codebook.decode_triton(out, codebook.Codes(main, residual, 0.5))
-    few_rows.multiply_few_rows(x, codebook.tile_decoder(codebook.Codes(main, main, 0.5)), 64)
+    few_rows.few_rows_matmul(x, codebook.tile_decoder(codebook.Codes(main, main, 0.5)), 64)
     search.nearest_triton(torch.zeros(64, 8))
 
 
@@ -153,12 +152,14 @@ def call_every_format():
         planes = {"low": words, "high": words, "d": reals.half(), "m": reals.half(), "scales": reals.short()}
         decoders.append(gguf.tile_decoder(gguf.Planes(layout, planes)))
     for decoder in decoders:
-        few_rows.multiply_few_rows(x, decoder, 4096, x[0])
+        few_rows.few_rows_matmul(x, decoder, 4096, x[0])
         if decoder.has_one_bit_fields:  # whose tiles are the widest
             codes = octets.view(torch.int8).view(2, 128)
-            decode.decode_and_cast_tiles(codes, 128, reals, decoder, cast.Scheme(torch.int8), x.dtype, backward=False)
+            decode.decode_and_quantize_tiles(
+                codes, 128, reals, decoder, quantize.Scheme(torch.int8), x.dtype, backward=False
+            )
     if CAPABILITY == 90:
-        fp8_product.cast_triton(x)
+        fp8_matmul.quantize_triton(x)
 
 
 def call_the_kv_launchers():
@@ -170,8 +171,8 @@ def call_the_kv_launchers():
         attention.attend_triton(x[:, :, :4].flatten(1, 2), coded, coded, rotation, exact, places.bool(), 1.0)
     encode_kv(x, coded, rotation)
     decode_kv(coded, x.dtype, rotation)
-    products.scores_triton(x, coded, rotation)
-    products.weighted_sum_triton(x, coded)
+    matmuls.scores_triton(x, coded, rotation)
+    matmuls.weighted_sum_triton(x, coded)
 
 
 def main():
@@ -200,7 +201,7 @@ def main():
 
     names = [module.name for module in pkgutil.walk_packages(qtrain_kernels.__path__, "qtrain_kernels.")]
     defined = {name for module in names for name in vars(importlib.import_module(module)) if name.endswith("_kernel")}
-    defined -= set() if CAPABILITY == 90 else {"_cast_runs_kernel"}  # its product is Hopper's alone
+    defined -= set() if CAPABILITY == 90 else {"_quantize_runs_kernel"}  # its matmul is Hopper's alone
     assert compiled == defined, f"never compiled: {defined - compiled}"
     print(*sorted(compiled))
 

@@ -5,7 +5,7 @@ import torch
 
 import qtrain
 from qtrain import QtrainError
-from qtrain.fused import llama as decoder_layer
+from qtrain.fused import llama
 from qtrain.kv import CodebookCache, chunks
 from qtrain.kv.codebooks import Codebooks
 from qtrain.kv.geometry import Geometry
@@ -95,8 +95,8 @@ def test_generate_over_a_left_padded_batch(family, kind, path, tmp_path, device,
         model, dense = model.eval(), dense.merge_and_unload().eval()
     if kind == "fused":
         qtrain.set_phase(qtrain.optimize(model), "generate")
-    fused_calls, attention = [], decoder_layer._attention
-    monkeypatch.setattr(decoder_layer, "_attention", lambda *args: fused_calls.append(1) or attention(*args))
+    fused_calls, attention = [], llama._attention
+    monkeypatch.setattr(llama, "_attention", lambda *args: fused_calls.append(1) or attention(*args))
     codebooks, ids, padding = write_codebooks(path, dense), random_ids(2, 8).to(device), [0, 3]
     mask = (torch.arange(8) >= torch.tensor(padding)[:, None]).long().to(device)
 

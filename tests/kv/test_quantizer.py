@@ -67,7 +67,7 @@ def test_decode_rope_follows_the_models_rope(rope, last, dtype, any_device):
 @pytest.mark.parametrize(
     ("group", "rope", "last"), [(1, "default", None), (9, "llama3", LAST_POSITIONS), (2, "yarn", [[7, 300]])]
 )
-def test_scores_are_products_with_the_rotated_keys(head_size, channels, entries, group, rope, last, any_device):
+def test_scores_are_dot_products_with_the_rotated_keys(head_size, channels, entries, group, rope, last, any_device):
     quantizer, codes, vectors, rotary = quantizer_with_codes(any_device, head_size, channels, entries, rope)
     position_ids = last and torch.tensor(last, device=any_device)
     queries = torch.randn(BATCH, 2, HEADS * group, head_size, device=any_device).bfloat16().transpose(1, 2)

@@ -71,7 +71,7 @@ def test_the_scale_multiplies_and_the_bias_adds(backend, device):  # B7
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("kind", "rows"), [("int3", 1), ("act-order", 3), ("nf4", 17), ("fp8", 40)])
-def test_the_fused_product(kind, rows, dtype, triton_device):
+def test_the_fused_matmul(kind, rows, dtype, triton_device):
     skip_unless_it_runs(triton_device, dtype, None)
     layer = layer_of(ROUNDINGS[kind](torch.randn(OUTPUTS, 300)), "fused", triton_device, torch.randn(OUTPUTS)).to(dtype)
     x = torch.randn(rows, 300, dtype=dtype, device=triton_device)

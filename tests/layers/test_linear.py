@@ -92,7 +92,7 @@ def test_compiles_as_one_graph_that_keeps_no_dense_weight(weight, device):
 def test_the_operator_is_well_formed(weight, device):
     layer = layer_of(weight, device)
     arguments = (torch.randn(3, INPUTS, device=device), None, list(layer.parameters()), layer._spec, "auto", False)
-    assert set(torch.library.opcheck(torch.ops.qtrain.decode_and_multiply, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.qtrain.frozen_matmul, arguments).values()) == {"SUCCESS"}
 
 
 def test_casts_change_the_dtype_and_no_stored_byte(weight):

@@ -12,9 +12,9 @@ from qtrain.distributed import (
 )
 from qtrain.kv import ProductQuantizer
 from qtrain_kernels import wire
-from qtrain_kernels.eight_bit.quantize import cast
+from qtrain_kernels.eight_bit.quantize import quantize
 from support.compare import FLOATS, strided
-from support.eight_bit import FP8, MODES, assert_is_cast_of, scheme_for, skip_unless_it_runs
+from support.eight_bit import FP8, MODES, assert_is_quantized_from, scheme_for, skip_unless_it_runs
 from support.properties import for_any, st
 
 FEW, WIDTHS, DTYPES = st.integers(1, 3), st.integers(1, 200), st.sampled_from(FLOATS)
@@ -70,11 +70,11 @@ def test_int8_records(device, shape, dtype):
 
 
 @for_any(rows=st.integers(1, 9), width=st.integers(17, 300), mode=st.sampled_from(MODES), keeps=st.booleans())
-def test_the_8_bit_cast(device, rows, width, mode, keeps):
+def test_the_8_bit_quantization(device, rows, width, mode, keeps):
     skip_unless_it_runs(device, *mode)
     dtype, codes = mode
     x = rows_of_every_size((rows, width), dtype, device)
-    assert_is_cast_of(cast(x, scheme_for(codes, width, device, keeps)), x, dtype)
+    assert_is_quantized_from(quantize(x, scheme_for(codes, width, device, keeps)), x, dtype)
 
 
 @for_any(

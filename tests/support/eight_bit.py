@@ -1,4 +1,4 @@
-"""An independent float64 account of the 8-bit cast."""
+"""An independent float64 account of the 8-bit quantization."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ def skip_unless_it_runs(device, dtype, codes):
 
 
 def scheme_for(codes, width, device, keeps=True):
-    return Scheme(codes).keeping(torch.randperm(width, device=device)[:16], width) if keeps else Scheme(codes)
+    return Scheme(codes).with_outliers(torch.randperm(width, device=device)[:16], width) if keeps else Scheme(codes)
 
 
 def rotate(x):
@@ -31,15 +31,15 @@ def rotate(x):
 
 def restore(x, width):
     values = rotate(x.codes.double() * x.scales[:, None])[:, :width]
-    return values if x.kept is None else values.index_add(1, x.scheme.channels, x.kept.double())
+    return values if x.outliers is None else values.index_add(1, x.scheme.channels, x.outliers.double())
 
 
-def assert_is_cast_of(actual, exact, dtype):
+def assert_is_quantized_from(actual, exact, dtype):
     """Each code is the nearest to its rotated value, give or take the rounding of `exact` to `dtype`."""
     exact, channels = exact.double(), actual.scheme.channels
     eps = max(torch.finfo(dtype).eps, 2**-10 if exact.is_cuda else 1e-6)  # a GPU rotates float32 as TF32
     if channels is not None:
-        torch.testing.assert_close(actual.kept.double(), exact[:, channels], rtol=eps, atol=1e-5)
+        torch.testing.assert_close(actual.outliers.double(), exact[:, channels], rtol=eps, atol=1e-5)
         exact = exact.index_fill(1, channels.long(), 0)
     rotated, largest = rotate(exact), 127 if actual.codes.dtype == torch.int8 else 448
     torch.testing.assert_close(actual.scales.double(), rotated.abs().amax(1) / largest, rtol=2 * eps, atol=1e-30)
@@ -57,7 +57,7 @@ def round_projections(dense, codes):
         steps = (rotated / scales).round() if codes == torch.int8 else (rotated / scales).to(codes).double()
         return rotate(steps * scales)[:, : x.shape[-1]].float().view(x.shape)
 
-    class Product(torch.autograd.Function):
+    class Matmul(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, weight):
             ctx.weight = weight
@@ -69,5 +69,5 @@ def round_projections(dense, codes):
 
     for name, layer in dense.named_modules():
         if name.endswith(("_proj", "_proj.base_layer")) and type(layer) is torch.nn.Linear:
-            layer.forward = lambda x, it=layer: Product.apply(x, it.weight) + (0 if it.bias is None else it.bias)
+            layer.forward = lambda x, it=layer: Matmul.apply(x, it.weight) + (0 if it.bias is None else it.bias)
     return dense

@@ -5,7 +5,7 @@ from unittest import mock
 
 from peft.tuners import lora
 
-from qtrain.fused import llama as decoder_layer
+from qtrain.fused import llama
 from qtrain.ops import cross_entropy as fused_loss
 
 
@@ -14,7 +14,7 @@ def only_fused(loss=True):
     """Fused layers must run, no LoRA layer's own forward may, and with `loss` the head's forward must take the loss."""
     with (
         mock.patch.object(lora.Linear, "_check_forward_args") as plain_projection,
-        mock.patch.object(decoder_layer, "_attention", wraps=decoder_layer._attention) as fused_attention,
+        mock.patch.object(llama, "_attention", wraps=llama._attention) as fused_attention,
         mock.patch.object(fused_loss, "cross_entropy", wraps=fused_loss.cross_entropy) as chunked_loss,
     ):
         yield

@@ -4,6 +4,6 @@ from qtrain.engine import cuda_graphs as replay
 from qtrain.training import planning
 
 
-def replay_on_the_cpu(set_attribute):
-    set_attribute(replay, "run_and_record", lambda work, device: (work(), work))
-    set_attribute(planning, "obstacle_to_replay", lambda model, tokens: None)
+def graphs_on_the_cpu(set_attribute):
+    set_attribute(replay, "run_and_capture", lambda work, device: (work(), work))
+    set_attribute(planning, "why_not_graphed", lambda model, tokens: None)

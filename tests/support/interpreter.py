@@ -37,11 +37,11 @@ def check_addresses(monkeypatch):
     monkeypatch.setattr(builder, "create_masked_store", checked(builder.create_masked_store, 1))
 
 
-def pretend_card(monkeypatch, major):
+def pretend_gpu(monkeypatch, major):
     """Launchers choose their tiles by the card. With so few processors, each program takes several tiles."""
     properties = SimpleNamespace(major=major, minor=0, multi_processor_count=3)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    runtime.card_of.cache_clear()
+    runtime.gpu_info.cache_clear()
 
 
 def allow_loops_over_arguments(monkeypatch):

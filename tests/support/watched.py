@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 import qtrain
-from qtrain.fused.state import CODES
+from qtrain.fused.state import QUANT_DTYPES
 from qtrain.training import run
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
 from support.ranks import launcher_variables, run_ranks
@@ -41,7 +41,7 @@ def rank():
 
 def round_nothing():
     """The 8-bit path with float32 codes, so that exact updates are expected of it."""
-    CODES["int8"], LARGEST_CODE[torch.float32] = torch.float32, 1.0
+    QUANT_DTYPES["int8"], LARGEST_CODE[torch.float32] = torch.float32, 1.0
 
 
 def _train(prelude, bare_flags, settings):
@@ -49,9 +49,9 @@ def _train(prelude, bare_flags, settings):
         prelude()
     prepare, check, seen, loaded_on = run.prepare, run.Run.require_working_adapter, [], []
 
-    def watched_prepare(replicas, adapted, *arguments):
+    def watched_prepare(strategy, adapted, *arguments):
         loaded_on.extend({parameter.device.type for parameter in _packed(adapted).values()})
-        return prepare(replicas, adapted, *arguments)
+        return prepare(strategy, adapted, *arguments)
 
     def watched_check(self, done):
         """Straight after the last update: in a pass with no backward, ZeRO-3 prefetches for one."""
@@ -65,7 +65,7 @@ def _train(prelude, bare_flags, settings):
 
 
 def _look_at(trainer, loaded_on):
-    model, settings = trainer.replicas.model, trainer.settings
+    model, settings = trainer.strategy.model, trainer.settings
     quantize = None if settings.quantize == "none" else settings.quantize
     stored = _packed(qtrain.load(settings.model, quantize, device="cpu"))
     held = _packed(trainer.adapted)

@@ -2,15 +2,17 @@
 
 import pytest
 
-from qtrain.layers.prefetch import Stream
+from qtrain.layers.prefetch import WeightPrefetcher
 from support.runs import metrics, qtrain_command, sums, write_rows
 from support.watched import train_on_ranks
 
 
 @pytest.fixture
 def streamed_layers(monkeypatch):
-    seen, copies_of = set(), Stream.copies_of
-    monkeypatch.setattr(Stream, "copies_of", lambda stream, index: seen.add(index) or copies_of(stream, index))
+    seen, copies_of = set(), WeightPrefetcher.copies_of
+    monkeypatch.setattr(
+        WeightPrefetcher, "copies_of", lambda prefetcher, index: seen.add(index) or copies_of(prefetcher, index)
+    )
     return seen
 
 

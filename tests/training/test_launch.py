@@ -100,7 +100,7 @@ def leave_rank_1_little_memory():
         apply(plan, model)
 
     # The two layers' activations would be kept, but for the rank that has no room for them.
-    def peak(plan, footprint):
+    def peak(plan, estimate):
         return 2**20 + plan.kept * 2**30
 
     memory_plan.MemoryPlan.apply, memory_plan.MemoryPlan.peak = note_the_plan, peak

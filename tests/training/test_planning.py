@@ -3,11 +3,9 @@ from functools import partial
 import pytest
 import torch
 
-from qtrain.engine import autotune as trial
-from qtrain.engine import memory_estimate as footprint
-from qtrain.engine import memory_plan
+from qtrain.engine import autotune, memory_estimate, memory_plan
 from qtrain.training import run
-from support.graphs import replay_on_the_cpu
+from support.graphs import graphs_on_the_cpu
 from support.runs import metrics, sums, write_model, write_rows
 
 
@@ -18,7 +16,7 @@ def test_a_replayed_run_follows_an_eager_one(dtype, train, tmp_path, monkeypatch
     if dtype == "float32":
         if torch.cuda.is_available():
             pytest.skip("float32 is replayed only by the CPU's stand-in")
-        replay_on_the_cpu(monkeypatch.setattr)
+        graphs_on_the_cpu(monkeypatch.setattr)
     settings = {
         "dtype": dtype,
         "compute": "exact",
@@ -47,20 +45,20 @@ def test_short_rows_are_not_padded_to_one_that_is_far_longer(train, tmp_path, ca
 
 
 @pytest.mark.gpu
-def test_auto_times_and_records_a_run_with_parked_layers(train, capsys):
+def test_auto_times_and_records_a_run_with_offloaded_layers(train, capsys):
     losses = metrics(train("run", compute="auto", dtype="bfloat16", gradient_checkpointing=True, max_steps=12))
     printed = capsys.readouterr().err
-    assert "parked in host memory" in printed and "CUDA graphs are on" in printed and "times the speed" in printed
+    assert "offloaded in host memory" in printed and "CUDA graphs are on" in printed and "times the speed" in printed
     assert losses[12] < losses[1] - 1
 
 
-def test_a_resumed_run_keeps_autos_choice_and_the_kept_channels(train, tolerance, monkeypatch, capsys):
+def test_a_resumed_run_keeps_autos_choice_and_the_outlier_channels(train, tolerance, monkeypatch, capsys):
     train = partial(train, compute="auto")
-    monkeypatch.setattr(trial, "_speedup", lambda model, tokens: 2.0)
+    monkeypatch.setattr(autotune, "_speedup", lambda model, tokens: 2.0)
     unbroken = train("unbroken", max_steps=4)
     train("broken", max_steps=2)
     assert capsys.readouterr().err.count("Compute is int8") == 2
-    monkeypatch.setattr(trial, "_speedup", lambda model, tokens: 0.5)
+    monkeypatch.setattr(autotune, "_speedup", lambda model, tokens: 0.5)
     resumed = train("broken", "--resume", max_steps=4)
 
     assert "Compute is" not in capsys.readouterr().err
@@ -72,7 +70,7 @@ def test_a_resumed_run_keeps_autos_choice_and_the_kept_channels(train, tolerance
 
 @pytest.mark.parametrize(("least_span", "saves"), [(1, True), (200, False)])
 def test_the_examples_and_not_the_packed_rows_decide_on_saving_attention(least_span, saves, train, monkeypatch, capsys):
-    monkeypatch.setattr(footprint, "LEAST_SPAN", least_span)
+    monkeypatch.setattr(memory_estimate, "LEAST_SPAN", least_span)
     monkeypatch.setattr(memory_plan, "_keeping_less_and_less", lambda layers, _: [memory_plan.MemoryPlan(0, layers, 0)])
     train("run", max_length=256, max_steps=1)
     assert ("attention is not repeated" in capsys.readouterr().err) == saves

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from qtrain.engine import autotune as trial
+from qtrain.engine import autotune
 from qtrain.kv.codebooks import Codebooks
 from support.compare import relative_error
 from support.gptq import write_gptq_folder
-from support.graphs import replay_on_the_cpu
+from support.graphs import graphs_on_the_cpu
 from support.models import MIXED_GROUP, QUIP_LAYOUTS, tiny_model
 from support.runs import metrics, qtrain_command, sums, write_model, write_rows
 from support.watched import rank, round_nothing, train_on_ranks
@@ -72,7 +72,7 @@ def test_two_ranks_that_stop_and_resume_make_one_processs_run(config, settings, 
 
 
 @pytest.mark.parametrize(("config", "recomputes"), [*product(WRAPPERS, [False]), *product(["ddp", *SHARDED], [True])])
-def test_8_bit_products_and_recomputation(config, recomputes, settings, train, tmp_path):
+def test_8_bit_matmuls_and_recomputation(config, recomputes, settings, train, tmp_path):
     settings |= {"gradient_checkpointing": recomputes, "packing": True, "max_length": 64, "max_steps": 3}
     seen = train_on_ranks(config, prelude=round_nothing, **settings, compute="int8", output_dir=tmp_path / "two")
     assert_wrapped(seen, config)
@@ -161,13 +161,13 @@ def test_a_users_own_deepspeed_file(settings, train, tmp_path, capsys):
 
 def test_replayed_ranks_reduce_outside_the_graph(settings, train, tmp_path):
     settings |= {"packing": True, "max_length": 48, "grad_accum": 2, "max_steps": 4, "compute": "exact"}
-    seen = train_on_ranks("ddp", prelude=partial(replay_on_the_cpu, setattr), **settings, output_dir=tmp_path / "two")
+    seen = train_on_ranks("ddp", prelude=partial(graphs_on_the_cpu, setattr), **settings, output_dir=tmp_path / "two")
     assert seen[0].wrapper == "PeftModelForCausalLM"
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
 
 
 def pretend_speedups(*speedups):
-    trial._speedup = lambda model, tokens: speedups[rank()]
+    autotune._speedup = lambda model, tokens: speedups[rank()]
 
 
 @pytest.mark.parametrize(

@@ -193,7 +193,7 @@ def test_on_a_gpu_a_snapshot_holds_what_a_save_would(dtype, train, tmp_path, mon
 
     def signalled_in_the_third(self, step):
         if len(metrics(self.output.folder)) == 2:
-            moments = [each["exp_avg"] for each in self.replicas.optimizer.state.values()]
+            moments = [each["exp_avg"] for each in self.strategy.optimizer.state.values()]
             expected.update(moments=[each.cpu() for each in moments], generator=torch.cuda.get_rng_state())
             terminate()
             result = update(self, step)

@@ -10,9 +10,9 @@ import torch
 from qtrain.errors import QtrainError
 from qtrain.training import run, step
 from qtrain.training.output import writer
-from qtrain.training.strategies.ddp import Replicas
+from qtrain.training.strategies.base import Strategy
 from qtrain.training.strategies.zero import Zero
-from support.graphs import replay_on_the_cpu
+from support.graphs import graphs_on_the_cpu
 from support.ranks import run_alone
 from support.runs import adapter_bytes, metrics, names_in, sums, write_rows
 from support.stops import before_call, train_after
@@ -130,7 +130,7 @@ def spoil_rank_1s_second_gradient():
     """Its loss stays finite. A signal comes too, and asks for a save."""
 
     def spoil():
-        for kind in (Replicas, Zero):
+        for kind in (Strategy, Zero):
 
             def backward(self, loss_of, is_last, sound=kind.backward):
                 return sound(self, lambda model: (loss := loss_of(model)) + (0 * loss).sqrt(), is_last)
@@ -151,17 +151,17 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_saved_by_none(config, sett
 
 def test_a_replayed_gradient_that_is_not_finite_changes_no_weight_or_moment(train, monkeypatch):
     if not torch.cuda.is_available():
-        replay_on_the_cpu(monkeypatch.setattr)
+        graphs_on_the_cpu(monkeypatch.setattr)
     seen = []
 
-    def spoil_the_second(replicas, batches, replay, *others):
+    def spoil_the_second(strategy, batches, replay, *others):
         if seen:
             replay.gradients[-1] = torch.inf
         try:
-            return step.train_step(replicas, batches, replay, *others)
+            return step.train_step(strategy, batches, replay, *others)
         finally:
-            moments = [each for state in replicas.optimizer.state.values() for each in state.values()]
-            seen.append([tensor.detach().clone() for tensor in (*replicas.trained.values(), *moments)])
+            moments = [each for state in strategy.optimizer.state.values() for each in state.values()]
+            seen.append([tensor.detach().clone() for tensor in (*strategy.trained.values(), *moments)])
 
     monkeypatch.setattr(run, "train_step", spoil_the_second)
     with pytest.raises(SystemExit, match=r"step 2: .* norm inf"):

@@ -1,1 +1,1 @@
-"""FP8 weights with a scale for each block: their decoding, and the product that takes them as they are."""
+"""FP8 weights with a scale for each block: their decoding, and the matmul that takes them as they are."""

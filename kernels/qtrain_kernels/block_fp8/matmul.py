@@ -3,7 +3,7 @@
     scales   float32 [M', K' / 128]   the largest magnitude of each 128 values in a row, over 448; rows lie together
     codes    e4m3 [M', K']            x / scale, to the nearest code
 
-Zeros pad `M` to a multiple of 16 and `K` to one of 128. The product itself is cuBLAS's, which has it only for Hopper.
+Zeros pad `M` to a multiple of 16 and `K` to one of 128. The matmul itself is cuBLAS's, which has it only for Hopper.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ _BLOCK_M = 16
 _SMALLEST_PEAK = constant(2.0**-100)  # keeps the reciprocal of a zero run's scale finite
 
 
-def cast_reference(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_reference(x: Tensor) -> tuple[Tensor, Tensor]:
     runs = F.pad(x.float(), (0, -x.shape[1] % BLOCK, 0, -len(x) % _BLOCK_M)).unflatten(1, (-1, BLOCK))
     scales = runs.abs().amax(2).clamp(min=2.0**-100) / 448
     return (runs * (1 / scales[..., None])).flatten(1).to(torch.float8_e4m3fn), scales.T.contiguous().T
 
 
 @jit
-def _cast_runs_kernel(
+def _quantize_runs_kernel(
     x_ptr: Pointer,
     stride: Index,
     codes_ptr: Pointer,
@@ -48,23 +48,25 @@ def _cast_runs_kernel(
     tl.store(codes_ptr + m * runs * BLOCK + k, (x * (1 / scale)).to(codes_ptr.dtype.element_ty))
 
 
-def cast_triton(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_triton(x: Tensor) -> tuple[Tensor, Tensor]:
     x, tiles, runs = with_dense_rows(x), ceil_div(len(x), _BLOCK_M), ceil_div(x.shape[1], BLOCK)
     codes = x.new_empty(tiles * _BLOCK_M, runs * BLOCK, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(runs, len(codes), dtype=torch.float32)
-    launch(_cast_runs_kernel, (tiles * runs,), x, x.stride(0), codes, scales, *x.shape, BLOCK_M=_BLOCK_M, BLOCK=BLOCK)
+    launch(
+        _quantize_runs_kernel, (tiles * runs,), x, x.stride(0), codes, scales, *x.shape, BLOCK_M=_BLOCK_M, BLOCK=BLOCK
+    )
     return codes, scales.T
 
 
-def multiply_reference(x: Tensor, weight: Fp8Blocks, backward: bool) -> Tensor:
-    codes, scales = cast_reference(x)
+def matmul_reference(x: Tensor, weight: Fp8Blocks, backward: bool) -> Tensor:
+    codes, scales = quantize_reference(x)
     rounded = (codes.float() * scales.repeat_interleave(BLOCK, dim=1))[: len(x), : x.shape[1]]
     decode_reference((dense := rounded.new_empty(weight.codes.shape)).T, weight)
     with torch.autocast(x.device.type, enabled=False):
         return (rounded @ (dense if backward else dense.T)).to(x.dtype)
 
 
-def multiply_natively(x: Tensor, weight: Fp8Blocks, backward: bool) -> Tensor:
+def matmul_native(x: Tensor, weight: Fp8Blocks, backward: bool) -> Tensor:
     codes, scales = (weight.codes.T, weight.scales.T) if backward else (weight.codes, weight.scales)
     N, whole = len(codes), (len(scales) * BLOCK, scales.shape[1] * BLOCK)
     if not len(x):
@@ -76,11 +78,11 @@ def multiply_natively(x: Tensor, weight: Fp8Blocks, backward: bool) -> Tensor:
         codes = padded
     scales = F.pad(scales, (0, -scales.shape[1] % 4)).contiguous()  # cuBLAS reads them 16 bytes at a time
 
-    x_codes, x_scales = cast_triton(x)
+    x_codes, x_scales = quantize_triton(x)
     recipes = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
     right = codes.view(torch.float8_e4m3fn).T
     out = F.scaled_mm(x_codes, right, x_scales, recipes[0], scales.T, recipes[1], output_dtype=x.dtype)
     return out[: len(x), :N].contiguous()
 
 
-multiply = dispatch(multiply_reference, multiply_natively)
+matmul = dispatch(matmul_reference, matmul_native)

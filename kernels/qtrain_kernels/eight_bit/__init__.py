@@ -1,1 +1,1 @@
-"""Products on 8-bit tensor cores. `cast` describes the operands; the other files make or multiply them."""
+"""Matmuls on 8-bit tensor cores. `quantize` describes the operands; the other files make or multiply them."""

@@ -1,7 +1,7 @@
 """Decodes a weight of any format straight to rotated 8-bit codes, given its tile decoder and its rows' scales.
 
-Its reference is `cast` of the decoded weight, which also gives the scales. They are constants, so it is run once.
-The forward product sums over the inputs and takes the rows of `W`; the backward one takes those of `W.T`.
+Its reference is `quantize` of the decoded weight, which also gives the scales. They are constants, so it is run once.
+The forward matmul sums over the inputs and takes the rows of `W`; the backward one takes those of `W.T`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qtrain_kernels.decode import TileDecoder, decode_tiles, input_of
 from qtrain_kernels.eight_bit.quantize import ORDER, Scheme, hadamard, store_codes
-from qtrain_kernels.runtime import Block, Index, Pointer, card_of, ceil_div, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, gpu_info, jit, launch, tl
 from qtrain_kernels.tiles import in_thread_order
 
 
@@ -40,11 +40,11 @@ def _shuffled(rows: Block, BACKWARD: tl.constexpr) -> Block:
 
 
 @jit
-def _decode_and_cast_kernel(
+def _decode_and_quantize_kernel(
     codes_ptr: Pointer,
     stride: Index,
     scales_ptr: Pointer,
-    is_kept_ptr: Pointer,
+    is_outlier_ptr: Pointer,
     hadamard_ptr: Pointer,
     tensors: Pointer,
     order_ptr: Pointer,
@@ -62,8 +62,8 @@ def _decode_and_cast_kernel(
     column = first + j
     # A zero line of H drops a column, for less than masking every tile would cost.
     is_used = column < columns
-    if is_kept_ptr is not None:
-        is_used &= tl.load(is_kept_ptr + column, mask=is_used, other=0) == 0
+    if is_outlier_ptr is not None:
+        is_used &= tl.load(is_outlier_ptr + column, mask=is_used, other=0) == 0
     if BLOCK_COLUMNS > 64:
         is_used &= i // 64 == j // 64
     rotation = tl.trans(_shuffled(tl.load(hadamard_ptr + i % 64 * 64 + j % 64, mask=is_used, other=0.0), BACKWARD))
@@ -95,7 +95,7 @@ def _load_tile(
     return tl.load(tensors[0] + k.to(tl.int64) * N + n, mask=(k < K) & (n < N), other=0.0).to(tl.float32)
 
 
-def decode_and_cast_tiles(
+def decode_and_quantize_tiles(
     codes: Tensor,
     columns: int,
     scales: Tensor,
@@ -109,21 +109,21 @@ def decode_and_cast_tiles(
         decode_tiles(dense := codes.new_empty(columns, len(codes), dtype=dtype), decoder)
         decoder = decoder._replace(function=_load_tile, tensors=(dense,), options=(), order=None)
 
-    card, tiling = card_of(codes.device), _ONE_RUN
-    if card.capability[0] != 9 or dtype == torch.float32:  # more must then be held in registers
+    gpu, tiling = gpu_info(codes.device), _ONE_RUN
+    if gpu.capability[0] != 9 or dtype == torch.float32:  # more must then be held in registers
         tiling = tiling._replace(registers=None)
     elif decoder.has_one_bit_fields and not backward and columns % _TWO_RUNS.columns == 0:
         tiling = _TWO_RUNS
     strips = ceil_div(columns, tiling.columns)
-    parts = _parts_of_a_strip(strips, places=tiling.programs_per_processor * card.processors)
+    parts = _parts_of_a_strip(strips, places=tiling.programs_per_processor * gpu.processors)
     span = ceil_div(len(codes), parts * tiling.rows) * tiling.rows
     launch(
-        _decode_and_cast_kernel,
+        _decode_and_quantize_kernel,
         (strips, ceil_div(len(codes), span)),
         codes,
         codes.stride(0),
         scales,
-        scheme.is_kept,
+        scheme.is_outlier,
         hadamard(codes.device, dtype),
         decoder.tensors,
         decoder.order,
@@ -141,6 +141,6 @@ def decode_and_cast_tiles(
 
 def _parts_of_a_strip(strips: int, places: int) -> int:
     """A program fetches its next tiles' codes while it rotates one, so few and long ones are best: a single wave of
-    them if that nearly fills the card, and else two, which even out."""
+    them if that nearly fills the GPU, and else two, which even out."""
     waves = 1 if places % strips < places / 20 else 2
     return max(1, waves * places // strips)

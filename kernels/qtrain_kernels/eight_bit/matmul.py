@@ -1,6 +1,6 @@
-"""The product of two cast matrices, with the terms that stay in 16 bits added to its float32 sums.
+"""The matmul of two quantized matrices, with the terms that stay in 16 bits added to its float32 sums.
 
-    out = x.scales * (x.codes @ w.codes.T) * w.scales + x.kept @ w.kept.T + left @ right.T + bias
+    out = x.scales * (x.codes @ w.codes.T) * w.scales + x.outliers @ w.outliers.T + left @ right.T + bias
 
 `left` `[M, R]` and `right` `[N, R]`, with any strides, are LoRA's term. All but the first term are optional.
 """
@@ -13,17 +13,29 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.eight_bit.quantize import Rotated
-from qtrain_kernels.runtime import Block, Card, Index, Pointer, card_of, ceil_div, describe, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import (
+    Block,
+    GpuInfo,
+    Index,
+    Pointer,
+    ceil_div,
+    describe,
+    dispatch,
+    gpu_info,
+    jit,
+    launch,
+    tl,
+)
 
 LowRank = tuple[Tensor, Tensor]
 
 
-def multiply_reference(
+def matmul_reference(
     x: Rotated, w: Rotated, dtype: torch.dtype, low_rank: LowRank | None = None, bias: Tensor | None = None
 ) -> Tensor:
     with torch.autocast(x.codes.device.type, enabled=False):
         out = (x.codes.float() @ w.codes.float().T).mul_(x.scales[:, None]).mul_(w.scales)
-    for left, right in [(x.kept, w.kept), low_rank or (None, None)]:
+    for left, right in [(x.outliers, w.outliers), low_rank or (None, None)]:
         if left is not None and right is not None:
             out.addmm_(left.float(), right.float().T)
     return (out if bias is None else out + bias).to(dtype)
@@ -61,14 +73,14 @@ def _load_factors(
 
 
 @jit
-def _multiply_kernel(
+def _matmul_kernel(
     out_ptr: Pointer,
     out_descriptor: Pointer,
     x_codes: Pointer,
     w_codes: Pointer,
     x_scales_ptr: Pointer,
     w_scales_ptr: Pointer,
-    kept: Pointer,
+    outliers: Pointer,
     low_rank: Pointer,
     bias_ptr: Pointer,
     M: Index,
@@ -99,8 +111,8 @@ def _multiply_kernel(
         m, n = first_m + tl.arange(0, BLOCK_M), first_n + tl.arange(0, BLOCK_N)
         # The tensor cores idle from here on, so as much as fits is fetched at once and waited for once.
         early: Block = ()
-        if kept is not None:
-            early += (_load_factors(kept, m, n, M, N, 0, 16, 16),)
+        if outliers is not None:
+            early += (_load_factors(outliers, m, n, M, N, 0, 16, 16),)
         for first_r in tl.static_range(0, EARLY_RANK, 16):
             early += (_load_factors(low_rank, m, n, M, N, first_r, RANK, 16),)
 
@@ -134,19 +146,19 @@ class _Tiling(NamedTuple):
     is_persistent: bool = False  # a program for each processor, not for each tile
 
 
-def _tiling(M: int, N: int, dtype: torch.dtype, card: Card) -> _Tiling:
+def _tiling(M: int, N: int, dtype: torch.dtype, gpu: GpuInfo) -> _Tiling:
     if N <= 64:  # LoRA's factors: bound by reading x, so every processor needs rows
         block_n = 32 if N <= 32 else 64
         return (
-            _Tiling(64, block_n, 256, 4, 6 if card.has_descriptors else 3)
-            if 32 * card.processors <= M
+            _Tiling(64, block_n, 256, 4, 6 if gpu.has_descriptors else 3)
+            if 32 * gpu.processors <= M
             else _Tiling(16, block_n, 512, 4, 3)
         )
-    if dtype == torch.float32:  # its last products run without tensor cores, in registers
+    if dtype == torch.float32:  # its last matmuls run without tensor cores, in registers
         return _Tiling(64, 64, 128, 4, 3)
-    if not card.has_descriptors:
+    if not gpu.has_descriptors:
         return _Tiling(128, 128, 128, 8, 3)
-    if ceil_div(M, 128) * ceil_div(N, 256) < card.processors:
+    if ceil_div(M, 128) * ceil_div(N, 256) < gpu.processors:
         return _Tiling(64, 128, 128, 4, 4)
     return _Tiling(128, 256, 128, 8, 3, is_persistent=True)
 
@@ -155,7 +167,7 @@ def _term(left: Tensor | None, right: Tensor | None) -> tuple[Any, ...] | None:
     return None if left is None or right is None else (left, *left.stride(), right, *right.stride())
 
 
-def multiply_triton(
+def matmul_triton(
     x: Rotated, w: Rotated, dtype: torch.dtype, low_rank: LowRank | None = None, bias: Tensor | None = None
 ) -> Tensor:
     (M, K), N = x.codes.shape, len(w.codes)
@@ -163,24 +175,24 @@ def multiply_triton(
     if not out.numel():
         return out
 
-    card = card_of(out.device)
-    tiling = _tiling(M, N, dtype, card)
+    gpu = gpu_info(out.device)
+    tiling = _tiling(M, N, dtype, gpu)
     block_m, block_n, block_k = tiling[:3]
     operands = [None, x.codes, w.codes]
-    if descriptors := card.has_descriptors and block_k <= 256:
+    if descriptors := gpu.has_descriptors and block_k <= 256:
         operands[1:] = describe(x.codes, block_m, block_k), describe(w.codes, block_n, block_k)
         if N * out.element_size() % 16 == 0:
             operands[0] = describe(out, block_m, block_n // 2)
 
     tiles, rank = ceil_div(M, block_m) * ceil_div(N, block_n), low_rank[0].shape[1] if low_rank else 0
     launch(
-        _multiply_kernel,
-        (min(tiles, card.processors) if tiling.is_persistent else tiles,),
+        _matmul_kernel,
+        (min(tiles, gpu.processors) if tiling.is_persistent else tiles,),
         out,
         *operands,
         x.scales,
         w.scales,
-        _term(x.kept, w.kept),
+        _term(x.outliers, w.outliers),
         low_rank and _term(*low_rank),
         bias if bias is None else bias.contiguous(),
         M,
@@ -200,4 +212,4 @@ def multiply_triton(
     return out
 
 
-multiply = dispatch(multiply_reference, multiply_triton)
+matmul = dispatch(matmul_reference, matmul_triton)

@@ -1,6 +1,6 @@
-"""The product that sums over the rows of a cast matrix, as the gradients of LoRA's factors do.
+"""The matmul that sums over the rows of a quantized matrix, as the gradients of LoRA's factors do.
 
-    out = thin.T @ X          thin [M, R];   X [M, K], the matrix that the cast stands for;   out float32 [R, K]
+    out = thin.T @ X          thin [M, R];   X [M, K], the matrix that the codes stand for;   out float32 [R, K]
 
 The rows' scales differ, so they go into `thin` and the codes are multiplied in 16 bits. The rotation is undone on the
 small result.
@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.eight_bit.quantize import Rotated, rotate_reference
-from qtrain_kernels.runtime import Index, Pointer, card_of, ceil_div, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, gpu_info, jit, launch, tl
 
 _BLOCK_M, _BLOCK_R = 128, 32
 
 
 def outer(thin: Tensor, x: Rotated, width: int) -> Tensor:
     out = rotate_reference(_outer_of_codes(thin, x))[:, :width]
-    if x.kept is not None and x.scheme.channels is not None:
-        out.index_add_(1, x.scheme.channels, dense_outer(thin, x.kept))
+    if x.outliers is not None and x.scheme.channels is not None:
+        out.index_add_(1, x.scheme.channels, dense_outer(thin, x.outliers))
     return out
 
 
 def dense_outer(left: Tensor, right: Tensor) -> Tensor:
     """`left.T @ right` in float32. Only cuBLAS gives that without rounding it first, and only from Ampere on."""
-    if left.is_cuda and card_of(left.device).capability >= (8, 0):
+    if left.is_cuda and gpu_info(left.device).capability >= (8, 0):
         return torch.mm(left.T, right, out_dtype=torch.float32)
     return (left.T @ right).float()
 
@@ -83,7 +83,7 @@ def outer_of_codes_triton(thin: Tensor, x: Rotated) -> Tensor:
     block_k = 64 if is_float32 else 256
     tiles = (ceil_div(K, block_k), ceil_div(R, _BLOCK_R))
     # The rows are shared out until every processor is busy. Summing the parts afterwards keeps the order fixed.
-    wanted = 2 * card_of(thin.device).processors // (tiles[0] * tiles[1])
+    wanted = 2 * gpu_info(thin.device).processors // (tiles[0] * tiles[1])
     parts = thin.new_empty(max(1, min(wanted, M // 256)), R, K, dtype=torch.float32)
     launch(
         _outer_kernel,

@@ -1,14 +1,17 @@
-"""Rounds each row of a matrix to 8 bits, in a form that keeps products along the rows accurate.
+"""Rounds each row of a matrix to 8 bits, in a form that keeps matmuls along the rows accurate.
 
-    kept     [M, 16] or None      the columns named in `Scheme.channels`, as they were
+    outliers [M, 16] or None      the columns named in `Scheme.channels`, as they were
     rest     [M, K']              the row with those zeroed, and padded with zeros to a multiple of 64
     rotated  = rest @ H           each run of 64 columns times the orthonormal Hadamard matrix
     scales   float32 [M]          max(abs(rotated)) over the largest code
     codes    int8 or e4m3 [M, K'] rotated / scales, to the nearest code
 
-`H` is its own inverse, so two matrices cast alike have `x @ w.T ~ scales * (codes @ codes.T) + kept @ kept.T`. Keeping
-takes out the few channels that are always large, and rotating spreads what peaks remain. A row that holds NaN or
-infinity gets a scale that is not finite, so its products are not finite either.
+`H` is its own inverse, so for two matrices quantized alike
+
+    x @ w.T ~ scales * (codes @ codes.T) + outliers @ outliers.T
+
+The outliers are the few channels that are always large, and rotating spreads what peaks remain. A row that holds NaN or
+infinity gets a scale that is not finite, so its results are not finite either.
 """
 
 from __future__ import annotations
@@ -35,7 +38,7 @@ from qtrain_kernels.runtime import (
 from qtrain_kernels.sylvester import sylvester
 
 ORDER = 64
-KEPT = 16
+OUTLIERS = 16
 LARGEST_CODE = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 
 # The most columns that one program holds in registers.
@@ -44,13 +47,13 @@ _SMALLEST_PEAK = 2.0**-100  # keeps the reciprocal of a zero row's scale finite
 
 
 class Scheme(NamedTuple):
-    """How to cast. Both operands of a product need the same one."""
+    """How to quantize. Both operands of a matmul need the same one."""
 
     dtype: torch.dtype
     channels: Tensor | None = None  # int32 [16], distinct
-    is_kept: Tensor | None = None  # uint8 [K]: the same, as a mask
+    is_outlier: Tensor | None = None  # uint8 [K]: the same, as a mask
 
-    def keeping(self, channels: Tensor, width: int) -> Scheme:
+    def with_outliers(self, channels: Tensor, width: int) -> Scheme:
         mask = torch.zeros(width, dtype=torch.uint8, device=channels.device).index_fill_(0, channels.long(), 1)
         return Scheme(self.dtype, channels.int(), mask)
 
@@ -58,22 +61,22 @@ class Scheme(NamedTuple):
 class Rotated(NamedTuple):
     codes: Tensor
     scales: Tensor
-    kept: Tensor | None
+    outliers: Tensor | None
     scheme: Scheme
 
     @classmethod
     def empty(cls, like: Tensor, width: int, scheme: Scheme, dtype: torch.dtype) -> Rotated:
         rows = len(like)
         codes = like.new_empty(rows, ceil_div(width, ORDER) * ORDER, dtype=scheme.dtype)
-        kept = None if scheme.channels is None else like.new_empty(rows, KEPT, dtype=dtype)
-        return cls(codes, like.new_empty(rows, dtype=torch.float32), kept, scheme)
+        outliers = None if scheme.channels is None else like.new_empty(rows, OUTLIERS, dtype=dtype)
+        return cls(codes, like.new_empty(rows, dtype=torch.float32), outliers, scheme)
 
     @property
     def device(self) -> torch.device:
         return self.codes.device
 
     def pointers(self) -> tuple[Tensor | None, ...]:
-        return self.codes, self.scales, self.kept, self.scheme.channels, self.scheme.is_kept
+        return self.codes, self.scales, self.outliers, self.scheme.channels, self.scheme.is_outlier
 
 
 @functools.cache
@@ -89,18 +92,18 @@ def rotate_reference(x: Tensor) -> Tensor:
         return (padded.float().reshape(-1, ORDER) @ hadamard(x.device, torch.float32)).view(padded.shape)
 
 
-def cast_reference(x: Tensor, scheme: Scheme) -> Rotated:
-    kept = None
+def quantize_reference(x: Tensor, scheme: Scheme) -> Rotated:
+    outliers = None
     if scheme.channels is not None:
-        kept, x = x[:, scheme.channels], x.index_fill(1, scheme.channels.long(), 0)
-    return round_rows(rotate_reference(x), scheme, kept)
+        outliers, x = x[:, scheme.channels], x.index_fill(1, scheme.channels.long(), 0)
+    return round_rows(rotate_reference(x), scheme, outliers)
 
 
-def round_rows(rotated: Tensor, scheme: Scheme, kept: Tensor | None = None) -> Rotated:
+def round_rows(rotated: Tensor, scheme: Scheme, outliers: Tensor | None = None) -> Rotated:
     """Overwrites `rotated`."""
     scales = rotated.abs().amax(1).clamp(min=_SMALLEST_PEAK) / LARGEST_CODE[scheme.dtype]
     steps = rotated.div_(scales[:, None])
-    return Rotated((steps.round_() if scheme.dtype == torch.int8 else steps).to(scheme.dtype), scales, kept, scheme)
+    return Rotated((steps.round_() if scheme.dtype == torch.int8 else steps).to(scheme.dtype), scales, outliers, scheme)
 
 
 @jit
@@ -117,9 +120,9 @@ def rotate(runs: Block, hadamard_ptr: Pointer) -> Block:
 
 
 @jit
-def without_kept(values: Block, is_kept_ptr: Pointer, k: Block, K: Index) -> Block:
-    if is_kept_ptr is not None:
-        values = tl.where(tl.load(is_kept_ptr + k, mask=k < K, other=0) == 0, values, tl.zeros_like(values))
+def without_outliers(values: Block, is_outlier_ptr: Pointer, k: Block, K: Index) -> Block:
+    if is_outlier_ptr is not None:
+        values = tl.where(tl.load(is_outlier_ptr + k, mask=k < K, other=0) == 0, values, tl.zeros_like(values))
     return values
 
 
@@ -145,14 +148,14 @@ def store_codes(codes_ptr: Pointer, rotated: Block, scale: Block, mask: Block) -
 
 
 @jit
-def _cast_kernel(
+def _quantize_kernel(
     source_ptr: Pointer,
     source_stride: Index,
     codes_ptr: Pointer,
     scales_ptr: Pointer,
-    kept_ptr: Pointer,
+    outliers_ptr: Pointer,
     channels_ptr: Pointer,
-    is_kept_ptr: Pointer,
+    is_outlier_ptr: Pointer,
     hadamard_ptr: Pointer,
     K: Index,
     READ: tl.constexpr,
@@ -161,13 +164,13 @@ def _cast_kernel(
 ) -> None:
     m, padded = tl.program_id(0).to(tl.int64), tl.cdiv(K, 64) * 64
     row_ptr = source_ptr + m * source_stride
-    if kept_ptr is not None:  # read now and stored last, so that the row's own loads need not wait
-        kept = READ(row_ptr, tl.load(channels_ptr + tl.arange(0, 16)), K)
+    if outliers_ptr is not None:  # read now and stored last, so that the row's own loads need not wait
+        outliers = READ(row_ptr, tl.load(channels_ptr + tl.arange(0, 16)), K)
 
     peak = 0
     for tile in tl.static_range(TILES):
         k = run_columns(tile * RUNS * 64, RUNS)
-        rotated = rotate(without_kept(READ(row_ptr, k, K), is_kept_ptr, k, K), hadamard_ptr)
+        rotated = rotate(without_outliers(READ(row_ptr, k, K), is_outlier_ptr, k, K), hadamard_ptr)
         peak = tl.maximum(peak, peak_bits(rotated))
     scale = scale_of(peak, codes_ptr)
     tl.store(scales_ptr + m, scale)
@@ -175,10 +178,10 @@ def _cast_kernel(
 
     for tile in tl.static_range(TILES - 1):  # only the last tile is still in registers
         k = run_columns(tile * RUNS * 64, RUNS)
-        rotated = rotate(without_kept(READ(row_ptr, k, K), is_kept_ptr, k, K), hadamard_ptr)
+        rotated = rotate(without_outliers(READ(row_ptr, k, K), is_outlier_ptr, k, K), hadamard_ptr)
         store_codes(codes_ptr + m * padded + k, rotated, scale, k < padded)
-    if kept_ptr is not None:
-        tl.store(kept_ptr + m * 16 + tl.arange(0, 16), kept)
+    if outliers_ptr is not None:
+        tl.store(outliers_ptr + m * 16 + tl.arange(0, 16), outliers)
 
 
 @jit
@@ -191,19 +194,19 @@ def row_tiling(width: int) -> dict[str, Any]:
     return {"RUNS": runs, "num_warps": 4 if runs <= 64 else 8}
 
 
-def cast_rows(source: Tensor, read: Any, width: int, scheme: Scheme, rotates: bool = True) -> Rotated:
-    """Cast rows that are never stored: the `@jit` function `read(row_ptr, k, K)` makes columns `k` from a row of
+def quantize_rows(source: Tensor, read: Any, width: int, scheme: Scheme, rotates: bool = True) -> Rotated:
+    """Quantize rows that are never stored: the `@jit` function `read(row_ptr, k, K)` makes columns `k` from a row of
     `source`, and zeros past `K`."""
     out, tiling = Rotated.empty(source, width, scheme, source.dtype), row_tiling(width)
     source, rotation = with_dense_rows(source), hadamard(source.device, source.dtype) if rotates else None
     arguments = (source.stride(0), *out.pointers(), rotation, width)
     tiles = ceil_div(width, tiling["RUNS"] * ORDER)
-    launch(_cast_kernel, (len(source),), source, *arguments, READ=read, TILES=tiles, **tiling)
+    launch(_quantize_kernel, (len(source),), source, *arguments, READ=read, TILES=tiles, **tiling)
     return out
 
 
-def cast_triton(x: Tensor, scheme: Scheme, rotates: bool = True) -> Rotated:
-    return cast_rows(x, _read_row, x.shape[1], scheme, rotates)
+def quantize_triton(x: Tensor, scheme: Scheme, rotates: bool = True) -> Rotated:
+    return quantize_rows(x, _read_row, x.shape[1], scheme, rotates)
 
 
-cast = dispatch(cast_reference, cast_triton)
+quantize = dispatch(quantize_reference, quantize_triton)

@@ -1,4 +1,4 @@
-"""SwiGLU and its backward pass, with their results cast to 8 bits and never stored in 16."""
+"""SwiGLU and its backward pass, with their results quantized to 8 bits and never stored in 16."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from qtrain_kernels.eight_bit.quantize import (
     WIDEST_TILE,
     Rotated,
     Scheme,
-    cast_reference,
-    cast_rows,
-    cast_triton,
     hadamard,
     peak_bits,
+    quantize_reference,
+    quantize_rows,
+    quantize_triton,
     rotate,
     row_tiling,
     run_columns,
     scale_of,
     store_codes,
 )
-from qtrain_kernels.runtime import Block, Index, Pointer, card_of, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, gpu_info, jit, launch, tl
 from qtrain_kernels.swiglu import (
     activation_at,
     factors_at,
@@ -30,13 +30,13 @@ from qtrain_kernels.swiglu import (
 )
 
 
-def swiglu_and_cast_reference(gate_up: Tensor, scheme: Scheme) -> Rotated:
-    return cast_reference(swiglu_reference(gate_up), scheme)
+def swiglu_and_quantize_reference(gate_up: Tensor, scheme: Scheme) -> Rotated:
+    return quantize_reference(swiglu_reference(gate_up), scheme)
 
 
-def swiglu_backward_and_cast_reference(grad: Tensor, gate_up: Tensor, scheme: Scheme) -> Rotated:
-    """The gradient of `gate_up`. It keeps no channels, and may overwrite `grad`."""
-    return cast_reference(swiglu_backward_reference(grad, gate_up)[0], scheme)
+def swiglu_backward_and_quantize_reference(grad: Tensor, gate_up: Tensor, scheme: Scheme) -> Rotated:
+    """The gradient of `gate_up`. It has no outliers, and may overwrite `grad`."""
+    return quantize_reference(swiglu_backward_reference(grad, gate_up)[0], scheme)
 
 
 @jit
@@ -45,7 +45,7 @@ def _read_activation(row_ptr: Pointer, k: Block, K: Index) -> Block:
 
 
 @jit
-def _swiglu_backward_and_cast_kernel(
+def _swiglu_backward_and_quantize_kernel(
     grad_ptr: Pointer,
     gate_up_ptr: Pointer,
     codes_ptr: Pointer,
@@ -72,26 +72,26 @@ def _swiglu_backward_and_cast_kernel(
         store_codes(codes_ptr + up_offset, grad_up, scale, k < K)
 
 
-def swiglu_and_cast_triton(gate_up: Tensor, scheme: Scheme) -> Rotated:
-    return cast_rows(gate_up, _read_activation, gate_up.shape[1] // 2, scheme)
+def swiglu_and_quantize_triton(gate_up: Tensor, scheme: Scheme) -> Rotated:
+    return quantize_rows(gate_up, _read_activation, gate_up.shape[1] // 2, scheme)
 
 
-def swiglu_backward_and_cast_triton(grad: Tensor, gate_up: Tensor, scheme: Scheme) -> Rotated:
+def swiglu_backward_and_quantize_triton(grad: Tensor, gate_up: Tensor, scheme: Scheme) -> Rotated:
     assert scheme.channels is None
     M, K = grad.shape
     if K > WIDEST_TILE or K % ORDER:  # too wide for the registers, or a run would span both halves
-        return cast_triton(swiglu_backward_triton(grad, gate_up)[0], scheme)
+        return quantize_triton(swiglu_backward_triton(grad, gate_up)[0], scheme)
 
     out, tiling = Rotated.empty(grad, 2 * K, scheme, grad.dtype), row_tiling(K)
     tiling["num_warps"] *= 2  # it holds two tiles
     tensors = (grad.contiguous(), gate_up.contiguous(), out.codes, out.scales, hadamard(grad.device, gate_up.dtype))
     # The widest row fills a processor's registers, so the next one is fetched into shared memory, if that has room.
-    card = card_of(grad.device)
-    programs = min(M, card.processors * WIDEST_TILE // (tiling["RUNS"] * ORDER))
-    stages = 2 if card.has_descriptors and grad.element_size() == 2 else 1
-    launch(_swiglu_backward_and_cast_kernel, (programs,), *tensors, M, K, STAGES=stages, **tiling)
+    gpu = gpu_info(grad.device)
+    programs = min(M, gpu.processors * WIDEST_TILE // (tiling["RUNS"] * ORDER))
+    stages = 2 if gpu.has_descriptors and grad.element_size() == 2 else 1
+    launch(_swiglu_backward_and_quantize_kernel, (programs,), *tensors, M, K, STAGES=stages, **tiling)
     return out
 
 
-swiglu_and_cast = dispatch(swiglu_and_cast_reference, swiglu_and_cast_triton)
-swiglu_backward_and_cast = dispatch(swiglu_backward_and_cast_reference, swiglu_backward_and_cast_triton)
+swiglu_and_quantize = dispatch(swiglu_and_quantize_reference, swiglu_and_quantize_triton)
+swiglu_backward_and_quantize = dispatch(swiglu_backward_and_quantize_reference, swiglu_backward_and_quantize_triton)

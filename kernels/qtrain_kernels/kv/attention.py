@@ -26,10 +26,10 @@ from qtrain_kernels.runtime import (
     Block,
     Index,
     Pointer,
-    card_of,
     ceil_div,
     constant,
     dispatch,
+    gpu_info,
     jit,
     launch,
     next_power_of_2,
@@ -233,7 +233,7 @@ def attend_triton(
     in_runs = lookup.has_runs(keys) and lookup.has_runs(values)
     warps, block_queries = _WARPS if in_runs else 2, min(16, max(4, next_power_of_2(group)))
     rows, step = batch * ceil_div(group, block_queries), warps * _BLOCK_TOKENS
-    span = step * _span(rows * heads, ceil_div(length, step), card_of(queries.device).processors)
+    span = step * _span(rows * heads, ceil_div(length, step), gpu_info(queries.device).processors)
     parts = ceil_div(length, span)
 
     sums = queries.new_empty(*queries.shape[:2], parts * warps, head_size, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""Attention's two products, each straight from the codes and wholly in float32, for callers with their own softmax.
+"""Attention's two matmuls, each straight from the codes and wholly in float32, for callers with their own softmax.
 
     scores         queries [B, Hq, Tq, D] with the turned keys   -> [B, Hq, Tq, T]
     weighted_sum   weights [B, Hq, Tq, T] with the values        -> [B, Hq, Tq, D]
@@ -14,21 +14,21 @@ from torch import Tensor
 from qtrain_kernels.kv.codes import Coded, gather_half
 from qtrain_kernels.kv.decode import decode_reference
 from qtrain_kernels.kv.rotation import Rotation, cos_and_sin, turned
-from qtrain_kernels.runtime import Block, Index, Pointer, card_of, ceil_div, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, gpu_info, jit, launch, tl
 
 _BLOCK_TOKENS, _BLOCK_QUERIES = 32, 16
 _PROGRAMS_PER_PROCESSOR = 4
 
 
 def scores_reference(queries: Tensor, keys: Coded, rotation: Rotation) -> Tensor:
-    return _grouped_product(queries, decode_reference(keys, torch.float32, rotation).mT)
+    return _grouped_matmul(queries, decode_reference(keys, torch.float32, rotation).mT)
 
 
 def weighted_sum_reference(weights: Tensor, values: Coded) -> Tensor:
-    return _grouped_product(weights, decode_reference(values, torch.float32))
+    return _grouped_matmul(weights, decode_reference(values, torch.float32))
 
 
-def _grouped_product(rows: Tensor, matrices: Tensor) -> Tensor:
+def _grouped_matmul(rows: Tensor, matrices: Tensor) -> Tensor:
     with torch.autocast(rows.device.type, enabled=False):
         return (rows.float().unflatten(1, (matrices.shape[1], -1)) @ matrices[:, :, None]).flatten(1, 2)
 
@@ -127,7 +127,7 @@ def _share_out(x: Tensor, coded: Coded) -> tuple[tuple[int, int], dict[str, int]
     (batch, heads, length, _), steps = coded.shape, x.shape[2]
     lines = x.shape[1] // heads * steps
     programs = batch * heads * ceil_div(lines, _BLOCK_QUERIES)
-    parts = ceil_div(_PROGRAMS_PER_PROCESSOR * card_of(x.device).processors, max(1, programs))
+    parts = ceil_div(_PROGRAMS_PER_PROCESSOR * gpu_info(x.device).processors, max(1, programs))
     span = max(1, ceil_div(length, parts * _BLOCK_TOKENS)) * _BLOCK_TOKENS
     blocks = {"BLOCK_TOKENS": _BLOCK_TOKENS, "BLOCK_QUERIES": _BLOCK_QUERIES, **coded.constants()}
     return (programs, ceil_div(length, span)), {"lines": lines, "steps": steps, "length": length, "span": span} | blocks

@@ -1,8 +1,8 @@
-"""LoRA's first product with dropout on its input, and that product's two gradients.
+"""LoRA's first matmul with dropout on its input, and that matmul's two gradients.
 
-    down   = (x * keep) @ A.T        [M, R]
-    grad_x += (grad_down @ A) * keep [M, K]
-    grad_A = grad_down.T @ (x * keep) [R, K], float32
+    shrunk  = (x * keep) @ A.T            [M, R]
+    grad_x += (grad_shrunk @ A) * keep    [M, K]
+    grad_A  = grad_shrunk.T @ (x * keep)  [R, K], float32
 
 `keep[m, k]` is a hash of the seed and the position, so neither the mask nor the dropped input is ever stored. The seed
 is a one-element int32 tensor. The caller folds the usual factor `1 / (1 - rate)` into LoRA's scale.
@@ -50,16 +50,16 @@ def keep_mask(x: Tensor, seed: Tensor, rate: float) -> Tensor:
     return _mix_reference(row_key[:, None] + k * 0x61C88647) & 0xFFFFFF >= _threshold(rate)
 
 
-def down_reference(x: Tensor, A: Tensor, seed: Tensor, rate: float) -> Tensor:
+def shrink_reference(x: Tensor, A: Tensor, seed: Tensor, rate: float) -> Tensor:
     return (x * keep_mask(x, seed, rate)) @ A.T
 
 
-def add_grad_x_reference(grad_x: Tensor, grad_down: Tensor, A: Tensor, seed: Tensor, rate: float) -> None:
-    grad_x += (grad_down.float() @ A.float()) * keep_mask(grad_x, seed, rate)
+def add_grad_x_reference(grad_x: Tensor, grad_shrunk: Tensor, A: Tensor, seed: Tensor, rate: float) -> None:
+    grad_x += (grad_shrunk.float() @ A.float()) * keep_mask(grad_x, seed, rate)
 
 
-def grad_A_reference(x: Tensor, grad_down: Tensor, seed: Tensor, rate: float) -> Tensor:
-    return grad_down.T.float() @ (x * keep_mask(x, seed, rate)).float()
+def grad_A_reference(x: Tensor, grad_shrunk: Tensor, seed: Tensor, rate: float) -> Tensor:
+    return grad_shrunk.T.float() @ (x * keep_mask(x, seed, rate)).float()
 
 
 @jit
@@ -88,12 +88,12 @@ def _store(ptr: Pointer, row: Block, column: Block, rows: Index, columns: Index,
 
 
 @jit
-def _down_kernel(
+def _shrink_kernel(
     x_ptr: Pointer,
     stride_x: Index,
     A_ptr: Pointer,
-    down_ptr: Pointer,
-    stride_down: Index,
+    shrunk_ptr: Pointer,
+    stride_shrunk: Index,
     seed_ptr: Pointer,
     threshold: Index,
     M: Index,
@@ -104,21 +104,21 @@ def _down_kernel(
     BLOCK_R: tl.constexpr,
 ) -> None:
     m, r = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_R)
-    down = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+    shrunk = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
     for first_k in range(0, K, BLOCK_K):
         k = first_k + tl.arange(0, BLOCK_K)
         x = _load(x_ptr, m, k, M, K, stride_x)
         x = tl.where(_keep(seed_ptr, threshold, m, k), x, tl.zeros_like(x))
-        down = tl.dot(x, tl.trans(_load(A_ptr, r, k, R, K, K)), down, input_precision="ieee")
-    _store(down_ptr, m, r, M, R, stride_down, down)
+        shrunk = tl.dot(x, tl.trans(_load(A_ptr, r, k, R, K, K)), shrunk, input_precision="ieee")
+    _store(shrunk_ptr, m, r, M, R, stride_shrunk, shrunk)
 
 
 @jit
 def _add_grad_x_kernel(
     grad_x_ptr: Pointer,
     A_ptr: Pointer,
-    grad_down_ptr: Pointer,
-    stride_down: Index,
+    grad_shrunk_ptr: Pointer,
+    stride_shrunk: Index,
     seed_ptr: Pointer,
     threshold: Index,
     M: Index,
@@ -130,8 +130,8 @@ def _add_grad_x_kernel(
 ) -> None:
     m, r = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_R)
     k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)
-    grad_down = _load(grad_down_ptr, m, r, M, R, stride_down)
-    term = tl.dot(grad_down, _load(A_ptr, r, k, R, K, K), input_precision="ieee")
+    grad_shrunk = _load(grad_shrunk_ptr, m, r, M, R, stride_shrunk)
+    term = tl.dot(grad_shrunk, _load(A_ptr, r, k, R, K, K), input_precision="ieee")
     term = tl.where(_keep(seed_ptr, threshold, m, k), term, 0.0)
     _store(grad_x_ptr, m, k, M, K, K, _load(grad_x_ptr, m, k, M, K, K).to(tl.float32) + term)
 
@@ -142,8 +142,8 @@ def _grad_A_kernel(
     stride_x: Index,
     partial_ptr: Pointer,
     stride_partial: Index,
-    grad_down_ptr: Pointer,
-    stride_down: Index,
+    grad_shrunk_ptr: Pointer,
+    stride_shrunk: Index,
     seed_ptr: Pointer,
     threshold: Index,
     M: Index,
@@ -161,8 +161,8 @@ def _grad_A_kernel(
         m = part * ROWS + first_m + tl.arange(0, BLOCK_M)
         x = _load(x_ptr, m, k, M, K, stride_x)
         x = tl.where(_keep(seed_ptr, threshold, m, k), x, tl.zeros_like(x))
-        grad_down = _load(grad_down_ptr, m, r, M, R, stride_down)
-        grad_A = tl.dot(tl.trans(grad_down), x, grad_A, input_precision="ieee")
+        grad_shrunk = _load(grad_shrunk_ptr, m, r, M, R, stride_shrunk)
+        grad_A = tl.dot(tl.trans(grad_shrunk), x, grad_A, input_precision="ieee")
     _store(partial_ptr + part.to(tl.int64) * stride_partial, r, k, R, K, K, grad_A)
 
 
@@ -174,34 +174,44 @@ def _rank_slices(rank: int) -> Iterator[tuple[slice, dict[str, int]]]:
         yield slice(first, first + R), {"R": R, "BLOCK_M": _BLOCK_M, "BLOCK_K": _BLOCK_K, "BLOCK_R": block_r}
 
 
-def down_triton(x: Tensor, A: Tensor, seed: Tensor, rate: float) -> Tensor:
+def shrink_triton(x: Tensor, A: Tensor, seed: Tensor, rate: float) -> Tensor:
     x, A, (M, K) = with_dense_rows(x), A.contiguous(), x.shape
-    down = x.new_empty(M, len(A))
+    shrunk = x.new_empty(M, len(A))
     for ranks, sizes in _rank_slices(len(A)):
-        arguments = (x.stride(0), A[ranks], down[:, ranks], len(A), seed, _threshold(rate), M, K)
-        launch(_down_kernel, (ceil_div(M, _BLOCK_M),), x, *arguments, **sizes, num_warps=8, num_stages=2)
-    return down
+        arguments = (x.stride(0), A[ranks], shrunk[:, ranks], len(A), seed, _threshold(rate), M, K)
+        launch(_shrink_kernel, (ceil_div(M, _BLOCK_M),), x, *arguments, **sizes, num_warps=8, num_stages=2)
+    return shrunk
 
 
-def add_grad_x_triton(grad_x: Tensor, grad_down: Tensor, A: Tensor, seed: Tensor, rate: float) -> None:
+def add_grad_x_triton(grad_x: Tensor, grad_shrunk: Tensor, A: Tensor, seed: Tensor, rate: float) -> None:
     assert grad_x.is_contiguous(), "a copy would receive the gradient"
-    grad_down, A, (M, K) = grad_down.contiguous(), A.contiguous(), grad_x.shape
+    grad_shrunk, A, (M, K) = grad_shrunk.contiguous(), A.contiguous(), grad_x.shape
     for ranks, sizes in _rank_slices(len(A)):
-        arguments = (A[ranks], grad_down[:, ranks], len(A), seed, _threshold(rate), M, K)
+        arguments = (A[ranks], grad_shrunk[:, ranks], len(A), seed, _threshold(rate), M, K)
         launch(_add_grad_x_kernel, (ceil_div(M, _BLOCK_M), ceil_div(K, _BLOCK_K)), grad_x, *arguments, **sizes)
 
 
-def grad_A_triton(x: Tensor, grad_down: Tensor, seed: Tensor, rate: float) -> Tensor:
-    x, grad_down, (M, K), rank = with_dense_rows(x), grad_down.contiguous(), x.shape, grad_down.shape[1]
+def grad_A_triton(x: Tensor, grad_shrunk: Tensor, seed: Tensor, rate: float) -> Tensor:
+    x, grad_shrunk, (M, K), rank = with_dense_rows(x), grad_shrunk.contiguous(), x.shape, grad_shrunk.shape[1]
     # Partial sums, not atomics: the result must not depend on which program finishes first.
     partial = x.new_empty(ceil_div(M, _ROWS_PER_PARTIAL_SUM), rank, K, dtype=torch.float32)
     for ranks, sizes in _rank_slices(rank):
-        arguments = (x.stride(0), partial[:, ranks], rank * K, grad_down[:, ranks], rank, seed, _threshold(rate), M, K)
+        arguments = (
+            x.stride(0),
+            partial[:, ranks],
+            rank * K,
+            grad_shrunk[:, ranks],
+            rank,
+            seed,
+            _threshold(rate),
+            M,
+            K,
+        )
         grid = (len(partial), ceil_div(K, _BLOCK_K))
         launch(_grad_A_kernel, grid, x, *arguments, ROWS=_ROWS_PER_PARTIAL_SUM, **sizes, num_stages=2)
     return partial.sum(0)
 
 
-down = dispatch(down_reference, down_triton)
+shrink = dispatch(shrink_reference, shrink_triton)
 add_grad_x = dispatch(add_grad_x_reference, add_grad_x_triton)
 grad_A = dispatch(grad_A_reference, grad_A_triton)

@@ -1,8 +1,8 @@
-"""Matrices with unused columns after each row, through which LoRA's term joins a large product at almost no cost:
+"""Matrices with unused columns after each row, through which LoRA's term joins a large matmul at almost no cost:
 
-    x @ W + down @ B = [x, down] @ [W; B]
+    x @ W.T + (x @ A.T) @ B.T = [x, x @ A.T] @ [W.T; B.T]
 
-The kernel that makes `x` leaves the margin, and the product that reads `x` fills it. Autograd hands only tensors from
+The kernel that makes `x` leaves the columns, and the matmul that reads `x` fills them. Autograd hands only tensors from
 one to the other, so it is the storage that remembers. To all other code, `x` is a matrix whose rows lie a little apart.
 """
 
@@ -14,24 +14,24 @@ from torch import Tensor
 
 from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, tl
 
-MARGIN = 128
+SPARE_COLUMNS = 128
 _BLOCK = 64
 
 
-def empty_with_margin(like: Tensor, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-    whole = like.new_empty(rows, width + MARGIN, dtype=dtype)
-    vars(whole.untyped_storage())["has_margins"] = True
+def empty_with_spare_columns(like: Tensor, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    whole = like.new_empty(rows, width + SPARE_COLUMNS, dtype=dtype)
+    vars(whole.untyped_storage())["has_spare_columns"] = True
     return _with_width(whole, width)
 
 
 def widened(x: Tensor, width: int) -> Tensor | None:
-    """`x` with its margin up to that width, if it has the room. Nothing keeps what is written there."""
-    has_margin = "has_margins" in vars(x.untyped_storage()) and x.stride() == (x.shape[1] + MARGIN, 1)
-    return _with_width(x, width) if has_margin and width <= x.stride(0) else None
+    """`x` with spare columns up to that width, if it has the room. Nothing keeps what is written there."""
+    has_room = "has_spare_columns" in vars(x.untyped_storage()) and x.stride() == (x.shape[1] + SPARE_COLUMNS, 1)
+    return _with_width(x, width) if has_room and width <= x.stride(0) else None
 
 
 def _with_width(x: Tensor, width: int) -> Tensor:
-    """Not a view, or autograd would take a write to the margin for a change of `x`."""
+    """Not a view, or autograd would take a write to the spare columns for a change of `x`."""
     return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), (len(x), width), x.stride())
 
 

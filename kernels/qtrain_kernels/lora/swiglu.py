@@ -1,10 +1,10 @@
 """SwiGLU together with the adapter that reads its result, which spares three passes over the widest activation.
 
-    forward     activation = swiglu(gate_up)               down = activation @ A.T
-    backward    grad_activation = grad + grad_down @ A     grad_A = grad_down.T @ activation
+    forward     activation = swiglu(gate_up)                 shrunk = activation @ A.T
+    backward    grad_activation = grad + grad_shrunk @ A     grad_A = grad_shrunk.T @ activation
 
 `A` is `[R, K]`. Each program sums a stretch of the long axis, and the parts are added afterwards, in a fixed order.
-The kernels' wide results have margins, since a projection's product reads them next.
+The kernels' wide results have spare columns, since a projection's matmul reads them next.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtrain_kernels.lora.spare_columns import empty_with_margin
+from qtrain_kernels.lora.spare_columns import empty_with_spare_columns
 from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
 from qtrain_kernels.swiglu import activation_at, factors_at, swiglu_backward_reference, swiglu_reference
 
@@ -22,21 +22,21 @@ HIGHEST_RANK = 64
 _BLOCK_K, _STRETCH = 64, 512
 
 
-def swiglu_and_down_reference(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
+def swiglu_and_shrink_reference(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
     activation = swiglu_reference(gate_up)
     return activation, activation @ A.T
 
 
-def swiglu_and_down_backward_reference(
-    grad: Tensor, grad_down: Tensor, gate_up: Tensor, A: Tensor
+def swiglu_and_shrink_backward_reference(
+    grad: Tensor, grad_shrunk: Tensor, gate_up: Tensor, A: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the gradient of `gate_up`, and in float32 that of `A`."""
-    grad_gate_up, activation = swiglu_backward_reference(grad.float().addmm(grad_down.float(), A.float()), gate_up)
-    return grad_gate_up, grad_down.float().T @ activation.to(gate_up.dtype).float()
+    grad_gate_up, activation = swiglu_backward_reference(grad.float().addmm(grad_shrunk.float(), A.float()), gate_up)
+    return grad_gate_up, grad_shrunk.float().T @ activation.to(gate_up.dtype).float()
 
 
 @jit
-def _swiglu_and_down_kernel(
+def _swiglu_and_shrink_kernel(
     gate_up_ptr: Pointer,
     A_ptr: Pointer,
     activation_ptr: Pointer,
@@ -54,21 +54,21 @@ def _swiglu_and_down_kernel(
     m, part = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], tl.program_id(1)
     r = tl.arange(0, BLOCK_R)[None, :]
 
-    down = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+    shrunk = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
     for first_k in tl.range(part * STRETCH, tl.minimum((part + 1) * STRETCH, K), BLOCK_K, num_stages=STAGES):
         k = first_k + tl.arange(0, BLOCK_K)
         inside = (m < M) & (k[None, :] < K)
         activation = activation_at(gate_up_ptr, m, k[None, :], K, inside).to(activation_ptr.dtype.element_ty)
         tl.store(activation_ptr + m * out_stride + k[None, :], activation, mask=inside)
         A = tl.load(A_ptr + r * K + k[:, None], mask=(r < R) & (k[:, None] < K), other=0.0)
-        down = tl.dot(activation, A, down, input_precision="ieee")
-    tl.store(parts_ptr + (part * M + m) * R + r, down, mask=(m < M) & (r < R))
+        shrunk = tl.dot(activation, A, shrunk, input_precision="ieee")
+    tl.store(parts_ptr + (part * M + m) * R + r, shrunk, mask=(m < M) & (r < R))
 
 
 @jit
-def _swiglu_and_down_backward_kernel(
+def _swiglu_and_shrink_backward_kernel(
     grad_ptr: Pointer,
-    grad_down_ptr: Pointer,
+    grad_shrunk_ptr: Pointer,
     gate_up_ptr: Pointer,
     A_ptr: Pointer,
     grad_gate_up_ptr: Pointer,
@@ -91,41 +91,41 @@ def _swiglu_and_down_backward_kernel(
     for first_m in tl.range(part * STRETCH, tl.minimum((part + 1) * STRETCH, M), BLOCK_M, num_stages=STAGES):
         m = (first_m + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
         inside = (m < M) & (k < K)
-        grad_down = tl.load(grad_down_ptr + m * R + r[None, :], mask=(m < M) & (r[None, :] < R), other=0.0)
+        grad_shrunk = tl.load(grad_shrunk_ptr + m * R + r[None, :], mask=(m < M) & (r[None, :] < R), other=0.0)
         grad = tl.load(grad_ptr + m * K + k, mask=inside, other=0.0).to(tl.float32)
-        grad = tl.dot(grad_down, A, grad, input_precision="ieee")
+        grad = tl.dot(grad_shrunk, A, grad, input_precision="ieee")
 
         up, silu, slope = factors_at(gate_up_ptr + 2 * m * K + k, gate_up_ptr + (2 * m + 1) * K + k, inside)
         tl.store(grad_gate_up_ptr + m * out_stride + k, grad * up * slope, mask=inside)
         tl.store(grad_gate_up_ptr + m * out_stride + K + k, grad * silu, mask=inside)
-        grad_A = tl.dot(tl.trans(grad_down), (silu * up).to(A.dtype), grad_A, input_precision="ieee")
+        grad_A = tl.dot(tl.trans(grad_shrunk), (silu * up).to(A.dtype), grad_A, input_precision="ieee")
     tl.store(parts_ptr + (part.to(tl.int64) * R + r[:, None]) * K + k, grad_A, mask=(r[:, None] < R) & (k < K))
 
 
 def _tiling(A: Tensor) -> dict[str, Any]:
-    block_m = 16 if A.dtype == torch.float32 else 64  # float32 products run without tensor cores, in registers
+    block_m = 16 if A.dtype == torch.float32 else 64  # float32 matmuls run without tensor cores, in registers
     block_r = max(16, next_power_of_2(len(A)))
     return {"BLOCK_M": block_m, "BLOCK_K": _BLOCK_K, "BLOCK_R": block_r, "STRETCH": _STRETCH, "STAGES": 3}
 
 
-def swiglu_and_down_triton(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
+def swiglu_and_shrink_triton(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
     M, (R, K), tiling = len(gate_up), A.shape, _tiling(A)
-    activation, parts = empty_with_margin(A, M, K), A.new_empty(ceil_div(K, _STRETCH), M, R, dtype=torch.float32)
+    activation, parts = empty_with_spare_columns(A, M, K), A.new_empty(ceil_div(K, _STRETCH), M, R, dtype=torch.float32)
     arguments = (gate_up.contiguous(), A.contiguous(), activation, parts, activation.stride(0), M, K, R)
-    launch(_swiglu_and_down_kernel, (ceil_div(M, tiling["BLOCK_M"]), len(parts)), *arguments, **tiling)
+    launch(_swiglu_and_shrink_kernel, (ceil_div(M, tiling["BLOCK_M"]), len(parts)), *arguments, **tiling)
     return activation, parts.sum(0).to(A.dtype)
 
 
-def swiglu_and_down_backward_triton(
-    grad: Tensor, grad_down: Tensor, gate_up: Tensor, A: Tensor
+def swiglu_and_shrink_backward_triton(
+    grad: Tensor, grad_shrunk: Tensor, gate_up: Tensor, A: Tensor
 ) -> tuple[Tensor, Tensor]:
     M, (R, K), tiling = len(gate_up), A.shape, _tiling(A)
-    out, parts = empty_with_margin(A, M, 2 * K), A.new_empty(ceil_div(M, _STRETCH), R, K, dtype=torch.float32)
-    tensors = (*(tensor.contiguous() for tensor in (grad, grad_down, gate_up, A)), out, parts)
+    out, parts = empty_with_spare_columns(A, M, 2 * K), A.new_empty(ceil_div(M, _STRETCH), R, K, dtype=torch.float32)
+    tensors = (*(tensor.contiguous() for tensor in (grad, grad_shrunk, gate_up, A)), out, parts)
     grid = ceil_div(K, _BLOCK_K), len(parts)
-    launch(_swiglu_and_down_backward_kernel, grid, *tensors, out.stride(0), M, K, R, **tiling)
+    launch(_swiglu_and_shrink_backward_kernel, grid, *tensors, out.stride(0), M, K, R, **tiling)
     return out, parts.sum(0)
 
 
-swiglu_and_down = dispatch(swiglu_and_down_reference, swiglu_and_down_triton)
-swiglu_and_down_backward = dispatch(swiglu_and_down_backward_reference, swiglu_and_down_backward_triton)
+swiglu_and_shrink = dispatch(swiglu_and_shrink_reference, swiglu_and_shrink_triton)
+swiglu_and_shrink_backward = dispatch(swiglu_and_shrink_backward_reference, swiglu_and_shrink_backward_triton)

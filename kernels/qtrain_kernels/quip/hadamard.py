@@ -9,7 +9,7 @@
 the other's transpose.
 
 A row is viewed as a matrix and multiplied from both sides, `left @ row @ right`, where `U` is `kron(left, right)` up to
-its scale. Tensor cores do that faster than butterflies run. The kernel rounds each product's operands to the row's
+its scale. Tensor cores do that faster than butterflies run. The kernel rounds each matmul's operands to the row's
 dtype; the references compute in float32 throughout.
 """
 
@@ -21,13 +21,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain_kernels.eight_bit.quantize import Rotated, Scheme, cast_triton, peak_bits, round_rows, scale_of, store_codes
+from qtrain_kernels.eight_bit.quantize import (
+    Rotated,
+    Scheme,
+    peak_bits,
+    quantize_triton,
+    round_rows,
+    scale_of,
+    store_codes,
+)
 from qtrain_kernels.runtime import (
     Block,
     Index,
     Pointer,
-    card_of,
     dispatch,
+    gpu_info,
     jit,
     launch,
     next_power_of_2,
@@ -61,9 +69,9 @@ def _halves(side: Side, columns: int, transposed: bool, dtype: torch.dtype) -> t
     if side.factor is None:
         return left, right
     factor = side.factor.T if transposed else side.factor
-    product = left.new_empty(len(factor), len(left), len(factor), len(left))
-    torch.mul(factor[:, None, :, None], left[:, None], out=product)
-    return product.view(side.size // columns, -1), right
+    kronecker = left.new_empty(len(factor), len(left), len(factor), len(left))
+    torch.mul(factor[:, None, :, None], left[:, None], out=kronecker)
+    return kronecker.view(side.size // columns, -1), right
 
 
 def _squarest_columns(side: Side) -> int:
@@ -82,9 +90,9 @@ def enter_reference(x: Tensor, side: Side) -> Tensor:
     return (out if side.scales is None else out.mul_(side.scales)).to(x.dtype)
 
 
-def enter_and_cast_reference(x: Tensor, side: Side, codes: torch.dtype) -> Rotated:
-    """As `cast` of `enter`, but with no further rotation."""
-    return round_rows(F.pad(enter_reference(x.float(), side), (0, -side.size % 64)), Scheme(codes))
+def enter_and_quantize_reference(x: Tensor, side: Side, quant_dtype: torch.dtype) -> Rotated:
+    """As `quantize` of `enter`, but with no further rotation."""
+    return round_rows(F.pad(enter_reference(x.float(), side), (0, -side.size % 64)), Scheme(quant_dtype))
 
 
 def leave_reference(z: Tensor, side: Side, out: Tensor, addend: Tensor | None = None) -> None:
@@ -149,7 +157,7 @@ def _transformed_tile(
         column, inside = _columns(first, VIEW, WINDOW)
         values = tl.load(row_ptr + column, mask=inside, other=0.0).to(tl.float32) * before
         mixed = tl.dot(left, values.to(left.dtype), mixed, input_precision="ieee")
-    # Each product is brought back to the row's own norm, which float16 can hold.
+    # Each matmul is brought back to the row's own norm, which float16 can hold.
     mixed = tl.dot((mixed * LINES**-0.5).to(right.dtype), right, input_precision="ieee") * VIEW[1] ** -0.5
     return mixed * (constants[2] if LINES <= BLOCK else _load_multipliers(constants[2], first_line, VIEW))
 
@@ -209,7 +217,7 @@ class _View(NamedTuple):
 
 def _view(x: Tensor, side: Side) -> _View:
     # Only Hopper's shared memory holds two matrices and a row of 128 by 128. float32 runs without tensor cores.
-    edge = 32 if x.dtype == torch.float32 else 128 if card_of(x.device).has_descriptors else 64
+    edge = 32 if x.dtype == torch.float32 else 128 if gpu_info(x.device).has_descriptors else 64
     columns = min(_squarest_columns(side), edge)
     lines = side.size // columns
     tile = [min(max(16, next_power_of_2(size)), edge) for size in (lines, columns)]  # 16 is tl.dot's least
@@ -229,7 +237,7 @@ def _transform_triton(
     step = 1 if entering else -1
     launch(
         _transform_kernel,
-        (min(len(x), int(card_of(x.device).processors / share)),),
+        (min(len(x), int(gpu_info(x.device).processors / share)),),
         x,
         x.stride(0),
         out,
@@ -253,10 +261,10 @@ def enter_triton(x: Tensor, side: Side) -> Tensor:
     return out
 
 
-def enter_and_cast_triton(x: Tensor, side: Side, codes: torch.dtype) -> Rotated:
+def enter_and_quantize_triton(x: Tensor, side: Side, quant_dtype: torch.dtype) -> Rotated:
     if (view := _view(x, side)).lines > view.tile_lines:  # the row's peak is known only after its last tile
-        return cast_triton(enter_triton(x, side), Scheme(codes), rotates=False)
-    out = Rotated.empty(x, side.size, Scheme(codes), x.dtype)
+        return quantize_triton(enter_triton(x, side), Scheme(quant_dtype), rotates=False)
+    out = Rotated.empty(x, side.size, Scheme(quant_dtype), x.dtype)
     out.codes[:, side.size :].zero_()
     _transform_triton(x, side, out.codes, entering=True, row_scales=out.scales)
     return out
@@ -268,5 +276,5 @@ def leave_triton(z: Tensor, side: Side, out: Tensor, addend: Tensor | None = Non
 
 
 enter = dispatch(enter_reference, enter_triton)
-enter_and_cast = dispatch(enter_and_cast_reference, enter_and_cast_triton)
+enter_and_quantize = dispatch(enter_and_quantize_reference, enter_and_quantize_triton)
 leave = dispatch(leave_reference, leave_triton)

@@ -1,4 +1,4 @@
-"""What a group's 8-bit products fix once: the input channels kept in 16 bits, and the scales of the weight's rows."""
+"""What a group's 8-bit matmuls fix once: the input channels kept in 16 bits, and the scales of the weight's rows."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from qtrain.formats.base import Weight, decode_transposed
-from qtrain_kernels.eight_bit.decode import decode_and_cast_tiles
-from qtrain_kernels.eight_bit.quantize import KEPT, ORDER, Rotated, Scheme, cast
+from qtrain_kernels.eight_bit.decode import decode_and_quantize_tiles
+from qtrain_kernels.eight_bit.quantize import ORDER, OUTLIERS, Rotated, Scheme, quantize
 from qtrain_kernels.runtime import ceil_div, uses_triton
 
 
-class Calibration:
+class OutlierState:
     def __init__(self, channels: Tensor | None = None) -> None:
         self.channels = channels
         self._schemes: dict[tuple[torch.dtype, torch.device], Scheme] = {}
@@ -22,16 +22,16 @@ class Calibration:
         self, codes: torch.dtype, width: int, device: torch.device, sample: Callable[[], Tensor]
     ) -> Scheme:
         """The first call keeps the channels that are largest in `sample()`, and so does every later one."""
-        if width < KEPT:
+        if width < OUTLIERS:
             return Scheme(codes)
         if self.channels is None:
             magnitudes = torch.linalg.vector_norm(sample(), dim=0, dtype=torch.float32)
-            self.channels = magnitudes.topk(KEPT).indices.sort().values
+            self.channels = magnitudes.topk(OUTLIERS).indices.sort().values
         if (codes, device) not in self._schemes:
-            self._schemes[codes, device] = Scheme(codes).keeping(self.channels.to(device), width)
+            self._schemes[codes, device] = Scheme(codes).with_outliers(self.channels.to(device), width)
         return self._schemes[codes, device]
 
-    def cast_weight(
+    def quantize_weight(
         self, weights: Sequence[Weight], stored: Sequence[Tensor], scheme: Scheme, dtype: torch.dtype, backward: bool
     ) -> Rotated:
         """The rows of the group's `W`, or of `W.T` if `backward`. Use them and let them go.
@@ -42,23 +42,23 @@ class Calibration:
         # Scales that outlived their weight would overflow its codes. Loading a state dict changes the versions.
         identity = (scheme.dtype, dtype, device, [(id(tensor), tensor._version) for tensor in stored])
         if backward in self._row_constants and self._row_constants[backward][0] == identity:
-            _, scales, kept = self._row_constants[backward]
-            return Rotated(_decode_and_cast(weights, scales, scheme, dtype, backward), scales, kept, scheme)
+            _, scales, outliers = self._row_constants[backward]
+            return Rotated(_decode_and_quantize(weights, scales, scheme, dtype, backward), scales, outliers, scheme)
 
         transposed = decode_transposed(weights, dtype)
-        rows = cast(transposed if backward else transposed.T, scheme)
+        rows = quantize(transposed if backward else transposed.T, scheme)
         if uses_triton(device) and _decodes_straight_to_codes(weights):
-            self._row_constants[backward] = identity, rows.scales, rows.kept
+            self._row_constants[backward] = identity, rows.scales, rows.outliers
         return rows
 
 
 def _decodes_straight_to_codes(weights: Sequence[Weight]) -> bool:
-    """Each member fills its own part of the codes, so no rotated run may span two."""
+    """Each linear fills its own part of the codes, so no rotated run may span two."""
     is_aligned = all(weight.format.out_features % ORDER == 0 for weight in weights[:-1])
     return is_aligned and all(weight.format.tile_decoder(weight.tensors) for weight in weights)
 
 
-def _decode_and_cast(
+def _decode_and_quantize(
     weights: Sequence[Weight], scales: Tensor, scheme: Scheme, dtype: torch.dtype, backward: bool
 ) -> Tensor:
     K, N = weights[0].format.in_features, sum(weight.format.out_features for weight in weights)
@@ -68,6 +68,6 @@ def _decode_and_cast(
         decoder, outputs = form.tile_decoder(tensors), slice(first, first + form.out_features)
         assert decoder is not None
         part = (codes[:, first:], form.out_features, scales) if backward else (codes[outputs], K, scales[outputs])
-        decode_and_cast_tiles(*part, decoder, scheme, dtype, backward)
+        decode_and_quantize_tiles(*part, decoder, scheme, dtype, backward)
         first = outputs.stop
     return codes

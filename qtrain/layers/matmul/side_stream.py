@@ -9,26 +9,26 @@ import torch
 Result = TypeVar("Result")
 
 
-def beside(device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
-    """Return a function that gives `work()`. Call it exactly once: it joins the branch.
+def on_side_stream(device: torch.device, work: Callable[[], Result]) -> Callable[[], Result]:
+    """Return a function that gives `work()`. Call it exactly once: it joins the side stream.
 
-    Outside a graph there is no branch, which would cost Python more time than it spared the GPU.
+    Outside a graph there is no side stream, which would cost Python more time than it spared the GPU.
     """
     if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
         return work
 
-    trunk, branch = torch.cuda.current_stream(device), _branch_stream(device)
-    branch.wait_stream(trunk)  # also for the last user of the memory that `work` will be given
-    with torch.cuda.stream(branch):
+    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    side.wait_stream(main)  # also for the last user of the memory that `work` will be given
+    with torch.cuda.stream(side):
         pending = [work()]
 
     def join() -> Result:
-        trunk.wait_stream(branch)
+        main.wait_stream(side)
         return pending.pop()
 
     return join
 
 
 @functools.cache
-def _branch_stream(device: torch.device) -> torch.cuda.Stream:
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

@@ -21,7 +21,7 @@ from qtrain.training.output.hashes import digest, files_in
 from qtrain.training.output.run_folder import STATE_FILE, last_checkpoint
 from qtrain.training.output.settings_file import SETTINGS_FILE
 from qtrain.training.output.version import FORMAT_VERSION, check_version
-from qtrain.training.strategies.ddp import MOMENTS, Replicas
+from qtrain.training.strategies.base import MOMENTS, Strategy
 
 _KEYS = {"step", "data", "optimizer", "scaler", "generators", "compute"}
 _UNREADABLE = (OSError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error)
@@ -29,14 +29,14 @@ _MISSHAPEN = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def capture_state(
-    replicas: Replicas, model: nn.Module, step: int, data: str, peak_bytes: int
+    strategy: Strategy, model: nn.Module, step: int, data: str, peak_bytes: int
 ) -> tuple[dict[str, Tensor], dict]:
     """The trained weights and the rest, as copies. Every rank must call this. The examples' order and the rate follow
     from `step`."""
-    accelerator, generators = replicas.accelerator, {"cpu": torch.get_rng_state()}
+    accelerator, generators = strategy.accelerator, {"cpu": torch.get_rng_state()}
     if accelerator.device.type == "cuda":
         generators["cuda"] = torch.cuda.get_rng_state(accelerator.device)
-    weights, optimizer = replicas.gather()
+    weights, optimizer = strategy.gather()
     return weights, {
         "format_version": FORMAT_VERSION,
         "step": step,
@@ -112,10 +112,10 @@ def sampled_base_of(adapter: Path) -> str | None:
     return None
 
 
-def restore_state(replicas: Replicas, model: nn.Module, state: dict, checkpoint: Path) -> None:
-    accelerator = replicas.accelerator
+def restore_state(strategy: Strategy, model: nn.Module, state: dict, checkpoint: Path) -> None:
+    accelerator = strategy.accelerator
     with _blaming(checkpoint / STATE_FILE):
-        replicas.load_optimizer_state(state["optimizer"])
+        strategy.load_optimizer_state(state["optimizer"])
         if accelerator.scaler and state["scaler"]:
             accelerator.scaler.load_state_dict(state["scaler"])
         if state["compute"]:

@@ -17,11 +17,11 @@ from torch.overrides import TorchFunctionMode
 
 from qtrain.errors import QtrainError
 from qtrain.model_parts import decoder_layers
-from qtrain.training.strategies.ddp import Replicas, gathered_bytes, untied_tables
+from qtrain.training.strategies.base import Strategy, gathered_bytes, untied_tables
 from qtrain_kernels.runtime import ceil_div
 
 
-class Fsdp(Replicas):
+class Fsdp(Strategy):
     name = "FSDP2"
     shards_base = True
     has_hooks = True

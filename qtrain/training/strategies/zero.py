@@ -13,11 +13,11 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from qtrain.errors import QtrainError
-from qtrain.training.strategies.ddp import MOMENTS, MakeOptimizer, Replicas, gathered_bytes
+from qtrain.training.strategies.base import MOMENTS, MakeOptimizer, Strategy, gathered_bytes
 from qtrain.training.strategies.zero_config import blaming_the_config, launched_config
 
 
-class Zero(Replicas):
+class Zero(Strategy):
     has_hooks = True
 
     def __init__(self, accelerator: Accelerator, max_grad_norm: float) -> None:
@@ -42,7 +42,7 @@ class Zero(Replicas):
         model.to(self.accelerator.device)  # for the buffers
         return extra
 
-    def wrap(self, model: nn.Module, make_optimizer: MakeOptimizer, is_replayed: bool = False) -> None:
+    def wrap(self, model: nn.Module, make_optimizer: MakeOptimizer, is_graphed: bool = False) -> None:
         super().wrap(model, make_optimizer)
         self._groups = self.optimizer.state_dict()["param_groups"]
         self._engine = self._deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=self._config)[0]

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from qtrain_kernels import runtime
-from qtrain_kernels.eight_bit import matmul as gemm
+from qtrain_kernels.eight_bit import matmul
 from qtrain_kernels.eight_bit.outer import outer
-from qtrain_kernels.eight_bit.quantize import Scheme, cast, cast_reference
+from qtrain_kernels.eight_bit.quantize import Scheme, quantize, quantize_reference
 from support.compare import relative_error
 from support.eight_bit import FP8, MODES, restore, scheme_for, skip_unless_it_runs
 
@@ -22,22 +22,22 @@ from support.eight_bit import FP8, MODES, restore, scheme_for, skip_unless_it_ru
     ],
 )
 @pytest.mark.parametrize("descriptors", [False, True])
-def test_multiply(dtype, codes, M, N, K, rank, descriptors, any_device, monkeypatch):
+def test_matmul(dtype, codes, M, N, K, rank, descriptors, any_device, monkeypatch):
     skip_unless_it_runs(any_device, dtype, codes)
     if runtime.uses_triton(any_device):
-        if descriptors and not runtime.card_of(any_device).has_descriptors:
+        if descriptors and not runtime.gpu_info(any_device).has_descriptors:
             pytest.skip("this GPU has no tensor descriptors")
-        monkeypatch.setattr(gemm, "card_of", lambda device: runtime.Card((9 if descriptors else 8, 0), 3))
+        monkeypatch.setattr(matmul, "gpu_info", lambda device: runtime.GpuInfo((9 if descriptors else 8, 0), 3))
     scheme = scheme_for(codes, K, any_device, keeps=rank != 80)
-    x, w = (cast_reference(torch.randn(rows, K, device=any_device).to(dtype), scheme) for rows in (M, N))
+    x, w = (quantize_reference(torch.randn(rows, K, device=any_device).to(dtype), scheme) for rows in (M, N))
     exact = (x.codes.double() * x.scales[:, None]) @ (w.codes.double() * w.scales[:, None]).T
-    exact += 0 if x.kept is None else x.kept.double() @ w.kept.double().T
+    exact += 0 if x.outliers is None else x.outliers.double() @ w.outliers.double().T
     low_rank = bias = None
     if rank:
         left, right, bias = (torch.randn(shape, device=any_device).to(dtype) for shape in [(M, rank), (rank, N), (N,)])
         low_rank, exact = (left, right.T), exact + left.double() @ right.double() + bias
 
-    out = gemm.multiply(x, w, dtype, low_rank, bias)
+    out = matmul.matmul(x, w, dtype, low_rank, bias)
     noise = 2e-3 if codes == FP8 else 1e-5  # e4m3 tensor cores sum in fewer bits than float32
     torch.testing.assert_close(out.double(), exact, rtol=torch.finfo(dtype).eps, atol=noise * float(exact.abs().max()))
 
@@ -46,7 +46,7 @@ def test_multiply(dtype, codes, M, N, K, rank, descriptors, any_device, monkeypa
 @pytest.mark.parametrize(("M", "K", "rank"), [(1, 24, 1), (600, 64, 16), (70, 300, 48)])
 def test_outer(dtype, codes, M, K, rank, any_device):
     skip_unless_it_runs(any_device, torch.float32 if dtype == torch.float32 else torch.bfloat16, codes)
-    x = cast_reference(torch.randn(M, K, device=any_device).to(dtype), scheme_for(codes, K, any_device))
+    x = quantize_reference(torch.randn(M, K, device=any_device).to(dtype), scheme_for(codes, K, any_device))
     thin = torch.randn(M, rank, device=any_device).to(dtype)
     tolerance = 1e-5 if dtype == torch.float32 else 2**-8
     assert relative_error(outer(thin, x, K), thin.double().T @ restore(x, K)) < tolerance
@@ -55,9 +55,9 @@ def test_outer(dtype, codes, M, K, rank, any_device):
 @pytest.mark.gpu
 def test_offsets_beyond_int32():
     x, scheme = torch.randn(2**17 + 1, 2**14, dtype=torch.bfloat16, device="cuda"), Scheme(torch.int8)
-    rows, last, w = cast(x, scheme), cast(x[-1:], scheme), cast(x[: 2**14], scheme)
+    rows, last, w = quantize(x, scheme), quantize(x[-1:], scheme), quantize(x[: 2**14], scheme)
     assert torch.equal(rows.codes[-1:], last.codes)
-    assert torch.equal(gemm.multiply(rows, w, x.dtype)[-1:], gemm.multiply(last, w, x.dtype))
+    assert torch.equal(matmul.matmul(rows, w, x.dtype)[-1:], matmul.matmul(last, w, x.dtype))
     thin = torch.zeros(len(x), 16, dtype=x.dtype, device="cuda")
     thin[-1] = 1
     torch.testing.assert_close(outer(thin, rows, 2**14), outer(thin[-1:], last, 2**14))

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from qtrain_kernels.eight_bit.norm import norm_and_cast
-from qtrain_kernels.eight_bit.quantize import Scheme, cast
-from qtrain_kernels.eight_bit.swiglu import swiglu_and_cast, swiglu_backward_and_cast
+from qtrain_kernels.eight_bit.norm import norm_and_quantize
+from qtrain_kernels.eight_bit.quantize import Scheme, quantize
+from qtrain_kernels.eight_bit.swiglu import swiglu_and_quantize, swiglu_backward_and_quantize
 from support.compare import assert_rounded_once, relative_error, rows_apart, strided
-from support.eight_bit import MODES, assert_is_cast_of, restore, scheme_for, skip_unless_it_runs
+from support.eight_bit import MODES, assert_is_quantized_from, restore, scheme_for, skip_unless_it_runs
 
 # Less than a run, ragged, whole runs, and more than one program holds.
 WIDTHS = [24, 200, 1088, 16448]
@@ -21,10 +21,12 @@ def mode(request, any_device):
 
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("keeps", [False, True])
-def test_cast(width, keeps, mode):
+def test_quantize(width, keeps, mode):
     device, dtype, codes = mode
     x = (torch.randn(3, width, device=device) * torch.tensor([[1e-2], [1.0], [1e3]], device=device)).to(dtype)
-    assert_is_cast_of(cast((strided if keeps else rows_apart)(x), scheme_for(codes, width, device, keeps)), x, dtype)
+    assert_is_quantized_from(
+        quantize((strided if keeps else rows_apart)(x), scheme_for(codes, width, device, keeps)), x, dtype
+    )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -32,7 +34,7 @@ def test_zero_rows_stay_zero_and_bad_values_show(mode):
     device, dtype, codes = mode
     x = torch.zeros(3, 200, dtype=dtype, device=device)
     x[1, 5], x[2, 150] = torch.nan, torch.inf
-    out = cast(x, Scheme(codes))
+    out = quantize(x, Scheme(codes))
     assert out.scales.isfinite().tolist() == [True, False, False]
     assert not restore(out, 200)[0].any()
 
@@ -42,22 +44,22 @@ def test_keeping_and_rotating_tame_outliers():
     x[:, loud] *= 1000
     x[torch.arange(64), torch.randint(200, 512, (64,))] = 40
     quiet = torch.ones(512, dtype=torch.bool).index_fill(0, loud, False)
-    restored = restore(cast(x, Scheme(torch.int8).keeping(loud, 512)), 512)
+    restored = restore(quantize(x, Scheme(torch.int8).with_outliers(loud, 512)), 512)
     assert relative_error(restored[:, quiet], x[:, quiet]) < 0.012
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize("has_branch", [False, True])
-def test_norm(width, has_branch, mode):
+@pytest.mark.parametrize("has_addend", [False, True])
+def test_norm(width, has_addend, mode):
     device, dtype, codes = mode
-    x, branch = torch.randn(2, 3, width, device=device).to(dtype)
+    x, addend = torch.randn(2, 3, width, device=device).to(dtype)
     weight, scheme = torch.randn(width, device=device).to(dtype), scheme_for(codes, width, device)
-    out, stream, inv_rms = norm_and_cast(strided(x), branch if has_branch else None, weight, 1e-5, dtype, scheme)
+    out, residual, inv_rms = norm_and_quantize(strided(x), addend if has_addend else None, weight, 1e-5, dtype, scheme)
 
-    assert_rounded_once(stream, x.double() + branch * has_branch)
-    exact_inv_rms = (stream.double().square().mean(1) + 1e-5).rsqrt()
+    assert_rounded_once(residual, x.double() + addend * has_addend)
+    exact_inv_rms = (residual.double().square().mean(1) + 1e-5).rsqrt()
     assert_rounded_once(inv_rms, exact_inv_rms)
-    assert_is_cast_of(out, stream * exact_inv_rms[:, None] * weight, dtype)
+    assert_is_quantized_from(out, residual * exact_inv_rms[:, None] * weight, dtype)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -68,5 +70,9 @@ def test_swiglu_in_both_directions(width, mode):
     exact = torch.nn.functional.silu(exact_gate_up[:, :width]) * exact_gate_up[:, width:]
     exact.backward(grad.double())
 
-    assert_is_cast_of(swiglu_and_cast(strided(gate_up), scheme_for(codes, width, device)), exact.detach(), dtype)
-    assert_is_cast_of(swiglu_backward_and_cast(grad, strided(gate_up), Scheme(codes)), exact_gate_up.grad, dtype)
+    assert_is_quantized_from(
+        swiglu_and_quantize(strided(gate_up), scheme_for(codes, width, device)), exact.detach(), dtype
+    )
+    assert_is_quantized_from(
+        swiglu_backward_and_quantize(grad, strided(gate_up), Scheme(codes)), exact_gate_up.grad, dtype
+    )

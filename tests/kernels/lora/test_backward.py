@@ -10,10 +10,10 @@ from support.compare import FLOATS, assert_rounded_once, strided
 def test_matches_autograd(M, N, R, dtype, any_device, request):
     if dtype == torch.bfloat16 and "interpreter" in request.node.name:
         pytest.skip("the interpreter cannot multiply bfloat16")
-    grad, down, B = (torch.randn(shape, device=any_device).to(dtype) for shape in [(M, N + 5), (M, R + 2), (N, R)])
-    grad, down = grad[:, 5:], down[:, :R]  # as one member's columns are
-    exact_down, exact_B = (x.double().requires_grad_() for x in (down, B))
-    (exact_down @ exact_B.T).backward(grad.double())
-    grad_down, grad_B = lora_backward(grad, down, strided(B))
-    assert_rounded_once(grad_down, exact_down.grad)
+    grad, shrunk, B = (torch.randn(shape, device=any_device).to(dtype) for shape in [(M, N + 5), (M, R + 2), (N, R)])
+    grad, shrunk = grad[:, 5:], shrunk[:, :R]  # as one linear's columns are
+    exact_shrunk, exact_B = (x.double().requires_grad_() for x in (shrunk, B))
+    (exact_shrunk @ exact_B.T).backward(grad.double())
+    grad_shrunk, grad_B = lora_backward(grad, shrunk, strided(B))
+    assert_rounded_once(grad_shrunk, exact_shrunk.grad)
     assert_rounded_once(grad_B, exact_B.grad)

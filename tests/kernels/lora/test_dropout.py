@@ -11,20 +11,22 @@ def seed_on(device, value=1234):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("rows", "width", "rank"), [(1, 8, 1), (65, 129, 16), (513, 40, 40)])
-def test_products_use_one_mask(dtype, rows, width, rank, any_device, request):
+def test_matmuls_use_one_mask(dtype, rows, width, rank, any_device, request):
     if dtype == torch.bfloat16 and "interpreter" in request.node.name:
         pytest.skip("the interpreter cannot multiply bfloat16")
     x, grad_x = torch.randn(2, rows, width, device=any_device).to(dtype)
-    A, grad_down = (strided(torch.randn(shape, device=any_device).to(dtype)) for shape in [(rank, width), (rows, rank)])
+    A, grad_shrunk = (
+        strided(torch.randn(shape, device=any_device).to(dtype)) for shape in [(rank, width), (rows, rank)]
+    )
     mask = (seed_on(any_device), 0.3)
     keep = lora_dropout.keep_mask(x, *mask).double()
 
     for stored in (strided(x), rows_apart(x)):
-        assert_rounded_once(lora_dropout.down(stored, A, *mask), (x * keep) @ A.double().T)
-        assert_rounded_once(lora_dropout.grad_A(stored, grad_down, *mask), grad_down.double().T @ (x * keep))
+        assert_rounded_once(lora_dropout.shrink(stored, A, *mask), (x * keep) @ A.double().T)
+        assert_rounded_once(lora_dropout.grad_A(stored, grad_shrunk, *mask), grad_shrunk.double().T @ (x * keep))
     if rank <= 32 or dtype == torch.float32:  # a larger rank is added, and so rounded, in several parts
-        expected = grad_x + grad_down.double() @ A.double() * keep
-        lora_dropout.add_grad_x(grad_x, grad_down, A, *mask)
+        expected = grad_x + grad_shrunk.double() @ A.double() * keep
+        lora_dropout.add_grad_x(grad_x, grad_shrunk, A, *mask)
         assert_rounded_once(grad_x, expected)
 
 

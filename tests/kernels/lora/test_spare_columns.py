@@ -1,26 +1,26 @@
 import pytest
 import torch
 
-from qtrain_kernels.lora.spare_columns import MARGIN, empty_with_margin, pad_into, widened
+from qtrain_kernels.lora.spare_columns import SPARE_COLUMNS, empty_with_spare_columns, pad_into, widened
 from support.compare import FLOATS, strided
 
 
-def test_a_margin_outlives_views_and_its_use_changes_nothing_else(device):
-    x = empty_with_margin(torch.empty(0, device=device), 6, 5).fill_(1).view(2, 3, 5).flatten(0, 1)
+def test_spare_columns_outlive_views_and_their_use_changes_nothing_else(device):
+    x = empty_with_spare_columns(torch.empty(0, device=device), 6, 5).fill_(1).view(2, 3, 5).flatten(0, 1)
     factor = torch.ones(5, device=device, requires_grad=True)
     total = (x * factor).sum()
-    widened(x[2:], 5 + MARGIN)[:, 5:] = 7
+    widened(x[2:], 5 + SPARE_COLUMNS)[:, 5:] = 7
     total.backward()
     assert (x == 1).all() and (factor.grad == 6).all()
     assert (widened(x, 6)[2:, 5] == 7).all()
 
 
-def test_other_columns_are_never_taken_for_a_margin(device):
-    someone_elses = torch.zeros(6, 5 + MARGIN, device=device)
-    x = empty_with_margin(someone_elses, 6, 5)
+def test_other_columns_are_never_taken_for_spare_ones(device):
+    someone_elses = torch.zeros(6, 5 + SPARE_COLUMNS, device=device)
+    x = empty_with_spare_columns(someone_elses, 6, 5)
     for matrix in (someone_elses[:, :5], x[:, :4], x.T, x.clone()):
         assert widened(matrix, 6) is None
-    assert widened(x, 6 + MARGIN) is None
+    assert widened(x, 6 + SPARE_COLUMNS) is None
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

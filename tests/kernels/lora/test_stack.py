@@ -4,7 +4,7 @@ import torch
 from qtrain_kernels.lora.stack import Factors, stack_into
 from support.compare import FLOATS, assert_rounded_once, strided
 
-# Each adapter's first output, outputs and rank. The last case has a member with no adapter, and one with two.
+# Each adapter's first output, outputs and rank. The last case has a linear with no adapter, and one with two.
 GROUPS = [(1, 1, [(0, 1, 1)]), (200, 24, [(0, 24, 16)]), (40, 150, [(0, 130, 3), (140, 10, 17), (140, 10, 2)])]
 
 

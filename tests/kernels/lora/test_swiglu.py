@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qtrain_kernels.lora.swiglu import swiglu_and_down, swiglu_and_down_backward
+from qtrain_kernels.lora.swiglu import swiglu_and_shrink, swiglu_and_shrink_backward
 from support.compare import FLOATS, assert_rounded_once, relative_error, strided
 from support.eight_bit import skip_unless_it_runs
 
@@ -11,15 +11,15 @@ from support.eight_bit import skip_unless_it_runs
 def test_matches_autograd(dtype, rows, width, rank, any_device):
     skip_unless_it_runs(any_device, dtype, torch.int8)
     shapes = [(rows, width), (rows, rank), (rows, 2 * width), (rank, width)]
-    grad, grad_down, gate_up, A = (strided(torch.randn(shape, device=any_device).to(dtype)) for shape in shapes)
+    grad, grad_shrunk, gate_up, A = (strided(torch.randn(shape, device=any_device).to(dtype)) for shape in shapes)
     exact_gate_up, exact_A = gate_up.double().requires_grad_(), A.double().requires_grad_()
     exact = torch.nn.functional.silu(exact_gate_up[:, :width]) * exact_gate_up[:, width:]
-    exact_down = exact @ exact_A.T
-    torch.autograd.backward([exact, exact_down], [grad.double(), grad_down.double()])
+    exact_shrunk = exact @ exact_A.T
+    torch.autograd.backward([exact, exact_shrunk], [grad.double(), grad_shrunk.double()])
 
-    activation, down = swiglu_and_down(gate_up, A)
-    grad_gate_up, grad_A = swiglu_and_down_backward(grad, grad_down, gate_up, A)
+    activation, shrunk = swiglu_and_shrink(gate_up, A)
+    grad_gate_up, grad_A = swiglu_and_shrink_backward(grad, grad_shrunk, gate_up, A)
     assert_rounded_once(activation, exact.detach())
     assert_rounded_once(grad_gate_up, exact_gate_up.grad)
-    assert_rounded_once(down, activation.double() @ A.double().T)
+    assert_rounded_once(shrunk, activation.double() @ A.double().T)
     assert relative_error(grad_A, exact_A.grad) < max(torch.finfo(dtype).eps, 1e-5)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from qtrain_kernels.few_rows import multiply_few_rows
+from qtrain_kernels.few_rows import few_rows_matmul
 from qtrain_kernels.quip.codebook import Codes, decode, look_up, tables, tile_decoder
 from qtrain_kernels.quip.search import nearest
 from support.compare import FLOATS, assert_rounded_once, relative_error
@@ -64,10 +64,10 @@ def test_decode_to_integers(bits, scale, error, any_device):
 
 @pytest.mark.parametrize(("rows", "bits"), [(0, 2), (1, 2), (16, 3), (31, 4)])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_the_product_with_few_rows(rows, bits, dtype, triton_device):
+def test_the_matmul_with_few_rows(rows, bits, dtype, triton_device):
     skip_unless_it_runs(triton_device, dtype, None)
     codes, x = codes_on(triton_device, 70, 840, bits), torch.randn(840, rows, device=triton_device).to(dtype).T
-    actual = multiply_few_rows(x, tile_decoder(codes), 70)
+    actual = few_rows_matmul(x, tile_decoder(codes), 70)
     assert_rounded_once(actual, x.double() @ decoded(codes, dtype).double().T)
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from qtrain_kernels.quip import hadamard
-from qtrain_kernels.quip.hadamard import Side, enter, enter_and_cast, leave
-from qtrain_kernels.runtime import Card
+from qtrain_kernels.quip.hadamard import Side, enter, enter_and_quantize, leave
+from qtrain_kernels.runtime import GpuInfo
 from support.compare import FLOATS, relative_error, strided
 from support.eight_bit import MODES, skip_unless_it_runs
 from support.quip import orthogonal_matrix
@@ -62,7 +62,7 @@ def test_real_widths(shape, dtype):
 
 
 def test_the_smaller_tiles_of_earlier_cards(triton_device, monkeypatch):
-    monkeypatch.setattr(hadamard, "card_of", lambda device: Card((8, 0), 3))
+    monkeypatch.setattr(hadamard, "gpu_info", lambda device: GpuInfo((8, 0), 3))
     assert_both_ways(SHAPES["more lines than a tile"], torch.float16, triton_device)
 
 
@@ -88,7 +88,7 @@ def test_entering_as_codes(shape, dtype, codes, any_device):
     skip_unless_it_runs(any_device, dtype, codes)
     side, matrix = side_and_matrix(SHAPES[shape], any_device)
     x = (torch.randn(3, side.width) * torch.tensor([[1e-2], [1.0], [1e3]])).to(any_device, dtype)
-    out, exact = enter_and_cast(x, side, codes), x.double() @ matrix
+    out, exact = enter_and_quantize(x, side, codes), x.double() @ matrix
 
     eps, largest = 2 * max(torch.finfo(dtype).eps, 1e-6), 127 if codes == torch.int8 else 448
     torch.testing.assert_close(out.scales.double(), exact.abs().amax(1) / largest, rtol=eps, atol=0)

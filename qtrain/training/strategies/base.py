@@ -1,0 +1,125 @@
+"""What the trainer asks of a way to spread a model over the ranks, and what those ways share."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from qtrain.model_parts import decoder_layers
+
+MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+MOMENTS = ("exp_avg", "exp_avg_sq")  # in AdamW's state, each shaped as its parameter
+
+
+class Strategy:
+    """Call `place`, then `wrap`, then for each update `backward` on every batch and `update`.
+
+    Every rank must make the same calls. Weights and optimizer states come and go whole, as one process has them.
+    """
+
+    name: str
+    shards_base = False
+    has_hooks = False  # that gather or shard, and without which no pass can run
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    trained: dict[str, nn.Parameter]
+
+    def __init__(self, accelerator: Accelerator, max_grad_norm: float) -> None:
+        self.accelerator, self.max_grad_norm = accelerator, max_grad_norm
+
+    def place(self, model: nn.Module) -> int:
+        """A strategy that shards the base moves this rank's share to its device; a whole one is the caller's to move.
+
+        Return the most bytes that gathering weights will add.
+        """
+        return 0
+
+    def wrap(self, model: nn.Module, make_optimizer: MakeOptimizer, is_graphed: bool = False) -> None:
+        self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.optimizer = make_optimizer(list(self.trained.values()))
+        self.model = self._prepare(model, is_graphed)
+
+    def backward(self, loss_of: Callable[[nn.Module], Tensor], is_last: bool) -> Tensor:
+        """Add the mean over ranks of the gradient of `loss_of(model)`, and return this rank's loss."""
+        with contextlib.nullcontext() if is_last else self.accelerator.no_sync(self.model):
+            self.accelerator.backward(loss := loss_of(self.model))
+        return loss.detach()
+
+    def update(self, loss: Tensor) -> Tensor:
+        """Clip the gradient and apply it, unless it or `loss` is not finite. Return its norm."""
+        if scaler := self.accelerator.scaler:
+            scaler.unscale_(self.optimizer)
+        norm = self._whole(nn.utils.clip_grad_norm_(self.trained.values(), self.max_grad_norm or math.inf))
+        if scaler:
+            scaler.step(self.optimizer)
+            scaler.update()
+        else:
+            # A fused optimizer skips the update on this flag, with no need for the host to read it.
+            self.optimizer.found_inf = (~(loss + norm).isfinite()).float()  # type: ignore[attr-defined]
+            self.optimizer.step()
+        return norm
+
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
+
+    def gather(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The trained weights and the optimizer's state: copies on the first rank's host, and shapes on the others."""
+        gathered = self._weights(), self._optimizer_state()
+        if self.accelerator.device.type == "cuda":
+            torch.cuda.synchronize(self.accelerator.device)
+        return gathered
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state)
+
+    def close(self) -> None:
+        """If DDP outlives the process group, its destructor waits for gloo's threads and holds the GIL they need."""
+        del self.model, self.optimizer
+        self.accelerator.free_memory()
+
+    def _prepare(self, model: nn.Module, is_graphed: bool) -> nn.Module:
+        """Autocast, and no wrapper of Accelerate's."""
+        return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: self._copy(self._whole(parameter.detach())) for name, parameter in self.trained.items()}
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        state = self.optimizer.state_dict()
+        state["state"] = {
+            index: {key: self._copy(self._whole(value)) for key, value in moments.items()}
+            for index, moments in state["state"].items()
+        }
+        return state
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """From a GPU it goes to pinned memory, which torch reuses, and has arrived only after `gather`'s wait."""
+        home = "cpu" if self.accelerator.is_main_process else "meta"
+        return tensor.to(home, non_blocking=tensor.is_cuda, copy=True)
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+def untied_tables(model: Any) -> list[nn.Module]:
+    """The embedding and the head, unless they share a weight, which cannot be in two units."""
+    tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+    return [] if set(tables[0].parameters()) & set(tables[1].parameters()) else tables
+
+
+def gathered_bytes(model: nn.Module) -> int:
+    """A table and two layers, since the next arrives while one works. Each arrives in a buffer and is copied out."""
+    layers = [_parameter_bytes(layer) for layer in decoder_layers(model).values()]
+    tables = [_parameter_bytes(table) for table in untied_tables(model)]
+    rest = _parameter_bytes(model) - sum(layers) - sum(tables)
+    return 2 * (rest + max(tables, default=0) + 2 * max(layers, default=0))
+
+
+def _parameter_bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
