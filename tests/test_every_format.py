@@ -65,7 +65,7 @@ def test_gradients_back_ends_casts_and_saving(name, device, tmp_path):
     fused, expected = qtrain.optimize(copy.deepcopy(plain)), loss_and_gradients(dense, input_ids=ids)
     stored = {key: tensor.cpu().clone() for key, tensor in packed_tensors(plain).items()}
 
-    # B1 and B10: every back end has a backward pass, and all compute with the same weight.
+    # Every back end has a backward pass, and all compute with the same weight.
     for backend in [backend for backend in BACKENDS if backend != "fp8"]:
         for model in (plain, fused):
             qtrain.set_phase(model, "train", backend=backend)
@@ -86,7 +86,7 @@ def test_gradients_back_ends_casts_and_saving(name, device, tmp_path):
         with pytest.raises(qtrain.QtrainError, match="the back end fp8 needs"):
             qtrain.set_phase(plain, "train", backend="fp8")
 
-    # B9: frozen, in the state dict, and moved with the module.
+    # Frozen, in the state dict, and moved with the module.
     qtrain.set_phase(plain, "train", backend="auto").save_pretrained(tmp_path)
     again = peft.PeftModel.from_pretrained(load(name), tmp_path, is_trainable=True).to(device)
     assert_same_gradients(loss_and_gradients(again, input_ids=ids), expected, 1e-4)
@@ -95,7 +95,7 @@ def test_gradients_back_ends_casts_and_saving(name, device, tmp_path):
         tensor.zero_()
     again.load_state_dict(plain.state_dict())
 
-    # B14: no cast changes a stored byte.
+    # No cast changes a stored byte.
     assert cosine(loss_and_gradients(qtrain.optimize(again.half().bfloat16()), input_ids=ids), expected) > 0.99
     adapted = peft.get_peft_model(load(name).bfloat16(), peft.LoraConfig(target_modules="all-linear"))
     assert adapted.dtype == torch.bfloat16  # though the adapters are float32

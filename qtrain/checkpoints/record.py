@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from transformers import PreTrainedModel
 
+from qtrain.attachments import attach, attached
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.identity import Identity
 from qtrain.durable import write_json
@@ -62,13 +63,15 @@ def _are_ids(values: list[Any]) -> bool:
 
 def keep_record(model: PreTrainedModel, record: Record) -> None:
     """Have PEFT write `record` beside every adapter that it saves from this base."""
-    model._qtrain_record = record
+    attach(model, record)
     model.register_state_dict_pre_hook(attach_record)
 
 
 def record_of(model: PreTrainedModel) -> Record:
     """Of a base that qtrain loaded, with the stop tokens that it has now."""
-    return dataclasses.replace(model._qtrain_record, stop_tokens=stop_tokens_of(model))
+    record = attached(model, Record)
+    assert record is not None
+    return dataclasses.replace(record, stop_tokens=stop_tokens_of(model))
 
 
 def stop_tokens_of(model: PreTrainedModel) -> list[int]:
@@ -77,13 +80,13 @@ def stop_tokens_of(model: PreTrainedModel) -> list[int]:
 
 
 def update_record(model: PreTrainedModel, **changes: Any) -> None:
-    model._qtrain_record = dataclasses.replace(model._qtrain_record, **changes)
+    attach(model, dataclasses.replace(record_of(model), **changes))
 
 
 def attach_record(model: PreTrainedModel, *_: object) -> None:
     """PEFT has no hook for saving. But it first asks the base for its state, and then has each adapter's config write
     itself into that adapter's folder. So these configs, and no others, get a method that writes the record too."""
-    if hasattr(model, "_qtrain_record"):
+    if attached(model, Record):
         for config in getattr(model, "peft_config", {}).values():
             config.save_pretrained = partial(_save_config, config, config.base_model_name_or_path, record_of(model))
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qtrain.attachments import attached
 from qtrain.distributed.agreement import require_same
 from qtrain.distributed.exchange import Exchange, check_codec, size_of
 from qtrain.distributed.heads import HeadLayout
@@ -16,7 +17,11 @@ from qtrain_kernels.runtime import ceil_div
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_SLOT = "_qtrain_split"
+
+class Splittable:
+    """The attached state of a model whose forward can split its rows."""
+
+    sequence_group: "SequenceGroup | None" = None
 
 
 def enable_sequence_parallel(model: Model, size: int | None = None, codec: str = "fp8") -> Model:
@@ -33,25 +38,16 @@ def enable_sequence_parallel(model: Model, size: int | None = None, codec: str =
     """
     world = size_of(None)
     size = world if size is None else size
-    owner = next((module for module in model.modules() if _SLOT in vars(module)), None)
-    facts = {"the size": size, "the codec": codec, "being optimized": owner is not None}
+    state = next(filter(None, (attached(module, Splittable) for module in model.modules())), None)
+    facts = {"the size": size, "the codec": codec, "being optimized": state is not None}
     require_same(facts, near=next(model.parameters(), None))
     check_codec(codec)
-    if owner is None:
+    if state is None:
         raise QtrainError("sequence parallelism needs a Llama, Mistral, Qwen2 or Qwen3 model, after qtrain.optimize")
     if not isinstance(size, int) or size < 1 or world % size:
         raise QtrainError(f"{world} ranks cannot form sequence-parallel groups of {size!r}")
-    vars(owner)[_SLOT] = SequenceGroup(dist.new_subgroups(size)[0], codec) if size > 1 else None
+    state.sequence_group = SequenceGroup(dist.new_subgroups(size)[0], codec) if size > 1 else None
     return model
-
-
-def allow_split(model: nn.Module) -> None:
-    """For a model whose forward consults `split_of`."""
-    vars(model).setdefault(_SLOT, None)
-
-
-def split_of(model: nn.Module) -> "SequenceGroup | None":
-    return vars(model).get(_SLOT)
 
 
 class SequenceGroup:

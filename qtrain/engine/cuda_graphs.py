@@ -10,16 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qtrain.engine.optimize import is_optimized, unfused_parts
+from qtrain.engine.engine import engine_of
 from qtrain.engine.placement import hosted_layers, prefetchers_of
 from qtrain.fused.checks import unknown_attention_function, unknown_loss_function
+from qtrain.fused.head import is_frozen_linear
 from qtrain.fused.lora_modules import adapters_of
-from qtrain.fused.state import policy_of
+from qtrain.fused.state import layer_state
 from qtrain.fused.stock import Unknown, described, plain_class
 from qtrain.layers.embedding import QuantEmbedding
+from qtrain.layers.linear import backend_of
 from qtrain.model_parts import language_model_of
 from qtrain.ops.attention import has_flash_kernel
-from qtrain.ops.cross_entropy import is_frozen_linear
 from qtrain.ops.documents import Documents
 from qtrain_kernels.cross_entropy import IGNORED
 from qtrain_kernels.runtime import next_power_of_2, uses_triton
@@ -33,7 +34,7 @@ def why_not_any_graph(model: Any) -> str | None:
         return "they need a GPU"
     if getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", None) in ("dynamic", "longrope"):
         return "the rotary frequencies depend on the batch"
-    if any(layer._backend.name == "cpu" for layer in hosted_layers(model)):
+    if any(backend_of(layer).name == "cpu" for layer in hosted_layers(model)):
         return "some layers multiply on the CPU"
     return None
 
@@ -52,7 +53,7 @@ def why_not_graphed(adapted: nn.Module, tokens: int) -> str | None:
         return reason
     if tokens > MOST_TOKENS:
         return "a batch this long does not wait on Python"
-    if not is_optimized(model) or unfused_parts(model):
+    if not (engine := engine_of(model)) or engine.report().unfused:
         return "parts of the model are on the plain path"
     if type(model.model.embed_tokens) not in (nn.Embedding, QuantEmbedding) or not is_frozen_linear(model.lm_head):
         return "the embedding or the head is being trained"
@@ -62,7 +63,7 @@ def why_not_graphed(adapted: nn.Module, tokens: int) -> str | None:
         return f"the model has {reason}"
     if not has_flash_kernel(model.dtype, model.model.layers[0].self_attn.head_dim, model.device):
         return "packed attention has no kernel for this dtype and GPU"
-    recomputed = [layer for layer in model.model.layers if policy_of(layer).recomputation]
+    recomputed = [layer for layer in model.model.layers if layer_state(layer).recomputation]
     if any(adapter.dropout for layer in recomputed for part in layer.modules() for adapter in adapters_of(part)):
         return "a graph cannot rewind dropout for recomputation"
     return None

@@ -8,12 +8,12 @@ import torch.distributed as dist
 from qtrain.distributed.units import held_bytes
 from qtrain.engine.host_embedding import can_move_embedding
 from qtrain.engine.placement import hosted_tensors
+from qtrain.fused.head import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from qtrain.fused.llama import window_of
-from qtrain.fused.lora_modules import base_of, multiplies_alone
-from qtrain.fused.state import policy_of
-from qtrain.layers.linear import QuantLinear
+from qtrain.fused.lora_modules import base_of
+from qtrain.layers.linear import QuantLinear, backend_of
+from qtrain.layers.matmul.choice import can_share
 from qtrain.ops.attention_memo import LEAST_SPAN
-from qtrain.ops.cross_entropy import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from qtrain_kernels.lora.spare_columns import SPARE_COLUMNS
 
 # PEFT's own layers save their inputs again, in float32, and DoRA its outputs too.
@@ -37,20 +37,30 @@ class MemoryEstimate:
     loss_scratch: int
 
     @classmethod
-    def of(cls, model: Any, tokens: int, is_all_fused: bool, gathered: int = 0, longest: int = 0) -> Self:
+    def of(
+        cls,
+        model: Any,
+        tokens: int,
+        is_all_fused: bool,
+        gathered: int = 0,
+        longest: int = 0,
+        compute: str | None = "exact",
+    ) -> Self:
         """A sharded model holds up to `gathered` bytes of other ranks' weights. No document exceeds `longest`."""
         config, size, layer = model.config, model.dtype.itemsize, model.model.layers[0]
         hidden, inner = config.hidden_size * size, config.intermediate_size * size
         head = layer.self_attn.head_dim * size
         q, kv = config.num_attention_heads * head, config.num_key_value_heads * head
 
-        norms_write_codes = policy_of(model).compute != "exact" and not multiplies_alone(layer.mlp.gate_proj)
+        gate = base_of(layer.mlp.gate_proj)
+        is_alone = isinstance(gate, QuantLinear) and not can_share(gate.format, backend_of(gate).name)
+        norms_write_codes = compute != "exact" and not is_alone
         norm_saved = 2 * hidden + (0 if norms_write_codes else SPARE_COLUMNS * size)
         attention_saved = norm_saved + 2 * q + 2 * kv + (q + kv) * hasattr(layer.self_attn, "q_norm")
         mlp_saved = norm_saved + 2 * inner
         mlp_scratch, decoded_together = 3 * inner + hidden, 2
-        if multiplies_alone(gate := layer.mlp.gate_proj):
-            is_one_matrix = base_of(gate).first_tensor is getattr(base_of(layer.mlp.up_proj), "first_tensor", None)
+        if is_alone:
+            is_one_matrix = gate.first_tensor is getattr(base_of(layer.mlp.up_proj), "first_tensor", None)
             decoded_together = 1 + is_one_matrix
             mlp_scratch += hidden + decoded_together * inner  # one matrix's rows, between their two transforms
         elif norms_write_codes:

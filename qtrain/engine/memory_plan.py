@@ -12,7 +12,7 @@ from qtrain.engine.free_memory import is_integrated, room_on_gpu, room_on_host
 from qtrain.engine.host_embedding import HostEmbedding, can_move_embedding
 from qtrain.engine.memory_estimate import MemoryEstimate
 from qtrain.errors import QtrainError
-from qtrain.fused.state import policy_of
+from qtrain.fused.state import ModelState, layer_state
 from qtrain.ops.offload import ActivationOffload
 from qtrain.ops.recompute import Recomputation
 
@@ -37,11 +37,12 @@ class MemoryPlan:
         peak = estimate.peak(self.kept, self.recomputed, self.offloaded, self.tile, self.saves_attention)
         return peak - self.is_lean * estimate.spare
 
-    def apply(self, model: Any) -> None:
-        policy_of(model).offload = offload = ActivationOffload(model.device) if self.offloaded else None
+    def apply(self, state: ModelState) -> None:
+        model = state.model
+        state.offload = offload = ActivationOffload(model.device) if self.offloaded else None
         for index, layer in enumerate(model.model.layers):
             how = Recomputation(self.tile, offload if index < self.offloaded else None, self.saves_attention)
-            policy_of(layer).recomputation = how if index < self.offloaded + self.recomputed else None
+            layer_state(layer).recomputation = how if index < self.offloaded + self.recomputed else None
         if self.is_lean and can_move_embedding(model):
             model.model.embed_tokens = HostEmbedding(model.model.embed_tokens)
             torch.cuda.empty_cache()  # or small tensors would split its block, and pin it

@@ -1,31 +1,28 @@
 """Swaps fused blocks into a model."""
 
 import warnings
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from peft import PeftModel
 from torch import nn
 
+from qtrain.attachments import attach, attached
 from qtrain.checkpoints.record import attach_record
 from qtrain.checkpoints.skeleton import refuse_experts
-from qtrain.distributed.sequence import allow_split
 from qtrain.distributed.units import gather_as_one_unit
+from qtrain.engine.engine import Engine, engine_of
 from qtrain.errors import QtrainError
-from qtrain.fused.causal_lm import swap_model_forwards
-from qtrain.fused.checks import why_not_fused_layers
-from qtrain.fused.llama import decoder_layer_forward, is_plain_mlp
-from qtrain.fused.lora_modules import why_not_fused
-from qtrain.fused.state import QUANT_DTYPES, set_compute
-from qtrain.fused.stock import FAMILIES, Unknown, described, plain_class
-from qtrain.fused.swap import is_swapped, stock_class, swap_forward
+from qtrain.fused.causal_lm import backbone_forward, causal_lm_forward
+from qtrain.fused.head import head_forward
+from qtrain.fused.llama import decoder_layer_forward
+from qtrain.fused.state import QUANT_DTYPES, LayerState
+from qtrain.fused.stock import FAMILIES
+from qtrain.fused.swap import stock_class, swap_forward
 from qtrain.model_parts import language_model_of
-from qtrain.ops.cross_entropy import head_forward
-from qtrain.ops.rms_norm import is_plain_norm
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _ARCHITECTURES = [f"{family}ForCausalLM" for family in FAMILIES]
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 def optimize(model: Model, compute: str = "exact") -> Model:
@@ -55,21 +52,20 @@ def optimize(model: Model, compute: str = "exact") -> Model:
         warnings.warn(f"qtrain.optimize left this model on the plain path: {reason}.", stacklevel=2)
         return model
 
-    set_compute(language_model, compute)
-    swap_model_forwards(language_model)
-    allow_split(language_model)
+    engine = engine_of(language_model) or Engine(language_model)
+    engine.set_compute(compute)
+    for module, forward in ((language_model, causal_lm_forward), (language_model.model, backbone_forward)):
+        attach(module, engine)
+        swap_forward(module, forward)
     swap_forward(language_model.lm_head, head_forward)
     gather_as_one_unit(language_model.lm_head)
     for layer in language_model.model.layers:
+        attach(layer, attached(layer, LayerState) or LayerState())
         swap_forward(layer, decoder_layer_forward)
         gather_as_one_unit(layer)
-    if unfused := unfused_parts(language_model):
+    if unfused := engine.report().reasons:
         warnings.warn(f"qtrain.optimize left these on the plain path: {'; '.join(unfused)}.", stacklevel=2)
     return model
-
-
-def is_optimized(model: nn.Module) -> bool:
-    return is_swapped(language_model_of(model))
 
 
 def learns_a_prompt(model: nn.Module) -> bool:
@@ -93,19 +89,3 @@ def why_not_optimized(adapted: nn.Module) -> str | None:
             if not type(block).__module__.startswith("transformers.models."):
                 return f"it has {type(block).__name__} around a whole block"
     return None
-
-
-def unfused_parts(model: Any) -> list[str]:
-    if reason := why_not_fused_layers(model.model, {}):
-        return [f"every layer, because of {reason}"]
-    parts = set()
-    for layer in model.model.layers:
-        if not is_plain_mlp(layer.mlp):
-            parts.add("MLPs with hooks or another activation")
-        for name, module in layer.named_modules():
-            name = name.rpartition(".")[2]
-            if name in _PROJECTIONS and (reason := why_not_fused(module)):
-                parts.add(reason)
-            elif name.endswith("norm") and not is_plain_norm(module):
-                parts.add(described(module) if plain_class(module) is Unknown else "trained norms")
-    return sorted(parts)

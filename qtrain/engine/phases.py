@@ -8,13 +8,14 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from qtrain.attachments import attach, attached
 from qtrain.checkpoints.load import resolve_device
 from qtrain.distributed.units import is_sharded
+from qtrain.engine.engine import Engine
 from qtrain.engine.generation import use_graph_in_generate
 from qtrain.engine.optimize import Model
 from qtrain.engine.placement import Placement, device_of
 from qtrain.errors import QtrainError
-from qtrain.fused.state import release_constants
 
 Choice = str | Mapping[str, str]
 
@@ -29,7 +30,7 @@ class _Options:
 
 
 @dataclass
-class _State:
+class _Phases:
     home: torch.device  # of the phases that name no device
     is_at_home: bool = True
     options: dict[str, _Options] = field(default_factory=dict)
@@ -66,7 +67,7 @@ def set_phase(
 
     # Inside any wrappers, so that a PEFT model and its base are in one phase.
     core = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
-    state: _State = vars(core).setdefault("_qtrain_phases", _State(device_of(core)))
+    state = attached(core, _Phases) or attach(core, _Phases(device_of(core)))
     if state.is_at_home:
         state.home = device_of(core)
     options = _updated(state.options.get(phase, _Options()), backend, prefill, device)
@@ -76,8 +77,8 @@ def set_phase(
         raise QtrainError("a sharded model cannot be moved or unloaded; its wrapper places the weights")
 
     state.options[phase], state.is_at_home = options, phase != "unloaded" and options.device is None
-    if target != device_of(core):
-        release_constants(core)
+    if target != device_of(core) and (engine := attached(core, Engine)):
+        engine.release_constants()
     placement.apply(model)
     if isinstance(core, PreTrainedModel):
         use_graph_in_generate(core, phase == "generate")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qtrain.errors import QtrainError
 from qtrain.layers.backends import BACKENDS, ON_HOST, Backend, why_not_backend
 from qtrain.layers.embedding import QuantEmbedding
-from qtrain.layers.linear import QuantLinear, stored_weight
+from qtrain.layers.linear import QuantLinear, backend_of, set_backends, stored_weight
 from qtrain.layers.packed import Packed
 from qtrain.layers.prefetch import Slot, WeightPrefetcher
 from qtrain.model_parts import decoder_layers
@@ -59,7 +59,7 @@ class Placement:
 
         for layer, names in self.backends.items():
             slot = Slot(prefetcher, indices.get(layer)) if layer in on_host else None
-            layer._backend, layer._token_backend = (Backend(name, slot) for name in names)
+            set_backends(layer, *(Backend(name, slot) for name in names))
         if on_host or before != self.device or any(layer.first_tensor.device != before for layer in self.backends):
             model.to(self.device)
         if before.type == "cuda" and (on_host or before != self.device):
@@ -83,7 +83,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def hosted_layers(model: nn.Module) -> list[QuantLinear]:
-    return [part for part in model.modules() if isinstance(part, QuantLinear) and part._backend.slot]
+    return [part for part in model.modules() if isinstance(part, QuantLinear) and backend_of(part).slot]
 
 
 def hosted_tensors(model: nn.Module) -> list[Tensor]:
@@ -91,7 +91,7 @@ def hosted_tensors(model: nn.Module) -> list[Tensor]:
 
 
 def prefetchers_of(model: nn.Module) -> set[WeightPrefetcher]:
-    return {layer._backend.slot.prefetcher for layer in hosted_layers(model) if layer._backend.slot}
+    return {slot.prefetcher for part in model.modules() if (slot := backend_of(part).slot)}
 
 
 def _tensors_of(layers: list[QuantLinear]) -> list[Tensor]:

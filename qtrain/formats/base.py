@@ -3,7 +3,7 @@
 import functools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,18 @@ from torch import Tensor
 from qtrain.errors import QtrainError
 from qtrain_kernels.decode import TileDecoder
 from qtrain_kernels.runtime import uses_triton
+
+
+class NativeMatmul(NamedTuple):
+    """A format's own matmul, which takes the tensors as they are stored and never builds the weight.
+
+    `function(x, weight, backward, addend, out, is_fused, quant_dtype)` returns `x @ W.T + addend`, or `x @ W + addend`
+    if `backward`, in `out` if that is given. The last two ask for the few-row kernel and for 8 bits, where it has them.
+    """
+
+    function: Callable[..., Tensor]
+    join: Callable[[Sequence["Weight"]], Sequence["Weight"]]  # makes one weight of neighbours that it can take at once
+    is_fp8: bool = False  # it rounds `x`, and so runs only on the back end "fp8"
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,11 @@ class Format(ABC):
     def tensor_names(self) -> tuple[str, ...]: ...
 
     @property
+    def code_bits(self) -> int:
+        """Of each code, in a format that can hold an embedding."""
+        raise NotImplementedError
+
+    @property
     def reorders_inputs(self) -> bool:
         """Whether its tiles' inputs are scattered, so that it decodes fast only into a dense row for each."""
         return False
@@ -42,6 +59,14 @@ class Format(ABC):
 
     def tile_decoder(self, tensors: Sequence[Tensor]) -> TileDecoder | None:
         """For kernels that decode to other forms. Without one, they start from `decode_into`'s result."""
+        return None
+
+    @property
+    def native_matmul(self) -> NativeMatmul | None:
+        return None
+
+    def rows(self, tensors: Sequence[Tensor], outputs: Tensor) -> "Weight | None":
+        """The weight of those outputs alone, if they can be picked without decoding the others."""
         return None
 
     def to_spec(self) -> str:
@@ -103,6 +128,13 @@ def decode_stacked(weights: Sequence[Weight], dtype: torch.dtype, spare_rows: in
         out = out.view(K, -1).T
     _decode_side_by_side(out[:N].T, weights)
     return out
+
+
+def add_into(out: Tensor | None, result: Tensor, addend: Tensor | None) -> Tensor:
+    """`result + addend`, in `out` or else in place."""
+    if addend is not None:
+        return torch.add(result, addend, out=result if out is None else out)
+    return result if out is None else out.copy_(result)
 
 
 def require_finite(dense: Tensor) -> None:

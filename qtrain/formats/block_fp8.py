@@ -4,15 +4,16 @@ Both are held as integers, so that no cast changes them.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain.errors import QtrainError
-from qtrain.formats.base import Format, Weight, require_finite
+from qtrain.formats.base import Format, NativeMatmul, Weight, add_into, require_finite
 from qtrain_kernels.block_fp8 import decode
+from qtrain_kernels.block_fp8.matmul import BLOCK, matmul
 from qtrain_kernels.decode import TileDecoder
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
@@ -38,8 +39,28 @@ class BlockFp8(Format):
     def tile_decoder(self, tensors: Sequence[Tensor]) -> TileDecoder:
         return decode.tile_decoder(self.blocks(tensors))
 
+    @property
+    def native_matmul(self) -> NativeMatmul | None:
+        fits = self.block_rows == self.block_columns == BLOCK
+        return NativeMatmul(_matmul, _stacked, is_fp8=True) if fits else None
+
     def blocks(self, tensors: Sequence[Tensor]) -> decode.Fp8Blocks:
         return decode.Fp8Blocks(tensors[0], tensors[1].view(torch.float32), self.block_rows, self.block_columns)
+
+
+def _matmul(
+    x: Tensor, weight: Weight, backward: bool, addend: Tensor | None, out: Tensor | None, **_: object
+) -> Tensor:
+    assert isinstance(weight.format, BlockFp8)
+    return add_into(out, matmul(x, weight.format.blocks(weight.tensors), backward), addend)
+
+
+def _stacked(weights: Sequence[Weight]) -> Sequence[Weight]:
+    """Copying the codes costs less than rounding the rows again for each weight."""
+    if len(weights) == 1 or any(weight.format.out_features % BLOCK for weight in weights[:-1]):
+        return weights
+    codes, scales = (torch.cat(parts) for parts in zip(*(weight.tensors for weight in weights), strict=True))
+    return [Weight(replace(weights[0].format, out_features=len(codes)), [codes, scales])]
 
 
 def block_fp8_weight(codes: Tensor, scales: Tensor, block: tuple[int, int]) -> Weight:

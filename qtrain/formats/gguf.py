@@ -49,6 +49,11 @@ class Gguf(Format):
         """With the type, since PEFT saves an adapted embedding's, and another type's can have the same shapes."""
         return tuple(f"{self.kind.lower()}_{plane}" for plane in BLOCK_TYPES[self.kind][0].planes)
 
+    @property
+    def code_bits(self) -> int:
+        layout = BLOCK_TYPES[self.kind][0]
+        return layout.low_bits + layout.high_bits
+
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         gguf.decode(out, self._planes(tensors))
 
@@ -56,7 +61,6 @@ class Gguf(Format):
         return gguf.tile_decoder(self._planes(tensors))
 
     def rows(self, tensors: Sequence[Tensor], outputs: Tensor) -> Weight:
-        """The weight of those outputs alone."""
         picked = [plane.unflatten(1, (self.out_features, -1)).index_select(1, outputs).flatten(1) for plane in tensors]
         return Weight(dataclasses.replace(self, out_features=len(outputs)), picked)
 

@@ -10,17 +10,18 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain.errors import QtrainError
-from qtrain.formats.base import Format, Weight
+from qtrain.formats.base import Format, NativeMatmul, Weight
+from qtrain.formats.quip_matmul import times_codes
 from qtrain_kernels.quip import codebook
 from qtrain_kernels.quip.codebook import Codes
-from qtrain_kernels.quip.hadamard import Side, leave_reference
+from qtrain_kernels.quip.hadamard import Side, leave, leave_reference
 
 CODEBOOKS = {2: "E8P12", 3: "E8P12RVQ3B", 4: "E8P12RVQ4B"}
 RESIDUAL_SCALES = {2: 0.0, 3: 1 / 2.04, 4: 1 / 3.45}  # the defaults
@@ -79,6 +80,10 @@ class Quip(Format):
         leave_reference(matrix, inputs, matrix := matrix.new_empty(len(matrix), self.in_features))
         leave_reference(matrix.T, outputs, out)
 
+    @property
+    def native_matmul(self) -> NativeMatmul:
+        return NativeMatmul(_matmul, _join_parts)
+
     def part(self, first_output: int, out_features: int) -> "Quip":
         return dataclasses.replace(self, first_output=first_output, out_features=out_features)
 
@@ -115,7 +120,18 @@ def split_width(width: int) -> tuple[int, int]:
     return width // (width & -width), width & -width
 
 
-def join_parts(weights: Sequence[Weight]) -> list[Weight]:
+def _matmul(
+    x: Tensor, weight: Weight, backward: bool, addend: Tensor | None, out: Tensor | None, **options: Any
+) -> Tensor:
+    assert isinstance(weight.format, Quip)
+    inputs, codes, outputs = weight.format.chain(weight.tensors)
+    first, last = (outputs, inputs) if backward else (inputs, outputs)
+    inner = times_codes(x, first, codes, backward, **options)
+    leave(inner, last, out := x.new_empty(len(x), last.width) if out is None else out, addend)
+    return out
+
+
+def _join_parts(weights: Sequence[Weight]) -> list[Weight]:
     """Neighbours that are consecutive parts of one stored matrix become one weight, so it is multiplied once."""
     joined = [weights[0]]
     for weight in weights[1:]:

@@ -3,38 +3,23 @@
 import torch
 from torch import Tensor
 
-from qtrain.formats.base import Weight
-from qtrain.formats.quip import Quip
 from qtrain_kernels.eight_bit.matmul import matmul
 from qtrain_kernels.eight_bit.quantize import Rotated, Scheme
 from qtrain_kernels.few_rows import few_rows_matmul
 from qtrain_kernels.quip import codebook, hadamard
 from qtrain_kernels.quip.codebook import Codes
 from qtrain_kernels.quip.hadamard import Side
+from qtrain_kernels.runtime import uses_triton
 
 
-def quip_matmul(
-    x: Tensor,
-    weight: Weight,
-    is_fused: bool,
-    out: Tensor,
-    addend: Tensor | None,
-    quant_dtype: torch.dtype | None,
-    backward: bool,
-) -> None:
-    """Fill `out` with `x @ W.T + addend`, or `x @ W + addend` if `backward`. If `is_fused`, by the few-row kernel."""
-    assert isinstance(weight.format, Quip)
-    inputs, codes, outputs = weight.format.chain(weight.tensors)
-    first, last = (outputs, inputs) if backward else (inputs, outputs)
+def times_codes(
+    x: Tensor, side: Side, codes: Codes, backward: bool, is_fused: bool, quant_dtype: torch.dtype | None
+) -> Tensor:
+    """The chain but for its last transform: `enter(x, side) @ Q.T`, or `@ Q` if `backward`."""
     if quant_dtype:
-        inner = _times_codes_in_8_bits(x, first, codes, quant_dtype, backward)
-    else:
-        inner = _times_codes(hadamard.enter(x, first), codes, is_fused, backward)
-    hadamard.leave(inner, last, out, addend)
-
-
-def _times_codes(x: Tensor, codes: Codes, is_fused: bool, backward: bool) -> Tensor:
-    if is_fused:
+        return _times_codes_in_8_bits(x, side, codes, quant_dtype, backward)
+    x = hadamard.enter(x, side)
+    if is_fused and not backward and uses_triton(x.device):
         return few_rows_matmul(x, codebook.tile_decoder(codes), len(codes.main))
     codebook.decode((matrix := x.new_empty(codes.shape)).T, codes)
     right = matrix if backward else matrix.T

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from qtrain.distributed.sequence import split_of
-from qtrain.engine.autotune import choose_compute
+from qtrain.attachments import attached
 from qtrain.errors import QtrainError
 from qtrain.fused.checks import (
     CACHES,
@@ -18,12 +17,12 @@ from qtrain.fused.checks import (
     why_not_fused_loss,
     why_not_packed,
 )
+from qtrain.fused.head import head_forward
+from qtrain.fused.leaves import run_norm
 from qtrain.fused.model_inputs import ModelInputs
-from qtrain.fused.state import policy_of
+from qtrain.fused.state import ModelState
 from qtrain.fused.swap import Forward, swap_forward
-from qtrain.ops.cross_entropy import head_forward
 from qtrain.ops.documents import Documents
-from qtrain.ops.rms_norm import add_and_norm
 from qtrain_kernels.cross_entropy import IGNORED
 
 # The leading arguments of transformers' causal models. Later releases call the fourth `cache`.
@@ -33,14 +32,8 @@ _BACKBONE_POSITIONAL = (*_INPUTS, "use_cache")
 _STOCK_LAYERS = "runs transformers' own layers, with no fusing, 8-bit matmuls or splitting of rows"
 
 
-def swap_model_forwards(model: Any) -> None:
-    swap_forward(model, _causal_lm_forward)
-    swap_forward(model.model, _backbone_forward)
-    vars(model.model)["_qtrain_owner"] = model  # not by setattr, which would make the model its backbone's child
-
-
 @torch.compiler.disable
-def _causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
+def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
     """Where this steps aside, transformers' own forward calls the backbone, whose layers may still be fused."""
     given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
     if (documents := _documents(given)) is None:
@@ -55,17 +48,19 @@ def _causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs:
         return _call_with(stock_forward, given, labels=labels)
 
     swap_forward(model.lm_head, head_forward)  # resizing the vocabulary builds a new head
-    batch = ModelInputs.start(model, documents, given)
-    if _awaits_autotuning(model) and batch.targets is not None:
-        choose_compute(model, batch)
-    output = _whole_sequences(model, batch, given)
+    state = _state_of(model)
+    inputs = ModelInputs.start(model, state.sequence_group, documents, given)
+    if _awaits_autotuning(state) and inputs.targets is not None:
+        state.autotune(inputs)
+    output = _whole_sequences(model, state, inputs, given)
     return output if option(model, given, "return_dict") else output.to_tuple()
 
 
 @torch.compiler.disable
-def _backbone_forward(backbone: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
+def backbone_forward(backbone: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
     """For callers that apply the head themselves, as TRL's trainers and transformers' own forward do."""
-    model, given = backbone._qtrain_owner, dict(zip(_BACKBONE_POSITIONAL, args, strict=False)) | kwargs
+    state, given = _state_of(backbone), dict(zip(_BACKBONE_POSITIONAL, args, strict=False)) | kwargs
+    model = state.model
     if _has_cache(given):
         _warn(backbone, _STOCK_LAYERS, "a cache")
         if not why_not_fused_layers(backbone, given):
@@ -86,20 +81,28 @@ def _backbone_forward(backbone: Any, stock_forward: Forward, *args: Any, **kwarg
             )
         return _call_with(stock_forward, given, attention_mask=None, use_cache=False)  # only so does it read positions
 
-    inputs = given | {"labels": None, "shift_labels": None}
-    if _awaits_autotuning(model) and (ids := given.get("input_ids")) is not None:
+    def start(labels: Tensor | None) -> ModelInputs:
+        return ModelInputs.start(
+            model, state.sequence_group, documents, given | {"labels": labels, "shift_labels": None}
+        )
+
+    if _awaits_autotuning(state) and (ids := given.get("input_ids")) is not None:
         # The caller keeps its labels, so autotuning predicts every token.
         mask = given.get("attention_mask")
-        labels = ids if mask is None else ids.masked_fill(mask == 0, IGNORED)
-        choose_compute(model, ModelInputs.start(model, documents, inputs | {"labels": labels}))
-    batch = ModelInputs.start(model, documents, inputs)
-    hidden, states = _layers(model, batch, given)
-    output = BaseModelOutputWithPast(last_hidden_state=_whole(model, batch, hidden), hidden_states=states)
+        state.autotune(start(ids if mask is None else ids.masked_fill(mask == 0, IGNORED)))
+    hidden, states = _layers(backbone, state, inputs := start(None), given)
+    output = BaseModelOutputWithPast(last_hidden_state=_whole(state, inputs, hidden), hidden_states=states)
     return output if option(model, given, "return_dict") else output.to_tuple()
 
 
-def _awaits_autotuning(model: Any) -> bool:
-    return model.training and torch.is_grad_enabled() and policy_of(model).compute == "auto"
+def _state_of(module: Any) -> ModelState:
+    state = attached(module, ModelState)  # type: ignore[type-abstract]
+    assert state is not None
+    return state
+
+
+def _awaits_autotuning(state: ModelState) -> bool:
+    return state.compute is None and state.model.training and torch.is_grad_enabled()
 
 
 def _has_cache(given: dict[str, Any]) -> bool:
@@ -135,32 +138,36 @@ def _warn(module: Any, effect: str, cause: str) -> None:
         warnings.warn(f"This training call {effect}. The cause is {cause}.", stacklevel=3)
 
 
-def _whole_sequences(model: Any, batch: ModelInputs, given: dict[str, Any]) -> CausalLMOutputWithPast:
-    split, (hidden, states) = split_of(model), _layers(model, batch, given)
+def _whole_sequences(
+    model: Any, state: ModelState, inputs: ModelInputs, given: dict[str, Any]
+) -> CausalLMOutputWithPast:
+    split, (hidden, states) = state.sequence_group, _layers(model.model, state, inputs, given)
     loss = logits = None
-    if batch.targets is not None:
-        count = batch.target_count if given.get("num_items_in_batch") is None else given["num_items_in_batch"]
-        loss = model.lm_head(hidden, targets=batch.targets)
+    if inputs.targets is not None:
+        count = inputs.target_count if given.get("num_items_in_batch") is None else given["num_items_in_batch"]
+        loss = model.lm_head(hidden, targets=inputs.targets)
         loss = (split.total(loss) if split else loss) / torch.as_tensor(count, device=hidden.device).clamp(min=1)
     if loss is None or not torch.is_grad_enabled():
         keep = given.get("logits_to_keep", 0)
-        logits = model.lm_head(_whole(model, batch, hidden)[:, slice(-keep, None) if isinstance(keep, int) else keep])
+        logits = model.lm_head(_whole(state, inputs, hidden)[:, slice(-keep, None) if isinstance(keep, int) else keep])
     return CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=states)
 
 
-def _layers(model: Any, batch: ModelInputs, given: dict[str, Any]) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+def _layers(
+    backbone: Any, state: ModelState, inputs: ModelInputs, given: dict[str, Any]
+) -> tuple[Tensor, tuple[Tensor, ...] | None]:
     """This rank's part of the head's input, and transformers' `hidden_states` if they are asked for."""
-    backbone, hidden = model.model, batch.hidden
-    if offload := policy_of(model).offload:
-        offload.clear()
-    layer_inputs, wants_states = [], option(model, given, "output_hidden_states")
+    hidden = inputs.hidden
+    if state.offload:
+        state.offload.clear()
+    layer_inputs, wants_states = [], option(backbone, given, "output_hidden_states")
     for layer in running_layers(backbone):
         if wants_states:
             layer_inputs.append(hidden)
-        hidden = layer(hidden, **batch.layer_arguments)
-    hidden, _ = add_and_norm(backbone.norm, hidden)
-    return hidden, tuple(_whole(model, batch, part) for part in (*layer_inputs, hidden)) if layer_inputs else None
+        hidden = layer(hidden, **inputs.layer_arguments, compute=state.compute or "exact")
+    hidden, _ = run_norm(backbone.norm, hidden)
+    return hidden, tuple(_whole(state, inputs, part) for part in (*layer_inputs, hidden)) if layer_inputs else None
 
 
-def _whole(model: Any, batch: ModelInputs, part: Tensor) -> Tensor:
-    return split.whole(part, batch.length) if (split := split_of(model)) else part
+def _whole(state: ModelState, inputs: ModelInputs, part: Tensor) -> Tensor:
+    return split.whole(part, inputs.length) if (split := state.sequence_group) else part

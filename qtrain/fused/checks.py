@@ -23,7 +23,7 @@ from qtrain.fused.stock import (
     library_class,
     plain_class,
 )
-from qtrain.fused.swap import is_swapped
+from qtrain.fused.swap import Swapped
 from qtrain.layers.deferred import ATTENTION
 from qtrain.layers.linear import QuantLinear
 from qtrain_kernels.cross_entropy import IGNORED
@@ -143,7 +143,7 @@ def _unknown_in_layer(layer: Any, family: str, index: int, config: Any) -> str |
         return _unknown_in_layer(inner, family, index, config)
     if library_class(layer).__name__ != f"{family}DecoderLayer":
         return described(layer)
-    if not is_swapped(layer):
+    if not issubclass(type(layer), Swapped):
         return f"a {type(layer).__name__} that came after optimize"
 
     if family_of(block := layer.self_attn, "Attention") != family:

@@ -1,17 +1,23 @@
-"""Reads a projection, with or without PEFT's wrapper, as a frozen base and LoRA factors.
+"""Reads linears, with or without PEFT's wrapper, as frozen weights and LoRA factors.
 
 This happens at every call, so that `disable_adapter()`, `set_adapter()` and `train()` take effect as they do in PEFT.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from qtrain.fused.stock import described, plain_class
-from qtrain.layers.backends import stands_alone
-from qtrain.layers.linear import QuantLinear
+from qtrain.layers.frozen import compute_dtype_of
+from qtrain.layers.linear import QuantLinear, backend_of, stored_weight
+from qtrain.layers.matmul.choice import choose_matmul, is_one_token
+from qtrain.layers.matmul.eight_bit import EightBits
+from qtrain.ops.group import LinearGroup
+from qtrain.ops.lora import LoraSlice
 
 
 class Adapter(NamedTuple):
@@ -19,6 +25,18 @@ class Adapter(NamedTuple):
     B: Tensor
     scale: float
     dropout: float
+
+
+def read_group(
+    linears: Sequence[nn.Module], x: Tensor, eight_bits: EightBits | None = None
+) -> tuple[LinearGroup, list[Any]]:
+    """The group and its tensors, for an input with the leading sizes of `x`."""
+    bases, dtype, one_token = [base_of(linear) for linear in linears], compute_dtype_of(x), is_one_token(x)
+    weights, backends = [stored_weight(base) for base in bases], [backend_of(base, one_token) for base in bases]
+    matmul = choose_matmul([weight.format for weight in weights], backends, x, eight_bits)
+    slices, factors = _lora_slices(linears)
+    stored = [tensor for weight in weights for tensor in weight.tensors]
+    return LinearGroup(matmul, slices, dtype, one_token), [_joint_bias(bases, x, dtype), *factors, *stored]
 
 
 def base_of(module: nn.Module) -> nn.Linear:
@@ -64,11 +82,6 @@ def why_not_fused(module: Any, may_be_sharded: bool = False) -> str | None:
     return None
 
 
-def multiplies_alone(module: nn.Module) -> bool:
-    """Whether its matmul is its own, and so cannot share a cast of the rows with another's."""
-    return isinstance(base := base_of(module), QuantLinear) and stands_alone(base._format, base._backend.name)
-
-
 def _active_adapters(module: Any) -> list[tuple[str, Any, Any, Any]]:
     """Each one's name, A, B and dropout. Through `_modules`, since `Module.__getattr__` would take most of the time."""
     if not isinstance(module, lora.Linear) or module.disable_adapters:
@@ -76,3 +89,23 @@ def _active_adapters(module: Any) -> list[tuple[str, Any, Any, Any]]:
     parts = module._modules
     As, Bs, dropouts = parts["lora_A"]._modules, parts["lora_B"]._modules, parts["lora_dropout"]._modules
     return [(name, As[name], Bs[name], dropouts[name]) for name in module.active_adapters if name in As]
+
+
+def _lora_slices(linears: Sequence[nn.Module]) -> tuple[list[LoraSlice], list[Tensor]]:
+    slices, factors, first_output, first_rank = [], [], 0, 0
+    for linear in linears:
+        outputs = slice(first_output, first_output + base_of(linear).out_features)
+        for adapter in adapters_of(linear):
+            ranks = slice(first_rank, first_rank + len(adapter.A))
+            slices.append(LoraSlice(outputs, ranks, adapter.scale, adapter.dropout))
+            factors += [adapter.A, adapter.B]
+            first_rank = ranks.stop
+        first_output = outputs.stop
+    return slices, factors
+
+
+def _joint_bias(bases: Sequence[nn.Linear], like: Tensor, dtype: torch.dtype) -> Tensor | None:
+    if all(base.bias is None for base in bases):
+        return None
+    parts: list[Tensor] = [like.new_zeros(base.out_features) if base.bias is None else base.bias for base in bases]
+    return torch.cat(parts).to(dtype)

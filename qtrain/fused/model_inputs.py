@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain.distributed.sequence import split_of
+from qtrain.distributed.sequence import SequenceGroup
 from qtrain.ops.attention import attend
 from qtrain.ops.documents import Documents
 from qtrain_kernels.cross_entropy import IGNORED
@@ -23,9 +23,9 @@ class ModelInputs(NamedTuple):
     target_count: Tensor | None  # in the whole batch
 
     @classmethod
-    def start(cls, model: Any, documents: Documents, given: dict[str, Any]) -> Self:
+    def start(cls, model: Any, split: SequenceGroup | None, documents: Documents, given: dict[str, Any]) -> Self:
         """`given` is the forward call's arguments. Positions and targets are worked out before rows are split."""
-        split, backbone = split_of(model), model.model
+        backbone = model.model
         if split:
             split.require_same_batch({name: given.get(name) for name in _INPUTS})
 

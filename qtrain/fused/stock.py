@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules import module as every_module
 
-from qtrain.fused.swap import STOCK_CLASS
+from qtrain.fused.swap import Swapped
 
 Hook = Callable[..., Any]
 
@@ -116,4 +116,4 @@ def _is_harmless(hook: Hook | None, may_be_sharded: bool) -> bool:
 def _before_swaps(cls: type) -> Any:
     if FSDPModule in cls.__bases__:
         cls = cls.__bases__[-1]
-    return vars(cls).get(STOCK_CLASS, cls)
+    return cls.__bases__[0] if Swapped in cls.__bases__ else cls

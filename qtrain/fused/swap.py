@@ -6,27 +6,27 @@ look at those, and activation checkpointing, which transformers attaches to the 
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
 Forward = Callable[..., Any]
 
-STOCK_CLASS = "_qtrain_stock_class"
+
+class Swapped:
+    """A base of each such subclass."""
+
+    stock_class: ClassVar[type]
 
 
 def swap_forward(module: nn.Module, forward: Forward) -> None:
     """`forward(module, stock_forward, *args, **kwargs)` runs from now on, with `stock_forward` bound."""
-    if not is_swapped(module):
+    if not isinstance(module, Swapped):
         module.__class__ = _subclass(type(module), forward)  # type: ignore[arg-type]
 
 
-def is_swapped(module: nn.Module) -> bool:
-    return hasattr(type(module), STOCK_CLASS)
-
-
 def stock_class(module: nn.Module) -> type:
-    return getattr(type(module), STOCK_CLASS, type(module))
+    return module.stock_class if isinstance(module, Swapped) else type(module)
 
 
 @functools.cache
@@ -35,5 +35,5 @@ def _subclass(stock: type[nn.Module], forward: Forward) -> type[nn.Module]:
     def swapped(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return forward(self, functools.partial(stock.forward, self), *args, **kwargs)
 
-    members = {"forward": swapped, "__module__": stock.__module__, STOCK_CLASS: stock}
-    return type(stock.__name__, (stock,), members)
+    members = {"forward": swapped, "__module__": stock.__module__, "stock_class": stock}
+    return type(stock.__name__, (stock, Swapped), members)

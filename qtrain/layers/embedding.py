@@ -3,15 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from qtrain.formats.base import Weight, decode_stacked
-from qtrain.formats.gguf import BLOCK_TYPES, Gguf
+from qtrain.formats.base import Weight
 from qtrain.layers.packed import Packed
 
 
 class QuantEmbedding(Packed, nn.Embedding):  # type: ignore[override]
     """A frozen table that stays packed; only the rows that are asked for are decoded. PEFT wraps it unaided."""
-
-    _format: Gguf
 
     def __init__(self, weight: Weight, compute_dtype: torch.dtype, padding_idx: int | None = None) -> None:
         super().__init__(weight, compute_dtype)
@@ -21,18 +18,9 @@ class QuantEmbedding(Packed, nn.Embedding):  # type: ignore[override]
         # transformers takes a model's dtype from its first float Parameter, which would be an adapter's, in float32.
         self.dtype_marker = nn.Parameter(self.first_tensor.new_zeros(1, dtype=compute_dtype), requires_grad=False)
 
-    @property
-    def bits(self) -> int:
-        """Of each code."""
-        layout = BLOCK_TYPES[self._format.kind][0]
-        return layout.low_bits + layout.high_bits
-
     @torch.compiler.disable
     def forward(self, ids: Tensor) -> Tensor:
-        if not ids.numel():
-            return ids.new_empty(*ids.shape, self.embedding_dim, dtype=self.compute_dtype)
-        rows = decode_stacked([self._format.rows(self._tensors(), ids.flatten())], self.compute_dtype)
-        return rows.contiguous().view(*ids.shape, self.embedding_dim)
+        return self._decode_rows(ids.flatten()).contiguous().view(*ids.shape, self.embedding_dim)
 
     def extra_repr(self) -> str:
-        return str(self._format)
+        return str(self.format)

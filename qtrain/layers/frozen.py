@@ -1,4 +1,4 @@
-"""The matmul with a frozen, stored weight, and its one backward rule: decode, multiply, discard."""
+"""A quantized layer's own matmul and its backward rule, in a form that `torch.compile` leaves whole."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtrain.formats.base import Weight, format_from_spec
-from qtrain.layers.backends import Backend, matmul
+from qtrain.formats.base import format_from_spec
+from qtrain.layers.backends import Backend
+from qtrain.layers.matmul.choice import choose_matmul
 
 
 def compute_dtype_of(x: Tensor) -> torch.dtype:
@@ -23,7 +24,8 @@ def frozen_matmul(
     x: Tensor, bias: Tensor | None, tensors: Sequence[Tensor], spec: str, backend: str, backward: bool
 ) -> Tensor:
     """`x @ W.T + bias` for a matrix `x`, or `x @ W` if `backward`."""
-    return matmul(x, Weight(format_from_spec(spec), tensors), backend, bias, backward)
+    matmul = choose_matmul([format_from_spec(spec)], [Backend(backend)], x)
+    return matmul.start(tensors, x, backward)(x, None, bias)
 
 
 @frozen_matmul.register_fake

@@ -11,6 +11,7 @@ from qtrain.formats.base import Dense, Weight
 from qtrain.formats.gptq import read_gptq
 from qtrain.layers.backends import Backend
 from qtrain.layers.frozen import FrozenMatmul, compute_dtype_of
+from qtrain.layers.matmul.choice import is_one_token
 from qtrain.layers.packed import Packed
 from qtrain.layers.prefetch import on_host
 
@@ -82,22 +83,21 @@ class QuantLinear(Packed, nn.Linear):  # type: ignore[override]
         return super()._apply(lambda tensor: on_host(tensor, is_pinned) if tensor in packed else fn(tensor), recurse)
 
     def extra_repr(self) -> str:
-        return f"{self._format}, bias={self.bias is not None}"
+        return f"{self.format}, bias={self.bias is not None}"
 
 
 def stored_weight(layer: nn.Linear) -> Weight:
     """A quantized or dense layer's weight, as it is held at this moment. Do not keep it: sharding swaps tensors."""
     if isinstance(layer, QuantLinear):
-        return Weight(layer._format, layer._tensors())
+        return Weight(layer.format, layer._tensors())
     return Weight(Dense(layer.out_features, layer.in_features), [layer.weight])
-
-
-def is_one_token(x: Tensor) -> bool:
-    """Of each sequence, as in generation after the prompt."""
-    return x.ndim == 1 or x.shape[-2] == 1
 
 
 def backend_of(layer: nn.Module, one_token: bool = False) -> Backend:
     if not isinstance(layer, QuantLinear):
         return Backend()
     return layer._token_backend if one_token else layer._backend
+
+
+def set_backends(layer: QuantLinear, general: Backend, one_token: Backend) -> None:
+    layer._backend, layer._token_backend = general, one_token

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from qtrain.formats.base import Weight, decode_stacked, decode_transposed
-from qtrain.formats.gguf import Gguf
 from qtrain.layers.guards import FrozenParameter, WeightGuard, guard_merges_over
 
 
@@ -18,7 +17,7 @@ class Packed(nn.Module):
         nn.Module.__init__(self)  # not that of a subclass's other base, which would allocate a dense weight
         guard_merges_over(Packed)
         self.compute_dtype = compute_dtype  # PEFT reads this name to choose the adapters' dtype
-        self._format, self._tensor_names = weight.format, weight.format.tensor_names
+        self.format, self._tensor_names = weight.format, weight.format.tensor_names
         for name, tensor in zip(self._tensor_names, weight.tensors, strict=True):
             # Layers that read one matrix are given the same Parameters.
             frozen = tensor if isinstance(tensor, FrozenParameter) else FrozenParameter(tensor, requires_grad=False)
@@ -30,7 +29,7 @@ class Packed(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        shape = self._format.out_features, self._format.in_features
+        shape = self.format.out_features, self.format.in_features
         return WeightGuard(shape, self.compute_dtype, self._device, self._decode_rows)
 
     @property
@@ -54,14 +53,16 @@ class Packed(nn.Module):
         return [getattr(self, name) for name in self._tensor_names]
 
     def _on_device(self) -> Weight:
-        return Weight(self._format, [tensor.to(self._device) for tensor in self._tensors()])
+        return Weight(self.format, [tensor.to(self._device) for tensor in self._tensors()])
 
-    def _decode_rows(self, rows: slice) -> Tensor:
-        """GGUF, whose heads are usually packed, can decode them without the others."""
-        weight, ids = self._on_device(), torch.arange(self._format.out_features, device=self._device)[rows]
+    def _decode_rows(self, rows: slice | Tensor) -> Tensor:
+        weight = self._on_device()
+        ids = torch.arange(self.format.out_features, device=self._device)[rows] if isinstance(rows, slice) else rows
+        if not len(ids):
+            return ids.new_empty(0, self.format.in_features, dtype=self.compute_dtype)
         with torch.autocast(self._device.type, enabled=False):
-            if isinstance(weight.format, Gguf) and len(ids):
-                return decode_stacked([weight.format.rows(weight.tensors, ids)], self.compute_dtype)
+            if picked := weight.format.rows(weight.tensors, ids):
+                return decode_stacked([picked], self.compute_dtype)
             return decode_transposed([weight], self.compute_dtype).T[ids]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -1,41 +1,23 @@
-"""Projections that share an input (q/k/v, gate/up, or one alone), as an autograd function takes them."""
+"""Linears that share an input (q, k and v; gate and up; or one alone), with their adapters: one pass each way."""
 
-import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from qtrain.formats.base import Format, Weight
-from qtrain.fused.lora_modules import adapters_of, base_of
-from qtrain.layers.backends import Backend
-from qtrain.layers.linear import backend_of, is_one_token, stored_weight
-from qtrain.ops.lora import LoraSlice
+from qtrain.layers.matmul.base import Matmul, Operand
+from qtrain.ops.lora import LoraSlice, StackedLora
+from qtrain_kernels.eight_bit.quantize import Rotated, Scheme
 
 
 class LinearGroup(NamedTuple):
-    """It holds no tensor. Those go through autograd in one list: the bias, each term's A and B, the stored weights."""
+    """It holds no tensor. Those pass through autograd in one list: the bias, each slice's A and B, the weights'."""
 
-    formats: list[Format]
-    backends: list[Backend]
-    slices: list[LoraSlice]
-    one_token: bool
-
-    @classmethod
-    def read(cls, linears: Sequence[nn.Module], like: Tensor, dtype: torch.dtype) -> tuple[Self, list[Any]]:
-        bases = [base_of(linear) for linear in linears]
-        weights = [stored_weight(base) for base in bases]
-        slices, factors = _lora_slices(linears)
-        stored = [tensor for weight in weights for tensor in weight.tensors]
-        one_token = is_one_token(like)
-        backends = [backend_of(base, one_token) for base in bases]
-        group = cls([weight.format for weight in weights], backends, slices, one_token)
-        return group, [_joint_bias(bases, like, dtype), *factors, *stored]
-
-    @property
-    def out_features(self) -> int:
-        return sum(form.out_features for form in self.formats)
+    matmul: Matmul
+    slices: Sequence[LoraSlice]
+    dtype: torch.dtype
+    is_one_token: bool
 
     @property
     def rank(self) -> int:
@@ -45,35 +27,82 @@ class LinearGroup(NamedTuple):
     def has_dropout(self) -> bool:
         return any(part.dropout for part in self.slices)
 
-    def split(self, tensors: Sequence[Tensor]) -> tuple[Tensor | None, Sequence[Tensor], Sequence[Tensor]]:
-        """The bias, the factors and the stored weights."""
-        first_stored = 1 + 2 * len(self.slices)
-        return tensors[0], tensors[1:first_stored], tensors[first_stored:]
+    @property
+    def is_8_bit(self) -> bool:
+        return self.matmul.grad_scheme is not None
 
-    def weights(self, stored: Sequence[Tensor], device: torch.device) -> list[Weight]:
-        """Ready for a matmul with rows on `device`."""
-        tensors = iter(stored)
-        return [
-            Weight(form, backend.fetch(list(itertools.islice(tensors, len(form.tensor_names))), device))
-            for form, backend in zip(self.formats, self.backends, strict=True)
-        ]
+    @property
+    def saved_count(self) -> int:
+        """Of the tensors that a forward pass leaves for the backward one."""
+        return len(Saved._fields) + sum(len(form.tensor_names) for form in self.matmul.formats)
 
-
-def _lora_slices(linears: Sequence[nn.Module]) -> tuple[list[LoraSlice], list[Tensor]]:
-    slices, factors, first_output, first_rank = [], [], 0, 0
-    for linear in linears:
-        outputs = slice(first_output, first_output + base_of(linear).out_features)
-        for adapter in adapters_of(linear):
-            ranks = slice(first_rank, first_rank + len(adapter.A))
-            slices.append(LoraSlice(outputs, ranks, adapter.scale, adapter.dropout))
-            factors += [adapter.A, adapter.B]
-            first_rank = ranks.stop
-        first_output = outputs.stop
-    return slices, factors
+    def input_scheme(self, device: torch.device, sample: Callable[[], Tensor]) -> Scheme | None:
+        """If its input need exist only as codes, how to write them. Dropout has to mask single values."""
+        return None if self.has_dropout else self.matmul.input_scheme(device, sample)
 
 
-def _joint_bias(bases: Sequence[nn.Linear], like: Tensor, dtype: torch.dtype) -> Tensor | None:
-    if all(base.bias is None for base in bases):
-        return None
-    parts: list[Tensor] = [like.new_zeros(base.out_features) if base.bias is None else base.bias for base in bases]
-    return torch.cat(parts).to(dtype)
+class Saved(NamedTuple):
+    """What the adapters' gradients need. The input is `x`, or its codes, or is made again by the caller."""
+
+    A: Any = None
+    B: Any = None
+    seeds: Tensor | None = None
+    shrunk: Any = None
+    x: Tensor | None = None
+    codes: Any = None
+    scales: Any = None
+    outliers: Tensor | None = None
+    channels: Tensor | None = None
+
+
+class Forward:
+    """Building it starts to decode the weights, unless the output's values will not be read."""
+
+    def __init__(self, group: LinearGroup, tensors: Sequence[Tensor], like: Operand, backward_only: bool = False):
+        first_stored = 1 + 2 * len(group.slices)
+        self._group, self._bias, self._stored = group, tensors[0], tensors[first_stored:]
+        self._base = None if backward_only else group.matmul.start(self._stored, like, False, group.rank)
+        self.lora = None
+        if group.slices:
+            self.lora = StackedLora.stack(group.slices, tensors[1:first_stored], group.matmul.out_features, group.dtype)
+
+    def __call__(self, x: Operand, shrunk: Tensor | None = None, saves_x: bool = True) -> tuple[Tensor, list[Any]]:
+        """Return the output, and the tensors that `Backward` takes. `shrunk` is `x @ A.T`, if the caller has it."""
+        low_rank, saved = None, Saved()
+        if lora := self.lora:
+            low_rank = lora.shrink(x) if shrunk is None else shrunk, lora.B
+            forms = (None, x.codes, x.scales, x.outliers, x.scheme.channels) if isinstance(x, Rotated) else (x,)
+            saved = Saved(lora.A, lora.B, lora.seeds, low_rank[0], *(forms if saves_x else ()))
+        if self._base:
+            return self._base(x, low_rank, self._bias), [*saved, *self._stored]
+        rows = x.codes if isinstance(x, Rotated) else x
+        unread = rows.new_zeros((), dtype=self._group.dtype).expand(len(rows), self._group.matmul.out_features)
+        return unread, [*saved, *self._stored]
+
+
+class Backward:
+    """Building it starts to decode the weights, if the input needs a gradient, and finds the gradients of B."""
+
+    def __init__(self, group: LinearGroup, tensors: Sequence[Any], grad: Any, x_needs_grad: bool = True) -> None:
+        saved, stored = Saved(*tensors[: len(Saved._fields)]), tensors[len(Saved._fields) :]
+        self._saved, self._grad, self._stored_count = saved, grad, len(stored)
+        self.base: Any = group.matmul.start(stored, grad, True, group.rank) if x_needs_grad else None
+        self.lora = StackedLora(group.slices, saved.A, saved.B, saved.seeds) if group.slices else None
+        if self.lora:
+            self.grad_shrunk, self._grad_Bs = self.lora.grad_shrunk_and_Bs(saved.shrunk, grad)
+
+    def grad_x(self) -> Tensor:
+        return self.lora.grad_x(self.grad_shrunk, self._grad, self.base) if self.lora else self.base(self._grad)
+
+    def grad_A(self, x: Operand | None = None) -> Tensor | None:
+        """Pass `x` if it was not saved."""
+        if not self.lora:
+            return None
+        if x is None and (x := (saved := self._saved).x) is None:
+            x = Rotated(saved.codes, saved.scales, saved.outliers, Scheme(saved.codes.dtype, saved.channels))
+        return self.lora.grad_A(x, self.grad_shrunk)
+
+    def grads(self, grad_A: Any, bias_needs_grad: bool) -> list[Tensor | None]:
+        """Of the group's tensors."""
+        factors = self.lora.grad_factors(grad_A, self._grad_Bs) if self.lora else []
+        return [self._grad.sum(0) if bias_needs_grad else None, *factors, *[None] * self._stored_count]

@@ -1,106 +1,99 @@
-"""A group of projections as one matmul in the model's dtype, with a hand-written backward."""
+"""LoRA over a group of frozen linears, in 16 bits or 8, with an optional RMSNorm in front.
+
+Codes cannot pass between autograd functions, so the norm that writes them and the matmuls that read them are one.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from qtrain.fused.lora_modules import why_not_fused
-from qtrain.layers.frozen import compute_dtype_of
-from qtrain.layers.matmul.choice import start_matmul
-from qtrain.ops.group import LinearGroup
-from qtrain.ops.lora import StackedLora
-from qtrain_kernels.lora.swiglu import HIGHEST_RANK, swiglu_and_shrink, swiglu_and_shrink_backward
-from qtrain_kernels.swiglu import swiglu, swiglu_backward
+from qtrain.layers.matmul.base import Operand
+from qtrain.ops.group import Backward, Forward, LinearGroup
+from qtrain.ops.rms_norm import Norm
+from qtrain_kernels.eight_bit.norm import norm_and_quantize
+from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
+
+Grads = list[Tensor | None]
 
 
-def project(
-    x: Tensor,
-    linears: Sequence[nn.Module],
-    gated: bool = False,
-    backward_only: bool = False,
-    codes: torch.dtype | None = None,
-) -> Tensor:
-    """The linears' outputs, side by side.
+class Block(Protocol):
+    """What follows the norm. `needs_grad` and the gradients are those of its tensors."""
 
-    If `gated`, `x` holds gate and up values and SwiGLU comes first. If `backward_only`, the result's values will not
-    be read, so the large matmul is left out. With `codes`, QuIP# weights are multiplied in those 8 bits.
-    """
-    if any(why_not_fused(linear) for linear in linears):
-        if gated:
-            gate, up = x.chunk(2, dim=-1)
-            x = F.silu(gate) * up
-        x = x.contiguous()  # others' code may not expect a spare_columns
-        return torch.cat([linear(x) for linear in linears], dim=-1)
+    @property
+    def first(self) -> LinearGroup: ...
 
-    dtype = compute_dtype_of(x)
-    group, tensors = LinearGroup.read(linears, x, dtype)
-    out = _Projection.apply(group, gated, backward_only, codes, x.flatten(0, -2).to(dtype), *tensors)
-    return out.unflatten(0, x.shape[:-1])
+    def forward(self, x: Operand, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]: ...
+
+    def backward(
+        self, grad: Operand, saved: list[Any], x_needs_grad: bool, needs_grad: Sequence[bool]
+    ) -> tuple[Tensor | None, Grads]: ...
 
 
-class _Projection(torch.autograd.Function):
-    """Of large tensors, only `source` is saved."""
+class Linear(NamedTuple):
+    first: LinearGroup
 
+    def forward(self, x: Operand, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:
+        return Forward(self.first, tensors, x)(x)
+
+    def backward(
+        self, grad: Operand, saved: list[Any], x_needs_grad: bool, needs_grad: Sequence[bool]
+    ) -> tuple[Tensor | None, Grads]:
+        linear = Backward(self.first, saved, grad, x_needs_grad)
+        grads = linear.grads(linear.grad_A(), needs_grad[0])
+        return linear.grad_x() if x_needs_grad else None, grads
+
+
+def lora_linear(
+    x: Tensor, group: LinearGroup, tensors: Sequence[Tensor], norm: Norm | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return the linears' outputs side by side, and the residual, as `add_and_norm` does."""
+    return run_block(Linear(group), x, None, norm, tensors)
+
+
+def run_block(
+    block: Block, x: Tensor, addend: Tensor | None, norm: Norm | None, tensors: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Return `block(norm(x + addend))` and `x + addend`. Only a norm takes an addend."""
+    rows = x.flatten(0, -2)
+    if norm is None:
+        out, _ = _NormAndBlock.apply(block, None, rows.to(block.first.dtype), None, None, *tensors)
+        return out.unflatten(0, x.shape[:-1]), x
+    addend = None if addend is None else addend.flatten(0, -2)
+    out, residual = _NormAndBlock.apply(block, norm.eps, rows, addend, norm.weight, *tensors)
+    return out.unflatten(0, x.shape[:-1]), residual.view(x.shape)
+
+
+class _NormAndBlock(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        group: LinearGroup,
-        gated: bool,
-        backward_only: bool,
-        codes: torch.dtype | None,
-        source: Tensor,
-        *tensors: Tensor,
-    ) -> Tensor:
-        bias, factors, stored = group.split(tensors)
-        ctx.group, ctx.gated, ctx.codes = group, gated, codes
-        base = None if backward_only else start_matmul(group, stored, source, codes, is_forward=True)
-        if group.slices:
-            lora = StackedLora.stack(group.slices, factors, group.out_features, source.dtype)
-            if gated and _fits_in_swiglu(group):
-                x, shrunk = swiglu_and_shrink(source, lora.A)
+        ctx: Any, block: Block, eps: float, x: Tensor, addend: Tensor | None, weight: Tensor | None, *tensors: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        normed: Operand = x
+        group, residual, inv_rms = block.first, None, None
+        if weight is not None:
+            arguments = (x, addend, weight, eps, group.dtype)
+            if scheme := group.input_scheme(x.device, lambda: rms_norm(*arguments)[0]):
+                normed, residual, inv_rms = norm_and_quantize(*arguments, scheme)
             else:
-                shrunk = lora.shrink(x := swiglu(source) if gated else source)
-            ctx.save_for_backward(source, shrunk, lora.A, lora.B, lora.seeds, *stored)
-        else:
-            x = swiglu(source) if gated else source
-            ctx.save_for_backward(source if gated else None, None, None, None, None, *stored)
+                normed, residual, inv_rms = rms_norm(*arguments, spare_columns=not group.is_8_bit)
+        out, saved = block.forward(normed, tensors)
 
-        if base is None:
-            return x.new_zeros(()).expand(len(x), group.out_features)
-        return base.matmul(x, (shrunk, lora.B) if group.slices else None, bias)
+        ctx.block, ctx.has_addend = block, addend is not None
+        ctx.save_for_backward(residual, weight, inv_rms, *saved)
+        ctx.set_materialize_grads(False)
+        return out, None if residual is None else residual.view_as(residual)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        group: LinearGroup = ctx.group
-        source, shrunk, A, B, seeds, *stored = ctx.saved_tensors
-        source_needs_grad, bias_needs_grad = ctx.needs_input_grad[4:6]
-        base = start_matmul(group, stored, grad, ctx.codes, is_forward=False) if source_needs_grad else None
-        grad_source, grad_factors = None, []
-        if group.slices:
-            lora = StackedLora(group.slices, A, B, seeds)
-            grad_shrunk, grad_Bs = lora.grad_shrunk_and_Bs(shrunk, grad)
-            if base is None:
-                grad_A = lora.grad_A(swiglu(source) if ctx.gated else source, grad_shrunk)
-            elif not ctx.gated:
-                grad_A, grad_source = lora.grad_A(source, grad_shrunk), lora.grad_x(grad_shrunk, grad, base)
-            elif _fits_in_swiglu(group):
-                grad_source, grad_A = swiglu_and_shrink_backward(base.matmul(grad), grad_shrunk, source, A)
-            else:
-                grad_source, x = swiglu_backward(lora.grad_x(grad_shrunk, grad, base), source)
-                grad_A = lora.grad_A(x, grad_shrunk)
-            grad_factors = lora.grad_factors(grad_A, grad_Bs)
-        elif base is not None:
-            grad_x = base.matmul(grad)
-            grad_source = swiglu_backward(grad_x, source)[0] if ctx.gated else grad_x
-
-        grad_bias = grad.sum(0) if bias_needs_grad else None
-        return None, None, None, None, grad_source, grad_bias, *grad_factors, *[None] * len(stored)
-
-
-def _fits_in_swiglu(group: LinearGroup) -> bool:
-    return not (group.has_dropout or group.one_token) and group.rank <= HIGHEST_RANK
+    def backward(ctx: Any, grad: Any, grad_residual: Tensor | None) -> tuple[Tensor | None, ...]:
+        _, _, x_needs_grad, addend_needs_grad, _, *needs_grad = ctx.needs_input_grad
+        residual, weight, inv_rms, *saved = ctx.saved_tensors
+        ctx.maybe_clear_saved_tensors()  # so that the block can free each as soon as it is done with it
+        grad, grads = ctx.block.backward(grad, saved, x_needs_grad or addend_needs_grad, needs_grad)
+        if grad is not None and weight is not None:
+            spare_columns = ctx.has_addend and not ctx.block.first.is_8_bit  # for the matmul that made the addend
+            grad = rms_norm_backward(grad, grad_residual, residual, weight, inv_rms, spare_columns)
+        return None, None, grad, grad if addend_needs_grad else None, None, *grads

@@ -1,4 +1,4 @@
-"""The LoRA slices of a projection group, stacked so that each matmul serves all of them.
+"""The adapters of a group of linears, stacked so that each matmul serves all of them.
 
 With A `[R, K]` the A factors one above another, and B `[N, R]` the scaled B factors in blocks:
 
@@ -9,26 +9,20 @@ With A `[R, K]` the A factors one above another, and B `[N, R]` the scaled B fac
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from qtrain_kernels.eight_bit.matmul import LowRank, matmul
+from qtrain.layers.matmul.base import Operand, Started
+from qtrain_kernels.eight_bit.matmul import matmul
 from qtrain_kernels.eight_bit.outer import dense_outer, outer
 from qtrain_kernels.eight_bit.quantize import Rotated, quantize
 from qtrain_kernels.lora import dropout as lora_dropout
 from qtrain_kernels.lora.backward import HIGHEST_RANK, lora_backward
 from qtrain_kernels.lora.stack import Factors, stack_into
 
-Operand = Tensor | Rotated
-
 LARGE_GRADIENT_BYTES = 2**27  # below this, adding up the kernel's parts costs what it saves
-
-
-class Base(Protocol):
-    def matmul(self, grad: Tensor, low_rank: LowRank | None = None, /) -> Tensor:
-        """`grad @ W + left @ right.T`."""
 
 
 class LoraSlice(NamedTuple):
@@ -50,7 +44,7 @@ class StackedLora(NamedTuple):
     def stack(
         cls, slices: Sequence[LoraSlice], factors: Sequence[Tensor], out_features: int, dtype: torch.dtype
     ) -> Self:
-        """`factors` is each term's A and then its B."""
+        """`factors` is each slice's A and then its B."""
         rank, like = slices[-1].ranks.stop, factors[0]
         A, B = like.new_empty(rank, like.shape[1], dtype=dtype), like.new_empty(out_features, rank, dtype=dtype)
         pairs = zip(slices, factors[0::2], factors[1::2], strict=True)
@@ -70,13 +64,11 @@ class StackedLora(NamedTuple):
     def grad_shrunk(self, grad: Operand) -> Tensor:
         return _times_transposed(grad, self.B.T)
 
-    def grad_x(self, grad_shrunk: Tensor, grad: Tensor, base: Base) -> Tensor:
+    def grad_x(self, grad_shrunk: Tensor, grad: Operand, base: Started) -> Tensor:
         """The whole gradient of the input: LoRA's part plus the base's."""
         if self.seeds is None:
-            return base.matmul(grad, (grad_shrunk, self.A.T))
-        return self.add_masked_grad_x(base.matmul(grad), grad_shrunk)
-
-    def add_masked_grad_x(self, grad_x: Tensor, grad_shrunk: Tensor) -> Tensor:
+            return base(grad, (grad_shrunk, self.A.T))
+        grad_x = base(grad)
         for ranks, mask in self._masks():
             lora_dropout.add_grad_x(grad_x, grad_shrunk[:, ranks], self.A[ranks], *mask)
         return grad_x
@@ -105,9 +97,8 @@ class StackedLora(NamedTuple):
 
     def grad_factors(self, grad_A: Tensor, grad_Bs: Sequence[Tensor]) -> list[Tensor]:
         """In the order of `factors`."""
-        return [
-            part for part, grad_B in zip(self.slices, grad_Bs, strict=True) for part in (grad_A[part.ranks], grad_B)
-        ]
+        pairs = zip(self.slices, grad_Bs, strict=True)
+        return [grad for part, grad_B in pairs for grad in (grad_A[part.ranks], grad_B)]
 
     def _masks(self) -> Iterator[tuple[slice, tuple[Tensor, float]]]:
         assert self.seeds is not None

@@ -102,7 +102,7 @@ def untrained_tokens(
     added = [token for token in sorted(tokenizer.added_tokens_decoder) if token < len(embedding)]
     rows = embedding[added].float()
     directions = F.normalize(rows, dim=1)
-    least_cosine = 0.996 - 4.0**-table.bits if isinstance(table, QuantEmbedding) else 0.999
+    least_cosine = 0.996 - 4.0**-table.format.code_bits if isinstance(table, QuantEmbedding) else 0.999
     has_twin = ((directions @ directions.T).fill_diagonal_(0) > least_cosine).any(dim=1)
     is_zero = rows.norm(dim=1) < 0.01 * embedding.norm(dim=1).median()
     found = [token for token, untrained in zip(added, has_twin | is_zero, strict=True) if untrained and used[token]]

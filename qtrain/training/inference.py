@@ -13,8 +13,8 @@ from transformers import Cache, LogitsProcessor, PreTrainedTokenizerBase
 from qtrain.checkpoints.record import stop_tokens_of
 from qtrain.data.batches import Batching
 from qtrain.data.encoding import Example
+from qtrain.engine.engine import engine_of
 from qtrain.engine.generation import options_for_cache, options_for_graph
-from qtrain.engine.optimize import is_optimized
 from qtrain.errors import QtrainError
 from qtrain.model_parts import cache_argument, language_model_of
 from qtrain_kernels.cross_entropy import IGNORED
@@ -27,7 +27,7 @@ OVERFLOW_ADVICE = "If the adapter's run did not diverge, pass dtype bfloat16 or 
 def summed_loss(model: nn.Module, examples: Sequence[Example], batching: Batching) -> Tensor:
     """Over this rank's share of the examples' targets."""
     device = language_model_of(model).device
-    options = {"logits_to_keep": 1} if is_optimized(model) else {}  # the fused loss does without them
+    options = {"logits_to_keep": 1} if engine_of(model) else {}  # the fused loss does without them
     total = torch.zeros((), dtype=torch.float64, device=device)
     with _evaluating(model):
         for rows in batching.arrange(examples):

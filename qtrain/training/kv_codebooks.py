@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qtrain.checkpoints.skeleton import require_known_ids
 from qtrain.data.encoding import Example
 from qtrain.data.examples import end_to_end
-from qtrain.engine.optimize import is_optimized
+from qtrain.engine.engine import engine_of
 from qtrain.errors import QtrainError, located
 from qtrain.kv import calibration
 from qtrain.kv.codebooks import Codebooks
@@ -30,7 +30,7 @@ def check_run(adapted: nn.Module, examples: Sequence[Example], settings: TrainSe
         own = _settings_after(Path(), settings)
         calibration.check_model(adapted, own.bits)
         windows = windows_of(examples, own)
-        if not is_optimized(adapted):  # the fused families are known, and a sharded base is still on the host
+        if not engine_of(adapted):  # the fused families are known, and a sharded base is still on the host
             calibration.check_rotation(adapted, windows[0][:1])
 
 

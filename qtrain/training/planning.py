@@ -10,14 +10,11 @@ from torch import nn
 from qtrain.distributed.agreement import from_every_rank
 from qtrain.distributed.units import with_unsharded
 from qtrain.engine.cuda_graphs import TrainingGraph, why_not_graphed
-from qtrain.engine.memory_estimate import MemoryEstimate
-from qtrain.engine.memory_plan import choose_plan
-from qtrain.engine.optimize import is_optimized, unfused_parts
+from qtrain.engine.engine import engine_of
 from qtrain.engine.phases import set_phase
 from qtrain.engine.placement import keeps_any_on_host
 from qtrain.engine.warmup import warm_up
 from qtrain.errors import QtrainError
-from qtrain.fused.state import policy_of, set_compute
 from qtrain.model_parts import language_model_of
 from qtrain.settings import TrainSettings
 from qtrain.training.step import make_optimizer
@@ -34,11 +31,11 @@ def prepare(
 ) -> TrainingGraph | None:
     """For batches of at most `rows` by `length` tokens, and examples of at most `longest`. Short ones are packed into
     rows of `packed`. All ranks decide alike."""
-    accelerator, model = strategy.accelerator, language_model_of(adapted)
+    accelerator, engine = strategy.accelerator, engine_of(adapted)
     length = ceil_div(length, settings.sequence_parallel)
     gathered = _place(strategy, adapted, settings.backend)
-    if is_optimized(model):
-        set_compute(model, policy_of(model).compute)  # only now can that ask the GPU what it has
+    if engine:
+        engine.set_compute(engine.compute_setting)  # only now can that ask the GPU what it has
     plan, is_lean = _plan_memory(adapted, settings, rows * length, longest, gathered)
     reason = (
         "memory is too short"
@@ -48,12 +45,13 @@ def prepare(
     reason = next(filter(None, from_every_rank(reason)), None)
     logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {reason}' if reason else 'on'}.")
 
-    policy_of(model).is_graphed = not reason
+    if engine:
+        engine.is_graphed = not reason
     strategy.wrap(adapted, partial(make_optimizer, settings), is_graphed=not reason)
-    if is_optimized(model) and uses_triton(accelerator.device):
+    if engine and uses_triton(accelerator.device):
         started = time.perf_counter()
         with accelerator.autocast():
-            with_unsharded(adapted, torch.empty(0, device=accelerator.device), partial(warm_up, model, rows, length))
+            with_unsharded(adapted, torch.empty(0, device=accelerator.device), partial(warm_up, engine, rows, length))
         logger.info(f"The kernels were ready in {time.perf_counter() - started:.1f} s.")
     return None if reason else TrainingGraph(strategy.model, rows, length)
 
@@ -87,15 +85,14 @@ def _plan_memory(
     adapted: nn.Module, settings: TrainSettings, tokens: int, longest: int, gathered: int
 ) -> tuple[str, bool]:
     """Return the plan in words, and whether it is a lean one."""
-    model = language_model_of(adapted)
-    if is_optimized(model):
-        estimate = MemoryEstimate.of(model, tokens, not unfused_parts(model), gathered, longest)
-        plan = choose_plan(model, estimate, settings.memory_gib, least=settings.gradient_checkpointing)
-        plan.apply(model)
-        return plan.describe(model, estimate), plan.is_lean
+    if engine := engine_of(adapted):
+        plan, estimate = engine.plan_memory(
+            tokens, longest, gathered, settings.memory_gib, settings.gradient_checkpointing
+        )
+        return plan.describe(engine.model, estimate), plan.is_lean
     if settings.memory_gib is not None:
         raise QtrainError("memory_gib needs a fused model; for this one, use gradient_checkpointing")
-    set_checkpointing(model, settings.gradient_checkpointing)
+    set_checkpointing(adapted, settings.gradient_checkpointing)
     return f"every layer {'recomputes' if settings.gradient_checkpointing else 'keeps'} its activations", False
 
 

@@ -20,10 +20,9 @@ from qtrain.checkpoints.record import record_of, update_record
 from qtrain.data.batches import Batching, Step
 from qtrain.data.encoding import Example
 from qtrain.distributed.agreement import failing_together, from_every_rank
-from qtrain.distributed.sequence import enable_sequence_parallel, split_of
-from qtrain.engine.optimize import is_optimized
+from qtrain.distributed.sequence import enable_sequence_parallel
+from qtrain.engine.engine import engine_of
 from qtrain.errors import QtrainError, allocating
-from qtrain.fused.state import policy_of
 from qtrain.model_parts import language_model_of
 from qtrain.settings import TrainSettings
 from qtrain.training import inputs, launch
@@ -62,15 +61,16 @@ class Run:
         group_size = settings.sequence_parallel
         if group_size > 1:
             enable_sequence_parallel(self.adapted, group_size, settings.sp_codec)
-        self._split, self._bytes_logged = split_of(language_model_of(self.adapted)), (0, 0)
+        self._engine = engine = engine_of(self.adapted)
+        self._split, self._bytes_logged = engine.sequence_group if engine else None, (0, 0)
 
         if settings.eval_steps and not self.held_out:
             logger.warning("eval_steps is set, but there is no eval_data, so nothing will be evaluated.")
-        if settings.packing and not is_optimized(self.adapted):
+        if settings.packing and not engine:
             logger.warning("Only fused models keep packed examples apart, so each row holds one example.")
         self.batching = Batching(
             inputs.row_length(settings),
-            settings.packing and is_optimized(self.adapted),
+            settings.packing and engine is not None,
             settings.batch_size,
             settings.grad_accum,
             accelerator.process_index // group_size,
@@ -122,7 +122,7 @@ class Run:
         return f"{processes} x {device.type} under {self.strategy.name}{split}"
 
     def update(self, step: Step) -> Update:
-        budget = "a lower memory_gib than the plan's peak, or " if is_optimized(self.adapted) else ""
+        budget = "a lower memory_gib than the plan's peak, or " if self._engine else ""
         with allocating(f"Pass {budget}gradient_checkpointing, or lower batch_size or max_length"):
             return train_step(self.strategy, step, self.graph)
 
@@ -216,7 +216,7 @@ class Run:
         if self._split:
             sent, saved = (tqdm.format_sizeof(count, "B") for count in self._bytes_logged)
             logger.info(f"Each rank's attention sent {sent}; the codec {self.settings.sp_codec} saved {saved}.")
-        compute = policy_of(language_model_of(self.adapted)).compute
+        compute = self._engine.compute_setting if self._engine else "exact"
         facts = {
             "Examples": f"{len(self.examples):,}",
             "Trained parameters": f"{self._inputs.trained_size:,}",

@@ -47,7 +47,7 @@ def test_llama_cpps_file_gives_its_weights_and_logits(device):
     [("llama", {"attention_bias": True, "mlp_bias": True}), ("qwen2", {}), ("qwen3", {"tie_word_embeddings": True})],
 )
 def test_q_and_k_are_reordered_by_their_own_head_counts_and_for_llama_alone(tmp_path, device, family, options):
-    """B16, with 4 query heads and 2 key heads."""
+    """With 4 query heads and 2 key heads."""
     dense = write_gguf(tmp_path / "m.gguf", family, **options)
     model = qtrain.load(tmp_path / "m.gguf", dtype="float32", device=device)
     attention, expected = model.model.layers[1].self_attn, dense.model.layers[1].self_attn
@@ -184,7 +184,7 @@ def test_metadata_that_cannot_be_followed_is_refused_by_name(tmp_path, metadata,
 @pytest.mark.parametrize(
     ("name", "array", "kind", "message"),
     [
-        # B8: as many numbers as it should have, but transposed.
+        # As many numbers as it should have, but transposed.
         ("blk.0.ffn_down.weight", np.ones((96, 64), "f4"), "F32", r"shape \[96, 64\], but .* implies \[64, 96\]"),
         ("blk.1.ffn_up.weight", np.ones((96, 34), "u1"), "MXFP4", "has the type MXFP4, which is not supported"),
         ("output_norm.weight", np.ones(68, "u1"), "Q8_0", "has the type Q8_0"),

@@ -61,7 +61,7 @@ def test_settings_in_the_side_file_alone(tmp_path):
     assert_same_logits(qtrain.load(tmp_path, device="cpu"), dense)
 
 
-def test_signs_that_are_all_positive_are_not_taken_for_ones(tmp_path):  # B17
+def test_signs_that_are_all_positive_are_not_taken_for_ones(tmp_path):
     weight = quip_twins(tmp_path)[1].get_submodule(UP).weight.detach()
     with edited_tensors(tmp_path) as tensors:
         weight, tensors[f"{UP}.SU"] = weight * tensors[f"{UP}.SU"].sign(), tensors[f"{UP}.SU"].abs()

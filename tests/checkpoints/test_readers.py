@@ -80,7 +80,7 @@ VARIANTS = {
     "nf4, in bfloat16": (BITSANDBYTES, partial(bitsandbytes_layer, storage=torch.bfloat16), SHAPE),
     "nf4, in float32": (BITSANDBYTES, partial(bitsandbytes_layer, storage=torch.float32), SHAPE),
     "fp4, plain": (BITSANDBYTES, partial(bitsandbytes_layer, kind="fp4", block=128, nested_block=None), (5, 256)),
-    "fp8, ragged blocks": (FP8, fp8_layer, (576, 192)),  # B15
+    "fp8, ragged blocks": (FP8, fp8_layer, (576, 192)),
     "fp8, other blocks": (FP8 | {"weight_block_size": [1, 40]}, partial(fp8_layer, block=(1, 40)), SHAPE),
     **{
         f"fp8, {dtype} scales": (FP8 | {"scale_fmt": kind}, partial(fp8_layer, scale_dtype=dtype), (130, 140))
@@ -98,7 +98,7 @@ def test_variants(variant, device):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_module_is_decided_by_its_tensors_and_keeps_its_bias(name, tmp_path):  # B13, B7
+def test_each_module_is_decided_by_its_tensors_and_keeps_its_bias(name, tmp_path):
     settings, make = FORMATS[name]
     dense = tiny_model("qwen2", num_hidden_layers=1, vocab_size=304)
     write_folder(dense, tmp_path, settings, make, v_proj=None, lm_head=make)
@@ -108,13 +108,13 @@ def test_each_module_is_decided_by_its_tensors_and_keeps_its_bias(name, tmp_path
     assert isinstance(attention.q_proj, QuantLinear) and attention.q_proj.bias.any()
 
 
-def test_a_scale_is_not_taken_for_a_bias(device):  # B7
+def test_a_scale_is_not_taken_for_a_bias(device):
     stored = {"weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "weight_scale_inv": torch.tensor([[0.5]])}
     assert read_layer(FP8, stored, (2, 2)).to(device)(torch.ones(1, 2, device=device)).tolist() == [[1.0, 1.0]]
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_transposed_layer_is_refused(name):  # B8
+def test_a_transposed_layer_is_refused(name):
     settings, make = FORMATS[name]
     with pytest.raises(QtrainError, match=r"layer\.q?weight.*config\.json implies"):
         read_layer(settings, make(SHAPE[::-1])[0])

@@ -12,7 +12,8 @@ import qtrain
 from qtrain.checkpoints.load import default_device
 from qtrain.distributed import enable_sequence_parallel
 from qtrain.engine import autotune
-from qtrain.fused.state import policy_of
+from qtrain.engine.engine import engine_of
+from qtrain.layers.matmul.eight_bit import Rotated8Bit
 from support.fusing import only_fused
 from support.models import MIXED_GROUP, random_ids, trained, twins, with_adapters
 from support.ranks import launcher_variables, run_ranks
@@ -40,9 +41,9 @@ def accelerator_that_shards_on_cpus():
 
 def own_loop(folder, splits):
     round_nothing()
-    autotune._speedup = lambda model, tokens: 2.0
+    autotune.int8_speedup = lambda *_: 2.0
     model, dense = with_adapters(*twins(folder / os.environ["RANK"], layouts=MIXED_GROUP))
-    layers, accelerator = list(model.get_base_model().model.layers), accelerator_that_shards_on_cpus()
+    accelerator = accelerator_that_shards_on_cpus()
     enable_sequence_parallel(qtrain.optimize(model, "auto"), 2 if splits else 1, "none")
     optimizer, dense_optimizer = (torch.optim.SGD(trained(each).values(), 0.05) for each in (model, dense))
     heads = model.lm_head, dense.lm_head
@@ -54,14 +55,14 @@ def own_loop(folder, splits):
         torch.manual_seed(step)
         ids = random_ids(4, 11)
         own = ids if splits else ids.chunk(2)[dist.get_rank()]
-        with only_fused(loss=step < 3):
+        with only_fused(model, loss=step < 3):
             accelerator.backward(loss := model(input_ids=own, labels=own).loss)
         (expected := dense(input_ids=ids, labels=ids).loss).backward()
         for each in (optimizer, dense_optimizer):
             each.step()
             each.zero_grad()
         torch.testing.assert_close(accelerator.reduce(loss.detach(), "mean"), expected.detach(), rtol=1e-5, atol=0)
-    assert [policy_of(layer).compute for layer in layers] == ["int8", "int8"]
+    assert set(engine_of(model).report().matmuls.values()) == {Rotated8Bit}
     return "FSDPModule" if isinstance(model, FSDPModule) else type(model).__name__
 
 

@@ -5,7 +5,7 @@ import torch
 
 import qtrain
 from qtrain.engine import autotune
-from qtrain.fused.state import policy_of
+from qtrain.engine.engine import engine_of
 from qtrain.model_parts import language_model_of
 from support.models import joined, loss_and_gradients, random_ids, trained, twins, with_adapters
 
@@ -20,14 +20,14 @@ def model(device, tmp_path):
 
 
 def compute_of(model):
-    return policy_of(language_model_of(model)).compute
+    return engine_of(model).compute_setting
 
 
 @pytest.mark.parametrize(
     ("speedup", "least_cosine", "choice"), [(1.5, 0.99, "int8"), (0.9, 0.99, "exact"), (1.5, 0.99999, "exact")]
 )
 def test_auto_prints_the_true_cosine_and_leaves_no_trace(speedup, least_cosine, choice, model, monkeypatch, capsys):
-    monkeypatch.setattr(autotune, "_speedup", lambda model, tokens: speedup)
+    monkeypatch.setattr(autotune, "int8_speedup", lambda *_: speedup)
     monkeypatch.setattr(autotune, "LEAST_COSINE", least_cosine)
     ids, results = random_ids(), {}
     for compute in ("exact", "int8", "auto"):
@@ -55,7 +55,7 @@ def test_auto_waits_for_a_training_batch_with_targets(model):
 @pytest.mark.filterwarnings("ignore::FutureWarning")  # the name that transformers 5.17 has too
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_auto_under_transformers_checkpointing(reentrant, model, monkeypatch):
-    monkeypatch.setattr(autotune, "_speedup", lambda model, tokens: 2.0)
+    monkeypatch.setattr(autotune, "int8_speedup", lambda *_: 2.0)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     loss_and_gradients(qtrain.optimize(model, "auto"), input_ids=random_ids())
     assert compute_of(model) == "int8"
@@ -63,7 +63,7 @@ def test_auto_under_transformers_checkpointing(reentrant, model, monkeypatch):
 
 
 def test_a_gradient_of_zero_proves_nothing(model, monkeypatch):
-    monkeypatch.setattr(autotune, "_speedup", lambda model, tokens: 2.0)
+    monkeypatch.setattr(autotune, "int8_speedup", lambda *_: 2.0)
     for parameter in trained(model).values():
         parameter.data.zero_()
     loss_and_gradients(qtrain.optimize(model, "auto"), input_ids=random_ids())

@@ -5,10 +5,10 @@ import torch
 import qtrain
 from qtrain.data.batches import Batching
 from qtrain.data.encoding import Example
-from qtrain.engine import cuda_graphs as replay_module
+from qtrain.engine import cuda_graphs
 from qtrain.engine.cuda_graphs import TrainingGraph, why_not_graphed
+from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
-from qtrain.model_parts import language_model_of
 from support.compare import relative_error
 from support.graphs import graphs_on_the_cpu
 from support.models import joined, loss_and_gradients, trained, twins, with_adapters
@@ -33,18 +33,19 @@ def batch_of(rows):
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 @pytest.mark.parametrize("compute", ["exact", "int8"])
 @pytest.mark.parametrize("plan", [MemoryPlan(0, 0, 3), MemoryPlan(2, 1, 0, tile=300)], ids=str)
-def test_replayed_passes_add_up_to_the_eager_ones(family, compute, plan, device, tmp_path, monkeypatch):
+def test_padded_passes_add_up_to_the_eager_ones(family, compute, plan, device, tmp_path, monkeypatch):
+    """On a CPU nothing is captured, so there this tests the padding, the buffers and when a graph is made anew."""
     is_gpu = device.type == "cuda"
     if not is_gpu:
         graphs_on_the_cpu(monkeypatch.setattr)
         plan = MemoryPlan(0, 3 - plan.kept, plan.kept, plan.tile)
-    recordings, record = [], replay_module.run_and_capture
-    monkeypatch.setattr(replay_module, "run_and_capture", lambda *args: recordings.append(1) or record(*args))
+    recordings, record = [], cuda_graphs.run_and_capture
+    monkeypatch.setattr(cuda_graphs, "run_and_capture", lambda *args: recordings.append(1) or record(*args))
     dtype = torch.float16 if is_gpu else torch.float32
     model = qtrain.optimize(
         with_adapters(*twins(tmp_path, family, None, device, dtype, num_hidden_layers=3))[0], compute
     )
-    plan.apply(language_model_of(model))
+    plan.apply(engine_of(model))
     assert why_not_graphed(model, 512) == (None if is_gpu else "they need a GPU")
 
     batches = [batch_of(rows) for rows in BATCHES]
@@ -61,11 +62,21 @@ def test_replayed_passes_add_up_to_the_eager_ones(family, compute, plan, device,
 
 
 @pytest.mark.gpu
+def test_a_replay_runs_none_of_the_models_python(tmp_path):
+    model = qtrain.optimize(with_adapters(*twins(tmp_path, device="cuda", dtype=torch.bfloat16))[0])
+    graph, weight, engine = TrainingGraph(model, 2, 256), torch.ones((), device="cuda"), engine_of(model)
+    first = graph(batch_of(BATCHES[0]), weight)
+    for layer in engine.layers:
+        layer.matmuls.clear()
+    assert graph(batch_of(BATCHES[0]), weight) != first and not engine.report().matmuls
+
+
+@pytest.mark.gpu
 def test_each_replay_draws_new_dropout_masks(tmp_path):
     model = qtrain.optimize(with_adapters(*twins(tmp_path, device="cuda", dtype=torch.bfloat16), lora_dropout=0.5)[0])
     replay, batch = TrainingGraph(model, 2, 256), batch_of(BATCHES[2])
     assert len({replay(batch, torch.ones((), device="cuda")).item() for _ in range(4)}) == 4
-    MemoryPlan(0, 1, 1).apply(language_model_of(model))
+    MemoryPlan(0, 1, 1).apply(engine_of(model))
     assert "dropout" in why_not_graphed(model, 512)
 
 

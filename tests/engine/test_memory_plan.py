@@ -8,6 +8,7 @@ from transformers import LlamaConfig
 import qtrain
 from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
 from qtrain.engine import memory_plan
+from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_estimate import MemoryEstimate
 from qtrain.engine.memory_plan import GIB, MemoryPlan, choose_plan
 from qtrain.errors import QtrainError
@@ -29,7 +30,7 @@ from support.models import (
 
 
 def planned(model, plan, compute="exact"):
-    plan.apply(language_model_of(qtrain.optimize(model, compute)))
+    plan.apply(engine_of(qtrain.optimize(model, compute)))
     return model
 
 
@@ -90,12 +91,18 @@ def test_recomputing_meets_the_same_dropout_and_autocast(compute, device, tmp_pa
 
 
 def test_down_projs_matmul_is_not_repeated(tmp_path):
-    model, ids = with_adapters(*twins(tmp_path))[0], random_ids(1, 8)
-    with Calls() as calls:
-        loss_and_gradients(planned(model, MemoryPlan(0, 2, 0)), input_ids=ids)
-    shapes = [tuple(args[-1].shape) for name, args in calls.seen if name in ("aten::addmm_", "aten::mm")]
-    down, gate_up = (96, 64), (128, 192)  # gate_up's has a spare_columns
-    assert (shapes.count(down), shapes.count(gate_up)) == (2, 4)
+    def flops(layer_count, plan, backward):
+        model = with_adapters(*twins(tmp_path, num_hidden_layers=layer_count), target_modules=["q_proj"])[0]
+        with Calls() as calls:
+            loss = planned(model, plan)(input_ids=ids, labels=ids).loss
+            if backward:
+                loss.backward()
+        return sum(2 * args[-2].numel() * args[-1].shape[1] for name, args in calls.seen if "mm" in name)
+
+    ids = random_ids()
+    forward = flops(2, MemoryPlan(0, 0, 2), False) - flops(1, MemoryPlan(0, 0, 1), False)  # of one layer
+    repeated = flops(2, MemoryPlan(0, 2, 0), True) - flops(2, MemoryPlan(0, 1, 1), True)
+    assert forward - repeated == 2 * ids.numel() * 96 * 64
 
 
 @pytest.mark.parametrize(
@@ -172,7 +179,7 @@ def test_the_estimate_bounds_what_a_layer_saves(family, compute, tmp_path):
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             output = qtrain.optimize(model, compute)(input_ids=random_ids(1, tokens))
         assert output.logits.requires_grad
-        return sum(storages.values()), MemoryEstimate.of(language_model_of(model), tokens, is_all_fused=True)
+        return sum(storages.values()), MemoryEstimate.of(language_model_of(model), tokens, True, compute=compute)
 
     sizes = {(layers, tokens): saved_bytes(layers, tokens)[0] for layers in (1, 2) for tokens in (8, 16)}
     per_token = (sizes[2, 16] - sizes[1, 16] - sizes[2, 8] + sizes[1, 8]) / 8

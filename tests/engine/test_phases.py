@@ -41,17 +41,17 @@ def models(tmp_path, device):
 @pytest.fixture
 def backends_used(monkeypatch):
     """Each matmul's rows, back end and the device of its weight."""
-    used, matmul = [], frozen.matmul
+    used, matmul = [], frozen.frozen_matmul
 
-    def watched(x, weight, backend, *rest):
-        used.append((len(x), backend, weight.tensors[0].device.type))
-        return matmul(x, weight, backend, *rest)
+    def watched(x, bias, tensors, spec, backend, backward):
+        used.append((len(x), backend, tensors[0].device.type))
+        return matmul(x, bias, tensors, spec, backend, backward)
 
-    monkeypatch.setattr(frozen, "matmul", watched)
+    monkeypatch.setattr(frozen, "frozen_matmul", watched)
     return used
 
 
-def test_any_order_of_phases_gives_the_same_model(models, device):  # B4 and B5
+def test_any_order_of_phases_gives_the_same_model(models, device):
     (model, dense), ids = models, random_ids()
     expected, parameters = loss_and_gradients(dense, input_ids=ids), list(model.parameters())
     set_phase(qtrain.optimize(model), "generate", backend="cpu")
@@ -71,7 +71,7 @@ def test_any_order_of_phases_gives_the_same_model(models, device):  # B4 and B5
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["auto", "stream"])
-def test_unloading_frees_the_gpu(backend, tmp_path):  # B5
+def test_unloading_frees_the_gpu(backend, tmp_path):
     def train_and_unload():
         model, _ = with_adapters(*twins(tmp_path, device="cuda"))
         loss_and_gradients(set_phase(qtrain.optimize(model, "int8"), "train", backend=backend), input_ids=random_ids())
@@ -84,7 +84,7 @@ def test_unloading_frees_the_gpu(backend, tmp_path):  # B5
     assert loss_and_gradients(set_phase(model, "train"), input_ids=random_ids())[0].isfinite()
 
 
-@pytest.mark.parametrize("prefill", [None, "stream"])  # B6
+@pytest.mark.parametrize("prefill", [None, "stream"])
 def test_prefill_and_decoding_have_their_own_back_ends(prefill, models, device, backends_used):
     (model, dense), ids = models, random_ids(1, 5)
     set_phase(set_phase(model, "generate", backend="cpu", prefill=prefill), "train")

@@ -1,28 +1,35 @@
-import contextlib
-
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import qtrain
 from qtrain.engine import warmup
+from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
-from qtrain.model_parts import language_model_of
 from support.models import assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
+
+
+class Garbage(TorchDispatchMode):
+    """For a CPU, which has no kernels to leave unrun: every matmul gives noise."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return result.normal_(generator=torch.Generator()) if "mm" in function.name() else result
 
 
 @pytest.mark.parametrize("compute", ["exact", "int8"])
 @pytest.mark.parametrize("plan", [MemoryPlan(0, 0, 2), MemoryPlan(1, 1, 0)], ids=str)
 def test_a_warm_up_leaves_no_trace(compute, plan, device, tmp_path, monkeypatch):
     if device.type == "cpu":
-        monkeypatch.setattr(warmup, "compiling_only", contextlib.nullcontext)
+        monkeypatch.setattr(warmup, "compiling_only", lambda device: Garbage())
         plan = MemoryPlan(0, 2 - plan.kept, plan.kept)
     ids, results = random_ids(2, 16), []
     for warms_up in (True, False):
         torch.manual_seed(0)
         model = qtrain.optimize(with_adapters(*twins(tmp_path / str(warms_up), device=device))[0], compute)
-        plan.apply(language_model_of(model))
+        plan.apply(engine_of(model))
         if warms_up:
-            warmup.warm_up(language_model_of(model), 2, 16)
+            warmup.warm_up(engine_of(model), 2, 16)
         results.append(loss_and_gradients(model, input_ids=ids))
     assert_same_gradients(*results)
 
@@ -33,7 +40,7 @@ def test_after_a_warm_up_only_the_head_has_kernels_to_compile(tmp_path, monkeypa
 
     pair = twins(tmp_path, device="cuda", dtype=torch.bfloat16, hidden_size=192, intermediate_size=320)
     model, compiled = qtrain.optimize(with_adapters(*pair)[0], "auto"), set()
-    warmup.warm_up(language_model_of(model), 2, 48)
+    warmup.warm_up(engine_of(model), 2, 48)
     monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda fn, **_: compiled.add(fn.name.split(".")[-1]))
     for compute in ("exact", "int8", "int8"):
         loss_and_gradients(qtrain.optimize(model, compute), input_ids=random_ids(2, 48))

@@ -7,7 +7,7 @@ from support.compare import strided
 
 
 @pytest.mark.parametrize("magnitude", [1e-20, 1.0, 1e4])
-def test_rounding_is_within_half_a_step_of_each_ragged_block(magnitude, device):  # B15
+def test_rounding_is_within_half_a_step_of_each_ragged_block(magnitude, device):
     dense = magnitude * torch.randn(576, 140)
     dense[:128, :128], dense[512:] = 0, dense[512:] * 1e-6  # under its neighbour's scale, that block would vanish
     form, tensors = weight = round_to_fp8(strided(dense.to(device)))

@@ -40,7 +40,7 @@ def test_the_tables_are_those_of_bitsandbytes():
     torch.testing.assert_close(codes.nested.table, stored[f"{name}.nested_quant_map"], atol=0, rtol=3e-7)
 
 
-def test_strided_weights_and_gradients(device):  # B18
+def test_strided_weights_and_gradients(device):
     dense = torch.randn(24, 96, device=device)
     for view in (strided(dense), dense.T.contiguous().T):
         assert_same_bytes(round_to_nf4(view), round_to_nf4(dense))

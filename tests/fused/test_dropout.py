@@ -1,8 +1,8 @@
-import pytest
 import torch
 
 import qtrain
-from qtrain.ops.linear import project
+from qtrain.fused.lora_modules import read_group
+from qtrain.ops.mlp import gated_mlp
 from qtrain.training.planning import set_checkpointing
 from qtrain_kernels.lora.dropout import keep_mask
 from support.compare import relative_error
@@ -11,28 +11,27 @@ from support.models import assert_same_gradients, loss_and_gradients, random_ids
 RATE = 0.25
 
 
-@pytest.mark.parametrize("gated", [False, True])
-def test_matches_pefts_formula_under_the_same_masks(gated, any_device, tmp_path):
+def test_matches_pefts_formula_under_the_same_masks(any_device, tmp_path):
     model, _ = with_adapters(*twins(tmp_path, device=any_device), lora_dropout=RATE)
     mlp = model.base_model.model.model.layers[0].mlp
-    linears = [mlp.down_proj] if gated else [mlp.gate_proj, mlp.up_proj]
-    source = torch.randn(9, 192 if gated else 64, device=any_device, requires_grad=True)
-    torch.manual_seed(1)
-    actual = project(source, linears, gated)
-
-    torch.manual_seed(1)
-    seeds = torch.randint(2**31 - 1, (len(linears), 1), dtype=torch.int32, device=any_device)
-    x = torch.nn.functional.silu(source[:, :96]) * source[:, 96:] if gated else source
-    parts = []
-    for linear, seed in zip(linears, seeds, strict=True):
-        update = linear.lora_B.default(linear.lora_A.default(x * keep_mask(x, seed, RATE) / (1 - RATE)))
-        parts.append(x @ linear.base_layer.dequantize().T + linear.scaling["default"] * update)
-    expected = torch.cat(parts, dim=1)
-
-    grad, leaves = (
-        torch.randn_like(expected),
-        [source, *(p for m in linears for p in m.parameters() if p.requires_grad)],
+    groups, x = (
+        ([mlp.gate_proj, mlp.up_proj], [mlp.down_proj]),
+        torch.randn(33, 64, device=any_device, requires_grad=True),
     )
+    torch.manual_seed(1)
+    actual, _ = gated_mlp(x, *(read_group(linears, x) for linears in groups))
+
+    def outputs(linears, x):
+        seeds = torch.randint(2**31 - 1, (len(linears), 1), dtype=torch.int32, device=any_device)
+        for linear, seed in zip(linears, seeds, strict=True):
+            update = linear.lora_B.default(linear.lora_A.default(x * keep_mask(x, seed, RATE) / (1 - RATE)))
+            yield x @ linear.base_layer.dequantize().T + linear.scaling["default"] * update
+
+    torch.manual_seed(1)
+    gate, up = outputs(groups[0], x)
+    (expected,) = outputs(groups[1], torch.nn.functional.silu(gate) * up)
+
+    grad, leaves = torch.randn_like(expected), [x, *(p for p in mlp.parameters() if p.requires_grad)]
     results = ([out.detach(), *torch.autograd.grad(out, leaves, grad)] for out in (actual, expected))
     assert all(relative_error(*pair) < 1e-5 for pair in zip(*results, strict=True))
 

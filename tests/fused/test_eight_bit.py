@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import qtrain
+from qtrain.engine import autotune
+from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.errors import QtrainError
 from qtrain.formats.base import decode_transposed
-from qtrain.fused import state as policy
+from qtrain.fused.state import QUANT_DTYPES
 from qtrain.layers.linear import stored_weight
 from qtrain.layers.matmul.eight_bit import OutlierState
 from qtrain.model_parts import language_model_of
@@ -34,7 +36,7 @@ from support.models import (
 def where(request, monkeypatch):
     """With float32 for codes nothing is rounded, so the whole 8-bit path must give the dense gradients themselves."""
     if request.param == "lossless":
-        monkeypatch.setitem(policy.QUANT_DTYPES, "int8", torch.float32)
+        monkeypatch.setitem(QUANT_DTYPES, "int8", torch.float32)
         monkeypatch.setitem(LARGEST_CODE, torch.float32, 1.0)
     return torch.device(request.param.replace("lossless", "cpu"))
 
@@ -42,7 +44,7 @@ def where(request, monkeypatch):
 def assert_earns_its_error(model, dense, compute="int8", ids=None):
     """Tiny random models amplify rounding, so the measure is the error that a plain emulation makes on the same one.
     The second pass has the weights' scales cached."""
-    ids, codes = random_ids() if ids is None else ids, policy.QUANT_DTYPES[compute]
+    ids, codes = random_ids() if ids is None else ids, QUANT_DTYPES[compute]
     expected = loss_and_gradients(dense, input_ids=ids)
     results = [loss_and_gradients(qtrain.optimize(model, compute), 1024, input_ids=ids) for _ in range(2)]
     if codes == torch.float32:
@@ -73,7 +75,7 @@ def test_on_the_kernels(triton_device, tmp_path):
 @pytest.mark.parametrize("compute", ["int8", "fp8"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_each_mode_in_16_bits(compute, dtype, device, tmp_path):
-    skip_unless_it_runs(device, dtype, policy.QUANT_DTYPES[compute])
+    skip_unless_it_runs(device, dtype, QUANT_DTYPES[compute])
     assert_earns_its_error(*with_adapters(*twins(tmp_path, device=device, dtype=dtype, intermediate_size=128)), compute)
 
 
@@ -88,7 +90,7 @@ class TestVariants:
 
     def test_recomputation_in_tiles(self, where, tmp_path):
         model, dense = with_adapters(*twins(tmp_path, device=where))
-        MemoryPlan(0, 2, 0, tile=5).apply(language_model_of(model))
+        MemoryPlan(0, 2, 0, tile=5).apply(engine_of(qtrain.optimize(model)))
         assert_earns_its_error(model, dense)
 
     @pytest.mark.filterwarnings("ignore:qtrain.optimize left")
@@ -121,7 +123,7 @@ def test_the_loudest_channels_of_the_first_batch_stay_the_outliers(tmp_path):
     for channels in (loud, loud + 1):
         weight.data = torch.ones(64).index_fill(0, channels, 100)
         loss_and_gradients(model, input_ids=random_ids())
-        assert torch.equal(policy.compute_state(base)["kept_channels"][0]["qkv"], loud)
+        assert torch.equal(engine_of(model).state_dict()["kept_channels"][0]["qkv"], loud)
 
 
 @pytest.mark.parametrize(("dtype", "codes"), MODES, ids=str)
@@ -135,7 +137,7 @@ def test_a_groups_weight_decodes_straight_to_codes(dtype, codes, backward, layou
         weight = Gptq.random(outputs, 160, **layout)
         return qtrain.QuantLinear.from_gptq(**weight.tensors(), bits=weight.bits).to(any_device)
 
-    layers, calibration = [layer(64), layer(96)], OutlierState()
+    layers, outliers = [layer(64), layer(96)], OutlierState()
     scheme = scheme_for(codes, 160, any_device, keeps=not backward)
     for reloads in (False, False, True, False):
         if reloads:
@@ -146,13 +148,13 @@ def test_a_groups_weight_decodes_straight_to_codes(dtype, codes, backward, layou
         exact = decode_transposed(weights, torch.float32)
         stored = [tensor for weight in weights for tensor in weight.tensors]
         assert_is_quantized_from(
-            calibration.quantize_weight(weights, stored, scheme, dtype, backward), exact if backward else exact.T, dtype
+            outliers.quantize_weight(weights, stored, scheme, dtype, backward), exact if backward else exact.T, dtype
         )
 
 
 def test_8_bits_are_refused_where_they_cannot_run(monkeypatch):
     with pytest.raises(QtrainError, match="needs a fused model, but GPT2LMHeadModel"):
         qtrain.optimize(tiny_model("gpt2"), "int8")
-    monkeypatch.setattr(policy, "gpu_info", lambda device: GpuInfo((8, 0), 108))
-    assert policy.why_not_compute("int8", torch.device("cuda")) is None
-    assert "8.9, and this GPU has 8.0" in policy.why_not_compute("fp8", torch.device("cuda"))
+    monkeypatch.setattr(autotune, "gpu_info", lambda device: GpuInfo((8, 0), 108))
+    assert autotune.why_not_compute("int8", torch.device("cuda")) is None
+    assert "8.9, and this GPU has 8.0" in autotune.why_not_compute("fp8", torch.device("cuda"))

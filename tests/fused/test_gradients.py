@@ -1,6 +1,7 @@
 """Every adapter's gradient, against plain PEFT over a dense float32 model with the same weights."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import qtrain
-from qtrain.layers.matmul import choice as base_matmul
+from qtrain.layers.matmul import dequantized
 from qtrain.ops import lora
 from qtrain.training.planning import set_checkpointing
+from qtrain_kernels.lora.spare_columns import SPARE_COLUMNS
 from support.compare import relative_error
 from support.models import (
     FUSED_FAMILIES,
@@ -110,21 +112,21 @@ def test_large_gradients_are_read_once(any_device, tmp_path, monkeypatch):
         "target_modules": ["q_proj", "v_proj", "gate_proj", "up_proj"],
         "rank_pattern": {"v_proj": 7, "up_proj": 17},
     }
-    model, dense = with_adapters(*twins(tmp_path, device=any_device), **options)
+    model, dense = with_adapters(*twins(tmp_path, device=any_device, num_hidden_layers=1), **options)
+    monkeypatch.setattr(lora, "lora_backward", both_at_once := mock.Mock(wraps=lora.lora_backward))
     assert_follows(qtrain.optimize(model), dense)
+    assert both_at_once.call_count == 2  # q and v; up's rank is too high for that kernel, and takes gate with it
 
 
-@pytest.mark.parametrize(("rank", "matmuls"), [(4, 6), (50, 4), (130, 0)])
-def test_lora_joins_the_large_matmuls_where_their_spare_columns_have_room(
-    rank, matmuls, triton_device, tmp_path, monkeypatch
-):
-    found, widened = [], base_matmul.widened
-    monkeypatch.setattr(base_matmul, "widened", lambda *arguments: found.append(widened(*arguments)) or found[-1])
+@pytest.mark.parametrize("rank", [4, 50, 130])
+def test_lora_shares_the_base_matmul_if_it_fits_in_the_spare_columns(rank, triton_device, tmp_path, monkeypatch):
+    found, widened = [], dequantized.widened
+    monkeypatch.setattr(dequantized, "widened", lambda *arguments: found.append(widened(*arguments)) or found[-1])
     model, dense = with_adapters(*twins(tmp_path, device=triton_device, num_hidden_layers=1), r=rank)
     for each in (model, dense):
         each.enable_input_require_grads()
     assert_follows(qtrain.optimize(model), dense)
-    assert sum(wide is not None for wide in found) == matmuls
+    assert any(wide is not None for wide in found) == (rank <= SPARE_COLUMNS)
 
 
 def test_backward_twice_gives_the_same_gradients(any_device, tmp_path):

@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import qtrain
-from qtrain.ops import cross_entropy as loss
+from qtrain.fused import head
 from support.models import (
     VOCABULARY,
     assert_same_gradients,
@@ -18,8 +18,8 @@ from support.models import (
 
 @pytest.fixture(params=[[], ["lm_head"]], ids=["frozen head", "trained head"])
 def models(request, device, tmp_path, monkeypatch):
-    monkeypatch.setattr(loss, "CPU_CHUNK_TOKENS", 7)
-    monkeypatch.setattr(loss, "GPU_CHUNK_TOKENS", 7)
+    monkeypatch.setattr(head, "CPU_CHUNK_TOKENS", 7)
+    monkeypatch.setattr(head, "GPU_CHUNK_TOKENS", 7)
     model, dense = with_adapters(*twins(tmp_path, device=device), modules_to_save=request.param)
     return qtrain.optimize(model), dense
 

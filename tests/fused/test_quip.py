@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import qtrain
+from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
-from qtrain.formats import quip_matmul as chain
-from qtrain.fused import state as policy
-from qtrain.model_parts import language_model_of
+from qtrain.formats import quip_matmul
+from qtrain.fused.state import QUANT_DTYPES
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
 from qtrain_kernels.quip import codebook
 from support.compare import relative_error
@@ -37,7 +37,7 @@ def test_plain_fused_and_recomputed(layout, options, device, tmp_path):
     model, dense = with_adapters(*quip_twins(tmp_path, layout, device=device), **options)
     assert_dense_gradients(model, dense)
     assert_dense_gradients(qtrain.optimize(model), dense)
-    MemoryPlan(0, 2, 0, tile=20).apply(language_model_of(model))
+    MemoryPlan(0, 2, 0, tile=20).apply(engine_of(model))
     assert_dense_gradients(model, dense)
 
 
@@ -77,10 +77,10 @@ def test_a_fused_matrix_is_decoded_once_for_all_its_parts(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("layout", QUIP_LAYOUTS)
 def test_the_8_bit_path_is_exact_if_nothing_is_rounded(layout, tmp_path, monkeypatch):
-    monkeypatch.setitem(policy.QUANT_DTYPES, "int8", torch.float32)
+    monkeypatch.setitem(QUANT_DTYPES, "int8", torch.float32)
     monkeypatch.setitem(LARGEST_CODE, torch.float32, 1.0)
-    matmuls, matmul = [], chain.matmul
-    monkeypatch.setattr(chain, "matmul", lambda *operands: matmuls.append(1) or matmul(*operands))
+    matmuls, matmul = [], quip_matmul.matmul
+    monkeypatch.setattr(quip_matmul, "matmul", lambda *operands: matmuls.append(1) or matmul(*operands))
     model, dense = with_adapters(*quip_twins(tmp_path, layout))
     assert_dense_gradients(qtrain.optimize(model, "int8"), dense)
     assert matmuls
@@ -96,11 +96,11 @@ def test_the_8_bit_path_is_exact_if_nothing_is_rounded(layout, tmp_path, monkeyp
     ],
 )
 def test_8_bits_cost_no_more_than_a_plain_emulation(layout, compute, dtype, any_device, tmp_path):
-    skip_unless_it_runs(any_device, dtype, policy.QUANT_DTYPES[compute])
+    skip_unless_it_runs(any_device, dtype, QUANT_DTYPES[compute])
     model, dense = with_adapters(*quip_twins(tmp_path, layout, device=any_device, dtype=dtype, num_hidden_layers=1))
     ids = random_ids(1, 6)
     expected = joined(loss_and_gradients(dense, input_ids=ids)[1])
-    emulated = joined(loss_and_gradients(round_projections(dense, policy.QUANT_DTYPES[compute]), input_ids=ids)[1])
+    emulated = joined(loss_and_gradients(round_projections(dense, QUANT_DTYPES[compute]), input_ids=ids)[1])
     actual = joined(loss_and_gradients(qtrain.optimize(model, compute), 1024, input_ids=ids)[1])
     assert 0.1 < relative_error(actual, expected) / relative_error(emulated, expected) < 1.5
 

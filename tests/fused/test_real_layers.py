@@ -13,9 +13,9 @@ import qtrain
 from qtrain.data.batches import Batching
 from qtrain.data.encoding import Encoder
 from qtrain.formats.base import decode_transposed
-from qtrain.fused import eight_bit
+from qtrain.layers.matmul import eight_bit
 from qtrain.layers.matmul.eight_bit import OutlierState
-from qtrain.ops import lora
+from qtrain.ops import linear, lora, mlp
 from qtrain.settings import TrainSettings
 from qtrain.training import inputs
 from qtrain.training.adapters import add_adapters
@@ -64,7 +64,7 @@ def check_norm(out, x, addend, weight, eps, dtype, scheme):
     assert_is_quantized_from(out[0], rms_norm(x, addend, weight, eps, torch.float32)[0], dtype)
 
 
-def check_weight(out, calibration, weights, stored, scheme, dtype, backward):
+def check_weight(out, outliers, weights, stored, scheme, dtype, backward):
     transposed = decode_transposed(weights, torch.float32)
     assert_is_quantized_from(out, transposed if backward else transposed.T, dtype)
 
@@ -78,10 +78,10 @@ def is_close_to(reference):
 
 CHECKS = [
     (eight_bit, "quantize", is_quantized_from(lambda x, scheme: x)),
-    (eight_bit, "norm_and_quantize", check_norm),
-    (eight_bit, "swiglu_and_quantize", is_quantized_from(lambda gate_up, scheme: swiglu(gate_up.float()))),
+    (linear, "norm_and_quantize", check_norm),
+    (mlp, "swiglu_and_quantize", is_quantized_from(lambda gate_up, scheme: swiglu(gate_up.float()))),
     (
-        eight_bit,
+        mlp,
         "swiglu_backward_and_quantize",
         is_quantized_from(lambda grad, x, _: swiglu_backward(grad.float(), x.float())[0]),
     ),

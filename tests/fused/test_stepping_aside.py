@@ -21,6 +21,7 @@ import qtrain
 from qtrain import QtrainError
 from qtrain.engine import cuda_graphs as replay
 from qtrain.engine import generation
+from qtrain.fused.swap import stock_class
 from support.compare import relative_error
 from support.fusing import only_fused
 from support.models import (
@@ -103,7 +104,7 @@ def setting(path, name, value):
 
 def patched_class(path):
     def change(model):
-        stock = next(c for c in reversed(type(model.get_submodule(path)).__mro__[:-2]) if "forward" in vars(c))
+        stock = stock_class(model.get_submodule(path))
         return mock.patch.object(stock, "forward", bending(stock.forward))
 
     return change
@@ -209,8 +210,8 @@ CHANGES = {f"{kind} on {path}": on(path, attach) for kind, attach in ATTACHMENTS
 }
 ARGUMENTS = {
     "is_causal": {"is_causal": False},
-    "ignore_index": {"ignore_index": 7, "labels": torch.tensor([[7, 8, 7, 9, 7, 7, 3, 4, 5, 7, 6]] * 2)},
-    "one that only attention knows": {"position_bias": torch.linspace(-3, 3, 121).view(1, 1, 11, 11).sin()},
+    "ignore_index": {"ignore_index": 7, "labels": torch.tensor([[7, 8, 7, 9, 7, 7, 3, 4, 5, 7, 6, *range(6)]] * 2)},
+    "one that only attention knows": {"position_bias": torch.linspace(-3, 3, 17 * 17).view(1, 1, 17, 17).sin()},
     "labels for the last logits": {"logits_to_keep": 3, "shift_labels": torch.tensor([[5, 6, 7], [8, 9, 10]])},
 }
 
@@ -295,9 +296,9 @@ def test_a_training_call_that_steps_aside_names_the_cause(models):
 def test_a_hook_on_the_head_sees_the_logits_once_over_fused_layers(compute, models):
     model, shapes = qtrain.optimize(models[0], compute), []
     model.lm_head.register_forward_hook(lambda _, __, out: shapes.append(out.shape))
-    with only_fused(loss=False):
+    with only_fused(model, loss=False):
         loss_and_gradients(model, input_ids=random_ids())
-    assert shapes == [(2, 11, VOCABULARY)]
+    assert shapes == [(2, 17, VOCABULARY)]
 
 
 def test_outputs_that_are_asked_for_in_rarer_ways(models):
@@ -359,7 +360,7 @@ def with_a_flattening_collator(model, _):
 
 def with_streaming(model, _):
     qtrain.set_phase(qtrain.set_phase(model, "unloaded"), "train", backend="stream")
-    loss_and_gradients(model, input_ids=random_ids(), attention_mask=torch.ones(2, 11), is_causal=True)
+    loss_and_gradients(model, input_ids=random_ids(), attention_mask=torch.ones(2, 17), is_causal=True)
 
 
 def with_ddp(model, _):
@@ -385,7 +386,7 @@ def test_ordinary_training_is_fused(use, models, tmp_path, monkeypatch):
     """TRL's and the sharded cases are with their own tests."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     models[0].eval()(random_ids(), output_hidden_states=True, use_cache=True)  # which leaves transformers' hooks behind
-    with only_fused():
+    with only_fused(models[0]):
         use(models[0].train(), tmp_path)
 
 
@@ -394,10 +395,10 @@ def test_ordinary_generation_is_fused_after_the_prompt(cache, models):
     with contextlib.ExitStack() as stack:
 
         def after_the_prompt(ids, scores):
-            if ids.shape[1] == 11:
-                stack.enter_context(only_fused(loss=False))
+            if ids.shape[1] == 17:
+                stack.enter_context(only_fused(models[0], loss=False))
             return scores
 
         options = {"max_new_tokens": 3, "min_new_tokens": 3, "pad_token_id": 0, "cache_implementation": cache}
         text = models[0].eval().generate(random_ids(), logits_processor=[after_the_prompt], **options)
-    assert text.shape == (2, 14)
+    assert text.shape == (2, 20)

@@ -64,7 +64,7 @@ def test_adapters_are_float32_over_a_16_bit_base(tmp_path):
 @pytest.mark.parametrize("optimized", [False, True])
 def test_transformers_trainer(optimized, tmp_path):
     rows = [
-        {"input_ids": ids, "labels": ids.masked_fill(torch.arange(11) < n, -100)} for n, ids in enumerate(random_ids(8))
+        {"input_ids": ids, "labels": ids.masked_fill(torch.arange(17) < n, -100)} for n, ids in enumerate(random_ids(8))
     ]
     model, dense = with_adapters(*twins(tmp_path / "base"))
     results = []

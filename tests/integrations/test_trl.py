@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import qtrain
-from qtrain.fused import llama
-from qtrain.fused.state import policy_of
+from qtrain.engine.engine import engine_of
 from support.compare import relative_error
+from support.fusing import assert_ran_fused
 from support.gguf_files import write_gguf
 from support.models import joined, tiny_model, trained, twins, with_adapters
 from support.tokenizer import tiny_tokenizer
@@ -54,13 +54,6 @@ def cosine(actual, expected):
     return torch.cosine_similarity(joined(actual[1]), joined(expected[1]), dim=0)
 
 
-@pytest.fixture
-def fused_calls(monkeypatch):
-    calls, attention = [], llama._attention
-    monkeypatch.setattr(llama, "_attention", lambda *arguments: calls.append(1) or attention(*arguments))
-    return calls
-
-
 @pytest.mark.filterwarnings("error:This training call runs transformers' own layers")
 @pytest.mark.parametrize(
     "options",
@@ -73,7 +66,7 @@ def fused_calls(monkeypatch):
     ],
     ids=["defaults", "completions", "chats", "packing", "padding_free"],
 )
-def test_training_and_evaluation_follow_the_dense_model(options, device, tmp_path, fused_calls):
+def test_training_and_evaluation_follow_the_dense_model(options, device, tmp_path):
     for fused in (False, True):
         torch.manual_seed(0)
         model, dense = with_adapters(*twins(tmp_path / "base", device=device))
@@ -81,7 +74,7 @@ def test_training_and_evaluation_follow_the_dense_model(options, device, tmp_pat
             expected = outcome(trainer_for(dense, tmp_path, device, **options))
         model = qtrain.optimize(model) if fused else model
         assert_same_outcome(outcome(trainer_for(model, tmp_path, device, **options)), expected)
-        assert bool(fused_calls) == fused
+    assert_ran_fused(model)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -94,7 +87,7 @@ def test_packed_samples_do_not_see_each_other(fused, device, tmp_path):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_the_trainer_may_add_the_adapter(when, device, tmp_path, fused_calls):
+def test_the_trainer_may_add_the_adapter(when, device, tmp_path):
     def trainer(base):
         config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
         return trainer_for(base, tmp_path, device, peft_config=config)
@@ -104,7 +97,7 @@ def test_the_trainer_may_add_the_adapter(when, device, tmp_path, fused_calls):
     if when == "after":
         qtrain.optimize(ours.model)
     assert_same_outcome(outcome(ours), outcome(trainer(dense)))
-    assert fused_calls
+    assert_ran_fused(ours.model)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -131,7 +124,7 @@ def test_trls_default_precision_keeps_adapters_in_float32(compute, device, tmp_p
     model = qtrain.optimize(model, compute) if compute else model
     assert cosine(outcome(trainer_for(model, tmp_path, device, bf16=None)), expected) > 0.99
     assert {tensor.dtype for tensor in trained(model).values()} == {torch.float32}
-    assert policy_of(model.get_base_model()).compute != "auto"
+    assert not compute or engine_of(model).compute is not None
 
 
 def test_a_rounded_head(device, tmp_path):

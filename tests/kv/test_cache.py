@@ -5,12 +5,12 @@ import torch
 
 import qtrain
 from qtrain import QtrainError
-from qtrain.fused import llama
 from qtrain.kv import CodebookCache, chunks
 from qtrain.kv.codebooks import Codebooks
 from qtrain.kv.geometry import Geometry
 from qtrain.model_parts import cache_argument
 from support.compare import relative_error
+from support.fusing import assert_ran_fused
 from support.kv import coded_logits, rope_parameters, write_codebooks
 from support.models import FUSED_FAMILIES, random_ids, tiny_model, twins, with_adapters
 
@@ -95,8 +95,6 @@ def test_generate_over_a_left_padded_batch(family, kind, path, tmp_path, device,
         model, dense = model.eval(), dense.merge_and_unload().eval()
     if kind == "fused":
         qtrain.set_phase(qtrain.optimize(model), "generate")
-    fused_calls, attention = [], llama._attention
-    monkeypatch.setattr(llama, "_attention", lambda *args: fused_calls.append(1) or attention(*args))
     codebooks, ids, padding = write_codebooks(path, dense), random_ids(2, 8).to(device), [0, 3]
     mask = (torch.arange(8) >= torch.tensor(padding)[:, None]).long().to(device)
 
@@ -104,7 +102,9 @@ def test_generate_over_a_left_padded_batch(family, kind, path, tmp_path, device,
     out = model.generate(
         input_ids=ids, attention_mask=mask, past_key_values=cache, max_new_tokens=6, output_logits=True, **GREEDY
     )
-    assert cache.get_seq_length() == 13 and len(fused_calls) == (10 if kind == "fused" else 0)
+    assert cache.get_seq_length() == 13
+    if kind == "fused":
+        assert_ran_fused(model)
     for row, logits, pads in zip(out.sequences, torch.stack(out.logits, dim=1), padding, strict=True):
         assert_matches(logits, coded_logits(dense, codebooks, row[pads:-1], WINDOW, 8 - pads)[-6:], device)
 

@@ -30,7 +30,7 @@ def layer_of(weight, backend, device, bias=None):
 
 @pytest.fixture
 def dirty_memory(monkeypatch):
-    """B2: whatever is not written holds NaN."""
+    """Whatever is not written holds NaN."""
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
@@ -51,19 +51,19 @@ def test_ragged_strided_inputs_of_three_axes(kind, backend, dtype, device, dirty
     dense, tolerance = layer.dequantize().double().cpu(), 0.04 if backend == "fp8" else 2 * torch.finfo(dtype).eps
     given, grad = torch.randn(2, 3, INPUTS).to(dtype), torch.randn(2, 3, OUTPUTS).to(dtype)
 
-    x, passed = strided(given.to(device)).requires_grad_(), strided(grad.to(device))  # B18
+    x, passed = strided(given.to(device)).requires_grad_(), strided(grad.to(device))
     out = layer(x)
-    layer(torch.zeros_like(x))  # B12: a second call leaves the first result alone
+    layer(torch.zeros_like(x))  # a second call leaves the first result alone
     out.backward(passed)
-    assert (out.shape, out.dtype, out.device) == ((2, 3, OUTPUTS), dtype, x.device)  # B3 and B11
+    assert (out.shape, out.dtype, out.device) == ((2, 3, OUTPUTS), dtype, x.device)
     assert relative_error(out.detach(), F.linear(given.double(), dense, bias.double())) < tolerance
     assert relative_error(x.grad, grad.double() @ dense) < tolerance
-    assert torch.equal(x.cpu(), given) and torch.equal(passed.cpu(), grad)  # B19
+    assert torch.equal(x.cpu(), given) and torch.equal(passed.cpu(), grad)
     assert layer(x[:0]).shape == (0, 3, OUTPUTS)
 
 
 @pytest.mark.parametrize("backend", backends.BACKENDS)
-def test_the_scale_multiplies_and_the_bias_adds(backend, device):  # B7
+def test_the_scale_multiplies_and_the_bias_adds(backend, device):
     weight, x = block_fp8_weight(torch.ones(2, 2).to(FP8), torch.tensor([[0.5]]), (128, 128)), torch.ones(1, 2)
     for bias, expected in [(None, [1.0, 1.0]), (torch.tensor([2.0, 3.0]), [3.0, 4.0])]:
         assert layer_of(weight, backend, device, bias)(x.to(device))[0].tolist() == pytest.approx(expected)

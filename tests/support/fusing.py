@@ -3,19 +3,24 @@
 import contextlib
 from unittest import mock
 
-from peft.tuners import lora
+from qtrain.engine.engine import engine_of
+from qtrain.layers import frozen
+from qtrain.ops import cross_entropy
 
-from qtrain.fused import llama
-from qtrain.ops import cross_entropy as fused_loss
+
+def assert_ran_fused(model):
+    """Every group of linears, in the last call."""
+    engine = engine_of(model)
+    assert len(engine.report().matmuls) == 4 * len(engine.layers)
 
 
 @contextlib.contextmanager
-def only_fused(loss=True):
-    """Fused layers must run, no LoRA layer's own forward may, and with `loss` the head's forward must take the loss."""
+def only_fused(model, loss=True):
+    """No quantized layer's own forward may run in any call, and with `loss` the head's forward must take the loss."""
     with (
-        mock.patch.object(lora.Linear, "_check_forward_args") as plain_projection,
-        mock.patch.object(llama, "_attention", wraps=llama._attention) as fused_attention,
-        mock.patch.object(fused_loss, "cross_entropy", wraps=fused_loss.cross_entropy) as chunked_loss,
+        mock.patch.object(frozen, "frozen_matmul", wraps=frozen.frozen_matmul) as plain_matmul,
+        mock.patch.object(cross_entropy, "cross_entropy", wraps=cross_entropy.cross_entropy) as chunked_loss,
     ):
         yield
-    assert fused_attention.called and not plain_projection.called and (chunked_loss.called or not loss)
+    assert_ran_fused(model)
+    assert not plain_matmul.called and (chunked_loss.called or not loss)

@@ -76,7 +76,8 @@ def trained(model):
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def random_ids(batch=2, length=11):
+def random_ids(batch=2, length=17):
+    """By default, more rows than the few-row matmul takes."""
     return torch.randint(3, 256, (batch, length))
 
 

@@ -1,5 +1,6 @@
 """Runs the trainer as one rank, and reports what it was wrapped in and what it held."""
 
+import operator
 import os
 from typing import NamedTuple
 
@@ -39,9 +40,10 @@ def rank():
     return int(os.environ["RANK"])
 
 
-def round_nothing():
+def round_nothing(set_item=operator.setitem):
     """The 8-bit path with float32 codes, so that exact updates are expected of it."""
-    QUANT_DTYPES["int8"], LARGEST_CODE[torch.float32] = torch.float32, 1.0
+    set_item(QUANT_DTYPES, "int8", torch.float32)
+    set_item(LARGEST_CODE, torch.float32, 1.0)
 
 
 def _train(prelude, bare_flags, settings):

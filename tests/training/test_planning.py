@@ -1,9 +1,10 @@
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
-from qtrain.engine import autotune, memory_estimate, memory_plan
+from qtrain.engine import autotune, engine, memory_estimate
 from qtrain.training import run
 from support.graphs import graphs_on_the_cpu
 from support.runs import metrics, sums, write_model, write_rows
@@ -48,17 +49,17 @@ def test_short_rows_are_not_padded_to_one_that_is_far_longer(train, tmp_path, ca
 def test_auto_times_and_records_a_run_with_offloaded_layers(train, capsys):
     losses = metrics(train("run", compute="auto", dtype="bfloat16", gradient_checkpointing=True, max_steps=12))
     printed = capsys.readouterr().err
-    assert "offloaded in host memory" in printed and "CUDA graphs are on" in printed and "times the speed" in printed
+    assert "offloaded to host memory" in printed and "CUDA graphs are on" in printed and "times the speed" in printed
     assert losses[12] < losses[1] - 1
 
 
 def test_a_resumed_run_keeps_autos_choice_and_the_outlier_channels(train, tolerance, monkeypatch, capsys):
     train = partial(train, compute="auto")
-    monkeypatch.setattr(autotune, "_speedup", lambda model, tokens: 2.0)
+    monkeypatch.setattr(autotune, "int8_speedup", lambda *_: 2.0)
     unbroken = train("unbroken", max_steps=4)
     train("broken", max_steps=2)
     assert capsys.readouterr().err.count("Compute is int8") == 2
-    monkeypatch.setattr(autotune, "_speedup", lambda model, tokens: 0.5)
+    monkeypatch.setattr(autotune, "int8_speedup", lambda *_: 0.5)
     resumed = train("broken", "--resume", max_steps=4)
 
     assert "Compute is" not in capsys.readouterr().err
@@ -69,11 +70,11 @@ def test_a_resumed_run_keeps_autos_choice_and_the_outlier_channels(train, tolera
 
 
 @pytest.mark.parametrize(("least_span", "saves"), [(1, True), (200, False)])
-def test_the_examples_and_not_the_packed_rows_decide_on_saving_attention(least_span, saves, train, monkeypatch, capsys):
+def test_the_examples_and_not_the_packed_rows_decide_on_saving_attention(least_span, saves, train, monkeypatch):
     monkeypatch.setattr(memory_estimate, "LEAST_SPAN", least_span)
-    monkeypatch.setattr(memory_plan, "_keeping_less_and_less", lambda layers, _: [memory_plan.MemoryPlan(0, layers, 0)])
+    monkeypatch.setattr(engine, "choose_plan", choose := mock.Mock(wraps=engine.choose_plan))
     train("run", max_length=256, max_steps=1)
-    assert ("attention is not repeated" in capsys.readouterr().err) == saves
+    assert bool(choose.call_args.args[1].attention_result) == saves
 
 
 def test_a_run_that_cannot_fit_stops_before_it_writes(train, tmp_path):

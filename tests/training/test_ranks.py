@@ -167,7 +167,7 @@ def test_replayed_ranks_reduce_outside_the_graph(settings, train, tmp_path):
 
 
 def pretend_speedups(*speedups):
-    autotune._speedup = lambda model, tokens: speedups[rank()]
+    autotune.int8_speedup = lambda *_: speedups[rank()]
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_the_cards_example_loads_the_model_that_was_trained(train, tmp_path):
 
     exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1].replace("ADAPTER", str(folder)), names := {})
     layer = names["model"].base_model.model.model.layers[0].mlp.up_proj
-    assert layer.base_layer._format.name.startswith("NF4") and layer.lora_B["default"].weight.any()
+    assert layer.base_layer.format.name.startswith("NF4") and layer.lora_B["default"].weight.any()
 
 
 @pytest.mark.parametrize(("model", "base"), [("org/m", "org/m"), ("org/m/q4.gguf", "org/m"), ("/models/m", None)])

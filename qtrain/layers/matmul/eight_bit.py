@@ -1,35 +1,41 @@
-"""What a group's 8-bit matmuls fix once: the input channels kept in 16 bits, and the scales of the weight's rows."""
+"""The matmul on 8-bit tensor cores. `qtrain_kernels.eight_bit.quantize` describes its operands."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qtrain.formats.base import Weight, decode_transposed
+from qtrain.layers.matmul.base import Matmul, Operand, Started
+from qtrain.layers.matmul.side_stream import on_side_stream
 from qtrain_kernels.eight_bit.decode import decode_and_quantize_tiles
+from qtrain_kernels.eight_bit.matmul import LowRank, matmul
 from qtrain_kernels.eight_bit.quantize import ORDER, OUTLIERS, Rotated, Scheme, quantize
 from qtrain_kernels.runtime import ceil_div, uses_triton
 
 
 class OutlierState:
+    """What a group's 8-bit matmuls fix once: the input channels that stay in 16 bits, and the weight's row scales."""
+
     def __init__(self, channels: Tensor | None = None) -> None:
         self.channels = channels
         self._schemes: dict[tuple[torch.dtype, torch.device], Scheme] = {}
         self._row_constants: dict[bool, tuple[Any, Tensor, Tensor | None]] = {}
 
     def input_scheme(
-        self, codes: torch.dtype, width: int, device: torch.device, sample: Callable[[], Tensor]
+        self, quant_dtype: torch.dtype, width: int, device: torch.device, sample: Callable[[], Tensor]
     ) -> Scheme:
-        """The first call keeps the channels that are largest in `sample()`, and so does every later one."""
+        """The outliers are the channels that are largest in the first call's `sample()`."""
         if width < OUTLIERS:
-            return Scheme(codes)
+            return Scheme(quant_dtype)
         if self.channels is None:
             magnitudes = torch.linalg.vector_norm(sample(), dim=0, dtype=torch.float32)
             self.channels = magnitudes.topk(OUTLIERS).indices.sort().values
-        if (codes, device) not in self._schemes:
-            self._schemes[codes, device] = Scheme(codes).with_outliers(self.channels.to(device), width)
-        return self._schemes[codes, device]
+        if (quant_dtype, device) not in self._schemes:
+            self._schemes[quant_dtype, device] = Scheme(quant_dtype).with_outliers(self.channels.to(device), width)
+        return self._schemes[quant_dtype, device]
 
     def quantize_weight(
         self, weights: Sequence[Weight], stored: Sequence[Tensor], scheme: Scheme, dtype: torch.dtype, backward: bool
@@ -50,6 +56,42 @@ class OutlierState:
         if uses_triton(device) and _decodes_straight_to_codes(weights):
             self._row_constants[backward] = identity, rows.scales, rows.outliers
         return rows
+
+
+class EightBits(NamedTuple):
+    """A request to multiply in 8 bits."""
+
+    dtype: torch.dtype  # of the codes
+    out_dtype: torch.dtype
+    outliers: OutlierState
+
+
+@dataclass
+class Rotated8Bit(Matmul):
+    """Its operand may come as codes, or else is quantized here. The backward pass rotates, but has no outliers."""
+
+    bits: EightBits
+
+    def input_scheme(self, device: torch.device, sample: Callable[[], Tensor]) -> Scheme:
+        return self.bits.outliers.input_scheme(self.bits.dtype, self.formats[0].in_features, device, sample)
+
+    @property
+    def grad_scheme(self) -> Scheme:
+        return Scheme(self.bits.dtype)
+
+    def start(self, stored: Sequence[Tensor], like: Any, backward: bool, rank: int = 0) -> Started:
+        """`like` must be the operand itself."""
+        if isinstance(like, Rotated):
+            scheme = like.scheme
+        else:
+            scheme = self.grad_scheme if backward else self.input_scheme(like.device, lambda: like)
+        weights, (_, dtype, outliers) = self.weights(stored, like.device), self.bits
+        weight = on_side_stream(like.device, lambda: outliers.quantize_weight(weights, stored, scheme, dtype, backward))
+
+        def finish(x: Operand, low_rank: LowRank | None = None, bias: Tensor | None = None) -> Tensor:
+            return matmul(x if isinstance(x, Rotated) else quantize(x, scheme), weight(), dtype, low_rank, bias)
+
+        return finish
 
 
 def _decodes_straight_to_codes(weights: Sequence[Weight]) -> bool:

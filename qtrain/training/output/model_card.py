@@ -73,7 +73,7 @@ def model_card(
 ) -> bytes:
     """`facts` are further rows for its first table. `source` is what its example loads, if not `settings.model`."""
     assert settings.model is not None, "resolve the settings first"
-    formats = Counter(module._format.name for module in model.modules() if isinstance(module, Packed))
+    formats = Counter(module.format.name for module in model.modules() if isinstance(module, Packed))
     is_rounded = settings.quantize != "none"
     weights = "; ".join(name for name, _ in formats.most_common()) or "Dense"
     rows = {"Base weights": weights + f" (rounded at load, by `--quantize {settings.quantize}`)" * is_rounded}

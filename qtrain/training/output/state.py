@@ -13,10 +13,8 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
 from qtrain.distributed.agreement import from_every_rank
-from qtrain.engine.optimize import is_optimized
+from qtrain.engine.engine import engine_of
 from qtrain.errors import QtrainError, allocating
-from qtrain.fused.state import compute_state, restore_compute_state
-from qtrain.model_parts import language_model_of
 from qtrain.training.output.hashes import digest, files_in
 from qtrain.training.output.run_folder import STATE_FILE, last_checkpoint
 from qtrain.training.output.settings_file import SETTINGS_FILE
@@ -44,7 +42,7 @@ def capture_state(
         "optimizer": optimizer,
         "scaler": accelerator.scaler.state_dict() if accelerator.scaler else None,
         "generators": from_every_rank(generators),
-        "compute": _of_every_rank(compute_state(language_model_of(model))) if is_optimized(model) else None,
+        "compute": _of_every_rank(engine.state_dict()) if (engine := engine_of(model)) else None,
         "peak_bytes": peak_bytes,
     }
 
@@ -118,8 +116,8 @@ def restore_state(strategy: Strategy, model: nn.Module, state: dict, checkpoint:
         strategy.load_optimizer_state(state["optimizer"])
         if accelerator.scaler and state["scaler"]:
             accelerator.scaler.load_state_dict(state["scaler"])
-        if state["compute"]:
-            restore_compute_state(language_model_of(model), state["compute"][accelerator.process_index])
+        if state["compute"] and (engine := engine_of(model)):
+            engine.load_state_dict(state["compute"][accelerator.process_index])
         generators: dict[str, Tensor] = state["generators"][accelerator.process_index]
         torch.set_rng_state(generators["cpu"])
         if accelerator.device.type == "cuda" and "cuda" in generators:

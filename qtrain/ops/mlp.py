@@ -1,0 +1,88 @@
+"""The gated MLP, `down(silu(gate(x)) * up(x))`, with LoRA on any of its linears, in 16 bits or 8.
+
+In 16 bits the activation is not saved, since SwiGLU's backward pass makes it again for nothing. In 8 its codes are.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from qtrain.layers.matmul.base import Operand
+from qtrain.ops.group import Backward, Forward, LinearGroup
+from qtrain.ops.linear import Grads, Linear, run_block
+from qtrain.ops.rms_norm import Norm
+from qtrain_kernels.eight_bit.swiglu import swiglu_and_quantize, swiglu_backward_and_quantize
+from qtrain_kernels.lora.swiglu import HIGHEST_RANK, swiglu_and_shrink, swiglu_and_shrink_backward
+from qtrain_kernels.swiglu import swiglu, swiglu_backward
+
+Linears = tuple[LinearGroup, Sequence[Tensor]]
+
+
+def gated_mlp(
+    x: Tensor,
+    gate_up: Linears,
+    down: Linears,
+    norm: Norm | None = None,
+    addend: Tensor | None = None,
+    backward_only: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Return `mlp(norm(x + addend))` and `x + addend`. If `backward_only`, the first is zeros, which nothing may read:
+    its gradients are right, and its largest matmul is left out."""
+    block = _GatedMlp(gate_up[0], down[0], len(gate_up[1]), backward_only)
+    return run_block(block, x, addend, norm, [*gate_up[1], *down[1]])
+
+
+class _GatedMlp(NamedTuple):
+    first: LinearGroup
+    down: LinearGroup
+    first_count: int  # of the tensors
+    backward_only: bool
+
+    def forward(self, x: Operand, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:
+        gate_up, saved = Linear(self.first).forward(x, tensors[: self.first_count])
+        out, saved_by_down = self._forward_down(gate_up, tensors[self.first_count :])
+        return out, [*saved, *saved_by_down, gate_up]
+
+    def backward(
+        self, grad: Operand, saved: list[Any], x_needs_grad: bool, needs_grad: Sequence[bool]
+    ) -> tuple[Tensor | None, Grads]:
+        boundary = self.first.saved_count
+        grad, down_grads = self._backward_down(grad, saved.pop(), saved[boundary:], needs_grad)
+        del saved[boundary:]
+        grad_x, first_grads = Linear(self.first).backward(grad, saved, x_needs_grad, needs_grad)
+        return grad_x, first_grads + down_grads
+
+    @property
+    def _shrinks_in_swiglu(self) -> bool:
+        return 0 < self.down.rank <= HIGHEST_RANK and not (self.down.has_dropout or self.down.is_one_token)
+
+    def _forward_down(self, gate_up: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:
+        if self.down.is_8_bit:
+            scheme = self.down.input_scheme(gate_up.device, partial(swiglu, gate_up))
+            x = swiglu_and_quantize(gate_up, scheme) if scheme else swiglu(gate_up)
+            return Forward(self.down, tensors, x, self.backward_only)(x)
+        down = Forward(self.down, tensors, gate_up, self.backward_only)
+        if down.lora and self._shrinks_in_swiglu:
+            return down(*swiglu_and_shrink(gate_up, down.lora.A), saves_x=False)
+        return down(swiglu(gate_up), saves_x=False)
+
+    def _backward_down(
+        self, grad: Operand, gate_up: Tensor, saved: list[Any], needs_grad: Sequence[bool]
+    ) -> tuple[Operand, Grads]:
+        """Return the gradients of `gate_up` and of the last linear's tensors."""
+        down = Backward(self.down, saved, grad)
+        grad_gate_up: Operand
+        if self.down.is_8_bit:
+            grad_A, grad_x = down.grad_A(), down.grad_x()
+            if (scheme := self.first.matmul.grad_scheme) and not needs_grad[0]:  # a bias sums its gradient in 16 bits
+                grad_gate_up = swiglu_backward_and_quantize(grad_x, gate_up, scheme)
+            else:
+                grad_gate_up, _ = swiglu_backward(grad_x, gate_up)
+        elif down.lora and self._shrinks_in_swiglu:
+            grad_gate_up, grad_A = swiglu_and_shrink_backward(down.base(grad), down.grad_shrunk, gate_up, down.lora.A)
+        else:
+            grad_gate_up, x = swiglu_backward(down.grad_x(), gate_up)
+            grad_A = down.grad_A(x)
+        return grad_gate_up, down.grads(grad_A, needs_grad[self.first_count])

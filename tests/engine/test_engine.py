@@ -1,0 +1,93 @@
+"""What the engine reports, and that it belongs to one model."""
+
+import copy
+
+import pytest
+import torch
+
+import qtrain
+from qtrain.engine.engine import engine_of
+from qtrain.layers.matmul.dequantized import Dequantized
+from qtrain.layers.matmul.eight_bit import Rotated8Bit
+from qtrain.layers.matmul.per_weight import PerWeight
+from support.models import assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
+from support.watched import round_nothing
+
+GROUPS = ("qkv", "o", "gate_up", "down")
+
+
+@pytest.fixture
+def models(tmp_path):
+    return with_adapters(*twins(tmp_path))
+
+
+def first_layers_matmuls(model):
+    matmuls = engine_of(model).report().matmuls
+    return [matmuls.get(f"layers.0.{group}") for group in GROUPS]
+
+
+def test_only_an_optimized_model_has_an_engine_and_keeps_it(models):
+    model, _ = models
+    assert engine_of(model) is None
+    engine = engine_of(qtrain.optimize(model))
+    assert engine_of(qtrain.optimize(model, "int8")) is engine and engine.compute == "int8"
+    assert not engine.report().unfused and "layers.1.mlp" in engine.report().fused
+
+
+def test_a_copy_has_an_engine_of_its_own(models):
+    model, dense = models
+    twin, ids = copy.deepcopy(qtrain.optimize(model)), random_ids()
+    qtrain.optimize(model, "int8")
+    assert engine_of(twin).model is twin.get_base_model()
+    assert_same_gradients(loss_and_gradients(twin, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
+    assert not engine_of(model).report().matmuls
+
+
+def test_the_report_names_each_unfused_part_with_its_reason(models):
+    model, dense = models
+    layer, ids = qtrain.optimize(model).get_base_model().model.layers[0], random_ids()
+    layer.self_attn.k_proj.register_forward_hook(lambda *_: None)
+    layer.mlp.down_proj.base_layer.register_forward_hook(lambda *_: None)
+    assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
+
+    report = engine_of(model).report()
+    assert set(report.unfused) == {*(f"layers.0.self_attn.{name}_proj" for name in "qkv"), "layers.0.mlp"}
+    assert report.unfused["layers.0.mlp"] == "QuantLinear with hooks or a forward of its own"
+    assert "layers.0.self_attn.o_proj" in report.fused
+    assert first_layers_matmuls(model) == [None, Dequantized, None, None]
+
+
+def test_a_call_that_steps_aside_reports_no_matmuls(models):
+    model, ids = qtrain.optimize(models[0]).eval(), random_ids()
+    model(ids)
+    model(ids, use_cache=True)
+    assert not engine_of(model).report().matmuls
+
+
+@pytest.mark.parametrize(
+    ("compute", "backend", "shape", "expected"),
+    [
+        ("exact", "auto", (2, 16), Dequantized),
+        ("exact", "auto", (1, 31), PerWeight),
+        ("exact", "auto", (40, 1), PerWeight),
+        ("exact", "stream", (2, 16), Dequantized),
+        ("exact", "fused", (2, 16), PerWeight),
+        ("int8", "auto", (1, 5), Rotated8Bit),
+    ],
+)
+def test_the_matmul_follows_the_mode_the_back_end_and_the_rows(compute, backend, shape, expected, models):
+    model, dense = models
+    ids = random_ids(*shape)
+    logits = qtrain.set_phase(qtrain.optimize(model, compute), "train", backend=backend)(ids).logits
+    assert first_layers_matmuls(model) == [expected] * 4
+    torch.testing.assert_close(logits, dense(ids).logits, atol=1e-4 if compute == "exact" else 0.5, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Layers on the back end torch")
+@pytest.mark.parametrize(("alone", "index"), [("up_proj", 2), ("down_proj", 3)])
+def test_an_mlp_may_multiply_half_in_8_bits(alone, index, models, monkeypatch):
+    round_nothing(monkeypatch.setitem)
+    (model, dense), ids = models, random_ids()
+    qtrain.set_phase(qtrain.optimize(model, "int8"), "train", backend={alone: "torch"})
+    assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
+    assert first_layers_matmuls(model) == [PerWeight if place == index else Rotated8Bit for place in range(4)]
