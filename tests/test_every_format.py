@@ -25,7 +25,7 @@ BASES = [
     "gptq-4bit-g32-asym-descact",
     "quip-qfa-rvq3b",
     "quip-official-e8p12",
-    "awq-4bit-g128-matmul",
+    "awq-4bit-g128-gemm",
     "ct-w4a16-g128",
     "bnb-nf4-doublequant",
     "fp8-block128",

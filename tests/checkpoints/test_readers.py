@@ -60,7 +60,7 @@ def read_layer(settings, stored, shape=SHAPE):
     return QuantLinear(weight, None, torch.float32)
 
 
-@pytest.mark.parametrize("name", ["awq-4bit-g128-matmul", "ct-w4a16-g128", "bnb-nf4-doublequant", "fp8-block128"])
+@pytest.mark.parametrize("name", ["awq-4bit-g128-gemm", "ct-w4a16-g128", "bnb-nf4-doublequant", "fp8-block128"])
 def test_fixture_gives_its_tools_weights_and_logits(name, device):
     assert_loads_as_its_tool_does(name, device)
 

@@ -20,7 +20,7 @@ from support.shared import GPTQ_FIXTURES, QUIP_FIXTURES, fixture_folder
 FIXTURES = [
     *GPTQ_FIXTURES,
     *QUIP_FIXTURES,
-    "awq-4bit-g128-matmul",
+    "awq-4bit-g128-gemm",
     "bnb-nf4-doublequant",
     "ct-w4a16-g128",
     "fp8-block128",

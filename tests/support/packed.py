@@ -9,7 +9,7 @@ import torch
 
 from support.gptq import Gptq, edited_json, edited_tensors, pack_bits
 
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "matmul", "zero_point": True}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}
 BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
