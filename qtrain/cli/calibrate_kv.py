@@ -3,14 +3,12 @@
 import os
 from pathlib import Path
 
-from qtrain.data.encoding import Encoder
 from qtrain.durable import require_writable_file
 from qtrain.errors import QtrainError
 from qtrain.settings import CalibrateKvSettings
 from qtrain.training import inputs
 from qtrain.training.kv_codebooks import calibrate, windows_of
 from qtrain.training.output.run_folder import CODEBOOK_FILE, require_writable
-from qtrain.training.tokenizer import load_tokenizer
 
 
 def calibrate_kv(settings: CalibrateKvSettings) -> None:
@@ -19,7 +17,7 @@ def calibrate_kv(settings: CalibrateKvSettings) -> None:
     if path.exists():
         raise QtrainError(f"output {path} exists; choose another name for the file, or delete it")
     settings = inputs.resolve(settings)
-    examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings), settings.template_date))
+    examples = inputs.load_examples(settings)
     windows = windows_of(examples, settings)
     require_writable(path.parent)
     require_writable_file(path)

@@ -11,7 +11,7 @@ import numpy as np
 
 from qtrain.checkpoints.skeleton import require_known_ids
 from qtrain.data.batches import Batching
-from qtrain.data.encoding import Encoder, Example
+from qtrain.data.encoding import Example
 from qtrain.data.examples import largest_id
 from qtrain.data.sources import may_have_splits, may_have_subsets
 from qtrain.engine.engine import engine_of
@@ -22,14 +22,13 @@ from qtrain.settings.data import each_of
 from qtrain.training import inputs
 from qtrain.training.inference import OVERFLOW_ADVICE, summed_loss, summed_loss_through
 from qtrain.training.origins import Origin
-from qtrain.training.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
 
 def evaluate(settings: EvalSettings) -> None:
     settings = inputs.resolve(_as_its_run_evaluates(settings))
-    examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings), settings.template_date))
+    examples = inputs.load_examples(settings)
     model = optimize(inputs.load_for_inference(settings, settings.backend))
     require_known_ids(model, largest_id(examples))
     if (cache := inputs.load_cache(settings, model, exact_prompt=False)) is None:

@@ -20,7 +20,7 @@ Axis = Literal["heads", "tokens"]
 # None sends values as they are. No scale has a floor, which would erase small gradients.
 CODECS = {"fp8": Wire(FP8), "fp8-full": Wire(FP8), "int8": Wire(torch.int8), "none": None}
 
-# Of values. Casting a chunk this large takes about as long as starting its collective.
+# Of values. Encoding a chunk this large takes about as long as starting its collective.
 CHUNK_BYTES = 2**25
 _MOST_CHUNKS = 4
 _ALIGNMENT = 16
@@ -96,7 +96,7 @@ class Exchange:
         return _Exchange.apply(self, scatter, *tensors)
 
     def run(self, tensors: Sequence[Tensor], scatter: Axis, wires: Sequence[Wire | None]) -> tuple[Tensor, ...]:
-        """Every chunk is under way before the first is awaited, so one travels while its neighbours are cast."""
+        """Every chunk is under way before the first is awaited, so one travels while its neighbours are encoded."""
         size, gather = dist.get_world_size(self.group), _other(scatter)
         outputs = tuple(tensor.new_empty(_exchanged(tensor.shape, scatter, size)) for tensor in tensors)
         pieces = [

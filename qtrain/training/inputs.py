@@ -40,6 +40,7 @@ from qtrain.training.adapter_files import load_adapter
 from qtrain.training.inference import position_limit
 from qtrain.training.origins import Origin
 from qtrain.training.output.publishing import latest_adapter
+from qtrain.training.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +125,8 @@ def load_cache(settings: CacheSettings, model: nn.Module, **options: Any) -> Cod
     return CodebookCache.load(settings.kv_codebook, model, window=settings.kv_window, **options)
 
 
-def load_examples(settings: DataSettings, encoder: Encoder) -> ExampleStore:
+def load_examples(settings: DataSettings, encoder: Encoder | None = None) -> ExampleStore:
+    encoder = encoder or Encoder(load_tokenizer(settings), settings.template_date)
     return _examples(settings.data, "train.jsonl", settings.data_split, settings, encoder)
 
 

@@ -15,12 +15,10 @@ import torch
 
 import qtrain
 from qtrain.data.batches import Batching
-from qtrain.data.encoding import Encoder
 from qtrain.settings import TrainSettings
 from qtrain.training import inputs
 from qtrain.training.adapters import add_adapters
 from qtrain.training.output import run_folder
-from qtrain.training.tokenizer import load_tokenizer
 
 
 def main(folder: Path) -> None:
@@ -28,7 +26,7 @@ def main(folder: Path) -> None:
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     recorded = [line for line in lines if "loss" in line]
     batching = Batching(inputs.row_length(settings), settings.packing, settings.batch_size, settings.grad_accum)
-    examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings), settings.template_date))
+    examples = inputs.load_examples(settings)
     steps = itertools.chain.from_iterable(batching.epochs(examples, settings.seed if settings.shuffle else None))
 
     dense = qtrain.merge(inputs.load_base(settings, "float32"))

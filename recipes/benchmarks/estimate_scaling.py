@@ -14,7 +14,7 @@ GRADIENT_BYTES = 4 * 41_943_040
 # Measured on one H100; docs/performance.md has the commands.
 SECONDS_PER_TOKEN = 0.299 / 8192  # 4x2048:keep, less its attention
 SECONDS_PER_PAIR = 1.75 / 32768**2  # attention's kernels at 1x32768
-CAST_SECONDS_PER_VALUE = {"none": 8 / 3.02e12, "fp8": 284e-6 / 2**27, "int8": 315e-6 / 2**27}  # `none` copies twice
+CODEC_SECONDS_PER_VALUE = {"none": 8 / 3.02e12, "fp8": 284e-6 / 2**27, "int8": 315e-6 / 2**27}  # `none` copies twice
 
 # Assumed: bytes a second out of each GPU.
 LINKS = {"NVLink, 300 GB/s": 300e9, "PCIe, 20 GB/s": 20e9, "Ethernet, 25 Gb/s": 25e9 / 8}
@@ -26,15 +26,15 @@ def step_seconds(gpus: int, group: int, link: float, codec: str) -> float:
     uncompressed = {"none": heads, "fp8": layout.bundles, "int8": 0}[codec]
     token_bytes = uncompressed * 2 * HEAD_SIZE + (heads - uncompressed) * (HEAD_SIZE + 4)
     sent = LAYERS * TOKENS * token_bytes * (group - 1) / group + 2 * GRADIENT_BYTES * (gpus - 1) / gpus
-    casts = LAYERS * heads * HEAD_SIZE * CAST_SECONDS_PER_VALUE[codec]
-    return TOKENS * (SECONDS_PER_TOKEN + TOKENS * group * SECONDS_PER_PAIR + casts) + sent / link
+    coding = LAYERS * heads * HEAD_SIZE * CODEC_SECONDS_PER_VALUE[codec]
+    return TOKENS * (SECONDS_PER_TOKEN + TOKENS * group * SECONDS_PER_PAIR + coding) + sent / link
 
 
 def main() -> None:
     print("| GPUs | Row | Link | `none` | `fp8` | `int8` | `int8` saves |\n|---|---|---|---|---|---|---|")
     for gpus, group in [(8, 8), (64, 32)]:
         for name, link in LINKS.items():
-            seconds = [step_seconds(gpus, group, link, codec) for codec in CAST_SECONDS_PER_VALUE]
+            seconds = [step_seconds(gpus, group, link, codec) for codec in CODEC_SECONDS_PER_VALUE]
             times = " | ".join(f"{time * 1e3:,.0f}" for time in seconds)
             print(
                 f"| {gpus} | {TOKENS * group:,} over {group} | {name} | {times} | {1 - seconds[2] / seconds[0]:.0%} |"
