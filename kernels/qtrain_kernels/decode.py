@@ -7,11 +7,12 @@ entries outside the weight may hold anything finite. If it has an `order`, its r
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, jit, launch, tl
 
 
 class FewRowsTiling(NamedTuple):
@@ -96,3 +97,8 @@ def decode_tiles(out: Tensor, decoder: TileDecoder) -> None:
         ALONG_K=out.stride(0) < out.stride(1),  # most of the bytes are written, so tiles follow `out`'s dense axis
         num_warps=decoder.num_warps,
     )
+
+
+def decode_by(reference: Callable[..., None], tile_decoder: Callable[..., TileDecoder]) -> Callable[..., None]:
+    """A format's `decode(out, weight)`."""
+    return dispatch(reference, lambda out, weight: decode_tiles(out, tile_decoder(weight)))

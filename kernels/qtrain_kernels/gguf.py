@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.bit_packing import unpack
-from qtrain_kernels.decode import TileDecoder, decode_tiles
-from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
+from qtrain_kernels.decode import TileDecoder, decode_by
+from qtrain_kernels.runtime import Block, Index, Pointer, jit, tl
 from qtrain_kernels.tables import as_assembly, as_tensor, look_up_codes
 from qtrain_kernels.tiles import UNIT, groups_of_tile, load_codes, spread
 
@@ -53,12 +53,17 @@ class Planes(NamedTuple):
     tensors: dict[str, Tensor]
 
 
-def decode_reference(out: Tensor, weight: Planes) -> None:
-    """Fill `out`, `[K, N]`, with the transposed weight."""
-    (K, N), (layout, planes) = out.shape, weight
+def codes_of(weight: Planes, K: int) -> Tensor:
+    layout, planes = weight
     codes = unpack(planes["low"], layout.low_bits, K)
     if layout.high_bits:
         codes.add_(unpack(planes["high"], layout.high_bits, K), alpha=2**layout.low_bits)
+    return codes
+
+
+def decode_reference(out: Tensor, weight: Planes) -> None:
+    """Fill `out`, `[K, N]`, with the transposed weight."""
+    (K, N), (layout, planes), codes = out.shape, weight, codes_of(weight, len(out))
     values = (
         as_tensor(IQ4_VALUES, out.device).index_select(0, codes.flatten())
         if layout.uses_table
@@ -132,8 +137,4 @@ def tile_decoder(weight: Planes) -> TileDecoder:
     return TileDecoder(_decode_tile, tensors, options, block_k=32, block_n=128, num_warps=4, has_one_bit_fields=one_bit)
 
 
-def decode_triton(out: Tensor, weight: Planes) -> None:
-    decode_tiles(out, tile_decoder(weight))
-
-
-decode = dispatch(decode_reference, decode_triton)
+decode = decode_by(decode_reference, tile_decoder)

@@ -22,8 +22,8 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.bit_packing import unpack
-from qtrain_kernels.decode import THROUGH_MEMORY, TileDecoder, decode_tiles, tiling_for_groups
-from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
+from qtrain_kernels.decode import THROUGH_MEMORY, TileDecoder, decode_by, tiling_for_groups
+from qtrain_kernels.runtime import Block, Index, Pointer, jit, tl
 from qtrain_kernels.tiles import UNIT, groups_of_tile, load_codes, real_field, spread
 
 
@@ -95,8 +95,4 @@ def tile_decoder(weight: GroupedCodes) -> TileDecoder:
     )
 
 
-def decode_triton(out: Tensor, weight: GroupedCodes) -> None:
-    decode_tiles(out, tile_decoder(weight))
-
-
-decode = dispatch(decode_reference, decode_triton)
+decode = decode_by(decode_reference, tile_decoder)

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.bit_packing import unpack
-from qtrain_kernels.decode import TileDecoder, decode_tiles, tiling_for_groups
-from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
+from qtrain_kernels.decode import TileDecoder, decode_by, tiling_for_groups
+from qtrain_kernels.runtime import Block, Index, Pointer, jit, tl
 from qtrain_kernels.tables import Table, as_assembly, as_tensor, look_up_codes
 from qtrain_kernels.tiles import groups_of_tile, spread
 
@@ -91,8 +91,4 @@ def tile_decoder(weight: TableCodes) -> TileDecoder:
     return TileDecoder(_decode_tile, tensors, options, block_k=64, block_n=64, num_warps=4, few_rows=few_rows)
 
 
-def decode_triton(out: Tensor, weight: TableCodes) -> None:
-    decode_tiles(out, tile_decoder(weight))
-
-
-decode = dispatch(decode_reference, decode_triton)
+decode = decode_by(decode_reference, tile_decoder)

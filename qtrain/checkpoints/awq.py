@@ -18,8 +18,8 @@ from torch import Tensor
 from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.errors import QtrainError
 from qtrain.formats.base import Weight
-from qtrain.formats.grouped_int import grouped_int_weight
-from qtrain_kernels.bit_packing import pack
+from qtrain.formats.grouped_int import grouped_int_weight, words_of
+from qtrain_kernels.bit_packing import pack, unpack
 from qtrain_kernels.runtime import ceil_div
 
 _BITS = 4
@@ -51,6 +51,9 @@ class AwqSettings:
         for module, shape in shapes.items():
             if tensors.holds_packed(module, "qweight", "qzeros", "scales"):
                 yield module, self._read_weight(tensors, module, *shape)
+
+    def stored_codes(self, module: str, weight: Weight, stored: Tensors) -> tuple[str, Tensor]:
+        return f"{module}.qweight", pack_awq(unpack(words_of(weight), _BITS, weight.format.in_features))
 
     def _read_weight(self, tensors: Tensors, module: str, out_features: int, in_features: int) -> Weight:
         if out_features % 8:

@@ -12,17 +12,20 @@ Blocks run on from one row into the next.
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from qtrain.checkpoints.quantization import Rounded
 from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
-from qtrain.formats.nf4 import nf4_weight
+from qtrain.formats.nf4 import Nf4, nf4_weight
+from qtrain_kernels.bit_packing import unpack
 from qtrain_kernels.nf4 import Nested
 from qtrain_kernels.runtime import ceil_div
 
@@ -50,6 +53,53 @@ class BitsandbytesSettings:
             kinds = [kind for kind in _KINDS if f"{name}.{_STATE}{kind}" in tensors]
             if kinds or f"{name}.absmax" in tensors:
                 yield module, _read_weight(tensors, name, kinds[0] if kinds else self.kind, shape)
+
+    def stored_codes(self, module: str, weight: Weight, stored: Tensors) -> tuple[str, Tensor]:
+        new = stored.peek(f"{module}.weight").clone(memory_format=torch.contiguous_format)  # for its dtype and padding
+        pairs = _pairs(weight.tensors[0], weight.format.in_features).flatten()
+        new.view(-1).view(torch.uint8)[: len(pairs)] = pairs
+        return f"{module}.weight", new
+
+
+def rounded_config(model: Rounded) -> dict[str, Any]:
+    return {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "bnb_4bit_compute_dtype": model.dtype,
+        "bnb_4bit_quant_storage": "uint8",
+        "llm_int8_skip_modules": model.dense,
+    }
+
+
+def rounded_tensors(form: Nf4, tensors: Sequence[Tensor], dtype: str) -> dict[str, Tensor]:
+    stored = form.codes(tensors)
+    assert stored.nested is not None
+    state = {
+        "quant_type": form.kind,
+        "blocksize": form.block_size,
+        "dtype": dtype,
+        "shape": [form.out_features, form.in_features],
+        "nested_blocksize": form.nested_span // form.block_size,
+        "nested_dtype": "float32",
+        "nested_offset": stored.nested.offset.item(),
+    }
+    return {
+        "weight": _pairs(stored.words, form.in_features),
+        "weight.absmax": stored.scales.T.flatten()[:: form.block_size // stored.group_size],
+        "weight.quant_map": stored.table.clone(),
+        "weight.nested_absmax": stored.nested.scales,
+        "weight.nested_quant_map": stored.nested.table,
+        f"weight.{_STATE}{form.kind}": torch.tensor(list(json.dumps(state).encode())).byte(),
+    }
+
+
+def _pairs(words: Tensor, in_features: int) -> Tensor:
+    """The codes as they are stored, `[bytes, 1]`."""
+    codes = unpack(words, 4, in_features).to(torch.uint8).T.flatten()
+    high, low = F.pad(codes, (0, len(codes) % 2)).view(-1, 2).split(1, dim=1)
+    return high << 4 | low
 
 
 def _read_weight(tensors: Tensors, name: str, kind: str, shape: tuple[int, int]) -> Weight:

@@ -6,17 +6,18 @@
 The block's size comes from the config. The shapes cannot give it, since the last block may be short.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from qtrain.checkpoints.quantization import Rounded
 from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
-from qtrain.formats.block_fp8 import block_fp8_weight
+from qtrain.formats.block_fp8 import BlockFp8, block_fp8_weight
 from qtrain_kernels.runtime import ceil_div
 
 _LARGEST_BLOCK = 2**16
@@ -54,6 +55,26 @@ class BlockFp8Settings:
                 with located(module):
                     weight = block_fp8_weight(codes, scales, self.block)
                 yield module, weight
+
+    def stored_codes(self, module: str, weight: Weight, stored: Tensors) -> tuple[str, Tensor]:
+        return f"{module}.weight", weight.tensors[0].view(torch.float8_e4m3fn)
+
+
+def rounded_config(model: Rounded) -> dict[str, Any]:
+    first, form = next(iter(model.formats.items()))
+    if model.is_transposed:
+        raise QtrainError(f"{first} is stored transposed, which block-FP8 has no form for; merge with --format dense")
+    return {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [form.block_rows, form.block_columns],
+        "modules_to_not_convert": model.dense,
+    }
+
+
+def rounded_tensors(form: BlockFp8, tensors: Sequence[Tensor], dtype: str) -> dict[str, Tensor]:
+    return {"weight": tensors[0].view(torch.float8_e4m3fn), "weight_scale_inv": form.blocks(tensors).scales}
 
 
 def _take_scales(tensors: Tensors, name: str, shape: list[int]) -> Tensor:

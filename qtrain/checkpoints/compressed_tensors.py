@@ -20,7 +20,7 @@ from torch import Tensor
 from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
-from qtrain.formats.grouped_int import grouped_int_weight
+from qtrain.formats.grouped_int import grouped_int_weight, words_of
 from qtrain_kernels.bit_packing import unpack, word_count
 from qtrain_kernels.runtime import ceil_div
 
@@ -94,6 +94,9 @@ class CompressedTensorsSettings:
                 yield module, self._read_weight(tensors, module, shape)
         if others := [name for name in tensors.remaining() if name.endswith(".weight_packed")]:
             raise QtrainError(f"{others[0]} belongs to no linear layer of the model that config.json describes")
+
+    def stored_codes(self, module: str, weight: Weight, stored: Tensors) -> tuple[str, Tensor]:
+        return f"{module}.weight_packed", words_of(weight).T
 
     def _read_weight(self, tensors: Tensors, module: str, shape: tuple[int, int]) -> Weight:
         out_features, in_features = shape

@@ -14,19 +14,10 @@ from qtrain.checkpoints.config_rules import GENERATION_RULES, MODEL_RULES, check
 from qtrain.checkpoints.folder import Folder, split_revision
 from qtrain.checkpoints.gptq import GptqSettings
 from qtrain.checkpoints.messages import brief_errors, library_errors_as
+from qtrain.checkpoints.quantization import Quantization
 from qtrain.checkpoints.quip_for_all import QuipForAllSettings
 from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.errors import QtrainError, located
-
-Quantization = (
-    GptqSettings
-    | AwqSettings
-    | CompressedTensorsSettings
-    | BitsandbytesSettings
-    | BlockFp8Settings
-    | QuipForAllSettings
-    | OfficialQuipSettings
-)
 
 # By quant_method.
 _PARSERS: dict[str, Callable[[dict[str, Any]], Quantization]] = {

@@ -18,6 +18,8 @@ from qtrain.checkpoints.gguf_source import MAGIC
 from qtrain.checkpoints.holes import Span, refuse_holes
 from qtrain.checkpoints.messages import library_errors_as
 from qtrain.errors import QtrainError
+from qtrain.formats.gguf import gguf_weight, with_codes
+from qtrain.formats.grid import Grid
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -48,6 +50,13 @@ class GgufTensor(NamedTuple):
 
     def floats(self) -> Tensor:
         return self.rows().view(FLOAT_TYPES[self.kind])
+
+    def grid(self, device: torch.device) -> Grid:
+        form, planes = gguf_weight(self.kind, self.rows().to(device))
+        return form.grid(planes)
+
+    def with_codes(self, codes: Tensor) -> Self:
+        return self._replace(read=with_codes(self.kind, self.rows(), codes).cpu().numpy().ravel)
 
 
 @dataclass(frozen=True)

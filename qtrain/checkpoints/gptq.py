@@ -1,14 +1,17 @@
 """GPTQ checkpoints: their settings, and what each writer did to the zero points."""
 
 import re
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from importlib import metadata
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from qtrain.checkpoints.patterns import require_quick
+from qtrain.checkpoints.quantization import Rounded
 from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
@@ -19,9 +22,11 @@ from qtrain.formats.gptq import (
     add_to_words,
     read_gptq,
     sequential_groups,
+    write_gptq,
     zero_points,
 )
-from qtrain_kernels.bit_packing import word_count
+from qtrain.formats.grouped_int import GroupedInt, words_of
+from qtrain_kernels.bit_packing import unpack, word_count
 
 # What GPTQModel before 7.0 subtracted from each run of three 3-bit words. It is not a 1 in every field.
 _OLD_3_BIT_OFFSETS = (0x24924924, 0x92492492, 0x49249249)
@@ -77,8 +82,53 @@ class GptqSettings:
             if tensors.holds_packed(module, "qweight", "qzeros", "scales"):
                 yield module, _read_weight(tensors, module, shape, self)
 
+    def stored_codes(self, module: str, weight: Weight, stored: Tensors) -> tuple[str, Tensor]:
+        return f"{module}.qweight", words_of(weight)
+
     def overrides(self, module: str) -> dict[str, Any]:
         return next((rule or {} for key, rule in self.dynamic.items() if re.match(_expression(key), module)), {})
+
+
+def gptq_config(
+    bits: int, group_size: int, dense: list[str], act_order: bool = False, sym: bool = False, damping: float = 0.01
+) -> dict[str, Any]:
+    """Every reader knows the first layout, but it has no agreed way to store a zero point of 0."""
+    return {
+        "quant_method": "gptq",
+        "bits": bits,
+        "group_size": group_size,
+        "desc_act": act_order,
+        "sym": sym,
+        "checkpoint_format": "gptq" if sym else "gptq_v2",
+        "lm_head": False,
+        "pack_dtype": "int32",
+        "meta": {"quantizer": [f"qtrain:{metadata.version('qtrain')}"], "damp_percent": damping},
+    } | ({"dynamic": {f"-:{re.escape(name)}$": {} for name in dense}} if dense else {})
+
+
+def width_multiple(bits: int) -> int:
+    """Other readers need codes and zero points to fill whole words."""
+    return 32 if bits == 3 else 32 // bits
+
+
+def rounded_config(model: Rounded) -> dict[str, Any]:
+    usual = statistics.mode((form.bits, form.group_size) for form in model.formats.values())
+    config = gptq_config(*usual, [name for name in model.dense if name != model.head])
+    for name, form in model.formats.items():
+        if form.out_features % width_multiple(form.bits) or form.in_features % width_multiple(form.bits):
+            raise QtrainError(
+                f"{name} is {form.out_features} by {form.in_features}, which at {form.bits} bits does not fill GPTQ's "
+                "32-bit words; merge with --format dense"
+            )
+        if (form.bits, form.group_size) != usual:
+            own = {"bits": form.bits, "group_size": form.group_size}
+            config.setdefault("dynamic", {})[f"+:{re.escape(name)}$"] = own
+    return config | {"lm_head": model.head in model.formats}
+
+
+def rounded_tensors(form: GroupedInt, tensors: Sequence[Tensor], dtype: str) -> dict[str, Tensor]:
+    words, scales, zeros, groups = form.unsorted(tensors)
+    return write_gptq(unpack(words, form.bits, form.in_features), scales, zeros, groups, form.bits, "gptq_v2")
 
 
 def _expression(dynamic_key: str) -> str:

@@ -19,7 +19,7 @@ from qtrain.errors import QtrainError, located
 from qtrain.formats import quip_packing
 from qtrain.formats.base import Weight
 from qtrain.formats.hadamard_factors import fixed_factor
-from qtrain.formats.quip import CODEBOOKS, RESIDUAL_SCALES, bits_of, quip_weight, side, split_width
+from qtrain.formats.quip import CODEBOOKS, RESIDUAL_SCALES, bits_of, codes_of, quip_weight, side, split_width
 from qtrain_kernels.quip.codebook import Codes
 from qtrain_kernels.runtime import next_power_of_2
 
@@ -81,6 +81,9 @@ class QuipForAllSettings:
             if f"{module}.Qidxs" in tensors:
                 tensors.take_optional(f"{module}.weight")
                 yield module, self._read_weight(tensors, module, *shape)
+
+    def stored_codes(self, module: str, weight: Weight, stored: Tensors) -> tuple[str, Tensor]:
+        return f"{module}.Qidxs", quip_packing.pack(*codes_of(weight))
 
     def _read_weight(self, tensors: Tensors, module: str, out_features: int, in_features: int) -> Weight:
         columns, in_factor = self._transform(tensors, module, "had_left", in_features)

@@ -21,7 +21,7 @@ from qtrain.errors import QtrainError
 from qtrain.formats import quip_packing
 from qtrain.formats.base import Weight
 from qtrain.formats.hadamard_factors import fixed_factor
-from qtrain.formats.quip import RESIDUAL_SCALES, Quip, bits_of, quip_weight, side, split_width
+from qtrain.formats.quip import RESIDUAL_SCALES, Quip, bits_of, codes_of, quip_weight, side, split_width
 from qtrain.layers.guards import FrozenParameter
 from qtrain_kernels.quip.codebook import Codes
 
@@ -75,6 +75,11 @@ class OfficialQuipSettings:
             shared = [FrozenParameter(tensor, requires_grad=False) for tensor in stored]
             for index, part in enumerate(parts):
                 yield part, Weight(form.part(sum(widths[:index]), widths[index]), shared)
+
+    def stored_codes(self, module: str, weight: Weight, stored: Tensors) -> tuple[str, Tensor]:
+        parent, _, child = module.rpartition(".")
+        fused = next((f"{parent}.{name}.Qidxs" for name, parts in FUSED_LAYERS.items() if child in parts), "")
+        return fused if fused in stored else f"{module}.Qidxs", quip_packing.pack_official(*codes_of(weight))
 
     def _read_matrix(self, tensors: Tensors, module: str, widths: list[int], columns: int) -> Weight:
         if (rows := sum(widths)) % 16 or columns % 64:

@@ -1,19 +1,23 @@
-"""Rounds a dense checkpoint's linear layers as they load, with no calibration."""
+"""Rounds a dense checkpoint's linear layers as they load, with no calibration, and stores the result."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
+from qtrain.checkpoints import bitsandbytes, block_fp8, gptq
+from qtrain.checkpoints.quantization import Rounded
 from qtrain.checkpoints.skeleton import linear_shapes, out_by_in
 from qtrain.checkpoints.tensors import Tensors
-from qtrain.errors import located
-from qtrain.formats.base import Weight
-from qtrain.formats.block_fp8 import round_to_fp8
-from qtrain.formats.grouped_int import round_to_nearest
-from qtrain.formats.nf4 import round_to_nf4
+from qtrain.errors import QtrainError, located
+from qtrain.formats.base import Format, Weight
+from qtrain.formats.block_fp8 import BlockFp8, round_to_fp8
+from qtrain.formats.grouped_int import GroupedInt, round_to_nearest
+from qtrain.formats.nf4 import Nf4, round_to_nf4
 from qtrain.rules import EVERY, Rules, matches
 
 # At 4 bits, groups of 64 lose more than NF4 does (docs/checkpoints.md).
@@ -23,6 +27,7 @@ ROUNDINGS: dict[str, Callable[[Tensor], Weight]] = {
     "nf4": round_to_nf4,
     "fp8": round_to_fp8,
 }
+_WRITERS = {GroupedInt: gptq, Nf4: bitsandbytes, BlockFp8: block_fp8}  # the standard checkpoint for each
 
 
 def parse_rounding(quantize: object) -> Rules | None:
@@ -48,3 +53,23 @@ def rounded_weights(
             weight = ROUNDINGS[choice](out_by_in(module, dense))
         del dense  # or it would last while the next one is read
         yield name, weight
+
+
+def rounded_config(model: PreTrainedModel, formats: dict[str, Format], dtype: str) -> dict[str, Any]:
+    """The `quantization_config` that describes these rounded layers. `dtype` names the dense checkpoint's."""
+    (first, form), *others = formats.items()
+    for name, other in others:
+        if type(other) is not type(form):
+            raise QtrainError(
+                f"{first} is {form.name} and {name} is {other.name}, and no one format holds both; "
+                "merge with --format dense, or round all layers to nf4, to fp8, or to int4 and int8"
+            )
+    dense = [name for name in linear_shapes(model) if name not in formats]
+    head = next(name for name, part in model.named_modules() if part is model.get_output_embeddings())
+    is_transposed = isinstance(model.get_submodule(first), Conv1D)
+    return _WRITERS[type(form)].rounded_config(Rounded(formats, dense, head, is_transposed, dtype))
+
+
+def rounded_tensors(weight: Weight, dtype: str) -> dict[str, Tensor]:
+    """One layer's, by their names within it."""
+    return _WRITERS[type(weight.format)].rounded_tensors(*weight, dtype)

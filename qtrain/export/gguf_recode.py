@@ -17,9 +17,9 @@ from qtrain.checkpoints.gguf_file import GgufTensor
 from qtrain.checkpoints.load import default_device
 from qtrain.errors import located
 from qtrain.export.gguf_calibration import damped_hessians
-from qtrain.export.gguf_grid import GgufGrid
 from qtrain.export.gguf_tools import WINDOW
 from qtrain.export.gguf_writing import encoded
+from qtrain.formats.grid import Grid
 from qtrain.quantize.hessians import require_enough_tokens
 from qtrain.quantize.recode import round_at_random, round_for_inputs
 
@@ -45,9 +45,9 @@ def is_large_change(tensor: MergedTensor) -> bool:
     return bool((targets - grid.values(grid.codes)).norm() > _LARGE_CHANGE * grid.spacing(grid.codes).norm())
 
 
-def _aim(tensor: MergedTensor) -> tuple[GgufGrid, Tensor]:
+def _aim(tensor: MergedTensor) -> tuple[Grid, Tensor]:
     device = default_device()
-    return GgufGrid(tensor.original.kind, tensor.original.rows().to(device)), tensor.values().to(device)[..., None]
+    return tensor.original.grid(device), tensor.values().to(device)[..., None]
 
 
 def recode_tensors(
@@ -59,7 +59,7 @@ def recode_tensors(
     def recode(name: str, hessian: Tensor | None) -> None:
         grid, targets = _aim(tensors[name])
         codes = round_at_random(grid, targets, random) if hessian is None else _round_in_full(grid, targets, hessian)
-        recoded[name] = tensors[name].original._replace(read=grid.rows(codes).cpu().numpy().ravel)
+        recoded[name] = tensors[name].original.with_codes(codes)
 
     if windows is not None:
         for module, hessian in damped_hessians(base, names, windows, device):
@@ -70,7 +70,7 @@ def recode_tensors(
     return recoded
 
 
-def _round_in_full(grid: GgufGrid, targets: Tensor, hessian: Tensor) -> Tensor:
+def _round_in_full(grid: Grid, targets: Tensor, hessian: Tensor) -> Tensor:
     """The codes of least error leave out much of a small update, which costs more than noise. So aim past it."""
     present = grid.values(grid.codes)
     change, made = targets - present, grid.values(round_for_inputs(grid, targets, hessian)) - present

@@ -16,10 +16,8 @@ from qtrain.layers.linear import QuantLinear, stored_weight
 from qtrain.model_parts import decoder_layers
 from qtrain.quantize.blockwise import Shell
 from qtrain.quantize.hessians import require_enough_tokens
-from qtrain.quantize.imitation import Matrix, aim, imitate, moved
+from qtrain.quantize.imitation import Matrix, aim, imitate
 from qtrain.quantize.recode import round_at_random
-
-_HOST = torch.device("cpu")
 
 
 class Merged(NamedTuple):
@@ -56,8 +54,8 @@ def requantize(
     def round_without_text(matrices: Iterable[Matrix]) -> None:
         for matrix in matrices:
             grid, targets = aim(matrix, [_weight_of(model, name).to(device) for name in matrix])
-            weights = grid.weights(round_at_random(grid, targets, random))
-            recoded.update({name: moved(weight, _HOST) for name, weight in zip(matrix, weights, strict=True)})
+            tensors = [tensor.cpu() for tensor in grid.store(round_at_random(grid, targets, random))]
+            recoded.update({name: Weight(form, tensors) for name, (form, _) in matrix.items()})
 
     inside = {part for block in blocks.values() for part in block.modules()}
     round_without_text(merge({name: part for name, part in model.named_modules() if part not in inside}))

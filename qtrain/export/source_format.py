@@ -10,15 +10,14 @@ from qtrain.checkpoints.checkpoint import FolderCheckpoint
 from qtrain.checkpoints.companions import set_everywhere, write_companions
 from qtrain.checkpoints.config import SIDE_FILES
 from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.rounding import rounded_config, rounded_tensors
 from qtrain.checkpoints.skeleton import tensor_renamer
 from qtrain.checkpoints.tensors import Tensors, is_finite, weight_files
 from qtrain.durable import write_json
 from qtrain.errors import QtrainError
-from qtrain.export.layouts import stored_codes
 from qtrain.export.merge import mergeable_model, untied_skeleton
 from qtrain.export.narrowing import narrowed
 from qtrain.export.requantize import Merged, quantized_layers, requantize
-from qtrain.export.rounded import rounded_settings, rounded_tensors
 from qtrain.export.shards import Replacements, copy_shards, index_name
 from qtrain.layers.linear import stored_weight
 
@@ -42,7 +41,7 @@ def write_source_format(
     config, dtype = checkpoint.stored_config(), str(checkpoint.config.dtype or torch.float32).removeprefix("torch.")
     if settings is None:  # first, since it may refuse
         formats = {name: stored_weight(layer).format for name, layer in quantized_layers(skeleton, base).items()}
-        config["quantization_config"] = rounded_settings(skeleton, formats, dtype)
+        config["quantization_config"] = rounded_config(skeleton, formats, dtype)
 
     merged = requantize(skeleton, base, windows, device, seed)
     stem, rename = settings.file_stem if settings else "model", tensor_renamer(skeleton)
@@ -52,7 +51,7 @@ def write_source_format(
         if settings is None:
             replacements[f"{module}.weight"] = rounded_tensors(weight, dtype)
         elif module in merged.changed:
-            name, codes = stored_codes(settings, module, weight, stored)
+            name, codes = settings.stored_codes(module, weight, stored)
             replacements[name] = {name.rpartition(".")[2]: codes}
     index = copy_shards(paths, rename, replacements, destination)
 

@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from qtrain.errors import QtrainError
+from qtrain.formats.grid import Grid
 from qtrain_kernels.decode import TileDecoder
 from qtrain_kernels.runtime import uses_triton
+
+_FORMATS: dict[str, type["Format"]] = {}  # every subclass, by its name
 
 
 class NativeMatmul(NamedTuple):
@@ -34,6 +37,9 @@ class Format(ABC):
     out_features: int
     in_features: int
 
+    def __init_subclass__(cls) -> None:
+        _FORMATS[cls.__name__] = cls
+
     @property
     @abstractmethod
     def name(self) -> str:
@@ -44,9 +50,9 @@ class Format(ABC):
     def tensor_names(self) -> tuple[str, ...]: ...
 
     @property
+    @abstractmethod
     def code_bits(self) -> int:
-        """Of each code, in a format that can hold an embedding."""
-        raise NotImplementedError
+        """For each weight, without scales and tables."""
 
     @property
     def reorders_inputs(self) -> bool:
@@ -56,6 +62,10 @@ class Format(ABC):
     @abstractmethod
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         """Fill `out`, `[in_features, out_features]` with any strides, rounding once to its dtype."""
+
+    def grid(self, tensors: Sequence[Tensor]) -> Grid:
+        """For merging an adapter back into this format."""
+        raise QtrainError(f"the format {self.name} has no codes to choose anew; merge with --format dense")
 
     def tile_decoder(self, tensors: Sequence[Tensor]) -> TileDecoder | None:
         """For kernels that decode to other forms. Without one, they start from `decode_into`'s result."""
@@ -78,20 +88,16 @@ class Format(ABC):
 def format_from_spec(spec: str) -> Format:
     name, fields = json.loads(spec)
     fields = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
-    return {kind.__name__: kind for kind in Format.__subclasses__()}[name](**fields)
+    return _FORMATS[name](**fields)
 
 
 @dataclass(frozen=True)
 class Dense(Format):
     """An ordinary `[out, in]` weight, so that one can sit in a group beside quantized ones."""
 
-    @property
-    def name(self) -> str:
-        return "dense"
-
-    @property
-    def tensor_names(self) -> tuple[str, ...]:
-        return ("weight",)
+    name = "dense"
+    tensor_names = ("weight",)
+    code_bits = 32  # at most
 
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         out.copy_(tensors[0].T)
@@ -100,6 +106,9 @@ class Dense(Format):
 class Weight(NamedTuple):
     format: Format
     tensors: Sequence[Tensor]
+
+    def to(self, device: torch.device | str) -> "Weight":
+        return Weight(self.format, [tensor.to(device) for tensor in self.tensors])
 
 
 def decode_transposed(weights: Sequence[Weight], dtype: torch.dtype, spare_rows: int = 0) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qtrain.errors import QtrainError
 from qtrain.formats.base import Format, NativeMatmul, Weight, add_into, require_finite
+from qtrain.formats.grid import Grid, Levels
 from qtrain_kernels.block_fp8 import decode
 from qtrain_kernels.block_fp8.matmul import BLOCK, matmul
 from qtrain_kernels.decode import TileDecoder
@@ -24,20 +25,23 @@ _NEGLIGIBLE = 1e-30  # a block below this rounds to zeros, and its scale stays w
 class BlockFp8(Format):
     block_rows: int
     block_columns: int
+    tensor_names = ("codes", "scale_bits")
+    code_bits = 8
 
     @property
     def name(self) -> str:
         return f"FP8, blocks of {self.block_rows}x{self.block_columns}"
-
-    @property
-    def tensor_names(self) -> tuple[str, ...]:
-        return "codes", "scale_bits"
 
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         decode.decode(out, self.blocks(tensors))
 
     def tile_decoder(self, tensors: Sequence[Tensor]) -> TileDecoder:
         return decode.tile_decoder(self.blocks(tensors))
+
+    def grid(self, tensors: Sequence[Tensor]) -> Grid:
+        table = torch.arange(256, device=tensors[0].device).byte().view(torch.float8_e4m3fn).float()
+        scales = decode.scale_of_each(self.blocks(tensors))
+        return Levels(tensors[0].int(), table, scales, lambda codes: [codes.byte().contiguous(), *tensors[1:]])
 
     @property
     def native_matmul(self) -> NativeMatmul | None:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from qtrain.errors import QtrainError
-from qtrain.formats.base import Format, Weight
+from qtrain.formats.base import Format, Weight, decode_transposed
+from qtrain.formats.grid import Grid, Levels
 from qtrain_kernels import gguf
 from qtrain_kernels.bit_packing import pack
 from qtrain_kernels.decode import TileDecoder
@@ -60,6 +61,24 @@ class Gguf(Format):
     def tile_decoder(self, tensors: Sequence[Tensor]) -> TileDecoder:
         return gguf.tile_decoder(self._planes(tensors))
 
+    def grid(self, tensors: Sequence[Tensor]) -> Grid:
+        """A group's levels run from the value of its first code to that of its last. This needs no encoder."""
+        layout = BLOCK_TYPES[self.kind][0]
+
+        def store(codes: Tensor) -> list[Tensor]:
+            planes = [pack(field, bits) for _, bits, field in _code_fields(layout, codes.T)]
+            return [*planes, *tensors[len(planes) :]]
+
+        codes = gguf.codes_of(self._planes(tensors), self.in_features).T
+        table = gguf.IQ4_VALUES if layout.uses_table else range(2**self.code_bits)
+        levels = torch.tensor(table, dtype=torch.float32, device=codes.device) - table[0]
+        lowest, highest = (
+            decode_transposed([Weight(self, store(torch.full_like(codes, code)))], torch.float32).T.contiguous()
+            for code in (0, len(table) - 1)
+        )
+        least = int(self.kind == "Q8_0")  # llama.cpp never writes -128, and its dot products negate codes
+        return Levels(codes, levels, highest.sub_(lowest).div_(levels[-1]), store, offsets=lowest, least_code=least)
+
     def rows(self, tensors: Sequence[Tensor], outputs: Tensor) -> Weight:
         picked = [plane.unflatten(1, (self.out_features, -1)).index_select(1, outputs).flatten(1) for plane in tensors]
         return Weight(dataclasses.replace(self, out_features=len(outputs)), picked)
@@ -86,6 +105,24 @@ def gguf_weight(kind: str, rows: Tensor) -> Weight:
     return Weight(form, [torch.cat(plane, dim=1) for plane in zip(*pieces, strict=True)])
 
 
+def with_codes(kind: str, rows: Tensor, codes: Tensor) -> Tensor:
+    """A file's bytes with other `[out, in]` codes: the inverse of `gguf_weight`'s reading of them."""
+    layout, sizes = BLOCK_TYPES[kind]
+    blocks = rows.reshape(-1, sum(sizes.values())).to(codes.device, copy=True)
+    parts = dict(zip(sizes, blocks.split(list(sizes.values()), dim=1), strict=True))
+    for name, bits, field in _code_fields(layout, codes.view(-1, layout.block_size)):
+        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)[:, None]
+        stored = (field.byte().unflatten(1, (-1, len(shifts), _runs(kind)[name])) << shifts).sum(2, dtype=torch.uint8)
+        parts[name].copy_(stored.flatten(1) ^ (0x80 if kind == "Q8_0" else 0))
+    return blocks.view_as(rows)
+
+
+def _code_fields(layout: Layout, codes: Tensor) -> list[tuple[str, int, Tensor]]:
+    """The planes that share the codes' bits: each one's name, width and part."""
+    low = ("low", layout.low_bits, codes & (1 << layout.low_bits) - 1)
+    return [low, ("high", layout.high_bits, codes >> layout.low_bits)] if layout.high_bits else [low]
+
+
 def planes_of(layout: Layout, fields: dict[str, Tensor]) -> list[Tensor]:
     """From fields with a column for each output, and the codes still unpacked."""
 
@@ -98,7 +135,7 @@ def planes_of(layout: Layout, fields: dict[str, Tensor]) -> list[Tensor]:
     return [plane(name) for name in layout.planes]
 
 
-def code_runs(kind: str) -> dict[str, int]:
+def _runs(kind: str) -> dict[str, int]:
     """The bytes over which a file interleaves each part of its codes: see `_interleaved`."""
     return {"low": 64 if kind == "Q6_K" else 32, "high": 32} if kind.endswith("_K") else {"low": 16, "high": 1}
 
@@ -113,7 +150,7 @@ def _read_fields(kind: str, blocks: Tensor) -> dict[str, Tensor]:
     if "m" in fields and "scales" in parts:
         fields["m"].neg_()  # these types subtract it
 
-    runs = code_runs(kind)
+    runs = _runs(kind)
     fields["low"] = parts["low"] ^ 0x80 if kind == "Q8_0" else _interleaved(parts["low"], layout.low_bits, runs["low"])
     if "high" in parts:
         fields["high"] = _interleaved(parts["high"], layout.high_bits, runs["high"])

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from qtrain.errors import QtrainError
 from qtrain.formats.base import Format, Weight, require_finite
+from qtrain.formats.grid import Grid, Levels
 from qtrain_kernels import grouped_int
-from qtrain_kernels.bit_packing import pack, reorder
+from qtrain_kernels.bit_packing import pack, reorder, unpack
 from qtrain_kernels.decode import TileDecoder
 
 
@@ -36,6 +37,10 @@ class GroupedInt(Format):
         return ("words", "scale_bytes", "zeros", *("order",) * self.act_order, *("g_idx",) * self.is_uneven)
 
     @property
+    def code_bits(self) -> int:
+        return self.bits
+
+    @property
     def reorders_inputs(self) -> bool:
         return self.act_order
 
@@ -44,6 +49,14 @@ class GroupedInt(Format):
 
     def tile_decoder(self, tensors: Sequence[Tensor]) -> TileDecoder:
         return grouped_int.tile_decoder(self.codes(tensors))
+
+    def grid(self, tensors: Sequence[Tensor]) -> Grid:
+        def store(codes: Tensor) -> list[Tensor]:
+            return [pack(codes.T[tensors[3]] if self.act_order else codes.T, self.bits), *tensors[1:]]
+
+        words, scales, zeros, groups = self.unsorted(tensors)
+        codes, table = unpack(words, self.bits, self.in_features).T, torch.arange(2.0**self.bits, device=words.device)
+        return Levels(codes, table, scales.T.float()[:, groups], store, zeros.T[:, groups])
 
     def codes(self, tensors: Sequence[Tensor]) -> grouped_int.GroupedCodes:
         words, scale_bytes, zeros = tensors[:3]
@@ -82,6 +95,12 @@ def grouped_int_weight(words: Tensor, scales: Tensor, zeros: Tensor, groups: Ten
     scale_dtype = str(scales.dtype).removeprefix("torch.")
     form = GroupedInt(scales.shape[1], len(groups), bits, group_size, scale_dtype, act_order, is_uneven)
     return Weight(form, [tensor.contiguous() for tensor in tensors])
+
+
+def words_of(weight: Weight) -> Tensor:
+    """Those that it was built from."""
+    assert isinstance(weight.format, GroupedInt)
+    return weight.format.unsorted(weight.tensors)[0]
 
 
 def round_to_nearest(dense: Tensor, bits: int, group_size: int) -> Weight:

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain.formats.base import Format, Weight, require_finite
+from qtrain.formats.grid import Grid, Levels
 from qtrain_kernels import nf4
-from qtrain_kernels.bit_packing import pack
+from qtrain_kernels.bit_packing import pack, unpack
 from qtrain_kernels.decode import TileDecoder
 from qtrain_kernels.nf4 import Nested
 
@@ -36,6 +37,7 @@ class Nf4(Format):
     block_size: int
     nested_span: int  # the weights whose scales share a scale; 0 without double quantization
     table: tuple[float, ...] = field(repr=False)
+    code_bits = 4
 
     @property
     def name(self) -> str:
@@ -51,6 +53,11 @@ class Nf4(Format):
 
     def tile_decoder(self, tensors: Sequence[Tensor]) -> TileDecoder:
         return nf4.tile_decoder(self.codes(tensors))
+
+    def grid(self, tensors: Sequence[Tensor]) -> Grid:
+        stored, codes = self.codes(tensors), unpack(tensors[0], 4, self.in_features).T
+        scales = nf4.group_scales(stored).T.repeat_interleave(stored.group_size, dim=1)
+        return Levels(codes, stored.table, scales, lambda codes: [pack(codes.T, 4), *tensors[1:]])
 
     def codes(self, tensors: Sequence[Tensor]) -> nf4.TableCodes:
         scales, *rest = (part if part.dtype == torch.uint8 else part.view(torch.float32) for part in tensors[1:])

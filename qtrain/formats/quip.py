@@ -18,6 +18,7 @@ from torch import Tensor
 
 from qtrain.errors import QtrainError
 from qtrain.formats.base import Format, NativeMatmul, Weight
+from qtrain.formats.quip_grid import Lattice
 from qtrain.formats.quip_matmul import times_codes
 from qtrain_kernels.quip import codebook
 from qtrain_kernels.quip.codebook import Codes
@@ -56,6 +57,10 @@ class Quip(Format):
         }
         return ("codes", "in_signs", "out_signs", *(name for name, is_stored in optional.items() if is_stored))
 
+    @property
+    def code_bits(self) -> int:
+        return self.bits
+
     def chain(self, tensors: Sequence[Tensor]) -> Chain:
         stored = dict(zip(self.tensor_names, tensors, strict=True))
         main, residual = stored.pop("codes").view(torch.int16), stored.pop("residual_codes", None)
@@ -80,6 +85,13 @@ class Quip(Format):
         leave_reference(matrix, inputs, matrix := matrix.new_empty(len(matrix), self.in_features))
         leave_reference(matrix.T, outputs, out)
 
+    def grid(self, tensors: Sequence[Tensor]) -> Lattice:
+        def store(main: Tensor, residual: Tensor | None) -> list[Tensor]:
+            codes = [part.contiguous().view(torch.uint8) for part in (main, residual) if part is not None]
+            return [codes[0], *tensors[1:3], *codes[1:], *tensors[2 + len(codes) :]]
+
+        return Lattice(*self.chain(tensors), store)
+
     @property
     def native_matmul(self) -> NativeMatmul:
         return NativeMatmul(_matmul, _join_parts)
@@ -100,6 +112,12 @@ def quip_weight(inputs: Side, codes: Codes, outputs: Side) -> Weight:
     flags = [real is not None for real in optional]
     form = Quip(outputs.width, inputs.width, codes.bits, codes.residual_scale if codes.bits > 2 else 0.0, *flags)
     return Weight(form, [packed[0], *reals[:2], *packed[1:], *reals[2:]])
+
+
+def codes_of(weight: Weight) -> tuple[Tensor, Tensor | None]:
+    """The main and the residual ones."""
+    assert isinstance(weight.format, Quip)
+    return weight.format.chain(weight.tensors).codes[:2]
 
 
 def side(signs: Tensor, size: int, factor: Tensor | None, scales: Tensor | None = None) -> Side:

@@ -1,16 +1,14 @@
 """GPTQ: integer codes with a scale and a zero point for each group of inputs, rounded with error feedback."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qtrain.checkpoints.gptq import GptqSettings
+from qtrain.checkpoints.gptq import GptqSettings, gptq_config, width_multiple
 from qtrain.formats.gptq import write_gptq
 from qtrain.formats.grouped_int import scales_and_zeros
 from qtrain.quantize.feedback import Feedback
@@ -29,17 +27,7 @@ class Gptq:
     side_file = "quantize_config.json"
 
     def to_config(self, dense_modules: list[str]) -> dict[str, Any]:
-        return {
-            "quant_method": "gptq",
-            "bits": self.bits,
-            "group_size": self.group_size,
-            "desc_act": self.act_order,
-            "sym": self.symmetric,
-            "checkpoint_format": self._checkpoint_format,
-            "lm_head": False,
-            "pack_dtype": "int32",
-            "meta": {"quantizer": [f"qtrain:{version('qtrain')}"], "damp_percent": self.damping},
-        } | ({"dynamic": {f"-:{re.escape(name)}$": {} for name in dense_modules}} if dense_modules else {})
+        return gptq_config(self.bits, self.group_size, dense_modules, self.act_order, self.symmetric, self.damping)
 
     @property
     def reader(self) -> GptqSettings:
@@ -47,8 +35,8 @@ class Gptq:
 
     @property
     def multiples(self) -> tuple[int, int]:
-        """Of outputs and inputs. Other readers need codes and zero points to fill whole words."""
-        return (32, 32) if self.bits == 3 else (32 // self.bits, 32 // self.bits)
+        """Of outputs and inputs."""
+        return width_multiple(self.bits), width_multiple(self.bits)
 
     def quantize(self, weights: Sequence[Tensor], hessian: Tensor, _: torch.Generator) -> list[dict[str, Tensor]]:
         """Rows are independent, so weights that share an input are rounded as one."""
@@ -69,7 +57,8 @@ class Gptq:
 
         rank, widths = order.argsort(), [len(weight) for weight in weights]
         parts = (tensor.split(widths, dim=1) for tensor in (codes[rank], scales, zeros))
-        write = partial(write_gptq, g_idx=rank // group_size, bits=self.bits, checkpoint_format=self._checkpoint_format)
+        layout = self.reader.checkpoint_format
+        write = partial(write_gptq, g_idx=rank // group_size, bits=self.bits, checkpoint_format=layout)
         return [write(*part) for part in zip(*parts, strict=True)]
 
     def _fit_grid(self, columns: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,8 +69,3 @@ class Gptq:
         best = torch.stack(errors).argmin(0, keepdim=True)
         scales, zeros = (torch.cat(candidates).gather(0, best) for candidates in zip(*grids, strict=True))
         return scales, zeros
-
-    @property
-    def _checkpoint_format(self) -> str:
-        """Every reader knows the first version, but it has no agreed way to store a zero point of 0."""
-        return "gptq" if self.symmetric else "gptq_v2"

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from qtrain.checkpoints.skeleton import out_by_in
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight, decode_transposed
+from qtrain.formats.grid import Grid
 from qtrain.quantize.blockwise import BlockCall
-from qtrain.quantize.grids import Grid, grid_of
 from qtrain.quantize.hessians import DAMPING, Reached, damped, input_groups
 from qtrain.quantize.recode import round_for_inputs
 
@@ -46,10 +46,10 @@ def imitate(
             weight += part
         for matrix in (matrix for matrix in matrices if next(iter(matrix)) in group):
             grid, targets = aim(matrix, [weights[name] for name in matrix])
-            codes = round_for_inputs(grid, targets, damped(grid.hessian(hessian)))
-            for name, new in zip(matrix, grid.weights(codes), strict=True):
-                weights[name].copy_(decode_transposed([new], torch.float32).T)
-                recoded[name] = moved(new, torch.device("cpu"))
+            tensors = grid.store(round_for_inputs(grid, targets, damped(grid.hessian(hessian))))
+            for name, (form, _) in matrix.items():
+                weights[name].copy_(decode_transposed([new := Weight(form, tensors)], torch.float32).T)
+                recoded[name] = new.to("cpu")
     dense.advance(ideal)
     imitator.advance(actual)
     return recoded
@@ -57,14 +57,12 @@ def imitate(
 
 def aim(matrix: Matrix, wanted: Sequence[Tensor]) -> tuple[Grid, Tensor]:
     """The matrix's grid, on the device of the `[out, in]` weights that its layers should have, and those as targets."""
-    weights = [moved(weight, wanted[0].device) for weight in matrix.values()]
-    changes = [new - decode_transposed([old], torch.float32).T for new, old in zip(wanted, weights, strict=True)]
-    grid = grid_of(weights)
-    return grid, grid.targets(changes)
-
-
-def moved(weight: Weight, device: torch.device) -> Weight:
-    return weight._replace(tensors=[tensor.to(device) for tensor in weight.tensors])
+    weights = [weight.to(wanted[0].device) for weight in matrix.values()]
+    grids = [form.grid(tensors) for form, tensors in weights]  # which differ only in the layer's part of the matrix
+    targets = grids[0].values(grids[0].codes)
+    for grid, new, old in zip(grids, wanted, weights, strict=True):
+        targets += grid.shift_for(new - decode_transposed([old], torch.float32).T)
+    return grids[0], targets
 
 
 def _observe(call: BlockCall, layers: Sequence[nn.Module], hidden: Tensor, to_end: bool) -> tuple[Tensor, Tensor]:

@@ -114,8 +114,7 @@ class Job:
         """Give the block's dense layers the weights that a reader gets from these tensors."""
         for name, weight in self.method.reader.read_weights(tensors, shapes):
             layer: Any = self.source.model.get_submodule(name)
-            on_device = weight._replace(tensors=[tensor.to(self.device) for tensor in weight.tensors])
-            out_by_in(layer, layer.weight).copy_(decode_transposed([on_device], torch.float32).T)
+            out_by_in(layer, layer.weight).copy_(decode_transposed([weight.to(self.device)], torch.float32).T)
 
     def _check(self, layers: Shapes) -> None:
         unfit = {

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from qtrain.checkpoints.quip_for_all import QuipForAllSettings
 from qtrain.formats.quip import RESIDUAL_SCALES, side, split_width
+from qtrain.formats.quip_grid import both_sides, nearest_residual
 from qtrain.formats.quip_packing import pack
 from qtrain.quantize.feedback import Feedback
 from qtrain_kernels.feedback import round_in_steps
-from qtrain_kernels.quip.codebook import look_up, tables
-from qtrain_kernels.quip.hadamard import Side, enter_reference
+from qtrain_kernels.quip.codebook import look_up
 from qtrain_kernels.quip.search import nearest
 
 _GAINS = {2: 0.9, 3: 0.98, 4: 0.9}  # the root mean square of the values that are rounded
@@ -74,14 +74,3 @@ def draw_transform(
     signs, order = 2 * torch.randint(2, (width,), generator=random) - 1, split_width(width)[0]
     factor = torch.nn.init.orthogonal_(torch.empty(order, order), generator=random)
     return signs.to(device, torch.float16), factor.to(device, torch.float16) if order > 1 else None
-
-
-def both_sides(matrix: Tensor, rows: Side, columns: Side) -> Tensor:
-    return enter_reference(enter_reference(matrix, columns).T, rows).T
-
-
-def nearest_residual(vectors: Tensor, bits: int) -> Tensor:
-    if bits == 4:
-        return nearest(vectors)
-    table = tables(vectors.device).e81b
-    return torch.addmm(table.square().sum(1), vectors, table.T, alpha=-2).argmin(1).to(torch.uint8)

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from qtrain.formats.grid import Grid
 from qtrain.quantize.feedback import Feedback, diagonal_blocks
-from qtrain.quantize.grids import Grid
 from qtrain_kernels.feedback import round_in_steps
 
 _SHORTLIST = 8  # the places in a row whose moves are worked out exactly

@@ -9,47 +9,70 @@ import json
 import sys
 from typing import Any
 
+import random_weights
 import torch
-from random_weights import FORMATS, K, N
-from timing import Case, checked_tensors, normal, print_rates, seconds_per_call
+from random_weights import BASES
+from timing import HIDDEN, INTERMEDIATE, Case, checked_tensors, normal, print_rates, seconds_per_call
 from torch import Tensor
 
+from qtrain.formats.base import Weight
+from qtrain.formats.quip import Quip
+from qtrain_kernels.decode import TileDecoder, decode_tiles
 from qtrain_kernels.eight_bit import quantize
 from qtrain_kernels.eight_bit.decode import decode_and_quantize_tiles
 from qtrain_kernels.few_rows import few_rows_matmul
 from qtrain_kernels.quip import codebook
+from qtrain_kernels.runtime import references_only
+
+K, N = HIDDEN, INTERMEDIATE
 
 
-def decoded(name: str, weight: Any) -> Tensor:
-    FORMATS[name].module.decode_reference(transposed := normal(K, N), weight)
+def make(name: str) -> Weight:
+    return BASES[name](random_weights.normal(N, K))
+
+
+def decoder_of(weight: Weight) -> TileDecoder:
+    """Of QuIP#, the matrix between its transforms, which quip.py times."""
+    form, tensors = weight
+    decoder = codebook.tile_decoder(form.chain(tensors).codes) if isinstance(form, Quip) else form.tile_decoder(tensors)
+    assert decoder is not None
+    return decoder
+
+
+@references_only()
+def decode_reference(out: Tensor, weight: Weight) -> None:
+    form, tensors = weight
+    codebook.decode(out, form.chain(tensors).codes) if isinstance(form, Quip) else form.decode_into(out, tensors)
+
+
+def decoded(weight: Weight) -> Tensor:
+    decode_reference(transposed := normal(K, N), weight)
     return transposed
 
 
 def decode_case(name: str, backward: bool) -> Case:
-    module, make = FORMATS[name]
-
     def arguments() -> tuple[Any, ...]:
-        is_stacked = module.tile_decoder(weight := make()).order is None and backward  # as `decode_stacked` has it
+        is_stacked = not (weight := make(name)).format.reorders_inputs and backward  # as `decode_stacked` has it
         return normal(N, K).T if is_stacked else normal(K, N), weight
 
-    return Case(f"decode {name}{', for backward' * backward}", module.decode_triton, module.decode_reference, arguments)
+    title = f"decode {name}{', for backward' * backward}"
+    return Case(title, lambda out, weight: decode_tiles(out, decoder_of(weight)), decode_reference, arguments)
 
 
 def decode_to_codes_case(name: str, backward: bool) -> Case:
-    (module, make), scheme = FORMATS[name], quantize.Scheme(torch.int8)
+    scheme = quantize.Scheme(torch.int8)
     if not backward:
         scheme = scheme.with_outliers(torch.arange(quantize.OUTLIERS, device="cuda"), K)
 
     def rows_of(weight: Any) -> quantize.Rotated:
-        return quantize.quantize_reference(decoded(name, weight) if backward else decoded(name, weight).T, scheme)
+        return quantize.quantize_reference(decoded(weight) if backward else decoded(weight).T, scheme)
 
     def arguments() -> tuple[Any, ...]:
-        rows = rows_of(weight := make())
+        rows = rows_of(weight := make(name))
         return torch.empty_like(rows.codes, memory_format=torch.contiguous_format), rows.scales, weight
 
     def kernel(codes: Tensor, scales: Tensor, weight: Any) -> None:
-        decoder = module.tile_decoder(weight)
-        decode_and_quantize_tiles(codes, codes.shape[1], scales, decoder, scheme, torch.bfloat16, backward)
+        decode_and_quantize_tiles(codes, codes.shape[1], scales, decoder_of(weight), scheme, torch.bfloat16, backward)
 
     def reference(codes: Tensor, scales: Tensor, weight: Any) -> None:
         codes.copy_(rows_of(weight).codes)
@@ -58,12 +81,10 @@ def decode_to_codes_case(name: str, backward: bool) -> Case:
 
 
 def few_rows_case(name: str, rows: int) -> Case:
-    module, make = FORMATS[name]
-
     def kernel(x: Tensor, weight: Any) -> Tensor:
-        return few_rows_matmul(x, module.tile_decoder(weight), N)
+        return few_rows_matmul(x, decoder_of(weight), N)
 
-    return Case(name, kernel, lambda x, weight: x @ decoded(name, weight), lambda: (normal(rows, K), make()), 0.005)
+    return Case(name, kernel, lambda x, weight: x @ decoded(weight), lambda: (normal(rows, K), make(name)), 0.005)
 
 
 def pytorch_int4_case(rows: int) -> Case:
@@ -90,14 +111,14 @@ def print_few_rows(rows: int, names: list[str]) -> None:
 
 
 def main(names: list[str]) -> None:
-    if unknown := [name for name in names if name not in FORMATS]:
-        sys.exit(f"{unknown[0]} is not among the formats: {' '.join(FORMATS)}")
+    if unknown := [name for name in names if name not in BASES]:
+        sys.exit(f"{unknown[0]} is not among the formats: {' '.join(BASES)}")
     for rows in (1, 4, 8, 16):
         print_few_rows(rows, names if rows in (1, 16) else names[:1])
     print_rates(decode_case(name, backward) for name in names for backward in (False, True))
-    rotated = [name for name in names if FORMATS[name].module is not codebook]  # QuIP# needs no rotation
+    rotated = [name for name in names if not name.startswith("quip")]  # QuIP# needs no rotation
     print_rates(decode_to_codes_case(name, backward) for name in rotated for backward in (False, True))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(FORMATS))
+    main(sys.argv[1:] or [name for name in BASES if name != "gguf"])

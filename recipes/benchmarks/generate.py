@@ -15,7 +15,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from random_models import BASES, SHAPES, VOCABULARY, filled, normal, random_model
+from random_models import SHAPES, VOCABULARY, filled, random_model
+from random_weights import BASES, normal
 from transformers import LlamaConfig
 
 import qtrain

@@ -1,76 +1,80 @@
-"""A random weight of 14336 outputs and 4096 inputs in each format, as its kernels take it."""
+"""Random weights in each format, for the benchmarks.
+
+They have the spread that transformers gives them: a GPU's speed depends on the values that it multiplies.
+"""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from types import ModuleType
-from typing import Any, NamedTuple
 
 import torch
-from timing import HIDDEN, INTERMEDIATE, normal
 from torch import Tensor
 
-from qtrain.formats.gguf import BLOCK_TYPES
-from qtrain_kernels import gguf, grouped_int, nf4
-from qtrain_kernels.bit_packing import pack
-from qtrain_kernels.block_fp8 import decode as block_fp8
-from qtrain_kernels.quip import codebook
+from qtrain.formats.base import Weight
+from qtrain.formats.block_fp8 import BlockFp8, round_to_fp8
+from qtrain.formats.gguf import BLOCK_TYPES, Gguf, planes_of
+from qtrain.formats.grouped_int import round_to_nearest
+from qtrain.formats.nf4 import round_to_nf4
+from qtrain.formats.quip import RESIDUAL_SCALES, quip_weight, side
+from qtrain.quantize.quip import draw_transform
+from qtrain_kernels.block_fp8.decode import Fp8Blocks
+from qtrain_kernels.gguf import IQ4_VALUES
+from qtrain_kernels.quip.codebook import Codes
 
-K, N = HIDDEN, INTERMEDIATE
-uniform = partial(torch.rand, device="cuda")
-
-
-class Stored(NamedTuple):
-    module: ModuleType
-    make: Callable[[], Any]
-
-
-def random_fields(bits: int, shared: int = 1) -> Tensor:
-    return torch.randint(2**bits, (K // shared, N), dtype=torch.int32, device="cuda")
+SPREAD = 0.02
 
 
-def random_grouped(bits: int, group_size: int = 128, act_order: bool = False) -> grouped_int.GroupedCodes:
-    words, zeros = pack(random_fields(bits), bits), random_fields(bits, group_size).byte()
-    order = torch.randperm(K, dtype=torch.int32, device="cuda") if act_order else None
-    return grouped_int.GroupedCodes(words, normal(*zeros.shape).half(), zeros, None, bits, group_size, order)
+def normal(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=SPREAD)
 
 
-def random_nf4() -> nf4.TableCodes:
-    nested = nf4.Nested(uniform(256), uniform(N * K // 16384), uniform(1), 16384)
-    return nf4.TableCodes(
-        pack(random_fields(4), 4),
-        tuple(value / 127 for value in gguf.IQ4_VALUES),
-        random_fields(8, 64).byte(),
-        64,
-        nested,
-    )
+def random_fp8(outputs: int, inputs: int) -> Fp8Blocks:
+    return BlockFp8(outputs, inputs, 128, 128).blocks(round_to_fp8(normal(outputs, inputs)).tensors)
 
 
-def random_fp8(outputs: int = N, inputs: int = K) -> block_fp8.Fp8Blocks:
-    codes = (100 * normal(outputs, inputs)).clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-    return block_fp8.Fp8Blocks(codes, uniform(outputs // 128, inputs // 128), 128, 128)
+def _act_order(dense: Tensor) -> Weight:
+    form, tensors = round_to_nearest(dense, bits=4, group_size=128)
+    order = torch.randperm(form.in_features, dtype=torch.int32, device=dense.device)
+    return Weight(replace(form, act_order=True), [*tensors, order])  # type: ignore[call-arg]
 
 
-def random_gguf(layout: gguf.Layout) -> gguf.Planes:
-    planes = {
-        name: pack(random_fields(bits), bits) for name, bits in zip(("low", "high"), layout[2:4], strict=True) if bits
-    }
-    planes |= {name: normal(K // layout.block_size, N).half() for name in ("d", "m")}
-    planes |= {"scales": random_fields(8, layout.group_size).mul_(257).to(layout.scale_dtype)}
-    return gguf.Planes(layout, {name: planes[name] for name in layout.planes})
+def _random_quip(dense: Tensor, bits: int) -> Weight:
+    """The codebook's values have a root mean square of 1.1."""
+    rows, columns = dense.shape
+    drawn = [draw_transform(width, torch.default_generator, dense.device) for width in (columns, rows)]
+    inputs, outputs = (side(signs, len(signs), factor) for signs, factor in drawn)
+    main, more = (torch.randint(2**16, (rows, columns // 8), device=dense.device).short() for _ in range(2))
+    residual = {2: None, 3: more.byte(), 4: more}[bits]
+    return quip_weight(inputs, Codes(main, residual, RESIDUAL_SCALES[bits], SPREAD / 1.1), outputs)
 
 
-def random_codes(bits: int) -> codebook.Codes:
-    main, residual = torch.randint(2**16, (2, N, K // 8), device="cuda")
-    return codebook.Codes(main.short(), {2: None, 3: residual.byte(), 4: residual.short()}[bits], 0.3)
+def _random_gguf(dense: Tensor, kind: str) -> Weight:
+    """With steps of about the size that llama.cpp would choose."""
+    (N, K), layout = dense.shape, BLOCK_TYPES[kind][0]
+    largest = 2 ** (layout.low_bits + layout.high_bits) - 1
+    # To the nearest level. Weights whose mean is off zero make a random model's gradient too unstable to check.
+    even = [code - (layout.zero or largest / 2) for code in range(largest + 1)]
+    levels = torch.tensor(IQ4_VALUES if layout.uses_table else even, dtype=torch.float32, device=dense.device)
+    span = (levels[-1] - levels[0]).item()
+    targets = dense.T.float().contiguous() * (span / 5 / SPREAD)
+    codes = torch.bucketize(targets, (levels[:-1] + levels[1:]) / 2, out_int32=True).byte()
+    scales = torch.randint(12, 15, (K // layout.group_size, N), dtype=layout.scale_dtype, device=dense.device)
+    scales |= scales << layout.min_bits  # each min is its scale
+    step = 5 * SPREAD / span / (13 if "scales" in layout.planes else 1)
+    d = torch.full((K // layout.block_size, N), step, dtype=torch.float16, device=dense.device)
+    low, high = codes & 2**layout.low_bits - 1, codes >> layout.low_bits
+    fields = {"low": low, "high": high, "d": d, "m": -largest / 2 * d, "scales": scales}
+    return Weight(Gguf(N, K, kind), planes_of(layout, fields))
 
 
-FORMATS = {
-    "gptq4": Stored(grouped_int, partial(random_grouped, 4)),
-    "gptq4-g32": Stored(grouped_int, partial(random_grouped, 4, group_size=32)),
-    "gptq4-act-order": Stored(grouped_int, partial(random_grouped, 4, act_order=True)),
-    **{f"gptq{bits}": Stored(grouped_int, partial(random_grouped, bits)) for bits in (2, 3, 8)},
-    "nf4": Stored(nf4, random_nf4),
-    "fp8": Stored(block_fp8, random_fp8),
-    **{kind: Stored(gguf, partial(random_gguf, layout)) for kind, (layout, _) in BLOCK_TYPES.items()},
-    **{f"quip{bits}": Stored(codebook, partial(random_codes, bits)) for bits in (2, 3, 4)},
+# AWQ and compressed-tensors' W4A16 load into the same format as gptq4, W8A16 into that of gptq8, and FP4 into nf4's.
+BASES: dict[str, Callable[[Tensor], Weight]] = {
+    **{f"gptq{bits}": partial(round_to_nearest, bits=bits, group_size=128) for bits in (4, 2, 3, 8)},
+    "gptq4-g32": partial(round_to_nearest, bits=4, group_size=32),
+    "gptq4-act-order": _act_order,
+    "nf4": round_to_nf4,
+    "fp8": round_to_fp8,
+    "gguf": partial(_random_gguf, kind="Q4_K"),
+    **{kind: partial(_random_gguf, kind=kind) for kind in BLOCK_TYPES},
+    **{f"quip{bits}": partial(_random_quip, bits=bits) for bits in (2, 3, 4)},
 }

@@ -6,10 +6,9 @@ from safetensors.torch import load_file
 import qtrain
 from qtrain.checkpoints.gguf import GgufCheckpoint
 from qtrain.errors import QtrainError
-from qtrain.export.gguf_grid import GgufGrid
 from qtrain.export.gguf_lora import write_gguf_lora
 from qtrain.export.gguf_model import write_gguf_model
-from qtrain.formats.gguf import BLOCK_TYPES
+from qtrain.formats.gguf import BLOCK_TYPES, gguf_weight, with_codes
 from support.compare import relative_error
 from support.gguf_files import gguf, llama_cpp_logits, needs, stored_fields, stored_tensors, write_gguf
 from support.models import random_ids, tiny_model, with_adapters
@@ -136,11 +135,12 @@ def test_other_bases_and_types_are_refused(tmp_path):
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_new_codes_are_written_as_the_gguf_package_reads_them(kind, device):
     blocks = load_file(fixture_folder("gguf-blocks.safetensors"), device=str(device))
-    grid = GgufGrid(kind, rows := blocks[f"{kind}.raw"])
-    assert torch.equal(grid.rows(grid.codes), rows)
+    form, planes = gguf_weight(kind, rows := blocks[f"{kind}.raw"])
+    grid = form.grid(planes)
+    assert torch.equal(with_codes(kind, rows, grid.codes), rows)
     codes = grid.nearest(blocks[f"{kind}.expected"].roll(1, 1)[..., None], grid.codes)
     assert (codes != grid.codes).float().mean() > 0.4
-    read = gguf.dequantize(grid.rows(codes).cpu().numpy(), gguf.GGMLQuantizationType[kind])
+    read = gguf.dequantize(with_codes(kind, rows, codes).cpu().numpy(), gguf.GGMLQuantizationType[kind])
     assert relative_error(grid.values(codes)[..., 0], torch.from_numpy(read)) < 1e-6
 
 

@@ -29,6 +29,7 @@ from qtrain_kernels import (
 )
 from qtrain_kernels.block_fp8 import decode as block_fp8
 from qtrain_kernels.block_fp8 import matmul as fp8_matmul
+from qtrain_kernels.decode import decode_tiles
 from qtrain_kernels.eight_bit import decode, matmul, norm, outer, quantize
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
 from qtrain_kernels.kv import attention, matmuls
@@ -87,7 +88,8 @@ def call_every_launcher(dtype):
     widths = [2, 3, 4, 8] if dtype == torch.bfloat16 else [4]
     layouts = [(None, 128, words[0]), (None, 24, None), (words[0], 128, None)]
     for bits, (groups, size, order) in itertools.product(widths, layouts):
-        grouped_int.decode_triton(x, grouped_int.GroupedCodes(words, scales, zeros, groups, bits, size, order))
+        weight = grouped_int.GroupedCodes(words, scales, zeros, groups, bits, size, order)
+        decode_tiles(x, grouped_int.tile_decoder(weight))
 
 
 def call_every_8_bit_launcher(dtype, codes):

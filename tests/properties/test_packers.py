@@ -11,11 +11,9 @@ from qtrain.checkpoints.block_fp8 import BlockFp8Settings
 from qtrain.checkpoints.compressed_tensors import CompressedTensorsSettings
 from qtrain.checkpoints.rounding import ROUNDINGS
 from qtrain.checkpoints.tensors import Tensors
-from qtrain.export.gguf_grid import GgufGrid
-from qtrain.export.layouts import stored_codes
 from qtrain.formats import quip_packing
-from qtrain.formats.base import decode_transposed
-from qtrain.formats.gguf import BLOCK_TYPES, gguf_weight
+from qtrain.formats.base import Weight, decode_transposed
+from qtrain.formats.gguf import BLOCK_TYPES, gguf_weight, with_codes
 from qtrain.formats.gptq import read_gptq, write_gptq
 from qtrain_kernels.bit_packing import pack, unpack
 from support import packed
@@ -37,7 +35,7 @@ def assert_reads_and_writes_back(settings, tensors, expected, tolerance=0.0):
     ((_, weight),) = settings.read_weights(unread := Tensors.of(stored), {"layer": tuple(expected.shape)})
     assert not unread.remaining()
     torch.testing.assert_close(decoded(weight), expected, rtol=tolerance, atol=0)
-    name, codes = stored_codes(settings, "layer", weight, Tensors.of(stored))
+    name, codes = settings.stored_codes("layer", weight, Tensors.of(stored))
     assert codes.dtype == stored[name].dtype and codes.shape == stored[name].shape
     assert torch.equal(*(tensor.flatten().clone().view(torch.uint8) for tensor in (codes, stored[name])))
 
@@ -122,11 +120,12 @@ def test_gguf_blocks(kind, device, rows, blocks):
     def by_the_package(rows):
         return torch.from_numpy(np.array(gguf.dequantize(rows.cpu().numpy(), gguf.GGMLQuantizationType[kind])))
 
-    assert torch.equal(decoded(gguf_weight(kind, stored.to(device))), by_the_package(stored))
-    grid = GgufGrid(kind, stored.to(device))
-    assert torch.equal(grid.rows(grid.codes).cpu(), stored)
-    other_codes = grid.codes.flip(1)
-    assert torch.equal(by_the_package(grid.rows(other_codes)), decoded(*grid.weights(other_codes)))
+    form, planes = weight = gguf_weight(kind, stored.to(device))
+    assert torch.equal(decoded(weight), by_the_package(stored))
+    grid = form.grid(planes)
+    assert torch.equal(with_codes(kind, stored, grid.codes).cpu(), stored)
+    other = grid.codes.flip(1)
+    assert torch.equal(by_the_package(with_codes(kind, stored, other)), decoded(Weight(form, grid.store(other))))
 
 
 @for_any(rows=st.slices(9), is_gguf=st.booleans())

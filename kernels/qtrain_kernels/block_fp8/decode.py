@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtrain_kernels.decode import TileDecoder, decode_tiles, tiling_for_groups
-from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, tl
+from qtrain_kernels.decode import TileDecoder, decode_by, tiling_for_groups
+from qtrain_kernels.runtime import Block, Index, Pointer, jit, tl
 from qtrain_kernels.tiles import groups_of_tile, spread
 
 
@@ -27,12 +27,14 @@ class Fp8Blocks(NamedTuple):
     block_columns: int
 
 
+def scale_of_each(weight: Fp8Blocks) -> Tensor:
+    n, k = (torch.arange(size, device=weight.codes.device) for size in weight.codes.shape)
+    return weight.scales[:, k // weight.block_columns][n // weight.block_rows]
+
+
 def decode_reference(out: Tensor, weight: Fp8Blocks) -> None:
     """Fill `out`, `[K, N]`, with the transposed weight."""
-    K, N = out.shape
-    n, k = torch.arange(N, device=out.device), torch.arange(K, device=out.device)
-    scales = weight.scales[:, k // weight.block_columns][n // weight.block_rows]
-    out.copy_(scales.mul_(weight.codes.view(torch.float8_e4m3fn).float()).T)
+    out.copy_(scale_of_each(weight).mul_(weight.codes.view(torch.float8_e4m3fn).float()).T)
 
 
 @jit
@@ -65,8 +67,4 @@ def tile_decoder(weight: Fp8Blocks) -> TileDecoder:
     return TileDecoder(_decode_tile, tensors, weight[2:], block_k=128, block_n=128, num_warps=8, few_rows=few_rows)
 
 
-def decode_triton(out: Tensor, weight: Fp8Blocks) -> None:
-    decode_tiles(out, tile_decoder(weight))
-
-
-decode = dispatch(decode_reference, decode_triton)
+decode = decode_by(decode_reference, tile_decoder)
