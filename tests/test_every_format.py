@@ -5,6 +5,7 @@ The judge is plain PEFT over a dense float32 model, which must first give the lo
 
 import copy
 import functools
+import itertools
 
 import peft
 import pytest
@@ -19,7 +20,7 @@ from qtrain.training import launch
 from support.compare import relative_error
 from support.models import assert_same_gradients, joined, loss_and_gradients, random_ids, with_adapters
 from support.ranks import launcher_variables, run_ranks
-from support.shared import fixture_folder
+from support.shared import NEWER_FIXTURES, fixture_folder
 
 BASES = [
     "gptq-4bit-g32-asym-descact",
@@ -30,18 +31,39 @@ BASES = [
     "bnb-nf4-doublequant",
     "fp8-block128",
     "gguf-q4_k_m",
+    *NEWER_FIXTURES,
 ]
+# These are held as GPTQ's weights are, so nothing after their readers can tell them apart.
+LIKE_GPTQ = ("awq-4bit-g128-gemm", "ct-w4a16-g128", "format-autoround", "format-autoround-asym")
+FORMATS = [name for name in BASES if name not in LIKE_GPTQ]
 
 
 def load(name, device="cpu"):
     return qtrain.load(fixture_folder(name), dtype=torch.float32, device=device)
 
 
-def adapted_twins(name, device="cpu"):
+@functools.cache
+def dense_twin(name):
     dense, expected = qtrain.merge(load(name)), load_file(fixture_folder(name) / "expected.safetensors")
     logits = dense(expected["input_ids"]).logits.detach()
     assert relative_error(logits, expected["logits"]) < (2e-3 if "quip" in name else 1e-5)  # its tools round to float16
+    return dense
+
+
+def adapted_twins(name, device="cpu"):
+    with torch.random.fork_rng(devices=[]):  # or the draws would depend on which test came first
+        dense = copy.deepcopy(dense_twin(name))
     return with_adapters(load(name, device), dense)
+
+
+def case_of(name, device):
+    """The adapted model, a batch, and its dense twin's loss and gradients."""
+    (model, dense), ids = adapted_twins(name, device), random_ids(2, 9)
+    return model, ids, loss_and_gradients(dense, input_ids=ids)
+
+
+def exact_backends(name):
+    return [backend for backend in BACKENDS if backend != "fp8"] if name in FORMATS else ["auto"]
 
 
 def packed_tensors(model):
@@ -60,47 +82,66 @@ def generated_logits(model, prompt):
 
 
 @pytest.mark.parametrize("name", BASES)
-def test_gradients_back_ends_casts_and_saving(name, device, tmp_path):
-    (plain, dense), ids = adapted_twins(name, device), random_ids(2, 9)
-    fused, expected = qtrain.optimize(copy.deepcopy(plain)), loss_and_gradients(dense, input_ids=ids)
-    stored = {key: tensor.cpu().clone() for key, tensor in packed_tensors(plain).items()}
+def test_every_exact_back_end_gives_the_dense_twins_gradients(name, device):
+    plain, ids, expected = case_of(name, device)
+    for model, backend in itertools.product([plain, qtrain.optimize(copy.deepcopy(plain))], exact_backends(name)):
+        qtrain.set_phase(model, "train", backend=backend)
+        assert_same_gradients(loss_and_gradients(model, input_ids=ids), expected, 1e-4)
 
-    # Every back end has a backward pass, and all compute with the same weight.
-    for backend in [backend for backend in BACKENDS if backend != "fp8"]:
-        for model in (plain, fused):
-            qtrain.set_phase(model, "train", backend=backend)
-            assert_same_gradients(loss_and_gradients(model, input_ids=ids), expected, 1e-4)
-            text, logits = generated_logits(qtrain.set_phase(model, "generate", backend=backend), ids[:, :4])
-            assert relative_error(logits, dense(input_ids=text).logits[:, 3:-1].detach()) < 1e-4, backend
 
-    # The lossy ones have to be asked for.
+@pytest.mark.parametrize("name", BASES)
+def test_every_exact_back_end_generates_with_the_dense_twins_logits(name, device):
+    (plain, dense), prompt = adapted_twins(name, device), random_ids(2, 4)
+    for model, backend in itertools.product([plain, qtrain.optimize(copy.deepcopy(plain))], exact_backends(name)):
+        text, logits = generated_logits(qtrain.set_phase(model, "generate", backend=backend), prompt)
+        assert relative_error(logits, dense(input_ids=text).logits[:, 3:-1].detach()) < 1e-4, backend
+
+
+@pytest.mark.parametrize("name", BASES)
+def test_int8_rounds_and_keeps_the_gradient(name, device):
+    model, ids, expected = case_of(name, device)
     for backend in ("auto", "stream"):
-        qtrain.optimize(qtrain.set_phase(fused, "train", backend=backend), "int8")
+        qtrain.optimize(qtrain.set_phase(model, "train", backend=backend), "int8")
         for _ in range(2):  # the second pass decodes straight to 8 bits
-            assert 0.99 < cosine(loss_and_gradients(fused, input_ids=ids), expected) < 1 - 1e-6
-    if name == "fp8-block128" and (device.type == "cpu" or torch.cuda.get_device_capability()[0] == 9):
-        for model in (plain, fused):
-            qtrain.set_phase(model, "train", backend="fp8")
-            assert 0.95 < cosine(loss_and_gradients(model, input_ids=ids), expected) < 1 - 1e-6
-    else:
-        with pytest.raises(qtrain.QtrainError, match="the back end fp8 needs"):
-            qtrain.set_phase(plain, "train", backend="fp8")
+            assert 0.99 < cosine(loss_and_gradients(model, input_ids=ids), expected) < 1 - 1e-6
 
-    # Frozen, in the state dict, and moved with the module.
-    qtrain.set_phase(plain, "train", backend="auto").save_pretrained(tmp_path)
+
+def test_the_fp8_back_end_rounds_and_keeps_the_gradient(device):
+    if device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    plain, ids, expected = case_of("fp8-block128", device)
+    for model in (plain, qtrain.optimize(copy.deepcopy(plain))):
+        qtrain.set_phase(model, "train", backend="fp8")
+        assert 0.95 < cosine(loss_and_gradients(model, input_ids=ids), expected) < 1 - 1e-6
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "fp8-block128"])
+def test_the_fp8_back_end_refuses_other_formats(name):
+    with pytest.raises(qtrain.QtrainError, match="the back end fp8 needs"):
+        qtrain.set_phase(load(name), "train", backend="fp8")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_packed_tensors_are_frozen_move_with_the_model_and_are_in_its_state(name, device, tmp_path):
+    model, ids, expected = case_of(name, device)
+    model.save_pretrained(tmp_path)
     again = peft.PeftModel.from_pretrained(load(name), tmp_path, is_trainable=True).to(device)
     assert_same_gradients(loss_and_gradients(again, input_ids=ids), expected, 1e-4)
     for tensor in packed_tensors(again).values():
         assert tensor.device.type == device.type and not tensor.requires_grad
         tensor.zero_()
-    again.load_state_dict(plain.state_dict())
+    again.load_state_dict(model.state_dict())
+    torch.testing.assert_close(packed_tensors(again), packed_tensors(model), rtol=0, atol=0)
 
-    # No cast changes a stored byte.
-    assert cosine(loss_and_gradients(qtrain.optimize(again.half().bfloat16()), input_ids=ids), expected) > 0.99
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_no_cast_changes_a_stored_byte(name, device):
+    model, ids, expected = case_of(name, device)
+    stored = {key: tensor.detach().clone() for key, tensor in packed_tensors(model).items()}
+    assert cosine(loss_and_gradients(qtrain.optimize(model.half().bfloat16()), input_ids=ids), expected) > 0.99
+    torch.testing.assert_close(packed_tensors(model), stored, rtol=0, atol=0)
     adapted = peft.get_peft_model(load(name).bfloat16(), peft.LoraConfig(target_modules="all-linear"))
     assert adapted.dtype == torch.bfloat16  # though the adapters are float32
-    assert packed_tensors(again).keys() == stored.keys()
-    assert all(torch.equal(tensor.cpu(), stored[key]) for key, tensor in packed_tensors(again).items())
 
 
 def one_sharded_update_of_each():

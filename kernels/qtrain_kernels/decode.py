@@ -31,6 +31,11 @@ def tiling_for_groups(group_size: int) -> FewRowsTiling:
     return IN_REGISTERS if group_size in (16, 32, 64) or group_size % 128 == 0 else THROUGH_MEMORY
 
 
+def aligned_if_alone(group_size: int, groups: int) -> int:
+    """A row's only group may as well end with a tile, which then fetches one scale for all its inputs."""
+    return ceil_div(group_size, 128) * 128 if groups == 1 else group_size
+
+
 class TileDecoder(NamedTuple):
     """A format's `@jit` function, its arguments, and the launch shapes that suit it."""
 

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.bit_packing import unpack
-from qtrain_kernels.decode import THROUGH_MEMORY, TileDecoder, decode_by, tiling_for_groups
+from qtrain_kernels.decode import THROUGH_MEMORY, TileDecoder, aligned_if_alone, decode_by, tiling_for_groups
 from qtrain_kernels.runtime import Block, Index, Pointer, jit, tl
 from qtrain_kernels.tiles import UNIT, groups_of_tile, load_codes, real_field, spread
 
@@ -85,8 +85,8 @@ def _decode_tile(
 
 def tile_decoder(weight: GroupedCodes) -> TileDecoder:
     tensors: tuple[Tensor, ...] = (weight.words, weight.scales, weight.zeros)
-    options = (weight.bits, weight.group_size)
-    few_rows = tiling_for_groups(weight.group_size)
+    group_size = aligned_if_alone(weight.group_size, len(weight.scales))
+    options, few_rows = (weight.bits, group_size), tiling_for_groups(group_size)
     if weight.groups is not None:
         tensors, options, few_rows = (*tensors, weight.groups), (weight.bits, 0), THROUGH_MEMORY
     # Of 18 shapes tried on an H100, this was within 1% of the best both with and without `groups`.

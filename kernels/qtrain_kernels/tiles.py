@@ -41,6 +41,13 @@ def real_field(word: Block, FIRST: tl.constexpr, BITS: tl.constexpr, HALVINGS: t
 
 
 @jit
+def e4m3_over_256(codes: Block) -> Block:
+    """Ampere has no FP8 type. In a float16, a byte's bits are worth 256 times less, subnormals included."""
+    widened = codes.to(tl.int8, bitcast=True).to(tl.int16)  # signed, so that the sign is copied upwards
+    return (widened << 7 & ~0x4000).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@jit
 def _real_code(source: Block, INDEX: tl.constexpr, COUNT: tl.constexpr) -> Block:
     words = source[0]
     BITS: tl.constexpr = 32 * len(words) // COUNT

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
+from qtrain.checkpoints.auto_round import AutoRoundSettings
 from qtrain.checkpoints.awq import AwqSettings
 from qtrain.checkpoints.bitsandbytes import BitsandbytesSettings
 from qtrain.checkpoints.block_fp8 import BlockFp8Settings
@@ -23,6 +24,7 @@ from qtrain.errors import QtrainError, located
 _PARSERS: dict[str, Callable[[dict[str, Any]], Quantization]] = {
     "gptq": GptqSettings.parse,
     "awq": AwqSettings.parse,
+    "auto-round": AutoRoundSettings.parse,
     "compressed-tensors": CompressedTensorsSettings.parse,
     "bitsandbytes": BitsandbytesSettings.parse,
     "fp8": BlockFp8Settings.parse,

@@ -30,7 +30,8 @@ class BlockFp8(Format):
 
     @property
     def name(self) -> str:
-        return f"FP8, blocks of {self.block_rows}x{self.block_columns}"
+        is_per_channel = (self.block_rows, self.block_columns) == (1, self.in_features)
+        return "FP8, per channel" if is_per_channel else f"FP8, blocks of {self.block_rows}x{self.block_columns}"
 
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:
         decode.decode(out, self.blocks(tensors))

@@ -12,12 +12,15 @@ from torch import Tensor
 
 from qtrain.formats.base import Weight
 from qtrain.formats.block_fp8 import BlockFp8, round_to_fp8
+from qtrain.formats.fp4 import fp4_weight
 from qtrain.formats.gguf import BLOCK_TYPES, Gguf, planes_of
-from qtrain.formats.grouped_int import round_to_nearest
+from qtrain.formats.grouped_int import grouped_int_weight, round_to_nearest
 from qtrain.formats.nf4 import round_to_nf4
 from qtrain.formats.quip import RESIDUAL_SCALES, quip_weight, side
 from qtrain.quantize.quip import draw_transform
+from qtrain_kernels.bit_packing import pack
 from qtrain_kernels.block_fp8.decode import Fp8Blocks
+from qtrain_kernels.fp4 import MX_GROUP, NV_GROUP
 from qtrain_kernels.gguf import IQ4_VALUES
 from qtrain_kernels.quip.codebook import Codes
 
@@ -36,6 +39,24 @@ def _act_order(dense: Tensor) -> Weight:
     form, tensors = round_to_nearest(dense, bits=4, group_size=128)
     order = torch.randperm(form.in_features, dtype=torch.int32, device=dense.device)
     return Weight(replace(form, act_order=True), [*tensors, order])  # type: ignore[call-arg]
+
+
+def _w8a8(dense: Tensor) -> Weight:
+    scales = dense.abs().amax(1)[None] / 127
+    codes = (dense.T.float() / scales).round_().clamp_(-127, 127).add_(128)
+    groups = torch.zeros(len(codes), dtype=torch.int32, device=dense.device)
+    return grouped_int_weight(pack(codes.byte(), 8), scales, torch.full_like(scales, 128), groups, 8)
+
+
+def _fp4(dense: Tensor, group_size: int) -> Weight:
+    scales = dense.float().unflatten(1, (-1, group_size)).abs().amax(2) / 6
+    pairs = dense.new_zeros(len(dense), dense.shape[1] // 2, dtype=torch.uint8)
+    if group_size == MX_GROUP:
+        form, tensors = fp4_weight(pairs, (scales.log2().ceil() + 127).byte())
+    else:
+        form, tensors = fp4_weight(pairs, (scales * (divisor := 448 / scales.max())).to(torch.float8_e4m3fn), divisor)
+    grid = form.grid(tensors)
+    return Weight(form, grid.store(grid.nearest(dense.float()[..., None], grid.codes)))
 
 
 def _random_quip(dense: Tensor, bits: int) -> Weight:
@@ -67,13 +88,18 @@ def _random_gguf(dense: Tensor, kind: str) -> Weight:
     return Weight(Gguf(N, K, kind), planes_of(layout, fields))
 
 
-# AWQ and compressed-tensors' W4A16 load into the same format as gptq4, W8A16 into that of gptq8, and FP4 into nf4's.
+# AWQ, AutoRound and compressed-tensors' W4A16 load into the same format as gptq4, W8A16 into that of gptq8,
+# compressed-tensors' block FP8 into fp8's, and bitsandbytes' FP4 into nf4's.
 BASES: dict[str, Callable[[Tensor], Weight]] = {
     **{f"gptq{bits}": partial(round_to_nearest, bits=bits, group_size=128) for bits in (4, 2, 3, 8)},
     "gptq4-g32": partial(round_to_nearest, bits=4, group_size=32),
     "gptq4-act-order": _act_order,
     "nf4": round_to_nf4,
     "fp8": round_to_fp8,
+    "fp8-channel": lambda dense: round_to_fp8(dense, (1, dense.shape[1])),
+    "w8a8": _w8a8,
+    "nvfp4": partial(_fp4, group_size=NV_GROUP),
+    "mxfp4": partial(_fp4, group_size=MX_GROUP),
     "gguf": partial(_random_gguf, kind="Q4_K"),
     **{kind: partial(_random_gguf, kind=kind) for kind in BLOCK_TYPES},
     **{f"quip{bits}": partial(_random_quip, bits=bits) for bits in (2, 3, 4)},

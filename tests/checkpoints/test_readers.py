@@ -1,4 +1,4 @@
-"""AWQ, compressed-tensors, bitsandbytes and block-FP8."""
+"""AWQ, AutoRound, compressed-tensors, bitsandbytes and block-FP8."""
 
 import json
 import re
@@ -6,36 +6,51 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+import qtrain
 from qtrain import QtrainError, QuantLinear
+from qtrain.checkpoints.auto_round import AutoRoundSettings
 from qtrain.checkpoints.awq import AwqSettings
 from qtrain.checkpoints.bitsandbytes import BitsandbytesSettings
 from qtrain.checkpoints.block_fp8 import BlockFp8Settings
 from qtrain.checkpoints.compressed_tensors import CompressedTensorsSettings
 from qtrain.checkpoints.dense import refuse_packed
 from qtrain.checkpoints.tensors import Tensors
-from support.gptq import edited_json
+from support.gptq import edited_json, edited_tensors
 from support.loading import assert_loads_as, assert_loads_as_its_tool_does
 from support.models import tiny_model
 from support.packed import (
+    AUTO_ROUND,
     AWQ,
     BITSANDBYTES,
+    BLOCK_FP8,
+    CHANNEL_FP8,
     FP8,
+    MXFP4,
+    NVFP4,
+    W8A8,
+    auto_round_layer,
     awq_layer,
     bitsandbytes_layer,
+    compressed_bytes_layer,
     compressed_layer,
     compressed_tensors,
+    fp4_layer,
     fp8_layer,
     json_tensor,
     write_folder,
 )
+from support.shared import NEWER_FIXTURES, fixture_folder
 
 SETTINGS = {
     "awq": AwqSettings,
+    "auto-round": AutoRoundSettings,
     "compressed-tensors": CompressedTensorsSettings,
     "bitsandbytes": BitsandbytesSettings,
     "fp8": BlockFp8Settings,
 }
+int8_layer, mxfp4_layer = partial(compressed_bytes_layer, dtype=torch.int8), partial(fp4_layer, group_size=32)
 # Settings and a layer that has every tensor of its format.
 FORMATS = {
     "awq": (AWQ, awq_layer),
@@ -45,6 +60,11 @@ FORMATS = {
     ),
     "bitsandbytes": (BITSANDBYTES, bitsandbytes_layer),
     "fp8": (FP8 | {"weight_block_size": [16, 32]}, partial(fp8_layer, block=(16, 32))),
+    "compressed fp8": (compressed_tensors(BLOCK_FP8), partial(compressed_bytes_layer, block=(16, 48))),
+    "w8a8": (compressed_tensors(W8A8 | {"symmetric": False}), partial(int8_layer, symmetric=False)),
+    "nvfp4": (compressed_tensors(NVFP4), fp4_layer),
+    "mxfp4": (compressed_tensors(MXFP4), mxfp4_layer),
+    "auto-round": (AUTO_ROUND, auto_round_layer),
 }
 SHAPE, STATE = (24, 96), "weight.quant_state.bitsandbytes__nf4"
 
@@ -60,12 +80,40 @@ def read_layer(settings, stored, shape=SHAPE):
     return QuantLinear(weight, None, torch.float32)
 
 
-@pytest.mark.parametrize("name", ["awq-4bit-g128-gemm", "ct-w4a16-g128", "bnb-nf4-doublequant", "fp8-block128"])
+@pytest.mark.parametrize(
+    "name", ["awq-4bit-g128-gemm", "ct-w4a16-g128", "bnb-nf4-doublequant", "fp8-block128", *NEWER_FIXTURES]
+)
 def test_fixture_gives_its_tools_weights_and_logits(name, device):
     assert_loads_as_its_tool_does(name, device)
 
 
+def test_llm_compressors_block_fp8_gives_its_weights():
+    """Only a model with experts has it, so its layers are read one by one."""
+    folder = fixture_folder("moe-qwen3-ct-fp8-block")
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    stored, expected = (load_file(folder / f"{name}.safetensors") for name in ("model", "expected"))
+    modules = [key.removeprefix("weight::") for key in expected if key.startswith("weight::")]
+    assert len(modules) == 3
+    for module in modules:
+        own = {key: stored[f"{module}.{key}"] for key in ("weight", "weight_scale")}
+        layer = read_layer(settings, own, tuple(own["weight"].shape))
+        torch.testing.assert_close(layer.dequantize()[:32], expected[f"weight::{module}"], atol=1e-6, rtol=0)
+        assert layer.format.native_matmul.is_fp8
+
+
+PER_TENSOR = {"strategy": "tensor", "format": "naive-quantized"}
 VARIANTS = {
+    "fp8 per tensor": (
+        compressed_tensors(CHANNEL_FP8 | PER_TENSOR),
+        partial(compressed_bytes_layer, block=(None, None)),
+        SHAPE,
+    ),
+    "int8 per tensor, asymmetric": (
+        compressed_tensors(W8A8 | PER_TENSOR | {"symmetric": False}),
+        partial(int8_layer, block=(None, None), symmetric=False),
+        (21, 75),
+    ),
+    "auto-round, the early name of a packing": (AUTO_ROUND | {"packing_format": "auto_round:awq"}, awq_layer, SHAPE),
     "awq, a short last group": (AWQ, awq_layer, (24, 75)),
     "awq, one group": (AWQ | {"group_size": -1, "version": "GEMM"}, partial(awq_layer, group_size=96), SHAPE),
     "compressed, padded words": (compressed_tensors(), partial(compressed_layer, symmetric=False), (21, 75)),
@@ -108,6 +156,55 @@ def test_each_module_is_decided_by_its_tensors_and_keeps_its_bias(name, tmp_path
     assert isinstance(attention.q_proj, QuantLinear) and attention.q_proj.bias.any()
 
 
+def test_mixed_precision_with_scales_for_activations_and_the_kv_cache(tmp_path):
+    settings = compressed_tensors({}, CHANNEL_FP8, BLOCK_FP8, W8A8, NVFP4, MXFP4) | {"kv_cache_scheme": {"num_bits": 8}}
+    settings["config_groups"]["attention"] = {"targets": ["LlamaAttention"], "input_activations": {"num_bits": 8}}
+    layers = {"q_proj": compressed_bytes_layer, "k_proj": FORMATS["compressed fp8"][1], "v_proj": int8_layer}
+    layers |= {"up_proj": fp4_layer, "gate_proj": mxfp4_layer, "o_proj": None}
+    write_folder(dense := tiny_model(num_hidden_layers=1), tmp_path, settings, compressed_layer, **layers)
+    with edited_tensors(tmp_path) as tensors:
+        for name in ("k_scale", "v_scale", "q_scale", "v_proj.input_zero_point", "k_proj.output_scale"):
+            tensors[f"model.layers.0.self_attn.{name}"] = torch.tensor([3.0])
+    names = [
+        layer.format.name for layer in assert_loads_as(tmp_path, dense).modules() if isinstance(layer, QuantLinear)
+    ]
+    assert names == [
+        "FP8, per channel",
+        "FP8, blocks of 16x48",
+        "int8, per channel",
+        "MXFP4",
+        "NVFP4",
+        "int4, groups of 32",
+    ]
+
+    with edited_json(tmp_path / "config.json") as config:
+        del (
+            config["quantization_config"]["kv_cache_scheme"],
+            config["quantization_config"]["config_groups"]["attention"],
+        )
+    with pytest.raises(QtrainError, match=r"no place for the tensor .*k_scale"):
+        qtrain.load(tmp_path, device="cpu")
+
+
+def test_auto_rounds_extra_config(tmp_path):
+    """A group of 128 leaves a short last one, which the shapes alone would not tell."""
+    extra = {
+        "model.layers.0.mlp.down_proj": {"bits": 3, "group_size": 128},
+        ".*v_proj.*": {"bits": 16, "data_type": "fp"},
+    }
+    layers = {"down_proj": partial(auto_round_layer, bits=3, group_size=128), "v_proj": None}
+    dense = tiny_model(num_hidden_layers=1, intermediate_size=160)
+    write_folder(dense, tmp_path, AUTO_ROUND | {"extra_config": extra}, auto_round_layer, **layers)
+    assert_loads_as(tmp_path, dense)
+
+
+def test_a_symmetric_auto_round_file_shows_a_wrong_packing():
+    stored = auto_round_layer(SHAPE)[0] | {"qzeros": torch.full((3, 3), 0x77777777, dtype=torch.int32)}
+    assert (read_layer(AUTO_ROUND | {"sym": True, "packing_format": None}, stored).zeros == 8).all()
+    with pytest.raises(QtrainError, match="every zero point must be 8"):
+        read_layer(AUTO_ROUND | {"sym": True}, stored)
+
+
 def test_a_scale_is_not_taken_for_a_bias(device):
     stored = {"weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "weight_scale_inv": torch.tensor([[0.5]])}
     assert read_layer(FP8, stored, (2, 2)).to(device)(torch.ones(1, 2, device=device)).tolist() == [[1.0, 1.0]]
@@ -116,7 +213,7 @@ def test_a_scale_is_not_taken_for_a_bias(device):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_transposed_layer_is_refused(name):
     settings, make = FORMATS[name]
-    with pytest.raises(QtrainError, match=r"layer\.q?weight.*config\.json implies"):
+    with pytest.raises(QtrainError, match=r"layer\.(q?weight.*config\.json implies|scales.*in config\.json)"):
         read_layer(settings, make(SHAPE[::-1])[0])
 
 
@@ -156,13 +253,25 @@ def _group(**changes):
         (AWQ | {"backend": "llm-awq"}, "'llm-awq'"),
         (AWQ | {"bits": 8}, "bits is 8"),
         (AWQ | {"group_size": "32"}, "group_size is '32'"),
-        (compressed_tensors() | {"format": "float-quantized"}, "'float-quantized'"),
+        (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "'auto_round:llm_compressor'"),
+        (AUTO_ROUND | {"packing_format": None}, "packing_format None"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "data_type is 'mx_fp'"),
+        (AUTO_ROUND | {"bits": 5}, "bits is 5"),
+        (AUTO_ROUND | {"bits": 16}, "no layer is quantized"),
+        (AUTO_ROUND | {"group_size": 0}, "group_size is 0"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": 8}}, "extra_config must map"),
+        (AUTO_ROUND | {"packing_format": "auto_round:auto_awq", "extra_config": {"x": {"bits": 8}}}, r"\.x: bits is 8"),
+        *((compressed_tensors({"format": name}), f"'{name}'") for name in ("mxfp8-quantized", "marlin-24", "dense")),
+        (compressed_tensors() | {"format": "float-quantized"}, "type is 'int'; in float-quantized"),
+        (compressed_tensors(W8A8 | {"num_bits": 4}), "num_bits is 4"),
+        (compressed_tensors(CHANNEL_FP8 | {"symmetric": False}), "symmetric is False"),
+        (compressed_tensors(BLOCK_FP8 | {"block_structure": [128, 0]}), r"block_structure is \[128, 0\]"),
+        (compressed_tensors(NVFP4 | {"group_size": 32}), "group_size is 32"),
         (compressed_tensors() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (compressed_tensors() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "'sparse-24-bitmask'"),
-        (compressed_tensors() | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         (compressed_tensors() | {"config_groups": []}, "no config_groups"),
-        (_group(format="nvfp4-pack-quantized"), "group_0: .*'nvfp4-pack-quantized'"),
-        (_group(input_activations={"num_bits": 8}), "input_activations"),
+        (_group(format="lut-b"), "group_0: .*'lut-b'"),
         (_group(weights=None), "no weights"),
         (compressed_tensors({"num_bits": 3}), "num_bits is 3"),
         (compressed_tensors({"type": "float"}), "type is 'float'"),
@@ -187,7 +296,7 @@ def test_unsupported_settings_are_refused_by_name(settings, message):
 def test_a_faulty_tensor_is_named(name, fault):
     settings, make = FORMATS[name]
     stored, _ = make((96, 256))
-    keys = [key for key in stored if fault != "not finite" or stored[key].is_floating_point()]
+    keys = [key for key in stored if fault != "not finite" or stored[key].is_floating_point() or "scale" in key]
     assert keys
     for key in keys:
         damaged = {other: tensor for other, tensor in stored.items() if other != key}
@@ -196,7 +305,7 @@ def test_a_faulty_tensor_is_named(name, fault):
         elif fault == "other dtype":
             damaged[key] = stored[key].to(torch.int16) * (key != "weight_shape")
         elif fault == "not finite":
-            damaged[key] = torch.full_like(stored[key], torch.nan)
+            damaged[key] = torch.full_like(stored[key], torch.nan if stored[key].is_floating_point() else 255)
         with pytest.raises(QtrainError, match=rf"layer(\.|: ){re.escape(key)}($|[ :])"):
             read_layer(settings, damaged, (96, 256))
 
@@ -222,6 +331,10 @@ def test_a_faulty_quant_state_is_named(changes, message):
     ("settings", "make", "extra", "message"),
     [
         (AWQ | {"zero_point": False}, awq_layer, {}, r"zero_point: false.*layer\.qzeros"),
+        (*FORMATS["nvfp4"], {"weight_global_scale": torch.zeros(1)}, "weight_global_scale is 0"),
+        (*FORMATS["mxfp4"], {"weight_scale": torch.full((24, 3), 254, dtype=torch.uint8)}, "beyond float32"),
+        (*FORMATS["compressed fp8"], {"weight_zero_point": torch.ones(2, 2)}, "weight_zero_point is not zero"),
+        (AUTO_ROUND | {"extra_config": {"x": {"group_size": 40}}}, auto_round_layer, {}, "several of the group sizes"),
         (AWQ, awq_layer, {"weight": torch.zeros(SHAPE)}, r"but so is layer\.weight"),
         (*FORMATS["compressed"], {"weight_g_idx": torch.full((96,), -1).int()}, "weight_g_idx must lie"),
         (compressed_tensors({}, {"group_size": 40}), compressed_layer, {}, "several config_groups"),

@@ -13,13 +13,14 @@ from qtrain.export.source_format import write_source_format
 from qtrain.layers.linear import QuantLinear
 from support import packed
 from support.compare import relative_error
-from support.gptq import write_gptq_folder
+from support.gptq import edited_tensors, write_gptq_folder
 from support.models import MIXED_GROUP, QUIP_LAYOUTS, random_ids, tiny_model, trained
-from support.shared import GPTQ_FIXTURES, QUIP_FIXTURES, fixture_folder
+from support.shared import GPTQ_FIXTURES, NEWER_FIXTURES, QUIP_FIXTURES, fixture_folder
 
 FIXTURES = [
     *GPTQ_FIXTURES,
     *QUIP_FIXTURES,
+    *NEWER_FIXTURES,
     "awq-4bit-g128-gemm",
     "bnb-nf4-doublequant",
     "ct-w4a16-g128",
@@ -31,6 +32,15 @@ CPU = torch.device("cpu")
 
 def writer(settings, layer, **options):
     return lambda model, folder: packed.write_folder(model, folder, settings, partial(layer, **options))
+
+
+def write_mixed_precision(model, folder):
+    """With scales for the KV cache, which a merge must carry over."""
+    settings = packed.compressed_tensors(packed.NVFP4, packed.BLOCK_FP8) | {"kv_cache_scheme": {"num_bits": 8}}
+    block_fp8 = partial(packed.compressed_bytes_layer, block=packed.BLOCK_FP8["block_structure"])
+    packed.write_folder(model, folder, settings, packed.fp4_layer, k_proj=block_fp8)
+    with edited_tensors(folder) as tensors:
+        tensors |= {f"model.layers.0.self_attn.{name}_scale": torch.rand(1) for name in "kv"}
 
 
 # What the fixtures lack.
@@ -49,6 +59,8 @@ WRITERS = {
     "ragged FP8": writer(
         packed.FP8 | {"weight_block_size": [48, 40]}, packed.fp8_layer, block=(48, 40), scale_dtype=torch.uint8
     ),
+    "NVFP4 and block FP8": write_mixed_precision,
+    "AutoRound, true zero points": writer(packed.AUTO_ROUND, packed.auto_round_layer),
     "QuIP#": QUIP_LAYOUTS["3 bits, some dense"],
     "official QuIP#": QUIP_LAYOUTS["official"],
 }
@@ -132,7 +144,9 @@ def test_only_the_adapted_layers_codes_change_and_they_carry_the_update(name, tm
             assert made.norm() < 3 * update.norm()
 
 
-@pytest.mark.parametrize("name", ["mixed GPTQ", "FP4 in bfloat16", "ragged FP8", "QuIP#", "official QuIP#"])
+@pytest.mark.parametrize(
+    "name", ["mixed GPTQ", "FP4 in bfloat16", "ragged FP8", "NVFP4 and block FP8", "QuIP#", "official QuIP#"]
+)
 def test_calibration_beats_none(name, device, tmp_path):
     source = source_folder(name, tmp_path)
     model = adapted(source, 0.15)

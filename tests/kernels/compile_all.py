@@ -19,6 +19,7 @@ from qtrain_kernels import (
     cross_entropy,
     feedback,
     few_rows,
+    fp4,
     gguf,
     grouped_int,
     nf4,
@@ -149,6 +150,7 @@ def call_every_format():
         grouped_int.tile_decoder(grouped_int.GroupedCodes(words, reals, octets, None, 3, 128, words)),
         nf4.tile_decoder(nf4.TableCodes(words, gguf.IQ4_VALUES, octets, 64, nf4.Nested(reals, reals, reals, 16384))),
         block_fp8.tile_decoder(block_fp8.Fp8Blocks(octets, reals, 128, 128)),
+        *(fp4.tile_decoder(fp4.Fp4Codes(words, octets, gains)) for gains in (reals, None)),
     ]
     for layout, _ in map(BLOCK_TYPES.get, ["Q5_K", "IQ4_NL"]):  # between them, every plane and both kinds of value
         planes = {"low": words, "high": words, "d": reals.half(), "m": reals.half(), "scales": reals.short()}

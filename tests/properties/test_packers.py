@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from qtrain import QtrainError, QuantLinear
+from qtrain.checkpoints.auto_round import AutoRoundSettings
 from qtrain.checkpoints.awq import AwqSettings
 from qtrain.checkpoints.bitsandbytes import BitsandbytesSettings
 from qtrain.checkpoints.block_fp8 import BlockFp8Settings
@@ -75,6 +76,33 @@ def test_compressed_tensors(shape, bits, group_size, symmetric, act_order):
     scheme = {"num_bits": bits, "group_size": group_size, "symmetric": symmetric, "actorder": act_order and "group"}
     settings = CompressedTensorsSettings.parse(packed.compressed_tensors(scheme))
     assert_reads_and_writes_back(settings, *packed.compressed_layer(shape, bits, group_size, symmetric, act_order))
+
+
+@for_any(shape=SHAPES, block=st.tuples(GROUP_SIZES, GROUP_SIZES))
+def test_compressed_fp8(shape, block):
+    scheme = packed.BLOCK_FP8 | {"block_structure": list(block)}
+    settings = CompressedTensorsSettings.parse(packed.compressed_tensors(scheme))
+    assert_reads_and_writes_back(settings, *packed.compressed_bytes_layer(shape, block=block))
+
+
+@for_any(shape=SHAPES, size=st.none() | GROUP_SIZES, symmetric=st.booleans())
+def test_compressed_int8(shape, size, symmetric):
+    scheme = packed.W8A8 | {"symmetric": symmetric, "strategy": "group" if size else "channel", "group_size": size}
+    settings = CompressedTensorsSettings.parse(packed.compressed_tensors(scheme))
+    assert_reads_and_writes_back(settings, *packed.compressed_bytes_layer(shape, torch.int8, (1, size), symmetric))
+
+
+@for_any(outputs=SIZES, pairs=SIZES, group_size=st.sampled_from([16, 32]))
+def test_nvfp4_and_mxfp4(outputs, pairs, group_size):
+    scheme = packed.NVFP4 if group_size == 16 else packed.MXFP4
+    settings = CompressedTensorsSettings.parse(packed.compressed_tensors(scheme))
+    assert_reads_and_writes_back(settings, *packed.fp4_layer((outputs, 2 * pairs), group_size), 3e-7)
+
+
+@for_any(shape=SHAPES, bits=GPTQ_BITS, group_size=GROUP_SIZES)
+def test_auto_round(shape, bits, group_size):
+    settings = AutoRoundSettings.parse(packed.AUTO_ROUND | {"bits": bits, "group_size": group_size})
+    assert_reads_and_writes_back(settings, *packed.auto_round_layer(shape, bits, group_size))
 
 
 @for_any(shape=SHAPES, kind=st.sampled_from(["nf4", "fp4"]), block=GROUP_SIZES, nested=st.none() | st.integers(1, 300))

@@ -1,4 +1,4 @@
-"""Writes AWQ, compressed-tensors, bitsandbytes and block-FP8 folders, from the formats' descriptions.
+"""Writes AWQ, AutoRound, compressed-tensors, bitsandbytes and block-FP8 folders, from the formats' descriptions.
 
 Each `*_layer` function takes a shape and returns random tensors in its format, and the `[out, in]` weight they mean.
 """
@@ -12,15 +12,26 @@ from support.gptq import Gptq, edited_json, edited_tensors, pack_bits
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}
 BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": False, "packing_format": "auto_round"}
+
+# compressed-tensors' schemes, as changes to W4A16.
+CHANNEL_FP8 = {"format": "float-quantized", "num_bits": 8, "type": "float", "strategy": "channel", "group_size": None}
+BLOCK_FP8 = CHANNEL_FP8 | {"strategy": "block", "block_structure": [16, 48]}
+W8A8 = CHANNEL_FP8 | {"format": "int-quantized", "type": "int"}
+MXFP4 = {"format": "mxfp4-pack-quantized", "type": "float"}
+NVFP4 = {"format": "nvfp4-pack-quantized", "type": "float", "strategy": "tensor_group", "group_size": 16}
 
 
 def compressed_tensors(*weights):
     """The settings, with a group for each dictionary of changes to W4A16."""
     usual = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
     groups = [{"targets": ["Linear"], "input_activations": None, "weights": usual | own} for own in weights or [{}]]
+    formats = [group["weights"].pop("format", "pack-quantized") for group in groups]
+    if is_mixed := len(set(formats)) > 1:
+        groups = [group | {"format": name} for group, name in zip(groups, formats, strict=True)]
     return {
         "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
+        "format": "mixed-precision" if is_mixed else formats[0],
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
     }
 
@@ -48,6 +59,48 @@ def compressed_layer(shape, bits=4, group_size=32, symmetric=True, act_order=Fal
     if act_order:
         tensors["weight_g_idx"] = weight.g_idx
     return tensors, weight.dense()
+
+
+def _spread(scales, shape, block):
+    return scales[torch.arange(shape[0]) // block[0]][:, torch.arange(shape[1]) // block[1]]
+
+
+def compressed_bytes_layer(shape, dtype=torch.float8_e4m3fn, block=(1, None), symmetric=True):
+    """FP8 or int8. None in `block` is the whole side."""
+    sides = [side or size for side, size in zip(block, shape, strict=True)]
+    grid = [-(-size // side) for size, side in zip(shape, sides, strict=True)]
+    codes, scales = (50 * torch.randn(shape)).clamp(-128, 127).to(dtype), (0.001 + 0.002 * torch.rand(grid)).bfloat16()
+    zeros = torch.zeros(grid) if symmetric else torch.randint(-128, 128, grid, dtype=torch.int8)
+    tensors = {"weight_scale": scales} | ({} if symmetric else {"weight_zero_point": zeros})
+    tensors = {"weight": codes} | {key: tensor if block[0] else tensor[0] for key, tensor in tensors.items()}
+    return tensors, (codes.float() - _spread(zeros, shape, sides)) * _spread(scales.float(), shape, sides)
+
+
+def fp4_values(codes):
+    exponents, mantissas = codes >> 1 & 3, codes & 1
+    sizes = torch.where(exponents == 0, mantissas / 2, (1 + mantissas / 2) * 2.0 ** (exponents - 1))
+    return torch.where(codes < 8, sizes, -sizes)
+
+
+def fp4_layer(shape, group_size=16):
+    """NVFP4, or with groups of 32 MXFP4."""
+    codes, grid = torch.randint(16, shape), (shape[0], -(-shape[1] // group_size))
+    tensors = {"weight_packed": (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8)}
+    if group_size == 16:
+        stored, divisor = (100 + 348 * torch.rand(grid)).to(torch.float8_e4m3fn), 7000 + 1000 * torch.rand(1)
+        tensors |= {"weight_scale": stored, "weight_global_scale": divisor}
+        scales = stored.double() / divisor
+    else:
+        exponents = torch.randint(-6, -3, grid)
+        tensors["weight_scale"], scales = (exponents + 127).to(torch.uint8), 2.0**exponents
+    return tensors, (fp4_values(codes) * _spread(scales, shape, (1, group_size))).float()
+
+
+def auto_round_layer(shape, bits=4, group_size=32):
+    """In the packing `auto_round`, which has true zero points. Half the scales are negative."""
+    weight = Gptq.random(*shape, bits, group_size)
+    weight.scales *= 2 * torch.randint(2, weight.scales.shape) - 1
+    return {key: tensor for key, tensor in weight.tensors("gptq_v2").items() if key != "g_idx"}, weight.dense()
 
 
 def bitsandbytes_layer(shape, kind="nf4", block=64, nested_block=256, storage=torch.uint8):
@@ -84,8 +137,7 @@ def fp8_layer(shape, block=(128, 128), scale_dtype=torch.float32):
         stored, scales = (exponents + 127).to(torch.uint8).view(scale_dtype), 2.0**exponents
     else:
         scales = (stored := (0.001 + 0.002 * torch.rand(grid)).to(scale_dtype)).float()
-    spread = scales[torch.arange(shape[0]) // block[0]][:, torch.arange(shape[1]) // block[1]]
-    return {"weight": codes, "weight_scale_inv": stored}, codes.float() * spread
+    return {"weight": codes, "weight_scale_inv": stored}, codes.float() * _spread(scales, shape, block)
 
 
 def write_folder(model, folder, settings, layer, **own_layers):

@@ -18,9 +18,14 @@ QUIP_FIXTURES = [
     *(f"quip-qfa-{name}" for name in ("e8p12-rand", "e8p12-norand", "e8p12-options", "rvq3b", "rvq4b", "rvq4b-minus1")),
     *(f"quip-official-{name}" for name in ("e8p12", "rvq3b", "rvq4b")),
 ]
+NEWER_FIXTURES = [
+    *(f"format-ct-{name}" for name in ("fp8-dynamic", "w8a8-int8", "nvfp4", "mxfp4")),
+    *("format-autoround", "format-autoround-asym"),
+]
 
 
 def fixture_folder(name):
-    if not (folder := SHARED / "fixtures" / name).exists():
-        pytest.skip(f"needs {folder}")
-    return folder
+    for parent in ("fixtures", "fixtures-next"):
+        if (folder := SHARED / parent / name).exists():
+            return folder
+    pytest.skip(f"needs {name} in {SHARED / 'fixtures'} or fixtures-next")

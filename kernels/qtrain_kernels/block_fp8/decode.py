@@ -15,9 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtrain_kernels.decode import TileDecoder, decode_by, tiling_for_groups
+from qtrain_kernels.decode import TileDecoder, aligned_if_alone, decode_by, tiling_for_groups
 from qtrain_kernels.runtime import Block, Index, Pointer, jit, tl
-from qtrain_kernels.tiles import groups_of_tile, spread
+from qtrain_kernels.tiles import e4m3_over_256, groups_of_tile, spread
 
 
 class Fp8Blocks(NamedTuple):
@@ -55,16 +55,15 @@ def _decode_tile(
     block = n // BLOCK_ROWS * tl.cdiv(K, BLOCK_COLUMNS) + groups_of_tile(first_k, K, BLOCK_COLUMNS, BLOCK_K)
     scale = tl.load(tensors[1] + block, mask=n < N, other=0.0)
 
-    # Ampere has no FP8 type. In a float16, the same bits are worth 256 times less, subnormals included.
-    codes = tl.load(tensors[0] + n.to(tl.int64) * K + k, mask=(k < K) & (n < N), other=0).to(tl.int16)
-    values = (codes << 7 & ~0x4000).to(tl.float16, bitcast=True)
-    return values.to(tl.float32) * spread(scale * 256, BLOCK_K)
+    codes = tl.load(tensors[0] + n.to(tl.int64) * K + k, mask=(k < K) & (n < N), other=0)
+    return e4m3_over_256(codes) * spread(scale * 256, BLOCK_K)
 
 
 def tile_decoder(weight: Fp8Blocks) -> TileDecoder:
-    tensors = (weight.codes.view(torch.int8), weight.scales)  # signed, so that widening copies the sign upwards
-    few_rows = tiling_for_groups(weight.block_columns)
-    return TileDecoder(_decode_tile, tensors, weight[2:], block_k=128, block_n=128, num_warps=8, few_rows=few_rows)
+    tensors = (weight.codes.view(torch.int8), weight.scales)
+    columns = aligned_if_alone(weight.block_columns, weight.scales.shape[-1])
+    options, few_rows = (weight.block_rows, columns), tiling_for_groups(columns)
+    return TileDecoder(_decode_tile, tensors, options, block_k=128, block_n=128, num_warps=8, few_rows=few_rows)
 
 
 decode = decode_by(decode_reference, tile_decoder)
