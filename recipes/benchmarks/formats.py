@@ -42,7 +42,10 @@ def decoder_of(weight: Weight) -> TileDecoder:
 @references_only()
 def decode_reference(out: Tensor, weight: Weight) -> None:
     form, tensors = weight
-    codebook.decode(out, form.chain(tensors).codes) if isinstance(form, Quip) else form.decode_into(out, tensors)
+    if isinstance(form, Quip):
+        codebook.decode(out, form.chain(tensors).codes)
+    else:
+        form.decode_into(out, tensors)
 
 
 def decoded(weight: Weight) -> Tensor:

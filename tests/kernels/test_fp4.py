@@ -48,6 +48,7 @@ def test_the_few_row_matmul(group_size, triton_device):
 
 
 @pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.slow
 def test_decoding_straight_to_8_bit_codes(group_size, backward, triton_device):
     (form, tensors), dense = drawn((65, 166), group_size, triton_device)
     rows = dense.T if backward else dense
