@@ -99,7 +99,7 @@ def _parse_layout(name: object, weights: dict[str, Any]) -> Layout:
         raise QtrainError(f"the format {name!r} is not supported; qtrain reads {', '.join(_LAYOUTS)}")
     size = weights.get("group_size")
     strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
-    weights = {"type": "int", "symmetric": True} | weights | {"strategy": strategy}
+    weights = {"type": "int", "symmetric": True, **weights, "strategy": strategy}
     for key, supported in kind.supported.items():
         if (value := weights.get(key)) not in supported:
             raise QtrainError(
