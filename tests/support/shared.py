@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 SHARED = Path(os.environ.get("QTRAIN_SHARED", Path(__file__).parents[3] / "shared"))
+_PARENTS = ("fixtures", "fixtures-next")
 
 GPTQ_FIXTURES = [
     "gptq-2bit-g64-v2",
@@ -25,7 +26,8 @@ NEWER_FIXTURES = [
 
 
 def fixture_folder(name):
-    for parent in ("fixtures", "fixtures-next"):
+    for parent in _PARENTS:
         if (folder := SHARED / parent / name).exists():
             return folder
+    assert not all((SHARED / parent).exists() for parent in _PARENTS), f"there is no fixture {name}"
     pytest.skip(f"needs {name} in {SHARED / 'fixtures'} or fixtures-next")
