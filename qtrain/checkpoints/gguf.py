@@ -66,7 +66,7 @@ class GgufCheckpoint:
     def stored_names(self, skeleton: PreTrainedModel) -> dict[str, str]:
         """The file's name for each of the model's tensors, once it is checked that they match one for one."""
         shapes = {name: tuple(parameter.shape) for name, parameter in skeleton.named_parameters()}  # a tied one once
-        names = {name: gguf_name(name) for name in shapes}
+        names = {name: gguf_name(name, skeleton.config) for name in shapes}
         for name, key in names.items():
             kind, shape, _ = self.file.tensor(key)
             if shape != shapes[name]:

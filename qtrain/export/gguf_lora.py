@@ -41,7 +41,7 @@ def write_gguf_lora(model: PeftModel, path: Path) -> None:
     tensors = {}
     for module, layer in base.named_modules():
         if isinstance(layer, LoraLayer) and adapter in layer.r:
-            name = gguf_name(f"{module}.weight")
+            name = gguf_name(f"{module}.weight", base.config)
             for letter, factor in zip("ab", _factors(name, layer, adapter, alpha, base.config), strict=True):
                 tensors[f"{name}.lora_{letter}"] = encoded("F32", tuple(factor.shape), factor.detach)
     fields: dict[str, str | float] = {
