@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain_kernels.runtime import ceil_div
+from qtrain_kernels.sizes import ceil_div
 
 
 def word_count(code_count: int, bits: int) -> int:

@@ -12,7 +12,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qtrain_kernels.runtime import Pointer, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.runtime import Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import next_power_of_2
 
 IGNORED = -100
 

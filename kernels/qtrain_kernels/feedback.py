@@ -14,7 +14,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, tl, with_dense_rows
+from qtrain_kernels.runtime import Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div, with_dense_rows
 
 PANEL = 128
 _BLOCK_N = 32

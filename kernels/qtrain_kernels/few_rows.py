@@ -13,17 +13,8 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.decode import THROUGH_MEMORY, TileDecoder, input_of
-from qtrain_kernels.runtime import (
-    IS_INTERPRETED,
-    Index,
-    Pointer,
-    ceil_div,
-    gpu_info,
-    jit,
-    launch,
-    tl,
-    with_dense_rows,
-)
+from qtrain_kernels.runtime import IS_INTERPRETED, Index, Pointer, gpu_info, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div, with_dense_rows
 from qtrain_kernels.tiles import in_thread_order
 
 MOST_ROWS = 31

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.lora.spare_columns import empty_with_spare_columns
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl, with_dense_rows
+from qtrain_kernels.runtime import Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div, next_power_of_2, with_dense_rows
 
 
 def _empty_like(x: Tensor, dtype: torch.dtype, spare_columns: bool) -> Tensor:

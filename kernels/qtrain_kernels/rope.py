@@ -12,7 +12,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.runtime import Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div, next_power_of_2
 
 
 def rope_reference(x: Tensor, cos: Tensor | None, sin: Tensor | None, out: Tensor, inverse: bool = False) -> Tensor:

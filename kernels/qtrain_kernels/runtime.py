@@ -129,15 +129,3 @@ def gpu_info(device: torch.device) -> GpuInfo:
 def describe(matrix: torch.Tensor, rows: int, columns: int) -> Any:
     """A descriptor, through which a kernel moves tiles of this size. It reads zeros past the edges."""
     return TensorDescriptor.from_tensor(matrix, [rows, columns])
-
-
-def with_dense_rows(rows: torch.Tensor) -> torch.Tensor:
-    return rows if rows.stride(-1) == 1 else rows.contiguous()
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
-def next_power_of_2(size: int) -> int:
-    return 1 << (size - 1).bit_length()

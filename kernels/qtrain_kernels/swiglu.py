@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div
 
 _BLOCK_K = 1024
 

@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE, ORDER, hadamard, rotate
-from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, gpu_info, jit, launch, next_power_of_2, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, gpu_info, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div, next_power_of_2
 
 SMALLEST_SCALE = 2.0**-126  # only so that zero rows divide, and no scale is subnormal
 _LARGEST_PEAK = 448 * 145 * 2.0**112  # the next bfloat16 scale would decode as infinity

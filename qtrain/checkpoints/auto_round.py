@@ -17,7 +17,7 @@ from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
 from qtrain.formats.gptq import BIT_WIDTHS
-from qtrain_kernels.runtime import ceil_div
+from qtrain_kernels.sizes import ceil_div
 
 _LAYOUTS = {
     "auto_round:auto_gptq": "gptq",

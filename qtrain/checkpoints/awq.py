@@ -20,7 +20,7 @@ from qtrain.errors import QtrainError
 from qtrain.formats.base import Weight
 from qtrain.formats.grouped_int import grouped_int_weight, words_of
 from qtrain_kernels.bit_packing import pack, unpack
-from qtrain_kernels.runtime import ceil_div
+from qtrain_kernels.sizes import ceil_div
 
 _BITS = 4
 _NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)

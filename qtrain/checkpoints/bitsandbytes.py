@@ -27,7 +27,7 @@ from qtrain.formats.base import Weight
 from qtrain.formats.nf4 import Nf4, nf4_weight
 from qtrain_kernels.bit_packing import unpack
 from qtrain_kernels.nf4 import Nested
-from qtrain_kernels.runtime import ceil_div
+from qtrain_kernels.sizes import ceil_div
 
 _KINDS = ("nf4", "fp4")
 _LARGEST_BLOCK = 2**15  # bitsandbytes stops at 4,096

@@ -18,7 +18,7 @@ from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
 from qtrain.formats.block_fp8 import BlockFp8, block_fp8_weight
-from qtrain_kernels.runtime import ceil_div
+from qtrain_kernels.sizes import ceil_div
 
 _LARGEST_BLOCK = 2**16
 _EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)  # "ue8m0": the byte `s` is worth 2 ** (s - 127)

@@ -27,7 +27,7 @@ from qtrain.formats.fp4 import fp4_weight
 from qtrain.formats.grouped_int import grouped_int_weight, words_of
 from qtrain_kernels.bit_packing import unpack, word_count
 from qtrain_kernels.fp4 import MX_GROUP, NV_GROUP
-from qtrain_kernels.runtime import ceil_div
+from qtrain_kernels.sizes import ceil_div
 
 Shape = tuple[int, int]
 

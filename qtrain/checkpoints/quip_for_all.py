@@ -21,7 +21,7 @@ from qtrain.formats.base import Weight
 from qtrain.formats.hadamard_factors import fixed_factor
 from qtrain.formats.quip import CODEBOOKS, RESIDUAL_SCALES, bits_of, codes_of, quip_weight, side, split_width
 from qtrain_kernels.quip.codebook import Codes
-from qtrain_kernels.runtime import next_power_of_2
+from qtrain_kernels.sizes import next_power_of_2
 
 _LARGEST_FIXED_ORDER = 252
 _LARGEST_RESIDUAL_SCALE = 1000  # real ones are at most 1

@@ -5,17 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from qtrain.data import limits, reasoning
-from qtrain.data.columns import (
-    DETAILS,
-    HISTORY,
-    OPTIONS,
-    SETTING,
-    SYSTEM,
-    TOOLS,
-    USUAL_COLUMNS,
-    Columns,
-    Layout,
-)
+from qtrain.data.columns import DETAILS, HISTORY, OPTIONS, SETTING, SYSTEM, TOOLS, USUAL_COLUMNS, Columns, Layout
 from qtrain.data.messages import Message, read_history, read_messages, read_tools
 from qtrain.data.values import as_object, as_text, is_missing, kind_of, listed
 from qtrain.errors import QtrainError

@@ -13,7 +13,7 @@ from qtrain.distributed.agreement import require_same
 from qtrain.distributed.exchange import Exchange, check_codec, size_of
 from qtrain.distributed.heads import HeadLayout
 from qtrain.errors import QtrainError
-from qtrain_kernels.runtime import ceil_div
+from qtrain_kernels.sizes import ceil_div
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -68,7 +68,7 @@ def _gradient(state: ModelState, batch: ModelInputs, compute: str) -> Tensor:
     backbone, head, offload = state.model.model, state.model.lm_head, state.offload
     norm, arguments = backbone.norm, batch.layer_arguments | {"compute": compute}
     stages: list[Any] = [(layer, partial(layer.forward, **arguments)) for layer in running_layers(backbone)]
-    stages.append((norm, norm.forward if why_not_fused_norm(norm) else lambda x: run_norm(norm, x)[0]))
+    stages.append((norm, norm.forward if why_not_fused_norm(norm) else partial(run_norm, norm)))
     stages.append((head, lambda x: head_forward(head, head.forward, x, targets=batch.targets)))
 
     def output(forward: Any, x: Tensor) -> Tensor:

@@ -23,7 +23,8 @@ from qtrain.model_parts import language_model_of
 from qtrain.ops.attention import has_flash_kernel
 from qtrain.ops.documents import Documents
 from qtrain_kernels.cross_entropy import IGNORED
-from qtrain_kernels.runtime import next_power_of_2, uses_triton
+from qtrain_kernels.runtime import uses_triton
+from qtrain_kernels.sizes import next_power_of_2
 
 MOST_TOKENS = 16384  # beyond this the GPU is the slower one
 _LEAST_CAPACITY = 32

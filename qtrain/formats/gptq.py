@@ -17,7 +17,7 @@ from qtrain.errors import QtrainError
 from qtrain.formats.base import Weight
 from qtrain.formats.grouped_int import grouped_int_weight
 from qtrain_kernels.bit_packing import pack, unpack, word_count
-from qtrain_kernels.runtime import ceil_div
+from qtrain_kernels.sizes import ceil_div
 
 BIT_WIDTHS = (2, 3, 4, 8)
 CHECKPOINT_FORMATS = ("gptq", "gptq_v2")

@@ -9,14 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 
 from qtrain.attachments import attached
 from qtrain.errors import QtrainError
-from qtrain.fused.checks import (
-    CACHES,
-    option,
-    running_layers,
-    why_not_fused_layers,
-    why_not_fused_loss,
-    why_not_packed,
-)
+from qtrain.fused.checks import CACHES, option, running_layers, why_not_fused_layers, why_not_fused_loss, why_not_packed
 from qtrain.fused.head import head_forward
 from qtrain.fused.leaves import run_norm
 from qtrain.fused.model_inputs import ModelInputs
@@ -165,7 +158,7 @@ def _layers(
         if wants_states:
             layer_inputs.append(hidden)
         hidden = layer(hidden, **inputs.layer_arguments, compute=state.compute or "exact")
-    hidden, _ = run_norm(backbone.norm, hidden)
+    hidden = run_norm(backbone.norm, hidden)
     return hidden, tuple(_whole(state, inputs, part) for part in (*layer_inputs, hidden)) if layer_inputs else None
 
 

@@ -14,7 +14,7 @@ from qtrain.layers.frozen import compute_dtype_of
 from qtrain.layers.matmul.eight_bit import EightBits
 from qtrain.ops.linear import lora_linear
 from qtrain.ops.mlp import Linears, gated_mlp
-from qtrain.ops.rms_norm import Norm, add_and_norm
+from qtrain.ops.rms_norm import Norm
 
 
 class LayerCall(NamedTuple):
@@ -31,12 +31,8 @@ class LayerCall(NamedTuple):
         return group, tensors
 
 
-def run_norm(norm: nn.Module, x: Tensor, addend: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Return `norm(x + addend)` and the residual, `x + addend`."""
-    if plain := _read_norm(norm):
-        return add_and_norm(x, addend, plain)
-    residual = x if addend is None else x + addend
-    return norm(residual), residual
+def run_norm(norm: nn.Module, x: Tensor) -> Tensor:
+    return (_read_norm(norm) or norm)(x)
 
 
 def run_linears(
@@ -46,10 +42,10 @@ def run_linears(
     is_fused = not any(map(why_not_fused, linears))
     if is_fused and norm is not None and (plain := _read_norm(norm)):
         return lora_linear(x, *call.read(name, linears, x), plain)
-    normed, residual = (x, x) if norm is None else run_norm(norm, x)
+    normed = x if norm is None else run_norm(norm, x)
     if is_fused:
-        return lora_linear(normed, *call.read(name, linears, normed))[0], residual
-    return torch.cat([linear(normed.contiguous()) for linear in linears], dim=-1), residual
+        return lora_linear(normed, *call.read(name, linears, normed))[0], x
+    return torch.cat([linear(normed.contiguous()) for linear in linears], dim=-1), x
 
 
 def run_mlp(
@@ -63,7 +59,7 @@ def run_mlp(
     is_fused = not why_not_fused_mlp(mlp)
     if is_fused and (plain := _read_norm(norm)):
         return gated_mlp(x, *groups(x), plain, addend, backward_only)
-    normed, residual = run_norm(norm, x, addend)
+    normed = run_norm(norm, residual := x if addend is None else x + addend)
     return gated_mlp(normed, *groups(normed), backward_only=backward_only)[0] if is_fused else mlp(normed), residual
 
 

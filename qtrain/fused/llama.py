@@ -85,7 +85,7 @@ def _attention(
     heads = [kv_heads * block.num_key_value_groups, kv_heads, kv_heads]
     if type(block).__name__ == "Qwen3Attention":
         q, k, v = qkv.split(heads, dim=2)
-        q, k = run_norm(block.q_norm, q)[0].to(v.dtype), run_norm(block.k_norm, k)[0].to(v.dtype)
+        q, k = run_norm(block.q_norm, q).to(v.dtype), run_norm(block.k_norm, k).to(v.dtype)
         qkv = torch.cat([q, k, v], dim=2)
     q, k, v = SplitAndRotate.apply(qkv, heads, cos, sin)
     del qkv

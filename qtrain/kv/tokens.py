@@ -10,7 +10,7 @@ from qtrain_kernels.kv.attention import Exact
 from qtrain_kernels.kv.codes import Coded
 from qtrain_kernels.kv.encode import encode
 from qtrain_kernels.kv.rotation import Rotation
-from qtrain_kernels.runtime import ceil_div
+from qtrain_kernels.sizes import ceil_div
 
 _PAGE = 256  # tokens
 _SPARE_SHARE = 32  # doubling would give up half the saving, and copying this seldom costs nothing beside attention

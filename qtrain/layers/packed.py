@@ -53,7 +53,7 @@ class Packed(nn.Module):
         return [getattr(self, name) for name in self._tensor_names]
 
     def _on_device(self) -> Weight:
-        return Weight(self.format, [tensor.to(self._device) for tensor in self._tensors()])
+        return Weight(self.format, self._tensors()).to(self._device)
 
     def _decode_rows(self, rows: slice | Tensor) -> Tensor:
         weight = self._on_device()

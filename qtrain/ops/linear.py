@@ -4,7 +4,8 @@ Codes cannot pass between autograd functions, so the norm that writes them and t
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,29 +20,19 @@ from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
 Grads = list[Tensor | None]
 
 
-class Block(Protocol):
+@dataclass
+class Linear:
     """What follows the norm. `needs_grad` and the gradients are those of its tensors."""
 
-    @property
-    def first(self) -> LinearGroup: ...
-
-    def forward(self, x: Operand, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]: ...
-
-    def backward(
-        self, grad: Operand, saved: list[Any], x_needs_grad: bool, needs_grad: Sequence[bool]
-    ) -> tuple[Tensor | None, Grads]: ...
-
-
-class Linear(NamedTuple):
-    first: LinearGroup
+    group: LinearGroup
 
     def forward(self, x: Operand, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:
-        return Forward(self.first, tensors, x)(x)
+        return Forward(self.group, tensors, x)(x)
 
     def backward(
         self, grad: Operand, saved: list[Any], x_needs_grad: bool, needs_grad: Sequence[bool]
     ) -> tuple[Tensor | None, Grads]:
-        linear = Backward(self.first, saved, grad, x_needs_grad)
+        linear = Backward(self.group, saved, grad, x_needs_grad)
         grads = linear.grads(linear.grad_A(), needs_grad[0])
         return linear.grad_x() if x_needs_grad else None, grads
 
@@ -49,17 +40,20 @@ class Linear(NamedTuple):
 def lora_linear(
     x: Tensor, group: LinearGroup, tensors: Sequence[Tensor], norm: Norm | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Return the linears' outputs side by side, and the residual, as `add_and_norm` does."""
+    """Return the linears' outputs side by side, and `x` as the residual.
+
+    Carry on from that second result: the norm's backward kernel then adds in its gradient.
+    """
     return run_block(Linear(group), x, None, norm, tensors)
 
 
 def run_block(
-    block: Block, x: Tensor, addend: Tensor | None, norm: Norm | None, tensors: Sequence[Tensor]
+    block: Linear, x: Tensor, addend: Tensor | None, norm: Norm | None, tensors: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """Return `block(norm(x + addend))` and `x + addend`. Only a norm takes an addend."""
     rows = x.flatten(0, -2)
     if norm is None:
-        out, _ = _NormAndBlock.apply(block, None, rows.to(block.first.dtype), None, None, *tensors)
+        out, _ = _NormAndBlock.apply(block, None, rows.to(block.group.dtype), None, None, *tensors)
         return out.unflatten(0, x.shape[:-1]), x
     addend = None if addend is None else addend.flatten(0, -2)
     out, residual = _NormAndBlock.apply(block, norm.eps, rows, addend, norm.weight, *tensors)
@@ -69,10 +63,10 @@ def run_block(
 class _NormAndBlock(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, block: Block, eps: float, x: Tensor, addend: Tensor | None, weight: Tensor | None, *tensors: Tensor
+        ctx: Any, block: Linear, eps: float, x: Tensor, addend: Tensor | None, weight: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         normed: Operand = x
-        group, residual, inv_rms = block.first, None, None
+        group, residual, inv_rms = block.group, None, None
         if weight is not None:
             arguments = (x, addend, weight, eps, group.dtype)
             if scheme := group.input_scheme(x.device, lambda: rms_norm(*arguments)[0]):
@@ -94,6 +88,6 @@ class _NormAndBlock(torch.autograd.Function):
         ctx.maybe_clear_saved_tensors()  # so that the block can free each as soon as it is done with it
         grad, grads = ctx.block.backward(grad, saved, x_needs_grad or addend_needs_grad, needs_grad)
         if grad is not None and weight is not None:
-            spare_columns = ctx.has_addend and not ctx.block.first.is_8_bit  # for the matmul that made the addend
+            spare_columns = ctx.has_addend and not ctx.block.group.is_8_bit  # for the matmul that made the addend
             grad = rms_norm_backward(grad, grad_residual, residual, weight, inv_rms, spare_columns)
         return None, None, grad, grad if addend_needs_grad else None, None, *grads

@@ -4,8 +4,9 @@ In 16 bits the activation is not saved, since SwiGLU's backward pass makes it ag
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -34,24 +35,26 @@ def gated_mlp(
     return run_block(block, x, addend, norm, [*gate_up[1], *down[1]])
 
 
-class _GatedMlp(NamedTuple):
-    first: LinearGroup
+@dataclass
+class _GatedMlp(Linear):
+    """Its `group` is gate and up."""
+
     down: LinearGroup
-    first_count: int  # of the tensors
+    first_count: int  # of the tensors, those that are gate's and up's
     backward_only: bool
 
     def forward(self, x: Operand, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:
-        gate_up, saved = Linear(self.first).forward(x, tensors[: self.first_count])
+        gate_up, saved = super().forward(x, tensors[: self.first_count])
         out, saved_by_down = self._forward_down(gate_up, tensors[self.first_count :])
         return out, [*saved, *saved_by_down, gate_up]
 
     def backward(
         self, grad: Operand, saved: list[Any], x_needs_grad: bool, needs_grad: Sequence[bool]
     ) -> tuple[Tensor | None, Grads]:
-        boundary = self.first.saved_count
+        boundary = self.group.saved_count
         grad, down_grads = self._backward_down(grad, saved.pop(), saved[boundary:], needs_grad)
         del saved[boundary:]
-        grad_x, first_grads = Linear(self.first).backward(grad, saved, x_needs_grad, needs_grad)
+        grad_x, first_grads = super().backward(grad, saved, x_needs_grad, needs_grad)
         return grad_x, first_grads + down_grads
 
     @property
@@ -76,7 +79,7 @@ class _GatedMlp(NamedTuple):
         grad_gate_up: Operand
         if self.down.is_8_bit:
             grad_A, grad_x = down.grad_A(), down.grad_x()
-            if (scheme := self.first.matmul.grad_scheme) and not needs_grad[0]:  # a bias sums its gradient in 16 bits
+            if (scheme := self.group.matmul.grad_scheme) and not needs_grad[0]:  # a bias sums its gradient in 16 bits
                 grad_gate_up = swiglu_backward_and_quantize(grad_x, gate_up, scheme)
             else:
                 grad_gate_up, _ = swiglu_backward(grad_x, gate_up)

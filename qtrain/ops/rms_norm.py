@@ -1,4 +1,4 @@
-"""RMSNorm together with the residual addition before it."""
+"""RMSNorm with a frozen weight, on its own. `lora_linear` and `gated_mlp` take theirs in."""
 
 from typing import Any, NamedTuple
 
@@ -11,38 +11,21 @@ from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
 
 
 class Norm(NamedTuple):
-    weight: Tensor  # frozen
+    weight: Tensor
     eps: float
 
-
-def add_and_norm(x: Tensor, addend: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-    """Return `norm(x + addend)` and the residual, `x + addend`.
-
-    Carry on from the second result, even with no addend: its gradient is then added inside the kernel.
-    """
-    return _AddAndNorm.apply(x, addend, *norm, compute_dtype_of(x))
+    def __call__(self, x: Tensor) -> Tensor:
+        return _RmsNorm.apply(x.flatten(0, -2), *self, compute_dtype_of(x)).view(x.shape)
 
 
-class _AddAndNorm(torch.autograd.Function):
+class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, addend: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
-        normed, residual, inv_rms = rms_norm(x.flatten(0, -2), _rows(addend), weight, eps, dtype)
-        ctx.save_for_backward(residual, weight, inv_rms)
-        ctx.set_materialize_grads(False)
-        return normed.view(x.shape), residual.view(x.shape)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        normed, x, inv_rms = rms_norm(x, None, weight, eps, dtype)
+        ctx.save_for_backward(x, weight, inv_rms)
+        return normed
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_normed: Tensor | None, grad_residual: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad = grad_residual
-        if grad_normed is not None:
-            residual, weight, inv_rms = ctx.saved_tensors
-            grad = rms_norm_backward(grad_normed.flatten(0, -2), _rows(grad_residual), residual, weight, inv_rms)
-            grad = grad.view(grad_normed.shape)
-        return grad, grad if ctx.needs_input_grad[1] else None, None, None, None, None
-
-
-def _rows(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.flatten(0, -2)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return rms_norm_backward(grad, None, *ctx.saved_tensors), None, None, None

@@ -19,7 +19,8 @@ from qtrain.model_parts import language_model_of
 from qtrain.settings import TrainSettings
 from qtrain.training.step import make_optimizer
 from qtrain.training.strategies.base import Strategy
-from qtrain_kernels.runtime import ceil_div, uses_triton
+from qtrain_kernels.runtime import uses_triton
+from qtrain_kernels.sizes import ceil_div
 
 logger = logging.getLogger(__name__)
 

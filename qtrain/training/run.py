@@ -31,12 +31,7 @@ from qtrain.training.inference import answer, summed_loss
 from qtrain.training.output import run_folder
 from qtrain.training.output.model_card import model_card
 from qtrain.training.output.settings_file import write_settings
-from qtrain.training.output.state import (
-    capture_state,
-    require_finite,
-    restore_state,
-    write_state,
-)
+from qtrain.training.output.state import capture_state, require_finite, restore_state, write_state
 from qtrain.training.output.writer import Output, Snapshot
 from qtrain.training.planning import prepare
 from qtrain.training.run_inputs import RunInputs

@@ -59,7 +59,7 @@ def decode_case(name: str, backward: bool) -> Case:
         return normal(N, K).T if is_stacked else normal(K, N), weight
 
     title = f"decode {name}{', for backward' * backward}"
-    return Case(title, lambda out, weight: decode_tiles(out, decoder_of(weight)), decode_reference, arguments)
+    return Case(title, lambda out, weight: decode_tiles(out, decoder_of(weight)), arguments, None, decode_reference)
 
 
 def decode_to_codes_case(name: str, backward: bool) -> Case:
@@ -80,14 +80,14 @@ def decode_to_codes_case(name: str, backward: bool) -> Case:
     def reference(codes: Tensor, scales: Tensor, weight: Any) -> None:
         codes.copy_(rows_of(weight).codes)
 
-    return Case(f"decode {name} to int8{', for backward' * backward}", kernel, reference, arguments, 0.01)
+    return Case(f"decode {name} to int8{', for backward' * backward}", kernel, arguments, 0.01, reference)
 
 
 def few_rows_case(name: str, rows: int) -> Case:
     def kernel(x: Tensor, weight: Any) -> Tensor:
         return few_rows_matmul(x, decoder_of(weight), N)
 
-    return Case(name, kernel, lambda x, weight: x @ decoded(weight), lambda: (normal(rows, K), make(name)), 0.005)
+    return Case(name, kernel, lambda: (normal(rows, K), make(name)), 0.005, lambda x, weight: x @ decoded(weight))
 
 
 def pytorch_int4_case(rows: int) -> Case:
@@ -100,7 +100,7 @@ def pytorch_int4_case(rows: int) -> Case:
     def reference(x: Tensor, packed: Tensor, group_size: int, pairs: Tensor) -> Tensor:
         return x @ pairs.sum(2).repeat_interleave(group_size, dim=0)
 
-    return Case("PyTorch's int4", torch._weight_int4pack_mm, reference, arguments, 0.005)
+    return Case("PyTorch's int4", torch._weight_int4pack_mm, arguments, 0.005, reference)
 
 
 def print_few_rows(rows: int, names: list[str]) -> None:

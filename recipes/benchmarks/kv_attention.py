@@ -89,7 +89,7 @@ def main() -> None:
     for bits in (4, 2, 1):
         arguments = partial(coded_arguments, flags.batch, flags.tokens, bits)
         for name, work in [("fused", attend_triton), ("decode, then SDPA", partial(decode_then, attention, True))]:
-            checked_tensors(Case(name, work, attend_reference, arguments, 0.01))
+            checked_tensors(Case(name, work, arguments, 0.01, attend_reference))
         works = attend_triton, partial(decode_then, attention, False), decode_both
         fused, in_two, decoding = (seconds_per_call(work, arguments, SETS) for work in works)
         moved = 2 * flags.batch * flags.tokens * HEADS * HEAD_SIZE * (2 + bits / 8)

@@ -16,7 +16,7 @@ from timing import HIDDEN, INTERMEDIATE, TOKENS, Case, checked_tensors, normal, 
 from torch import Tensor
 
 from qtrain_kernels.block_fp8 import matmul as fp8
-from qtrain_kernels.eight_bit.matmul import matmul_reference, matmul_triton
+from qtrain_kernels.eight_bit.matmul import matmul
 from qtrain_kernels.eight_bit.quantize import OUTLIERS, Scheme, quantize
 
 # Outputs, inputs, and the stacked adapters' rank.
@@ -32,7 +32,7 @@ def dense_operands(N: int, K: int) -> tuple[Tensor, Tensor]:
     return normal(TOKENS, K), normal(N, K).T
 
 
-def quantize_operands(N: int, K: int, rank: int) -> tuple[Any, ...]:
+def quantized_operands(N: int, K: int, rank: int) -> tuple[Any, ...]:
     scheme = Scheme(torch.int8).with_outliers(torch.arange(OUTLIERS, device="cuda"), K)
     x, w = (quantize(normal(rows, K), scheme) for rows in (TOKENS, N))
     return x, w, torch.bfloat16, (normal(TOKENS, rank), normal(N, rank))
@@ -42,8 +42,8 @@ def print_fp8_matmul(N: int, K: int, backward: bool) -> None:
     def arguments() -> tuple[Any, ...]:
         return normal(TOKENS, N if backward else K), random_fp8(N, K), backward
 
-    checked_tensors(Case("FP8", fp8.matmul_native, fp8.matmul_reference, arguments, 0.005))
-    rate = round(2 * TOKENS * N * K / seconds_per_call(fp8.matmul_native, arguments) / 1e12)
+    checked_tensors(Case("FP8", fp8.matmul, arguments, 0.005))
+    rate = round(2 * TOKENS * N * K / seconds_per_call(fp8.matmul, arguments) / 1e12)
     print(json.dumps({"matmul": f"FP8 {N}x{K}{', backward' * backward}", "tflop_per_s": rate}), flush=True)
 
 
@@ -52,10 +52,10 @@ def main() -> None:
         print_fp8_matmul(N, K, backward=False)
         print_fp8_matmul(N, K, backward=True)
     for name, (N, K, rank) in GROUPS.items():
-        operands = partial(quantize_operands, N, K, rank)
-        checked_tensors(Case(name, matmul_triton, matmul_reference, operands, tolerance=0.001))
+        operands = partial(quantized_operands, N, K, rank)
+        checked_tensors(Case(name, matmul, operands, tolerance=0.001))
         seconds = {
-            "qtrain_int8": seconds_per_call(matmul_triton, operands),
+            "qtrain_int8": seconds_per_call(matmul, operands),
             "cublas_int8": seconds_per_call(lambda x, w, *_: torch._int_mm(x.codes, w.codes.T), operands),
             "cublas_bf16": seconds_per_call(torch.mm, partial(dense_operands, N, K)),
         }

@@ -5,6 +5,7 @@ python recipes/benchmarks/quip.py
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +13,7 @@ from timing import HIDDEN, INTERMEDIATE, TOKENS, Case, normal, print_rates
 
 from qtrain_kernels.quip import hadamard
 
-WIDTHS = {
-    HIDDEN: 1,
-    INTERMEDIATE: 7,
-    8192: 1,
-    28672: 7,
-}  # of 8B and 70B models, with their factors' orders
+WIDTHS = {HIDDEN: 1, INTERMEDIATE: 7, 8192: 1, 28672: 7}  # of 8B and 70B models, with their factors' orders
 _ROUNDED_THRICE = 0.01  # the kernel rounds each of its matmuls' operands, and the reference only its result
 
 
@@ -31,21 +27,12 @@ def transform_cases(width: int) -> Iterator[Case]:
     def arguments(*more: Any) -> tuple[Any, ...]:
         return normal(TOKENS, width), random_side(width), *more
 
-    yield Case(f"enter, {width}", hadamard.enter_triton, hadamard.enter_reference, arguments, _ROUNDED_THRICE)
+    rows = partial(normal, TOKENS, width)
+    yield Case(f"enter, {width}", hadamard.enter, arguments, _ROUNDED_THRICE)
     yield Case(
-        f"enter as int8, {width}",
-        hadamard.enter_and_quantize_triton,
-        hadamard.enter_and_quantize_reference,
-        lambda: arguments(torch.int8),
-        2 * _ROUNDED_THRICE,
+        f"enter as int8, {width}", hadamard.enter_and_quantize, lambda: arguments(torch.int8), 2 * _ROUNDED_THRICE
     )
-    yield Case(
-        f"leave and add, {width}",
-        hadamard.leave_triton,
-        hadamard.leave_reference,
-        lambda: arguments(normal(TOKENS, width), normal(TOKENS, width)),
-        _ROUNDED_THRICE,
-    )
+    yield Case(f"leave and add, {width}", hadamard.leave, lambda: arguments(rows(), rows()), _ROUNDED_THRICE)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from qtrain_kernels.runtime import references_only
+
 TOKENS, HIDDEN, INTERMEDIATE, VOCABULARY = 8192, 4096, 14336, 128256
 TENSOR_SETS, ROUNDS, REPEATS = 4, 5, 9
 
@@ -21,9 +23,9 @@ TENSOR_SETS, ROUNDS, REPEATS = 4, 5, 9
 class Case(NamedTuple):
     name: str
     kernel: Callable[..., Any]
-    reference: Callable[..., Any]
     make_arguments: Callable[[], tuple[Any, ...]]
     tolerance: float | None = None  # on each tensor's norm, where a long sum or a flipped code defeats `assert_close`
+    reference: Callable[..., Any] | None = None  # by default the same operation, on its PyTorch reference
 
 
 def normal(*shape: int) -> Tensor:
@@ -33,7 +35,7 @@ def normal(*shape: int) -> Tensor:
 def checked_tensors(case: Case) -> list[Tensor]:
     """Every argument and result, once they have been compared with the reference's."""
     touched = []
-    for operation in (case.kernel, case.reference):
+    for operation in (case.kernel, case.reference or references_only()(case.kernel)):
         torch.manual_seed(0)
         arguments = case.make_arguments()
         touched.append([leaf for leaf in tree_leaves((arguments, operation(*arguments))) if torch.is_tensor(leaf)])

@@ -2,15 +2,13 @@
 
     python recipes/benchmarks/wire_codecs.py
 
-Every case encodes 256 MiB of bfloat16, or decodes to that, and is first compared with the CPU's reference.
+Every case encodes 256 MiB of bfloat16, or decodes to that.
 """
 
-import json
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import torch
-from timing import copy_rate, normal, seconds_per_call
+from timing import Case, normal, print_rates
 from torch import Tensor
 
 from qtrain.distributed import (
@@ -39,7 +37,7 @@ def int8_decode(records: Tensor) -> Tensor:
     return out
 
 
-def cases() -> Iterator[tuple[str, Codec, Codec, tuple[int, ...]]]:
+def codecs_and_shapes() -> Iterator[tuple[str, Codec, Codec, tuple[int, ...]]]:
     for width in (128, 4096):
         yield f"rows of {width}", per_token_quant_fp8, per_token_dequant_fp8, (VALUES // width, width)
     codecs: dict[str, tuple[Codec, Codec]] = {
@@ -52,34 +50,14 @@ def cases() -> Iterator[tuple[str, Codec, Codec, tuple[int, ...]]]:
             yield f"{name}, {heads} heads a rank", encode, decode, shape
 
 
-def received(encode: Codec, x: Tensor) -> Tensor:
-    return encode(x).flatten(0, 1) if x.ndim == 5 else encode(x)
+def cases(name: str, encode: Codec, decode: Codec, shape: tuple[int, ...]) -> Iterator[Case]:
+    def received() -> Tensor:
+        records = encode(normal(*shape)).view(torch.uint8)
+        return records.flatten(0, 1) if len(shape) == 5 else records
 
-
-def check(encode: Codec, decode: Codec, x: Tensor) -> None:
-    sample = x[:, -64:] if x.ndim == 5 else x[-64:]
-    actual, expected = (decode(received(encode, values)).float().cpu() for values in (sample, sample.cpu()))
-    assert (actual - expected).norm() < 1e-3 * expected.norm()
-
-
-def measure(encode: Codec, decode: Codec, shape: tuple[int, ...], copy: float) -> dict[str, float]:
-    values = partial(normal, *shape)
-    check(encode, decode, values())
-    size = 2 * VALUES + encode(values()).nbytes
-    seconds = {
-        "encode": seconds_per_call(encode, lambda: (values(),)),
-        "decode": seconds_per_call(decode, lambda: (received(encode, values()),)),
-    }
-    figures = {f"{name}_microseconds": round(time * 1e6, 1) for name, time in seconds.items()}
-    return figures | {f"{name}_of_copy": round(size / time / copy, 3) for name, time in seconds.items()}
-
-
-def main() -> None:
-    copy = copy_rate()
-    print(json.dumps({"device": torch.cuda.get_device_name(), "copy_tb_per_s": round(copy / 1e12, 2)}))
-    for name, encode, decode, shape in cases():
-        print(json.dumps({"case": name, **measure(encode, decode, shape, copy)}), flush=True)
+    yield Case(f"encode {name}", lambda x: encode(x).view(torch.uint8), lambda: (normal(*shape),), 0.01)
+    yield Case(f"decode {name}", decode, lambda: (received(),), 0.001)
 
 
 if __name__ == "__main__":
-    main()
+    print_rates(case for each in codecs_and_shapes() for case in cases(*each))

@@ -15,19 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 import qtrain_kernels
 from qtrain.formats.gguf import BLOCK_TYPES
-from qtrain_kernels import (
-    cross_entropy,
-    feedback,
-    few_rows,
-    fp4,
-    gguf,
-    grouped_int,
-    nf4,
-    rms_norm,
-    rope,
-    swiglu,
-    wire,
-)
+from qtrain_kernels import cross_entropy, feedback, few_rows, fp4, gguf, grouped_int, nf4, rms_norm, rope, swiglu, wire
 from qtrain_kernels.block_fp8 import decode as block_fp8
 from qtrain_kernels.block_fp8 import matmul as fp8_matmul
 from qtrain_kernels.decode import decode_tiles

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from qtrain_kernels.block_fp8.decode import Fp8Blocks, decode_reference
 from qtrain_kernels.lora.spare_columns import pad_into
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, constant, dispatch, jit, launch, tl, with_dense_rows
+from qtrain_kernels.runtime import Index, Pointer, constant, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div, with_dense_rows
 
 BLOCK = 128
 _BLOCK_M = 16

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from qtrain_kernels.decode import TileDecoder, decode_tiles, input_of
 from qtrain_kernels.eight_bit.quantize import ORDER, Scheme, hadamard, store_codes
-from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, gpu_info, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, gpu_info, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div
 from qtrain_kernels.tiles import in_thread_order
 
 

@@ -13,19 +13,8 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.eight_bit.quantize import Rotated
-from qtrain_kernels.runtime import (
-    Block,
-    GpuInfo,
-    Index,
-    Pointer,
-    ceil_div,
-    describe,
-    dispatch,
-    gpu_info,
-    jit,
-    launch,
-    tl,
-)
+from qtrain_kernels.runtime import Block, GpuInfo, Index, Pointer, describe, dispatch, gpu_info, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div
 
 LowRank = tuple[Tensor, Tensor]
 

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.eight_bit.quantize import Rotated, rotate_reference
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, gpu_info, jit, launch, tl
+from qtrain_kernels.runtime import Index, Pointer, dispatch, gpu_info, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div
 
 _BLOCK_M, _BLOCK_R = 128, 32
 
 
 def outer(thin: Tensor, x: Rotated, width: int) -> Tensor:
-    out = rotate_reference(_outer_of_codes(thin, x))[:, :width]
+    out = rotate_reference(outer_of_codes(thin, x))[:, :width]
     if x.outliers is not None and x.scheme.channels is not None:
         out.index_add_(1, x.scheme.channels, dense_outer(thin, x.outliers))
     return out
@@ -106,4 +107,4 @@ def outer_of_codes_triton(thin: Tensor, x: Rotated) -> Tensor:
     return parts.sum(0)
 
 
-_outer_of_codes = dispatch(outer_of_codes_reference, outer_of_codes_triton)
+outer_of_codes = dispatch(outer_of_codes_reference, outer_of_codes_triton)

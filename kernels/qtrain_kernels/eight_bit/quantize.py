@@ -23,18 +23,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain_kernels.runtime import (
-    Block,
-    Index,
-    Pointer,
-    ceil_div,
-    dispatch,
-    jit,
-    launch,
-    next_power_of_2,
-    tl,
-    with_dense_rows,
-)
+from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div, next_power_of_2, with_dense_rows
 from qtrain_kernels.sylvester import sylvester
 
 ORDER = 64

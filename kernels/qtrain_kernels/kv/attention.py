@@ -22,19 +22,8 @@ from qtrain_kernels.kv.codes import Coded, gather_half
 from qtrain_kernels.kv.decode import decode_reference
 from qtrain_kernels.kv.lookup import key_order, look_up_tiles, value_order
 from qtrain_kernels.kv.rotation import Rotation, cos_and_sin, turned
-from qtrain_kernels.runtime import (
-    Block,
-    Index,
-    Pointer,
-    ceil_div,
-    constant,
-    dispatch,
-    gpu_info,
-    jit,
-    launch,
-    next_power_of_2,
-    tl,
-)
+from qtrain_kernels.runtime import Block, Index, Pointer, constant, dispatch, gpu_info, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div, next_power_of_2
 
 # The best of a sweep on an H100.
 _BLOCK_TOKENS = 32

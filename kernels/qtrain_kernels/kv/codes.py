@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtrain_kernels.runtime import Block, Index, Pointer, jit, next_power_of_2, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, jit, tl
+from qtrain_kernels.sizes import next_power_of_2
 
 
 class Coded(NamedTuple):

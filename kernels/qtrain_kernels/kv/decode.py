@@ -7,7 +7,8 @@ from torch import Tensor
 
 from qtrain_kernels.kv.codes import Coded, gather_half
 from qtrain_kernels.kv.rotation import Rotation, cos_and_sin, rotate_reference, turned
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div
 
 _BLOCK_TOKENS = 32  # the best of a sweep on an H100
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from qtrain_kernels.kv.codes import Coded
 from qtrain_kernels.kv.rotation import Rotation, cos_and_sin, rotate_reference
-from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div
 
 _DISTANCES_AT_ONCE = 2**18  # about what a CPU's second cache holds
 _BLOCK_TOKENS, _BLOCK_ENTRIES = 128, 32

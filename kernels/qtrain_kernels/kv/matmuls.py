@@ -14,7 +14,8 @@ from torch import Tensor
 from qtrain_kernels.kv.codes import Coded, gather_half
 from qtrain_kernels.kv.decode import decode_reference
 from qtrain_kernels.kv.rotation import Rotation, cos_and_sin, turned
-from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, gpu_info, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, gpu_info, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div
 
 _BLOCK_TOKENS, _BLOCK_QUERIES = 32, 16
 _PROGRAMS_PER_PROCESSOR = 4

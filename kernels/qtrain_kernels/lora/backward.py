@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, gpu_info, jit, launch, tl, with_dense_rows
+from qtrain_kernels.runtime import Index, Pointer, dispatch, gpu_info, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div, with_dense_rows
 
 HIGHEST_RANK = 16  # the parts grow with the rank, and would soon be as large as a second read
 _STRETCH = 1024

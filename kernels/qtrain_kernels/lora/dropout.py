@@ -15,18 +15,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qtrain_kernels.runtime import (
-    Block,
-    Index,
-    Pointer,
-    ceil_div,
-    dispatch,
-    jit,
-    launch,
-    next_power_of_2,
-    tl,
-    with_dense_rows,
-)
+from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div, next_power_of_2, with_dense_rows
 
 _BLOCK_M, _BLOCK_K = 64, 128
 _RANKS_PER_LAUNCH = 32
@@ -196,17 +186,8 @@ def grad_A_triton(x: Tensor, grad_shrunk: Tensor, seed: Tensor, rate: float) -> 
     # Partial sums, not atomics: the result must not depend on which program finishes first.
     partial = x.new_empty(ceil_div(M, _ROWS_PER_PARTIAL_SUM), rank, K, dtype=torch.float32)
     for ranks, sizes in _rank_slices(rank):
-        arguments = (
-            x.stride(0),
-            partial[:, ranks],
-            rank * K,
-            grad_shrunk[:, ranks],
-            rank,
-            seed,
-            _threshold(rate),
-            M,
-            K,
-        )
+        operands = (x.stride(0), partial[:, ranks], rank * K, grad_shrunk[:, ranks], rank)
+        arguments = (*operands, seed, _threshold(rate), M, K)
         grid = (len(partial), ceil_div(K, _BLOCK_K))
         launch(_grad_A_kernel, grid, x, *arguments, ROWS=_ROWS_PER_PARTIAL_SUM, **sizes, num_stages=2)
     return partial.sum(0)

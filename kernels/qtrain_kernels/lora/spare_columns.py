@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div
 
 SPARE_COLUMNS = 128
 _BLOCK = 64

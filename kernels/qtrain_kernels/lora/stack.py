@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div
 
 _BLOCK_WIDE, _BLOCK_R = 128, 16
 

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.lora.spare_columns import empty_with_spare_columns
-from qtrain_kernels.runtime import Index, Pointer, ceil_div, dispatch, jit, launch, next_power_of_2, tl
+from qtrain_kernels.runtime import Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div, next_power_of_2
 from qtrain_kernels.swiglu import activation_at, factors_at, swiglu_backward_reference, swiglu_reference
 
 HIGHEST_RANK = 64

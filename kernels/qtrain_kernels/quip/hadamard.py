@@ -30,18 +30,8 @@ from qtrain_kernels.eight_bit.quantize import (
     scale_of,
     store_codes,
 )
-from qtrain_kernels.runtime import (
-    Block,
-    Index,
-    Pointer,
-    dispatch,
-    gpu_info,
-    jit,
-    launch,
-    next_power_of_2,
-    tl,
-    with_dense_rows,
-)
+from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, gpu_info, jit, launch, tl
+from qtrain_kernels.sizes import next_power_of_2, with_dense_rows
 from qtrain_kernels.sylvester import sylvester
 
 

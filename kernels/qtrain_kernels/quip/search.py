@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from qtrain_kernels.quip.codebook import CLOSED_ROWS, tables
-from qtrain_kernels.runtime import Block, Index, Pointer, ceil_div, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.sizes import ceil_div
 
 _BLOCK = 8  # a search has a vector for each of a weight's rows, and 1,024 of them should fill a GPU
 

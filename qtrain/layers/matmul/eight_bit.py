@@ -13,7 +13,8 @@ from qtrain.layers.matmul.side_stream import on_side_stream
 from qtrain_kernels.eight_bit.decode import decode_and_quantize_tiles
 from qtrain_kernels.eight_bit.matmul import LowRank, matmul
 from qtrain_kernels.eight_bit.quantize import ORDER, OUTLIERS, Rotated, Scheme, quantize
-from qtrain_kernels.runtime import ceil_div, uses_triton
+from qtrain_kernels.runtime import uses_triton
+from qtrain_kernels.sizes import ceil_div
 
 
 class OutlierState:

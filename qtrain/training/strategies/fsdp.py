@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from qtrain.errors import QtrainError
 from qtrain.model_parts import decoder_layers
 from qtrain.training.strategies.base import Strategy, gathered_bytes, untied_tables
-from qtrain_kernels.runtime import ceil_div
+from qtrain_kernels.sizes import ceil_div
 
 
 class Fsdp(Strategy):

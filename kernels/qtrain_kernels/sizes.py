@@ -1,0 +1,15 @@
+"""Sizes and strides, as launchers need them."""
+
+import torch
+
+
+def with_dense_rows(rows: torch.Tensor) -> torch.Tensor:
+    return rows if rows.stride(-1) == 1 else rows.contiguous()
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
