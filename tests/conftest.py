@@ -17,14 +17,23 @@ torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("slow_to_interpret") and "interpreter" in item.callspec.params.values():
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         is_asked_for = "slow" in item.config.option.markexpr or torch.cuda.is_available()
         if item.get_closest_marker("slow") and not is_asked_for:
             item.add_marker(pytest.mark.skip(reason="slow without a GPU; pytest -m slow runs it"))
-    gc.freeze()  # every run ends with a collection, which would otherwise walk all the imported modules
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Every training run ends with a collection, which would otherwise walk all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -82,18 +91,14 @@ def _device(name, monkeypatch):
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("the interpreter is off where there is a GPU")
     from qtrain_kernels import runtime
-    from support.interpreter import (
-        allow_loops_over_arguments,
-        check_addresses,
-        patch_once_a_launch,
-        pretend_gpu,
-        round_fma_once,
-    )
+    from support import interpreter
 
     monkeypatch.setattr(runtime, "TRITON_DEVICES", ("cpu",))
-    check_addresses(monkeypatch)
-    allow_loops_over_arguments(monkeypatch)
-    round_fma_once(monkeypatch)
-    patch_once_a_launch(monkeypatch)
-    pretend_gpu(monkeypatch, major=9)
+    interpreter.check_addresses(monkeypatch)
+    interpreter.allow_loops_over_arguments(monkeypatch)
+    interpreter.round_fma_once(monkeypatch)
+    interpreter.patch_once_a_launch(monkeypatch)
+    interpreter.skip_unread_overflow_checks(monkeypatch)
+    interpreter.look_up_dtypes_once(monkeypatch)
+    interpreter.pretend_gpu(monkeypatch, major=9)
     return torch.device("cpu")

@@ -7,16 +7,22 @@ from safetensors.torch import load_file, save_file
 import qtrain
 from qtrain import QtrainError
 from support.gptq import edited_json, edited_tensors, pack_bits, subtract_from_words, write_gptq_folder
-from support.loading import assert_loads_as, assert_loads_as_its_tool_does
+from support.loading import assert_has_its_tools_weights, assert_loads_as, assert_loads_as_its_tool_does
 from support.models import MIXED_GROUP, tiny_model
 from support.shared import GPTQ_FIXTURES
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize("name", GPTQ_FIXTURES)
 def test_fixture_gives_its_tools_weights_and_logits(name, any_device):
     assert_loads_as_its_tool_does(name, any_device)
+
+
+@pytest.mark.parametrize("name", GPTQ_FIXTURES)
+def test_the_kernels_decode_a_fixtures_weights_as_its_tool_does(name, triton_device):
+    assert_has_its_tools_weights(name, triton_device)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma"])

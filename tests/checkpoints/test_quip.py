@@ -13,6 +13,7 @@ from support.shared import QUIP_FIXTURES, fixture_folder
 
 UP = "model.layers.0.mlp.up_proj"
 QKV = "model.layers.0.self_attn.qkv_proj"
+ON_THE_KERNELS = ["quip-qfa-e8p12-options", "quip-official-rvq3b"]
 
 
 def assert_same_logits(model, dense):
@@ -37,9 +38,20 @@ def test_fixture_gives_its_tools_weights_and_logits(name, device):
     assert_gives_its_tools_results(name, device)
 
 
-@pytest.mark.parametrize("name", ["quip-qfa-e8p12-options", "quip-official-rvq3b"])
+@pytest.mark.slow_to_interpret
+@pytest.mark.parametrize("name", ON_THE_KERNELS)
 def test_fixture_on_the_kernels(name, triton_device):
     assert_gives_its_tools_results(name, triton_device, rows=2)
+
+
+@pytest.mark.parametrize("name", ON_THE_KERNELS)
+def test_a_fixtures_layer_on_the_kernels(name, triton_device):
+    expected = load_file(fixture_folder(name) / "expected.safetensors")
+    key = max(key for key in expected if key.startswith("weight::"))
+    model = qtrain.load(fixture_folder(name), dtype=torch.float32, device=triton_device)
+    layer, x = model.get_submodule(key.removeprefix("weight::")), torch.randn(2, expected[key].shape[1])
+    first, second = layer(x.to(triton_device))[:, :32]  # their difference has no bias
+    assert relative_error(first - second, expected[key] @ (x[0] - x[1])) < 1e-3
 
 
 @pytest.mark.parametrize("layout", QUIP_LAYOUTS)

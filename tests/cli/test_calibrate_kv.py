@@ -9,6 +9,7 @@ from qtrain.training import inference
 from support.kv import coded_logits, write_codebooks
 from support.runs import qtrain_command, sums, write_model, write_rows
 from support.tokenizer import tiny_tokenizer
+from support.trainer import with_two_layers
 
 
 @pytest.fixture
@@ -21,6 +22,7 @@ def rows(tmp_path):
     return write_rows(tmp_path / "rows.jsonl", sums(30))
 
 
+@with_two_layers
 def test_calibrated_codebooks_keep_the_loss_and_random_ones_do_not(model, rows, dense_twin, tmp_path, capsys):
     trained, random = tmp_path / "new" / "kv.safetensors", tmp_path / "random"
     qtrain_command("calibrate-kv", **model, data=rows, bits=4, iterations=2, output=trained)
@@ -35,6 +37,7 @@ def test_calibrated_codebooks_keep_the_loss_and_random_ones_do_not(model, rows, 
     assert 0 < abs(losses[1] - losses[0]) < 0.01 < abs(losses[2] - losses[0])
 
 
+@with_two_layers
 def test_the_commands_refuse_another_models_codebooks(model, rows, tmp_path):
     write_model(tmp_path / "other")
     qtrain_command("calibrate-kv", model=tmp_path / "other", data=rows, bits=1, iterations=1, output=tmp_path / "kv")
@@ -115,6 +118,7 @@ def test_a_run_that_could_not_calibrate_does_not_start(train, rows, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@with_two_layers
 def test_mistakes_are_named_and_cost_no_file(model, rows, tmp_path, capsys):
     path = tmp_path / "kv"
     for options, message in [

@@ -13,6 +13,7 @@ from support.gptq import edited_json
 from support.models import tiny_model, twins, with_adapters
 from support.processes import ROOT, run_python
 from support.quip import write_official_folder
+from support.ranks import run_program
 from support.runs import flags, metrics, qtrain_command, sums, write_model, write_rows
 from support.tokenizer import tiny_tokenizer
 
@@ -182,19 +183,25 @@ def test_an_adapter_that_does_not_fit_is_an_error(train, change, message):
 
 def test_a_compiled_model_saves_plain_keys(tmp_path):
     model, dense = with_adapters(*twins(tmp_path / "base"))
-    save_adapter(torch.compile(model), tmp_path / "adapter")
+    save_adapter(torch.compile(model, backend="eager"), tmp_path / "adapter")
     saved = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
     torch.testing.assert_close(saved, peft.get_peft_model_state_dict(dense))
 
 
 def test_the_recipe_under_accelerate_gives_an_adapter_for_stock_peft(dense_twin, tmp_path):
-    dense_twin.save_pretrained(tmp_path / "dense")
     settings = {"model": tmp_path / "model", "data": write_rows(tmp_path / "data.jsonl", sums(4)), "max_steps": 2}
     settings |= {"output_dir": tmp_path / "run", "config": ROOT / "recipes" / "gptq_8b.yaml"}
-    run_python(
+    run_program(
         "-m", "accelerate.commands.launch", "--num_processes=1", ROOT / "recipes" / "qlora.py", *flags(**settings)
     )
+    model = peft.PeftModel.from_pretrained(dense_twin, tmp_path / "run")
+    assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
+
+@pytest.mark.slow
+def test_an_adapter_loads_in_a_process_without_qtrain(train, dense_twin, tmp_path):
+    dense_twin.save_pretrained(tmp_path / "dense")
+    train("run", max_steps=2)
     program = f"""
 import sys, peft, transformers
 base = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path / "dense")!r})
@@ -211,7 +218,9 @@ def test_the_bundled_task_needs_no_data(dense_twin, tmp_path, capsys):
 
 
 def test_the_comparison_with_plain_peft_follows_a_packed_run(train):
-    printed = run_python(ROOT / "recipes" / "compare_with_peft.py", train("run", max_steps=4, max_length=200))
+    printed = run_program(
+        ROOT / "recipes" / "benchmarks" / "compare_with_peft.py", train("run", max_steps=4, max_length=200)
+    )
     assert json.loads(printed)["steps"] == 4 and json.loads(printed)["largest_loss_gap"] < 1e-3
 
 

@@ -1,5 +1,6 @@
 """Rows past a limit are refused early, and data of any size streams."""
 
+import io
 import json
 import resource
 import signal
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from transformers import PreTrainedTokenizerFast
 
 from qtrain import QtrainError
 from qtrain.data import json_files, limits, long_text, store
@@ -93,8 +95,13 @@ def test_a_document_in_another_encoding_is_named_once(tmp_path):
 
 @pytest.fixture
 def lengths_tokenised(monkeypatch):
-    lengths, tokenize = [], Encoder._tokenize
-    monkeypatch.setattr(Encoder, "_tokenize", lambda self, text: lengths.append(len(text)) or tokenize(self, text))
+    lengths, tokenize = [], PreTrainedTokenizerFast.__call__
+
+    def measured(tokenizer, text, **options):
+        lengths.append(len(text))
+        return tokenize(tokenizer, text, **options)
+
+    monkeypatch.setattr(PreTrainedTokenizerFast, "__call__", measured)
     return lengths
 
 
@@ -123,14 +130,21 @@ def example_of(length):
 
 
 def test_only_the_examples_of_a_step_are_read(monkeypatch):
-    examples, read, real = store.ExampleStore(), [], store.ExampleStore._read
+    read = []
+
+    class Watched(io.BytesIO):
+        def read(self, size):
+            read.append(range(self.tell(), self.tell() + size))
+            return super().read(size)
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Watched())
+    examples = store.ExampleStore()
     for _ in range(100):
         examples.append(example_of(4))
-    monkeypatch.setattr(store.ExampleStore, "_read", lambda self, index: read.append(index) or real(self, index))
     batching = Batching(8, packing=True)
     *_, last = batching.arrange(examples)
     assert batching.largest_shape(examples) == (1, 8, 4) and batching.step(last).tokens == 8
-    assert read == [98, 99]
+    assert read == [range(1960, 1980), range(1980, 2000)]  # the last two, at five bytes a token
 
 
 def test_a_full_disk_names_the_folder_and_the_cure():

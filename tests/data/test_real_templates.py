@@ -9,6 +9,7 @@ import pytest
 
 from qtrain import QtrainError
 from qtrain.data.encoding import Encoder
+from support.cases import slow
 from support.chats import assistant, bracketed, call, developer, examples_of, result, system, user
 from support.tokenizer import tiny_tokenizer
 
@@ -62,6 +63,12 @@ STOPS = {
 }
 
 
+def is_a_variant(path):
+    """A revision of another template, or TRL's copy of one with the answers marked."""
+    plain = re.sub(r"(_v\d+)?(_training)?$", "", path.stem)
+    return plain != path.stem and path.with_stem(plain) in TEMPLATES
+
+
 def encoder_for(source):
     tokenizer = tiny_tokenizer(source)
     end = next((token for token in OWN_END_TOKENS if token in source), "</s>")
@@ -80,7 +87,9 @@ def assert_survives(row, encoder):
     assert not re.search(r"think>\W*<think>", "".join(texts)), texts
 
 
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [slow(path) if is_a_variant(path) else path for path in TEMPLATES], ids=lambda path: path.stem
+)
 def test_every_kind_of_turn_survives_or_is_named(path):
     encoder = encoder_for(path.read_text("utf-8"))
     for kind, row in ROWS.items():

@@ -10,8 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import qtrain
 from qtrain.distributed import enable_sequence_parallel
+from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.training.planning import set_checkpointing
+from support.cases import slow
 from support.compare import relative_error
 from support.models import (
     FUSED_FAMILIES,
@@ -59,7 +61,7 @@ def check_families(folder):
         assert_same_gradients(averaged(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids), 1e-5)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [slow(2), 3])
 def test_gradients_match_one_process(ranks, tmp_path):
     joined_ranks(ranks, check_families, tmp_path)
 
@@ -99,12 +101,12 @@ def check_batches(folder, family):
     assert_same_gradients(averaged(model, input_ids=ids, position_ids=positions), expected, 1e-5)
     set_checkpointing(model, False)
     for saves_attention in (False, True):
-        MemoryPlan(0, 2, 0, tile=5, saves_attention=saves_attention).apply(model.get_base_model())
+        MemoryPlan(0, 2, 0, tile=5, saves_attention=saves_attention).apply(engine_of(model))
         with mock.patch("qtrain.ops.attention.LEAST_SPAN", 1):
             assert_same_gradients(averaged(model, input_ids=ids, position_ids=positions), expected, 1e-5)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", [slow("llama"), "mistral"])
 def test_padding_packing_and_parts_with_no_targets(family, tmp_path):
     joined_ranks(2, check_batches, tmp_path, family)
 
@@ -179,7 +181,7 @@ def check_refusals(folder):
     rank, plain = dist.get_rank(), own_twins(folder)[0]
     with pytest.raises(qtrain.QtrainError, match=r"after qtrain\.optimize"):
         enable_sequence_parallel(plain)
-    model, ids = models(folder)[0], random_ids()
+    model, ids = models(folder)[0], random_ids(2, 11)
     for arguments, message in [
         ((3,), "2 ranks cannot form sequence-parallel groups of 3"),
         ((0,), "groups of 0"),

@@ -9,6 +9,7 @@ from qtrain.engine import cuda_graphs
 from qtrain.engine.cuda_graphs import TrainingGraph, why_not_graphed
 from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
+from support.cases import crossed
 from support.compare import relative_error
 from support.graphs import graphs_on_the_cpu
 from support.models import joined, loss_and_gradients, trained, twins, with_adapters
@@ -30,9 +31,11 @@ def batch_of(rows):
     return Batching(256, packing=True, batch_size=2).step(examples).batches[0].inputs
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-@pytest.mark.parametrize("compute", ["exact", "int8"])
-@pytest.mark.parametrize("plan", [MemoryPlan(0, 0, 3), MemoryPlan(2, 1, 0, tile=300)], ids=str)
+@pytest.mark.parametrize(
+    ("family", "compute", "plan"),
+    crossed(["llama", "mistral"], ["int8", "exact"], [MemoryPlan(0, 0, 3), MemoryPlan(2, 1, 0, tile=300)]),
+    ids=str,
+)
 def test_padded_passes_add_up_to_the_eager_ones(family, compute, plan, device, tmp_path, monkeypatch):
     """On a CPU nothing is captured, so there this tests the padding, the buffers and when a graph is made anew."""
     is_gpu = device.type == "cuda"

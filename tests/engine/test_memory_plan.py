@@ -16,6 +16,7 @@ from qtrain.formats.quip import quip_weight, side
 from qtrain.model_parts import language_model_of
 from qtrain.ops import attention
 from qtrain_kernels.quip.codebook import Codes
+from support.cases import crossed, slow
 from support.compare import relative_error
 from support.models import (
     MIXED_GROUP,
@@ -62,7 +63,7 @@ class Calls(torch.utils._python_dispatch.TorchDispatchMode):
     "options",
     [
         {},
-        {"target_modules": ["down_proj"]},
+        slow({"target_modules": ["down_proj"]}),
         {"layers_to_transform": [1], "target_modules": ["v_proj"]},
         {"use_dora": True},
     ],
@@ -165,8 +166,7 @@ def test_long_rows_save_attention_where_there_is_room(length, host_gib, gpu_gib,
     assert (plan.offloaded, plan.saves_attention) == (offloaded, saves)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-@pytest.mark.parametrize("compute", ["exact", "int8"])
+@pytest.mark.parametrize(("family", "compute"), crossed(["llama", "qwen3"], ["int8", "exact"]))
 def test_the_estimate_bounds_what_a_layer_saves(family, compute, tmp_path):
     def saved_bytes(layers, tokens):
         model = with_adapters(*twins(tmp_path, family, num_hidden_layers=layers, intermediate_size=256), r=1)[0]

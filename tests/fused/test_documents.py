@@ -5,16 +5,17 @@ import torch
 
 import qtrain
 from qtrain import QtrainError
+from support.cases import crossed
 from support.compare import relative_error
 from support.models import FUSED_FAMILIES, joined, loss_and_gradients, random_ids, twins, with_adapters
 
 PRECISIONS = [(torch.float32, 2e-5), (torch.float16, 0.01), (torch.bfloat16, 0.06)]
 
 
-@pytest.mark.parametrize("family", FUSED_FAMILIES)
-@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize(("family", "precision"), crossed(FUSED_FAMILIES, PRECISIONS), ids=str)
 @pytest.mark.parametrize("all_ones_mask", [False, True])
-def test_packed_documents_neither_see_nor_predict_each_other(family, dtype, tolerance, all_ones_mask, device, tmp_path):
+def test_packed_documents_neither_see_nor_predict_each_other(family, precision, all_ones_mask, device, tmp_path):
+    dtype, tolerance = precision
     model, dense = with_adapters(*twins(tmp_path, family, device=device, dtype=dtype))
     model, ids, lengths = qtrain.optimize(model), random_ids(2, 12), [3, 9, 1, 7, 4]
     documents = [document[None] for document in ids.flatten().split(lengths)]
@@ -32,10 +33,10 @@ def test_packed_documents_neither_see_nor_predict_each_other(family, dtype, tole
     assert relative_error(joined(gradients), sum(joined(part) for _, part in alone)) < tolerance
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
-@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(("precision", "side"), crossed(PRECISIONS, ["left", "right"]), ids=str)
 @pytest.mark.parametrize("optimized", [False, True])
-def test_padding_leaves_real_tokens_alone(dtype, tolerance, side, optimized, device, tmp_path):
+def test_padding_leaves_real_tokens_alone(precision, side, optimized, device, tmp_path):
+    dtype, tolerance = precision
     model, dense = with_adapters(*twins(tmp_path, device=device, dtype=dtype))
     model, ids = qtrain.optimize(model) if optimized else model, random_ids(2, 5)
     real = torch.tensor([[0, 0, 0, 0, 1], [1, 1, 1, 1, 1]], dtype=torch.bool)

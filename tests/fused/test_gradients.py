@@ -13,6 +13,7 @@ from qtrain.layers.matmul import dequantized
 from qtrain.ops import lora
 from qtrain.training.planning import set_checkpointing
 from qtrain_kernels.lora.spare_columns import SPARE_COLUMNS
+from support.cases import SLOW_TO_INTERPRET, crossed, only, slow
 from support.compare import relative_error
 from support.models import (
     FUSED_FAMILIES,
@@ -33,9 +34,8 @@ def assert_follows(model, dense, ids=None):
     assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
 
 
-@pytest.mark.parametrize("name", GPTQ_FIXTURES)
 @pytest.mark.parametrize("optimized", [False, True])
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(("name", "checkpointing"), crossed(GPTQ_FIXTURES, [False, True]))
 def test_fixtures_also_after_an_evaluation(name, optimized, checkpointing, device):
     base = qtrain.load(fixture_folder(name), dtype=torch.float32, device=device)
     dense = AutoModelForCausalLM.from_config(base.config, dtype=torch.float32)
@@ -54,15 +54,17 @@ def test_fixtures_also_after_an_evaluation(name, optimized, checkpointing, devic
     assert_follows(model.train(), dense)
 
 
-@pytest.mark.parametrize("family", FUSED_FAMILIES)
+@pytest.mark.parametrize("family", only(["qwen3"], FUSED_FAMILIES, SLOW_TO_INTERPRET))
 def test_each_fused_family(family, any_device, tmp_path):
     model, dense = with_adapters(*twins(tmp_path, family, device=any_device))
     assert_follows(qtrain.optimize(model), dense)
 
 
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj", "up_proj"], ["k_proj"], ["down_proj"]])
+@pytest.mark.parametrize(
+    ("targets", "checkpointing"),
+    crossed(["all-linear", ["q_proj", "v_proj", "up_proj"], ["k_proj"], ["down_proj"]], [True, False]),
+)
 @pytest.mark.parametrize("optimized", [False, True])
-@pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_group_whose_linears_differ(targets, optimized, checkpointing, device, tmp_path):
     model, dense = with_adapters(*twins(tmp_path, "qwen2", MIXED_GROUP, device), target_modules=targets)
     set_checkpointing(model, checkpointing)
@@ -106,6 +108,7 @@ def test_checkpointing_really_drops_the_activations(tmp_path):
     assert sum(sizes[True]) < sum(sizes[False]) / 5
 
 
+@pytest.mark.slow_to_interpret
 def test_large_gradients_are_read_once(any_device, tmp_path, monkeypatch):
     monkeypatch.setattr(lora, "LARGE_GRADIENT_BYTES", 0)
     options = {
@@ -118,7 +121,7 @@ def test_large_gradients_are_read_once(any_device, tmp_path, monkeypatch):
     assert both_at_once.call_count == 2  # q and v; up's rank is too high for that kernel, and takes gate with it
 
 
-@pytest.mark.parametrize("rank", [4, 50, 130])
+@pytest.mark.parametrize("rank", only([50, 130], [4, 50, 130], SLOW_TO_INTERPRET))
 def test_lora_shares_the_base_matmul_if_it_fits_in_the_spare_columns(rank, triton_device, tmp_path, monkeypatch):
     found, widened = [], dequantized.widened
     monkeypatch.setattr(dequantized, "widened", lambda *arguments: found.append(widened(*arguments)) or found[-1])
@@ -130,14 +133,14 @@ def test_lora_shares_the_base_matmul_if_it_fits_in_the_spare_columns(rank, trito
 
 
 def test_backward_twice_gives_the_same_gradients(any_device, tmp_path):
-    model = qtrain.optimize(with_adapters(*twins(tmp_path, device=any_device))[0])
+    model = qtrain.optimize(with_adapters(*twins(tmp_path, device=any_device, num_hidden_layers=1))[0])
     ids = random_ids(1, 4).to(any_device)
     loss, parameters = model(input_ids=ids, labels=ids).loss, [p for p in model.parameters() if p.requires_grad]
     first, second = (torch.autograd.grad(loss, parameters, retain_graph=True) for _ in range(2))
     assert all(relative_error(one, other) < 1e-6 for one, other in zip(first, second, strict=True))
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
+@pytest.mark.parametrize("family", [slow("llama"), slow("mistral"), "qwen3"])
 @pytest.mark.parametrize(
     ("dtype", "autocast"),
     [(torch.bfloat16, None), (torch.bfloat16, torch.bfloat16), (torch.float16, None), (torch.float32, torch.bfloat16)],

@@ -10,6 +10,7 @@ from qtrain.formats import quip_matmul
 from qtrain.fused.state import QUANT_DTYPES
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
 from qtrain_kernels.quip import codebook
+from support.cases import SLOW_TO_INTERPRET, crossed
 from support.compare import relative_error
 from support.eight_bit import round_projections, skip_unless_it_runs
 from support.models import (
@@ -30,8 +31,11 @@ def assert_dense_gradients(model, dense, ids=None, **options):
     assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids), **options)
 
 
-@pytest.mark.parametrize("layout", QUIP_LAYOUTS)
-@pytest.mark.parametrize("options", [{}, {"target_modules": ["v_proj", "up_proj"]}, {"use_dora": True}], ids=str)
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    crossed(QUIP_LAYOUTS, [{}, {"target_modules": ["v_proj", "up_proj"]}, {"use_dora": True}]),
+    ids=str,
+)
 @pytest.mark.filterwarnings("ignore:qtrain.optimize left")
 def test_plain_fused_and_recomputed(layout, options, device, tmp_path):
     model, dense = with_adapters(*quip_twins(tmp_path, layout, device=device), **options)
@@ -90,7 +94,7 @@ def test_the_8_bit_path_is_exact_if_nothing_is_rounded(layout, tmp_path, monkeyp
     ("layout", "compute", "dtype"),
     [
         ("official", "int8", torch.float16),
-        ("4 bits, per channel", "int8", torch.float32),
+        pytest.param("4 bits, per channel", "int8", torch.float32, marks=SLOW_TO_INTERPRET),
         ("2 bits", "int8", torch.bfloat16),
         ("2 bits", "fp8", torch.bfloat16),
     ],

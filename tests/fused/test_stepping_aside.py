@@ -22,6 +22,7 @@ from qtrain import QtrainError
 from qtrain.engine import cuda_graphs as replay
 from qtrain.engine import generation
 from qtrain.fused.swap import stock_class
+from support.cases import slow
 from support.compare import relative_error
 from support.fusing import only_fused
 from support.models import (
@@ -208,6 +209,9 @@ CHANGES = {f"{kind} on {path}": on(path, attach) for kind, attach in ATTACHMENTS
     "loss_function": setting("", "loss_function", smoothed),
     "loss_type": setting("", "loss_type", "ForMaskedLM"),
 }
+# Every run puts two of the attachments on each part.
+KINDS = list(ATTACHMENTS)
+SLOW_CHANGES = {f"{kind} on {path}" for n, path in enumerate(PARTS) for kind in KINDS if kind not in KINDS[n % 3 :: 3]}
 ARGUMENTS = {
     "is_causal": {"is_causal": False},
     "ignore_index": {"ignore_index": 7, "labels": torch.tensor([[7, 8, 7, 9, 7, 7, 3, 4, 5, 7, 6, *range(6)]] * 2)},
@@ -248,7 +252,7 @@ def outcome(model, **inputs):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("case", [*CHANGES, *ARGUMENTS])
+@pytest.mark.parametrize("case", [slow(case) if case in SLOW_CHANGES else case for case in (*CHANGES, *ARGUMENTS)])
 def test_training_evaluation_and_generation_follow_stock_peft(case, models):
     ids, outcomes = random_ids(), []
     for model in models:

@@ -1,6 +1,7 @@
 """Plain PEFT and transformers over a quantized base, judged by the same code over a dense twin."""
 
 import copy
+from itertools import product
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ from transformers import Trainer, TrainingArguments
 
 import qtrain
 from qtrain import QtrainError
+from support.cases import only
 from support.compare import relative_error
 from support.models import (
     assert_same_gradients,
@@ -32,8 +34,13 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("optimized", [False, True])
+@pytest.mark.parametrize(
+    ("variant", "optimized"),
+    only(
+        [*product(VARIANTS, [True]), *product(["lora", "dora", "head_and_embedding"], [False])],
+        product(VARIANTS, [False, True]),
+    ),
+)
 @pytest.mark.filterwarnings("ignore:qtrain.optimize left", "ignore:Setting `save_embedding_layers`")
 def test_trains_saves_reloads_and_merges(variant, optimized, device, tmp_path):
     model, dense = with_adapters(*twins(tmp_path / "base", "qwen2", device=device), **VARIANTS[variant])

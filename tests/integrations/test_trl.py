@@ -6,6 +6,7 @@ import torch
 
 import qtrain
 from qtrain.engine.engine import engine_of
+from support.cases import crossed, slow
 from support.compare import relative_error
 from support.fusing import assert_ran_fused
 from support.gguf_files import write_gguf
@@ -62,7 +63,7 @@ def cosine(actual, expected):
         {"rows": COMPLETIONS, "gradient_accumulation_steps": 2, "loss_type": "dft"},
         {"rows": CHATS, "gradient_checkpointing": False},
         {"packing": True, "max_length": 48},
-        {"padding_free": True, "max_length": None},
+        slow({"padding_free": True, "max_length": None}),  # as packing is
     ],
     ids=["defaults", "completions", "chats", "packing", "padding_free"],
 )
@@ -100,8 +101,7 @@ def test_the_trainer_may_add_the_adapter(when, device, tmp_path):
     assert_ran_fused(ours.model)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(("fused", "tied"), crossed([False, True], [False, True]))
 def test_a_gguf_base_with_a_packed_head_trains_and_resumes(fused, tied, device, tmp_path):
     def adapted():
         torch.manual_seed(0)
@@ -117,7 +117,7 @@ def test_a_gguf_base_with_a_packed_head_trains_and_resumes(fused, tied, device, 
     assert_same_outcome(outcome(resumed, resume_from_checkpoint=str(tmp_path / "run" / "checkpoint-1")), expected)
 
 
-@pytest.mark.parametrize("compute", [None, "exact", "auto", "int8"])
+@pytest.mark.parametrize("compute", [None, slow("exact"), "auto", slow("int8")])
 def test_trls_default_precision_keeps_adapters_in_float32(compute, device, tmp_path):
     model, dense = with_adapters(*twins(tmp_path, device=device, dtype=torch.bfloat16))
     expected = outcome(trainer_for(dense, tmp_path, device))

@@ -1,17 +1,21 @@
 """Compiles every kernel for one GPU architecture, with no GPU: `python compile_all.py 90`.
 
-The real launchers are called, so what compiles is what they would run.
+The real launchers are called, so what compiles is what they would run. With `--quick` that is in bfloat16 alone,
+and a kernel's variants after the first go no further than Triton's front end, where a tenth of the time is spent.
 """
 
 import importlib
 import itertools
 import pkgutil
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 
 import qtrain_kernels
 from qtrain.formats.gguf import BLOCK_TYPES
@@ -33,7 +37,7 @@ from qtrain_kernels.lora import stack as lora_stack
 from qtrain_kernels.lora import swiglu as swiglu_lora
 from qtrain_kernels.quip import codebook, hadamard, search
 
-CAPABILITY = int(sys.argv[1])
+CAPABILITY, IS_QUICK = int(sys.argv[1]), "--quick" in sys.argv
 # Per block. sm_86 runs sm_80's code, and has as little as sm_89.
 SHARED_MEMORY = (227 if CAPABILITY == 90 else 99) * 1024
 WITHOUT_TILES = 64 * 1024  # more means that looked-up keys have left the registers: see kv/lookup.py
@@ -167,10 +171,18 @@ def call_the_kv_launchers():
     matmuls.weighted_sum_triton(x, coded)
 
 
+class PastTheFrontEnd(Exception):
+    pass
+
+
 def main():
     compiled, run = set(), triton.JITFunction.run
 
     def compile_only(kernel, *args, warmup, **kwargs):
+        if IS_QUICK and kernel.fn.__name__ in compiled:
+            with mock.patch.object(CUDABackend, "make_ttir", side_effect=PastTheFrontEnd), suppress(PastTheFrontEnd):
+                run(kernel, *args, warmup=True, **kwargs)
+            return
         binary = run(kernel, *args, warmup=True, **kwargs)
         most = WITHOUT_TILES if kernel.fn.__name__ == "_attend_to_codes_kernel" else SHARED_MEMORY
         assert binary.asm["cubin"] and binary.metadata.shared <= most, (kernel, binary.metadata.shared)
@@ -181,7 +193,8 @@ def main():
     triton.JITFunction.run = compile_only
     properties = SimpleNamespace(major=CAPABILITY // 10, minor=CAPABILITY % 10, multi_processor_count=132)
     torch.cuda.get_device_properties = lambda device: properties
-    for dtype in [torch.float16] if CAPABILITY == 89 else [torch.bfloat16, torch.float32]:  # 16-bit tiles are alike
+    dtypes = [torch.float16] if CAPABILITY == 89 else [torch.bfloat16, torch.float32]  # 16-bit tiles are alike
+    for dtype in dtypes[:1] if IS_QUICK else dtypes:
         call_every_launcher(dtype)
         call_every_8_bit_launcher(dtype, torch.int8)
         call_the_codecs(dtype)

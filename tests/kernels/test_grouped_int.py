@@ -3,6 +3,7 @@ import torch
 
 from qtrain_kernels.decode import decode_tiles
 from qtrain_kernels.grouped_int import GroupedCodes, decode, tile_decoder
+from support.cases import SLOW_TO_INTERPRET, crossed
 from support.compare import FLOATS, assert_rounded_once
 from support.gptq import Gptq, pack_bits
 
@@ -17,10 +18,10 @@ def stored(weight, group_size, device, index=None):
     return codes._replace(**{index: (order if index == "order" else weight.g_idx).to(device)}) if index else codes
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("index", [None, "order", "groups"])
-@pytest.mark.parametrize(("inputs", "outputs", "group_size"), SHAPES)
-def test_decodes_exactly_along_either_axis(bits, index, inputs, outputs, group_size, any_device):
+@pytest.mark.parametrize(("bits", "shape"), crossed([2, 3, 4, 8], SHAPES, others=SLOW_TO_INTERPRET), ids=str)
+def test_decodes_exactly_along_either_axis(bits, index, shape, any_device):
+    inputs, outputs, group_size = shape
     weight = Gptq.random(outputs, inputs, bits, group_size, act_order=bool(index))
     nan = torch.tensor(torch.nan, device=any_device)
     for out in (nan.repeat(inputs, outputs), nan.repeat(outputs, inputs).T):

@@ -1,19 +1,21 @@
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from qtrain_kernels import runtime, swiglu
+from support.cases import slow
 from support.processes import run_python
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 89, 90])
-def test_every_kernel_compiles(capability, tmp_path):
+@pytest.mark.parametrize("arguments", ["90 --quick", slow("80"), slow("89"), slow("90")])
+def test_every_kernel_compiles(arguments, tmp_path):
     pytest.importorskip("triton")
-    script = Path(__file__).with_name("compile_all.py")  # about a hundred compilations, for minutes
+    script = Path(__file__).with_name("compile_all.py")
     environment = {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_DEFAULT_FP_FUSION": "0"}  # Triton 3.10's default
-    result = run_python(script, capability, timeout=600, **environment)
+    result = run_python(script, *arguments.split(), timeout=600, **environment)
     assert "_decode_kernel" in result
 
 
@@ -25,25 +27,37 @@ def test_the_address_check_catches_a_read_past_the_end(triton_device):
         runtime.launch(swiglu._swiglu_kernel, (1,), gate_up, out, 8, BLOCK_K=8)
 
 
+def test_the_address_check_catches_a_misaligned_read(triton_device):
+    if triton_device.type == "cuda":
+        pytest.skip("a real fault would end the process")
+    gate_up = torch.frombuffer(bytearray(65), dtype=torch.float32, offset=1)
+    with pytest.raises(Exception, match="misaligned"):
+        runtime.launch(swiglu._swiglu_kernel, (1,), gate_up, torch.zeros(8), 8, BLOCK_K=8)
+
+
 def test_a_kernel_is_launched_on_its_tensors_gpu(monkeypatch):
-    class OnSecondGpu:
-        is_cuda, device = True, torch.device("cuda", 1)
+    """On two pretended cards, of which the first is the current one."""
+    gpus, launched_on = SimpleNamespace(current=torch.device("cuda", 0)), []
 
-    events = []
+    class Kernel:
+        def __getitem__(self, grid):
+            return lambda *_, **__: launched_on.append(gpus.current.index)
 
-    class Selected:
-        def __init__(self, device):
-            self.device = device
+    monkeypatch.setattr(torch.cuda, "device", lambda device: mock.patch.object(gpus, "current", device))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(gpus, "current", device))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: gpus.current.index)
+    for index in (1, 0):
+        runtime.launch(Kernel(), (1,), SimpleNamespace(is_cuda=True, device=torch.device("cuda", index)))
+        assert gpus.current.index == 0
+    assert launched_on == [1, 0]
 
-        def __enter__(self):
-            events.append(self.device)
 
-        def __exit__(self, *_):
-            events.append("restored")
-
-    monkeypatch.setattr(torch.cuda, "device", Selected)
-    runtime.launch({(1,): lambda tensor, **_: events.append("launched")}, (1,), OnSecondGpu())
-    assert events == [torch.device("cuda", 1), "launched", "restored"]
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_kernel_runs_on_a_gpu_that_is_not_the_current_one():
+    gate_up = torch.randn(4, 16, device="cuda:1")
+    torch.testing.assert_close(swiglu.swiglu_triton(gate_up), swiglu.swiglu_reference(gate_up))
+    assert torch.cuda.current_device() == 0
 
 
 def test_everything_runs_without_triton():

@@ -24,8 +24,9 @@ def test_kmeans_finds_each_groups_weighted_means(any_device):
 
 
 def test_kmeans_restarts_empty_clusters(device, monkeypatch):
-    monkeypatch.setattr(kmeans, "_spread_out", lambda pieces, _, entries, __: pieces[:, :1].repeat(1, entries, 1))
+    monkeypatch.setattr(torch, "rand", lambda *size, generator: torch.zeros(size))  # every draw takes the first piece
     pieces = torch.arange(8.0, device=device).square().view(1, 8, 1)
+    assert not fit(pieces, torch.ones(1, 8, device=device), 8, iterations=0).any()
     assert torch.equal(fit(pieces, torch.ones(1, 8, device=device), 8).float().sort(1).values, pieces)
 
 

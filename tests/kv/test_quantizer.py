@@ -5,6 +5,7 @@ import torch
 
 from qtrain import QtrainError
 from qtrain.kv import ProductQuantizer
+from support.cases import SLOW_TO_INTERPRET
 from support.compare import FLOATS, assert_rounded_once, relative_error, strided
 from support.kv import by_head, random_codes, rotary_module, rotated
 
@@ -24,7 +25,7 @@ def positions_up_to(position_ids):
 
 
 @SIZES
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=SLOW_TO_INTERPRET), torch.bfloat16])
 def test_encode_finds_the_nearest_entry(head_size, channels, entries, dtype, any_device):
     codebook = torch.randn(head_size // channels, entries, channels, device=any_device).half()
     x = torch.randn(5, 7, head_size, device=any_device).to(dtype)
@@ -65,7 +66,8 @@ def test_decode_rope_follows_the_models_rope(rope, last, dtype, any_device):
 
 @SIZES
 @pytest.mark.parametrize(
-    ("group", "rope", "last"), [(1, "default", None), (9, "llama3", LAST_POSITIONS), (2, "yarn", [[7, 300]])]
+    ("group", "rope", "last"),
+    [pytest.param(1, "default", None, marks=SLOW_TO_INTERPRET), (9, "llama3", LAST_POSITIONS), (2, "yarn", [[7, 300]])],
 )
 def test_scores_are_dot_products_with_the_rotated_keys(head_size, channels, entries, group, rope, last, any_device):
     quantizer, codes, vectors, rotary = quantizer_with_codes(any_device, head_size, channels, entries, rope)

@@ -11,6 +11,7 @@ from qtrain.formats.grouped_int import round_to_nearest
 from qtrain.formats.nf4 import round_to_nf4
 from qtrain.layers import backends
 from qtrain_kernels import runtime
+from support.cases import SLOW_TO_INTERPRET, only
 from support.compare import FLOATS, relative_error, strided
 from support.eight_bit import FP8, skip_unless_it_runs
 from support.gptq import Gptq
@@ -69,7 +70,7 @@ def test_the_scale_multiplies_and_the_bias_adds(backend, device):
         assert layer_of(weight, backend, device, bias)(x.to(device))[0].tolist() == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", only([torch.float16], FLOATS, SLOW_TO_INTERPRET), ids=str)
 @pytest.mark.parametrize(("kind", "rows"), [("int3", 1), ("act-order", 3), ("nf4", 17), ("fp8", 40)])
 def test_the_fused_matmul(kind, rows, dtype, triton_device):
     skip_unless_it_runs(triton_device, dtype, None)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from qtrain import QtrainError, QuantLinear, set_phase
+from support.cases import slow
 from support.compare import FLOATS, relative_error, strided
 from support.gptq import Gptq
 
@@ -76,9 +77,12 @@ def test_backward_keeps_only_the_packed_tensors(weight, device):
     assert [tensor.data_ptr() for tensor in saved] == [parameter.data_ptr() for parameter in layer.parameters()]
 
 
-def test_compiles_as_one_graph_that_keeps_no_dense_weight(weight, device):
+@pytest.mark.parametrize(
+    "backend", ["aot_eager_decomp_partition", slow("inductor")]
+)  # they trace and choose what to save alike
+def test_compiles_as_one_graph_that_keeps_no_dense_weight(backend, weight, device):
     layer, saved = layer_of(weight, device, bias=torch.ones(OUTPUTS)), []
-    compiled = torch.compile(lambda x: layer(x).tanh(), fullgraph=True)
+    compiled = torch.compile(lambda x: layer(x).tanh(), fullgraph=True, backend=backend)
     for rows in (3, 5):  # the second size recompiles with symbolic shapes
         x = torch.randn(2, rows, INPUTS, device=device, requires_grad=True)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):

@@ -1,5 +1,6 @@
 """Makes Triton's interpreter fail where a GPU would fault. Left alone, it reads any address and says nothing."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,11 +23,9 @@ def check_addresses(monkeypatch):
         def checked_access(self, pointers, *args, **kwargs):
             size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
             addresses = pointers.data[np.broadcast_to(args[mask_position].data, pointers.data.shape)]
-            inside = np.zeros(addresses.shape, dtype=bool)
-            for first, end in extents:
-                inside |= (addresses >= first) & (addresses + size <= end)
-            assert inside.all(), "access outside every argument"
-            assert (addresses % size == 0).all(), "misaligned access"
+            if addresses.size:
+                assert _are_inside(addresses, size, extents), "access outside every argument"
+                assert int(np.bitwise_or.reduce(addresses)) % size == 0, "misaligned access"
             return access(self, pointers, *args, **kwargs)
 
         return checked_access
@@ -73,6 +72,24 @@ def patch_once_a_launch(monkeypatch):
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
 
 
+def skip_unread_overflow_checks(monkeypatch):
+    """It repeats all 32-bit arithmetic in 64 bits, a quarter of its time, for an assertion that it then leaves out."""
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
+
+
+def look_up_dtypes_once(monkeypatch):
+    """It builds its table of NumPy's dtypes anew for every operation."""
+    known, look_up = {}, interpreter._get_np_dtype
+
+    def remembered(dtype):
+        if (name := dtype.scalar.name) not in known:
+            known[name] = look_up(dtype)
+        return known[name]
+
+    monkeypatch.setattr(interpreter, "_get_np_dtype", remembered)
+
+
 def round_fma_once(monkeypatch):
     """As a GPU does. The interpreter rounds the product too."""
 
@@ -82,6 +99,13 @@ def round_fma_once(monkeypatch):
         )
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", fma)
+
+
+def _are_inside(addresses, size, extents):
+    lowest, highest = int(addresses.min()), int(addresses.max())
+    if any(first <= lowest and highest + size <= end for first, end in extents):  # as nearly always
+        return True
+    return np.any([(addresses >= first) & (addresses + size <= end) for first, end in extents], axis=0).all()
 
 
 def _tensors(values):

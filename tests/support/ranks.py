@@ -9,6 +9,7 @@ import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import pickle
+import runpy
 import signal
 import socket
 import sys
@@ -23,7 +24,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.processes import ROOT, environment
+from support.processes import ROOT, environment, run_python
 
 CONFIGS = ROOT / "recipes" / "accelerate"
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
@@ -36,11 +37,12 @@ class RankFailed(Exception):
 def run_ranks(count, function, *arguments, variables=None, gpu=False, may_fail=False, timeout=300):
     """Return each rank's result. With `may_fail`, a rank that failed gives a `RankFailed`, and none is stopped."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count} | (variables or {})
+    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     context = multiprocessing.get_context("spawn") if gpu else _fork_server()
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, str(rank)) for rank in range(count)]
-        jobs = [(shared | {"RANK": r, "LOCAL_RANK": r}, path, function, arguments) for r, path in enumerate(paths)]
+        own = [shared | {"RANK": rank, "LOCAL_RANK": rank} | (variables or {}) for rank in range(count)]
+        jobs = [(each, path, function, arguments) for each, path in zip(own, paths, strict=True)]
         ranks = [context.Process(target=_run, args=job) for job in jobs]
         try:
             for rank in ranks:
@@ -80,6 +82,16 @@ def run_alone(function, *arguments, timeout=300):
             process.kill()
             process.join()
         return process.exitcode, log.read()
+
+
+def run_program(*arguments):
+    """As `python` would, given a script or `-m` and a module. Return what it printed."""
+    if torch.cuda.is_available():  # which the server hides
+        return run_python(*arguments)
+    with tempfile.NamedTemporaryFile("r") as out:
+        status, log = run_alone(_run_program, out.name, *map(str, arguments))
+        assert status == 0, log[-6000:]
+        return out.read()
 
 
 @functools.cache
@@ -131,6 +143,13 @@ def _run_alone(log, function, arguments):
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
     function(*arguments)
+
+
+def _run_program(out, *arguments):
+    os.dup2(os.open(out, os.O_WRONLY), sys.stdout.fileno())
+    is_module = arguments[0] == "-m"
+    sys.argv = list(arguments[is_module:])
+    (runpy.run_module if is_module else runpy.run_path)(sys.argv[0], run_name="__main__")
 
 
 def _in_group(function, *arguments):

@@ -9,9 +9,11 @@ import torch
 
 from qtrain.checkpoints.skeleton import build_skeleton, tensor_renamer
 from support.models import tiny_model
+from support.plots import draw_no_losses
 
 import_module("support.watched")
-import_module("qtrain.training.output.loss_plot")
+import_module("qtrain.training.loop")
+draw_no_losses(setattr)
 tensor_renamer(build_skeleton(tiny_model().config, torch.float32))  # compiles a thousand patterns
 if find_spec("deepspeed"):
     import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # which imports torch's compiler

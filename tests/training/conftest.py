@@ -1,1 +1,1 @@
-from support.trainer import dense_twin, fresh_accelerator, tolerance, train  # noqa: F401
+from support.trainer import dense_twin, empty_loss_plot, fresh_accelerator, layers, tolerance, train  # noqa: F401

@@ -4,6 +4,7 @@ import pytest
 
 from qtrain.layers.prefetch import WeightPrefetcher
 from support.runs import metrics, qtrain_command, sums, write_rows
+from support.trainer import with_two_layers
 from support.watched import train_on_ranks
 
 
@@ -16,6 +17,7 @@ def streamed_layers(monkeypatch):
     return seen
 
 
+@with_two_layers
 def test_a_streamed_run_makes_the_same_updates_and_may_resume_without(train, streamed_layers, tolerance):
     expected = metrics(train("resident", max_steps=4))
     assert not streamed_layers
@@ -35,6 +37,7 @@ def test_generate_gives_one_answer_on_any_back_end(train, streamed_layers, capsy
     assert len(answers) == 1 and answers.pop().strip()
 
 
+@with_two_layers
 def test_eval_streams(dense_twin, streamed_layers, tmp_path, capsys):
     data = write_rows(tmp_path / "data.jsonl", sums(3))
     for backend in ("auto", "stream"):

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import qtrain
-from qtrain.training import adapters
+from qtrain.training import run_inputs
 from support.compare import relative_error
 from support.gguf_files import write_gguf
 from support.runs import metrics, qtrain_command, sums, write_rows
@@ -67,7 +67,7 @@ def test_chat_tokens_are_trained_over_packed_tables_and_every_merge_keeps_them(t
 def test_a_run_that_began_without_those_rows_resumes_without_them(train, tmp_path, monkeypatch):
     write_gguf(source := tmp_path / "m.gguf", edit=forget_chat_tokens)
     with monkeypatch.context() as patch:
-        patch.setattr(adapters, "_token_rows", lambda *_: None)
+        patch.setattr(run_inputs, "untrained_tokens", lambda *_: [])
         train("run", model=source, max_steps=1)
     run = train("run", "--resume", model=source, max_steps=2)
     assert list(metrics(run)) == [1, 2]

@@ -1,6 +1,7 @@
 """Launches that cannot work, and ranks that fail."""
 
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -11,9 +12,11 @@ import pytest
 
 from qtrain.engine import memory_plan
 from qtrain.training import run
+from support.cases import slow
 from support.processes import ROOT, environment
 from support.ranks import CONFIGS, RankFailed, free_port
 from support.runs import flags, metrics, sums, write_model, write_rows
+from support.trainer import with_two_layers
 from support.watched import rank, train_on_ranks
 
 
@@ -104,9 +107,10 @@ def leave_rank_1_little_memory():
         return 2**20 + plan.kept * 2**30
 
     memory_plan.MemoryPlan.apply, memory_plan.MemoryPlan.peak = note_the_plan, peak
-    memory_plan._free_bytes = lambda model, lasting: [2**40, 2**29][rank()]
+    memory_plan.room_on_host = lambda: [2**40, 2**29][rank()]
 
 
+@with_two_layers
 def test_ranks_with_unequal_memory_recompute_alike(settings):
     train_on_ranks("ddp", prelude=leave_rank_1_little_memory, **settings, sequence_parallel=2, max_steps=2)
     assert len(metrics(settings["output_dir"])) == 2
@@ -125,7 +129,7 @@ def die_while_saving(victim):
     setattr(run, name, or_die)
 
 
-@pytest.mark.parametrize(("config", "victim"), [("ddp", 0), ("fsdp2", 1), ("zero3", 1)])
+@pytest.mark.parametrize(("config", "victim"), [("ddp", 0), ("fsdp2", 1), slow("zero3", 1)])
 def test_when_a_rank_dies_the_other_fails_and_the_run_resumes(config, victim, settings, train):
     """No launcher is here to stop the survivor, as none is on another machine."""
     results = train_on_ranks(config, prelude=partial(die_while_saving, victim), may_fail=True, **settings)
@@ -141,6 +145,29 @@ def test_when_a_rank_dies_the_other_fails_and_the_run_resumes(config, victim, se
     assert metrics(settings["output_dir"]) == pytest.approx(metrics(one), rel=1e-4)
 
 
+def assert_only_the_first_machine_reports(logs):
+    for line in (
+        "2 x cpu under FSDP2, rows split 2 ways in fp8",
+        "graphs are off: a graph would not run",
+        "the codec fp8 saved",
+    ):
+        assert line in logs[0] and line not in logs[1]
+
+
+def log_into(folder):
+    logging.getLogger("qtrain").addHandler(logging.FileHandler(folder / f"{rank()}.log"))
+
+
+def test_the_multi_node_examples_settings_train(settings, tmp_path):
+    launch, prelude = ("--num_processes=2", "--main_process_ip=127.0.0.1"), partial(log_into, tmp_path)
+    settings |= {"sequence_parallel": 2, "max_steps": 2}
+    train_on_ranks(
+        "multi_node", launch=launch, prelude=prelude, variables={"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}, **settings
+    )
+    assert_only_the_first_machine_reports([(tmp_path / f"{number}.log").read_text() for number in "01"])
+
+
+@pytest.mark.slow
 def test_the_multi_node_example_runs_as_two_machines(settings):
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", CONFIGS / "multi_node.yaml"]
     launcher += flags(num_processes=2, main_process_ip="127.0.0.1", main_process_port=free_port())
@@ -157,10 +184,5 @@ def test_the_multi_node_example_runs_as_two_machines(settings):
         for machine in machines:
             machine.terminate()
     assert [machine.returncode for machine in machines] == [0, 0], logs
-    for line in (
-        "2 x cpu under FSDP2, rows split 2 ways in fp8",
-        "graphs are off: a graph would not run",
-        "the codec fp8 saved",
-    ):
-        assert line in logs[0] and line not in logs[1]
+    assert_only_the_first_machine_reports(logs)
     assert json.loads((settings["output_dir"] / "adapter_config.json").read_text())["r"] == 4

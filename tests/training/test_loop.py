@@ -6,12 +6,15 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from support.cases import crossed
 from support.compare import relative_error
 from support.gptq import edited_tensors
 from support.runs import metrics, qtrain_command, sums, write_model, write_rows
 from support.tokenizer import CHATML, tiny_tokenizer
+from support.trainer import with_two_layers
 
 
+@with_two_layers
 def test_follows_a_hand_written_peft_loop_with_a_short_last_step(train, dense_twin):
     folder = train("run", shuffle=False, packing=False, batch_size=2, grad_accum=2)
 
@@ -105,8 +108,7 @@ def test_trained_weights_are_float32_in_a_16_bit_run(train, dtype, tmp_path):
     assert last < first
 
 
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("untrained", ["zero", "alike"])
+@pytest.mark.parametrize(("tied", "untrained"), crossed([False, True], ["zero", "alike"]))
 def test_chat_tokens_that_a_base_model_never_learnt_are_trained(train, tied, untrained, tmp_path, capsys):
     write_model(tmp_path / "base", tie_word_embeddings=tied)
     tiny_tokenizer(chat_template=None).save_pretrained(tmp_path / "base")

@@ -14,6 +14,7 @@ from qtrain.export import dense_format
 from qtrain.training import run
 from qtrain.training.output import writer
 from support.runs import adapter_bytes, metrics, names_in, qtrain_command
+from support.trainer import with_two_layers
 
 SETTINGS = {"packing": False, "lora_dropout": 0.2, "save_steps": 1, "max_steps": 3}
 
@@ -33,6 +34,7 @@ def limit_files(monkeypatch, owner, name, size, spared=0):
     monkeypatch.setattr(owner, name, limited)
 
 
+@with_two_layers
 def test_a_full_disk_under_any_writer_is_one_line_and_the_run_resumes(train, tmp_path, monkeypatch, tolerance):
     for *limit, file, checkpoints in [
         (writer, "write_settings", 100, "settings.yaml", []),

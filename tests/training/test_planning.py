@@ -8,11 +8,13 @@ from qtrain.engine import autotune, engine, memory_estimate
 from qtrain.training import run
 from support.graphs import graphs_on_the_cpu
 from support.runs import metrics, sums, write_model, write_rows
+from support.trainer import with_two_layers
 
 
 @pytest.mark.parametrize(
     "dtype", ["float32", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("bfloat16", "float16"))]
 )
+@with_two_layers
 def test_a_replayed_run_follows_an_eager_one(dtype, train, tmp_path, monkeypatch, capsys):
     if dtype == "float32":
         if torch.cuda.is_available():
@@ -53,6 +55,7 @@ def test_auto_times_and_records_a_run_with_offloaded_layers(train, capsys):
     assert losses[12] < losses[1] - 1
 
 
+@with_two_layers
 def test_a_resumed_run_keeps_autos_choice_and_the_outlier_channels(train, tolerance, monkeypatch, capsys):
     train = partial(train, compute="auto")
     monkeypatch.setattr(autotune, "int8_speedup", lambda *_: 2.0)

@@ -10,11 +10,13 @@ from safetensors.torch import load_file
 
 from qtrain.engine import autotune
 from qtrain.kv.codebooks import Codebooks
+from support.cases import crossed, only, slow
 from support.compare import relative_error
 from support.gptq import write_gptq_folder
 from support.graphs import graphs_on_the_cpu
 from support.models import MIXED_GROUP, QUIP_LAYOUTS, tiny_model
 from support.runs import metrics, qtrain_command, sums, write_model, write_rows
+from support.trainer import with_two_layers
 from support.watched import rank, round_nothing, train_on_ranks
 
 WRAPPERS = {
@@ -28,9 +30,9 @@ SHARDED = ["fsdp2", "zero3"]
 
 
 @pytest.fixture
-def settings(tmp_path, dense_twin):
+def settings(tmp_path, dense_twin, layers):
     """Nine rows in steps of four: the last step leaves a rank with none."""
-    write_gptq_folder(tiny_model(), tmp_path / "model", MIXED_GROUP)
+    write_gptq_folder(tiny_model(num_hidden_layers=layers), tmp_path / "model", MIXED_GROUP)
     files = {"model": tmp_path / "model", "data": write_rows(tmp_path / "nine.jsonl", sums(9))}
     files["eval_data"] = write_rows(tmp_path / "three.jsonl", sums(3))
     return files | {"lora_rank": 4, "learning_rate": 1e-3, "packing": False, "max_length": 128, "sample_tokens": 2}
@@ -63,7 +65,8 @@ def assert_wrapped(seen, config, ranks=2):
         assert shares == [1] * ranks
 
 
-@pytest.mark.parametrize("config", WRAPPERS)
+@pytest.mark.parametrize("config", only(["ddp", "zero2", *SHARDED], WRAPPERS))
+@with_two_layers
 def test_two_ranks_that_stop_and_resume_make_one_processs_run(config, settings, train, tmp_path):
     two = partial(train_on_ranks, config, **settings, grad_accum=2, output_dir=tmp_path / "two")
     assert_wrapped(two(max_steps=2), config)
@@ -71,7 +74,11 @@ def test_two_ranks_that_stop_and_resume_make_one_processs_run(config, settings, 
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=4, max_steps=5))
 
 
-@pytest.mark.parametrize(("config", "recomputes"), [*product(WRAPPERS, [False]), *product(["ddp", *SHARDED], [True])])
+@pytest.mark.parametrize(
+    ("config", "recomputes"),
+    only([("ddp", False), ("zero3", True)], [*product(WRAPPERS, [False]), *product(["ddp", *SHARDED], [True])]),
+)
+@with_two_layers
 def test_8_bit_matmuls_and_recomputation(config, recomputes, settings, train, tmp_path):
     settings |= {"gradient_checkpointing": recomputes, "packing": True, "max_length": 64, "max_steps": 3}
     seen = train_on_ranks(config, prelude=round_nothing, **settings, compute="int8", output_dir=tmp_path / "two")
@@ -79,34 +86,35 @@ def test_8_bit_matmuls_and_recomputation(config, recomputes, settings, train, tm
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2, compute="exact"))
 
 
-@pytest.mark.parametrize("config", SHARDED)
-@pytest.mark.parametrize(
-    ("family", "model", "more"),
-    [
-        ("llama", {"tie_word_embeddings": True, "gptq": False}, {"gradient_checkpointing": True}),
-        ("llama", {}, {"modules_to_save": "embed_tokens,lm_head,norm"}),
-        ("qwen3", {"tie_word_embeddings": True}, {"dora": True}),
-        ("gemma", {}, {"gradient_checkpointing": True}),
-    ],
-    ids=["tied and rounded", "saved modules", "dora", "plain path"],
-)
-def test_other_models_and_adapters_shard(config, family, model, more, settings, train, tmp_path):
-    write_model(tmp_path / "other", family, **model)
+OTHER_MODELS = {
+    "saved modules": ("llama", {}, {"modules_to_save": "embed_tokens,lm_head,norm"}),
+    "tied and rounded": ("llama", {"tie_word_embeddings": True, "gptq": False}, {"gradient_checkpointing": True}),
+    "dora": ("qwen3", {"tie_word_embeddings": True}, {"dora": True}),
+    "plain path": ("gemma", {}, {"gradient_checkpointing": True}),
+}
+
+
+@pytest.mark.parametrize(("config", "other"), crossed(SHARDED, OTHER_MODELS))
+def test_other_models_and_adapters_shard(config, other, settings, layers, train, tmp_path):
+    family, model, more = OTHER_MODELS[other]
+    write_model(tmp_path / "other", family, num_hidden_layers=layers, **model)
     settings |= more | {"model": tmp_path / "other", "max_steps": 3}
     assert_wrapped(train_on_ranks(config, **settings, output_dir=tmp_path / "two"), config)
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
 
 
-@pytest.mark.parametrize(("config", "layout"), [*product(SHARDED, ["official"]), ("fsdp2", "4 bits, per channel")])
-def test_quip_bases_shard(config, layout, settings, train, tmp_path):
-    QUIP_LAYOUTS[layout](tiny_model(intermediate_size=192), tmp_path / "model")
+@pytest.mark.parametrize(
+    ("config", "layout"), [("fsdp2", "official"), slow("zero3", "official"), slow("fsdp2", "4 bits, per channel")]
+)
+def test_quip_bases_shard(config, layout, settings, layers, train, tmp_path):
+    QUIP_LAYOUTS[layout](tiny_model(intermediate_size=192, num_hidden_layers=layers), tmp_path / "model")
     settings |= {"gradient_checkpointing": True, "max_steps": 3}
     seen = train_on_ranks(config, prelude=round_nothing, **settings, compute="int8", output_dir=tmp_path / "two")
     assert_wrapped(seen, config)
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2, compute="exact"))
 
 
-@pytest.mark.parametrize("config", ["ddp", *SHARDED])
+@pytest.mark.parametrize("config", only(["fsdp2"], ["ddp", *SHARDED]))
 def test_two_sequence_parallel_groups_of_two(config, settings, train, tmp_path):
     settings |= {"packing": True, "max_length": 63, "max_steps": 3, "gradient_checkpointing": config != "ddp"}
     split = {"sequence_parallel": 2, "sp_codec": "none", "batch_size": 2}
@@ -127,13 +135,15 @@ def test_a_split_run_logs_its_bytes(settings, tmp_path):
         assert plain[step] - saved[step] == plain[step] * 36 / 128 == pytest.approx(sent[step], rel=0.03)
 
 
-def test_a_run_resumes_under_another_wrapper_on_ranks_that_divide_nothing(settings, train, tmp_path):
-    for steps, config in enumerate(["zero1", "zero3", "fsdp2", "zero2", "ddp"], start=1):
+@pytest.mark.parametrize("configs", ["zero1 zero3 fsdp2", slow("zero1 zero3 fsdp2 zero2 ddp")])
+def test_a_run_resumes_under_another_wrapper_on_ranks_that_divide_nothing(configs, settings, train, tmp_path):
+    settings |= {"compute": "exact", "sample_tokens": 0}
+    for steps, config in enumerate(configs.split(), start=1):
         train_on_ranks(config, "--resume", ranks=3, **settings, max_steps=steps, output_dir=tmp_path / "three")
-    assert_same_run(tmp_path / "three", train("one", **settings, batch_size=3, max_steps=5))
+    assert_same_run(tmp_path / "three", train("one", **settings, batch_size=3, max_steps=steps))
 
 
-@pytest.mark.parametrize("config", SHARDED)
+@pytest.mark.parametrize("config", only(["fsdp2"], SHARDED))
 def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(config, settings, tmp_path):
     two = partial(train_on_ranks, config, **settings, lora_dropout=0.2, compute="int8", dtype="bfloat16")
     two(max_steps=3, output_dir=tmp_path / "unbroken")
@@ -171,7 +181,8 @@ def pretend_speedups(*speedups):
 
 
 @pytest.mark.parametrize(
-    ("config", "slowest", "compute"), [("ddp", 0.5, "exact"), *((config, 1.5, "int8") for config in ["ddp", *SHARDED])]
+    ("config", "slowest", "compute"),
+    [("ddp", 0.5, "exact"), slow("ddp", 1.5, "int8"), ("fsdp2", 1.5, "int8"), slow("zero3", 1.5, "int8")],
 )
 def test_ranks_settle_auto_alike(config, slowest, compute, settings, tmp_path):
     train_on_ranks(
@@ -211,8 +222,8 @@ def test_on_a_gpu(config, ranks, more, settings, train, tmp_path):
         assert metrics(tmp_path / "ranks", key) == pytest.approx(metrics(one, key), rel=0.03)
 
 
-@pytest.mark.parametrize("config", SHARDED)
-def test_a_sharded_run_ends_with_codebooks(config, settings, tmp_path):
+@pytest.mark.parametrize("config", only(["zero3"], SHARDED))
+def test_a_sharded_run_ends_with_codebooks(config, settings, layers, tmp_path):
     settings |= {"data": write_rows(tmp_path / "more.jsonl", sums(30)), "max_steps": 1, "kv_bits": 1}
     train_on_ranks(config, **settings, output_dir=tmp_path / "two")
-    assert Codebooks.read(tmp_path / "two" / "kv_codebook.safetensors").keys.shape == (2, 8, 256, 8)
+    assert Codebooks.read(tmp_path / "two" / "kv_codebook.safetensors").keys.shape == (layers, 8, 256, 8)

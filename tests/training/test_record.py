@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GenerationConfig, Trainer, TrainingArguments
 
 import qtrain
+from support.cases import slow
 from support.compare import relative_error
 from support.gptq import edited_json
 from support.models import random_ids, trained
@@ -36,7 +37,7 @@ def assert_merges_to(model, folder, /, **settings):
 
 def change_one_weight(folder):
     tensors = load_file(folder / "model.safetensors")
-    tensors["model.layers.1.input_layernorm.weight"][7] += 1
+    tensors["model.layers.0.input_layernorm.weight"][7] += 1
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
@@ -247,8 +248,14 @@ def test_a_run_holds_no_path_that_was_not_typed_and_works_from_anywhere(tmp_path
     assert "base_model:" not in (run / "README.md").read_text()  # the Hub would take the path for an id
 
 
-@pytest.mark.parametrize("command", ["generate", "eval", "merge"])
-@pytest.mark.parametrize(("value", "message"), [(torch.nan, "holds NaN"), (1e30, "NaN|nan|damaged|cannot merge")])
+@pytest.mark.parametrize(
+    ("command", "value", "message"),
+    [
+        ("generate", torch.nan, "holds NaN"),
+        *(slow(command, torch.nan, "holds NaN") for command in ("eval", "merge")),
+        *((command, 1e30, "NaN|nan|damaged|cannot merge") for command in ("generate", "eval", "merge")),
+    ],
+)
 def test_a_broken_adapter_is_an_error(command, value, message, train, tmp_path):
     path = train("run", max_steps=1) / "adapter_model.safetensors"
     save_file({name: torch.full_like(tensor, value) for name, tensor in load_file(path).items()}, path)

@@ -60,9 +60,9 @@ def test_the_same_command_resumes_a_run_that_never_made_its_folder(dense_twin, t
 
 
 @pytest.mark.parametrize("more", [{}, {"output_dir": "rnu"}, {"output_dir": "rnu", "max_steps": 2, "model": "model"}])
-def test_resuming_a_run_that_is_not_there_never_starts_the_bundled_task(more, dense_twin, tmp_path, monkeypatch):
+def test_resuming_a_run_that_is_not_there_never_starts_the_bundled_task(more, dense_twin, hub, tmp_path, monkeypatch):
+    """The Hub is empty, so a run that did start would fail in other words, or leave a folder."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("qtrain.training.run.Run._load", lambda *_: pytest.fail("a run was started"))
     with pytest.raises(SystemExit, match=r"(rnu|run-1) holds no run to resume; check output_dir"):
         qtrain_command("train", "--resume", **more)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
@@ -134,11 +134,11 @@ def test_epochs_replace_max_steps_from_any_earlier_source(train, tmp_path):
     assert len(metrics(train("run", "--resume", config=tmp_path / "longer.yaml"))) == 5
 
 
-def test_the_base_may_move_but_not_change(train, tmp_path):
+def test_the_base_may_move_but_not_change(train, layers, tmp_path):
     train("run", max_steps=1)
     moved = (tmp_path / "model").rename(tmp_path / "moved")
     assert len(metrics(train("run", "--resume", model=moved, max_steps=2))) == 2
-    write_model(moved, initializer_range=0.05)
+    write_model(moved, initializer_range=0.05, num_hidden_layers=layers)
     with pytest.raises(SystemExit, match="is not its base: its weights are others"):
         train("run", "--resume", model=moved, max_steps=3)
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from qtrain.training import loop, run, saving
+from support.cases import slow
 from support.ranks import run_alone
 from support.runs import adapter_bytes, metrics, names_in, sums, write_rows
 from support.stops import before_call, train_after
@@ -23,7 +24,13 @@ from support.watched import rank, train_on_ranks
 @pytest.fixture
 def settings(tmp_path, dense_twin):
     files = {"model": tmp_path / "model", "data": write_rows(tmp_path / "data.jsonl", sums(6))}
-    return files | {"output_dir": tmp_path / "run", "packing": False, "lora_dropout": 0.2, "max_steps": 4}
+    return files | {
+        "output_dir": tmp_path / "run",
+        "compute": "exact",
+        "packing": False,
+        "lora_dropout": 0.2,
+        "max_steps": 4,
+    }
 
 
 def pretend_updates_take(seconds, patch=setattr):
@@ -92,7 +99,7 @@ def signal_rank_1_inside_the_third_pass(checkpoint, writer_pauses):
 
 
 @pytest.mark.parametrize(
-    ("config", "writer_pauses"), [("ddp", False), ("fsdp2", True), ("zero2", False), ("zero3", True)]
+    ("config", "writer_pauses"), [("ddp", False), slow("fsdp2", True), slow("zero2", False), ("zero3", True)]
 )
 def test_the_writer_saves_alone_and_leaves_the_pass_unharmed(config, writer_pauses, settings):
     settings |= {"modules_to_save": "embed_tokens", "max_steps": 3}

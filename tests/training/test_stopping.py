@@ -12,6 +12,7 @@ from qtrain.training import run, step
 from qtrain.training.output import writer
 from qtrain.training.strategies.base import Strategy
 from qtrain.training.strategies.zero import Zero
+from support.cases import slow
 from support.graphs import graphs_on_the_cpu
 from support.ranks import run_alone
 from support.runs import adapter_bytes, metrics, names_in, sums, write_rows
@@ -22,7 +23,13 @@ from support.watched import rank, train_on_ranks
 @pytest.fixture
 def settings(tmp_path, dense_twin):
     files = {"model": tmp_path / "model", "data": write_rows(tmp_path / "data.jsonl", sums(6))}
-    return files | {"output_dir": tmp_path / "run", "packing": False, "lora_dropout": 0.2, "max_steps": 5}
+    return files | {
+        "output_dir": tmp_path / "run",
+        "compute": "exact",
+        "packing": False,
+        "lora_dropout": 0.2,
+        "max_steps": 5,
+    }
 
 
 def signal_at(number, name, signals):
@@ -102,7 +109,7 @@ def signal_rank_1():
         signal_at(2, "train_step", [signal.SIGTERM])
 
 
-@pytest.mark.parametrize("config", ["ddp", "fsdp2", "zero3"])
+@pytest.mark.parametrize("config", ["ddp", "fsdp2", slow("zero3")])
 def test_all_ranks_stop_at_one_step_when_one_is_signalled(config, settings, tmp_path):
     results = train_on_ranks(config, prelude=signal_rank_1, may_fail=True, **settings)
     assert all(str(result).endswith("SystemExit: 143\n") for result in results), results
@@ -142,7 +149,7 @@ def spoil_rank_1s_second_gradient():
         before_call(2, run, "train_step", spoil)
 
 
-@pytest.mark.parametrize("config", ["ddp", "fsdp2", "zero2", "zero3"])
+@pytest.mark.parametrize("config", ["ddp", "fsdp2", slow("zero2"), "zero3"])
 def test_a_gradient_that_is_not_finite_on_one_rank_is_saved_by_none(config, settings):
     results = train_on_ranks(config, prelude=spoil_rank_1s_second_gradient, may_fail=True, **settings, save_steps=1)
     assert all("error: step 2: the loss is" in str(result) and "norm nan" in str(result) for result in results), results

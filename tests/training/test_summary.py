@@ -15,10 +15,12 @@ from qtrain.settings import TrainSettings
 from qtrain.training.output.loss_plot import draw_losses
 from qtrain.training.output.model_card import model_card
 from qtrain.training.output.summary import Summary
+from support.plots import draw_the_losses
 from support.runs import metrics, names_in, write_model
 
 
-def test_a_resumed_runs_summary_covers_it_all_and_its_commands_work(train, tmp_path, capsys):
+def test_a_resumed_runs_summary_covers_it_all_and_its_commands_work(train, tmp_path, capsys, monkeypatch):
+    draw_the_losses(monkeypatch.setattr)
     settings = {"eval_data": tmp_path / "data.jsonl", "packing": False, "batch_size": 5, "sample_tokens": 0}
     train("my run", **settings, max_steps=1)
     tokens = re.search(r"10 examples, ([\d,]+) tokens", capsys.readouterr().err)[1]
@@ -32,8 +34,8 @@ def test_a_resumed_runs_summary_covers_it_all_and_its_commands_work(train, tmp_p
     assert ("Peak GPU memory" in rows) == torch.cuda.is_available()
     assert rows["Held-out loss"] in Path(rows["Model card"]).read_text() and imread(rows["Loss plot"]).std() > 0
     assert {json.loads(line)["format_version"] for line in (folder / "metrics.jsonl").read_text().splitlines()} == {1}
-    for title in ("Try it", "Export it"):
-        main(shlex.split(rows[title])[1:])
+    main([*shlex.split(rows["Try it"])[1:], "--max_new_tokens", "4"])
+    main(shlex.split(rows["Export it"])[1:])
     assert (tmp_path / "my run-merged" / "model.safetensors").exists()
 
 

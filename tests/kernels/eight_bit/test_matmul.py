@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 import torch
 
@@ -5,24 +7,27 @@ from qtrain_kernels import runtime
 from qtrain_kernels.eight_bit import matmul
 from qtrain_kernels.eight_bit.outer import outer
 from qtrain_kernels.eight_bit.quantize import Scheme, quantize, quantize_reference
+from support.cases import SLOW_TO_INTERPRET, only
 from support.compare import relative_error
 from support.eight_bit import FP8, MODES, restore, scheme_for, skip_unless_it_runs
 
+# M, N, K and the rank of what is added.
+SHAPES = [
+    (1, 5, 24, 0),
+    (130, 32, 600, 0),
+    (129, 257, 200, 3),
+    (300, 520, 64, 80),
+    (260, 260, 200, 48),
+    (260, 260, 200, 192),
+]
+# The interpreter takes every shape both ways, in float16, and one in float32.
+INTERPRETED = [*product([MODES[1]], SHAPES), (MODES[0], SHAPES[2])]
 
-@pytest.mark.parametrize(("dtype", "codes"), MODES, ids=str)
-@pytest.mark.parametrize(
-    ("M", "N", "K", "rank"),
-    [
-        (1, 5, 24, 0),
-        (130, 32, 600, 0),
-        (129, 257, 200, 3),
-        (300, 520, 64, 80),
-        (260, 260, 200, 48),
-        (260, 260, 200, 192),
-    ],
-)
+
+@pytest.mark.parametrize(("mode", "shape"), only(INTERPRETED, product(MODES, SHAPES), SLOW_TO_INTERPRET), ids=str)
 @pytest.mark.parametrize("descriptors", [False, True])
-def test_matmul(dtype, codes, M, N, K, rank, descriptors, any_device, monkeypatch):
+def test_matmul(mode, shape, descriptors, any_device, monkeypatch):
+    (dtype, codes), (M, N, K, rank) = mode, shape
     skip_unless_it_runs(any_device, dtype, codes)
     if runtime.uses_triton(any_device):
         if descriptors and not runtime.gpu_info(any_device).has_descriptors:

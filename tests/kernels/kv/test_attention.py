@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 import torch
 
@@ -6,6 +8,7 @@ from qtrain_kernels.kv.attention import Exact, attend
 from qtrain_kernels.kv.codes import Coded
 from qtrain_kernels.kv.encode import encode
 from qtrain_kernels.kv.rotation import Rotation
+from support.cases import SLOW_TO_INTERPRET, only
 from support.compare import relative_error, strided
 from support.kv import by_head, random_codes, rotary_module, rotated
 
@@ -66,12 +69,17 @@ def check(device, head_size=64, channels=4, group=3, length=300, window=7, dtype
     return keys
 
 
-@pytest.mark.parametrize(("head_size", "channels"), [(64, 2), (64, 4), (64, 8), (128, 2), (128, 4), (128, 8), (256, 8)])
+@pytest.mark.parametrize(
+    ("head_size", "channels"),
+    only([(64, 2), (128, 4), (256, 8)], [*product([64, 128], [2, 4, 8]), (256, 8)], SLOW_TO_INTERPRET),
+)
 def test_matches_dense_attention_through_the_fast_lookup(head_size, channels, any_device):
     assert lookup.has_runs(check(any_device, head_size, channels))
 
 
-@pytest.mark.parametrize(("head_size", "channels"), [(16, 8), (32, 1), (80, 4), (256, 2)])
+@pytest.mark.parametrize(
+    ("head_size", "channels"), only([(16, 8), (80, 4)], [(16, 8), (32, 1), (80, 4), (256, 2)], SLOW_TO_INTERPRET)
+)
 def test_matches_it_at_other_head_sizes(head_size, channels, any_device):
     assert not lookup.has_runs(check(any_device, head_size, channels, length=280))
 

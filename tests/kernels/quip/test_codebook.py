@@ -5,6 +5,7 @@ from safetensors.torch import load_file
 from qtrain_kernels.few_rows import few_rows_matmul
 from qtrain_kernels.quip.codebook import Codes, decode, look_up, tables, tile_decoder
 from qtrain_kernels.quip.search import nearest
+from support.cases import SLOW_TO_INTERPRET, crossed, only
 from support.compare import FLOATS, assert_rounded_once, relative_error
 from support.eight_bit import skip_unless_it_runs
 from support.quip import random_codes
@@ -47,8 +48,7 @@ def test_the_codes_are_distinct_points_of_two_shifted_lattices():
     assert (points % 1 == 0.5).all() and (points.sum(1) % 2 == 0).all()
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4])
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("bits", "dtype"), crossed([2, 3, 4], FLOATS, others=SLOW_TO_INTERPRET), ids=str)
 def test_decode_in_either_order(bits, dtype, any_device):
     codes = codes_on(any_device, 70, 136, bits)
     assert_rounded_once(decoded(codes, dtype), values_of(codes))
@@ -63,7 +63,7 @@ def test_decode_to_integers(bits, scale, error, any_device):
 
 
 @pytest.mark.parametrize(("rows", "bits"), [(0, 2), (1, 2), (16, 3), (31, 4)])
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", only([torch.float16], FLOATS, SLOW_TO_INTERPRET), ids=str)
 def test_the_matmul_with_few_rows(rows, bits, dtype, triton_device):
     skip_unless_it_runs(triton_device, dtype, None)
     codes, x = codes_on(triton_device, 70, 840, bits), torch.randn(840, rows, device=triton_device).to(dtype).T
@@ -71,7 +71,7 @@ def test_the_matmul_with_few_rows(rows, bits, dtype, triton_device):
     assert_rounded_once(actual, x.double() @ decoded(codes, dtype).double().T)
 
 
-@pytest.mark.parametrize("size", [0.0, 0.3, 1.0, 3.0])
+@pytest.mark.parametrize("size", only([0.3, 3.0], [0.0, 0.3, 1.0, 3.0], SLOW_TO_INTERPRET))
 def test_the_search_is_as_good_as_trying_every_code(size, any_device):
     vectors, points = size * torch.randn(99, 8), look_up(EVERY_CODE).double()
     found = look_up(nearest(vectors.to(any_device))).cpu()

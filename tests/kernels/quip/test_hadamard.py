@@ -1,9 +1,12 @@
+from itertools import product
+
 import pytest
 import torch
 
 from qtrain_kernels.quip import hadamard
 from qtrain_kernels.quip.hadamard import Side, enter, enter_and_quantize, leave
 from qtrain_kernels.runtime import GpuInfo
+from support.cases import SLOW_TO_INTERPRET, crossed, only
 from support.compare import FLOATS, relative_error, strided
 from support.eight_bit import MODES, skip_unless_it_runs
 from support.quip import orthogonal_matrix
@@ -47,8 +50,11 @@ def assert_both_ways(shape, dtype, device, has_scales=True):
     assert (wider[:, :4] == 77).all() and (wider[:, -5:] == 77).all()
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [*crossed(SHAPES, [torch.float32, torch.float16], others=SLOW_TO_INTERPRET), *product(SHAPES, [torch.bfloat16])],
+    ids=str,
+)
 def test_both_directions(shape, dtype, any_device):
     skip_unless_it_runs(any_device, dtype, None)
     assert_both_ways(SHAPES[shape], dtype, any_device, has_scales=dtype != torch.float16)
@@ -66,7 +72,7 @@ def test_the_smaller_tiles_of_earlier_cards(triton_device, monkeypatch):
     assert_both_ways(SHAPES["more lines than a tile"], torch.float16, triton_device)
 
 
-@pytest.mark.parametrize("shape", ["padded", "more lines than a tile"])
+@pytest.mark.parametrize("shape", only(["padded"], ["padded", "more lines than a tile"], SLOW_TO_INTERPRET))
 def test_the_addend_is_a_row_or_the_output_itself(shape, any_device):
     side, matrix = side_and_matrix(SHAPES[shape], any_device)
     z, out, row = (torch.randn(size, device=any_device) for size in [(3, side.size), (3, side.width), side.width])
