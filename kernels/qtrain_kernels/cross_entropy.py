@@ -62,13 +62,11 @@ def _cross_entropy_kernel(
         tl.store(logits_ptr + n, tl.where(target == IGNORED, 0.0, grad), mask=n < N, eviction_policy="evict_first")
 
 
-def cross_entropy_triton(logits: Tensor, targets: Tensor) -> Tensor:
+@dispatch(cross_entropy_reference)
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     assert logits.is_contiguous(), "a copy would receive the gradient"
     M, N = logits.shape
     losses = logits.new_empty(M, dtype=torch.float32)
     tiles = {"BLOCK_N": min(next_power_of_2(N), 16384), "num_warps": 16}
     launch(_cross_entropy_kernel, (M,), logits, targets.contiguous(), losses, N, IGNORED=IGNORED, **tiles)
     return losses
-
-
-cross_entropy = dispatch(cross_entropy_reference, cross_entropy_triton)

@@ -107,4 +107,4 @@ def decode_tiles(out: Tensor, decoder: TileDecoder) -> None:
 
 def decode_by(reference: Callable[..., None], tile_decoder: Callable[..., TileDecoder]) -> Callable[..., None]:
     """A format's `decode(out, weight)`."""
-    return dispatch(reference, lambda out, weight: decode_tiles(out, tile_decoder(weight)))
+    return dispatch(reference)(lambda out, weight: decode_tiles(out, tile_decoder(weight)))

@@ -73,13 +73,11 @@ def _round_to_grid_kernel(
         columns -= tl.load(corrections_ptr + current * corrections_stride + line, mask=is_later, other=0.0) * errors
 
 
-def round_to_grid_triton(columns: Tensor, corrections: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
+@dispatch(round_to_grid_reference)
+def round_to_grid(columns: Tensor, corrections: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
     assert len(columns) <= PANEL and columns.is_contiguous()
     codes, corrections = torch.empty_like(columns, dtype=torch.uint8), with_dense_rows(corrections)
     arguments = (corrections, corrections.stride(0), scales.contiguous(), zeros.contiguous(), codes, *columns.shape)
     grid = (ceil_div(columns.shape[1], _BLOCK_N),)
     launch(_round_to_grid_kernel, grid, columns, *arguments, LARGEST=2.0**bits - 1, PANEL=PANEL, BLOCK_N=_BLOCK_N)
     return codes
-
-
-round_to_grid = dispatch(round_to_grid_reference, round_to_grid_triton)

@@ -115,7 +115,8 @@ def _tiling(M: int, K: int) -> tuple[tuple[int], dict[str, int]]:
     return (ceil_div(M, block_m),), {"BLOCK_M": block_m, "BLOCK_K": block_k, "num_warps": 8 if K <= 8192 else 16}
 
 
-def rms_norm_triton(
+@dispatch(rms_norm_reference)
+def rms_norm(
     x: Tensor, addend: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype, spare_columns: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     x = residual = x.contiguous()
@@ -128,7 +129,8 @@ def rms_norm_triton(
     return normed, residual, inv_rms
 
 
-def rms_norm_backward_triton(
+@dispatch(rms_norm_backward_reference)
+def rms_norm_backward(
     grad_normed: Tensor,
     grad_residual: Tensor | None,
     residual: Tensor,
@@ -151,7 +153,3 @@ def rms_norm_backward_triton(
         **tiles,
     )
     return grad
-
-
-rms_norm = dispatch(rms_norm_reference, rms_norm_triton)
-rms_norm_backward = dispatch(rms_norm_backward_reference, rms_norm_backward_triton)

@@ -64,7 +64,8 @@ def _rope_kernel(
     tl.store(out_ptr + HALF, high, mask=inside)
 
 
-def rope_triton(x: Tensor, cos: Tensor | None, sin: Tensor | None, out: Tensor, inverse: bool = False) -> Tensor:
+@dispatch(rope_reference)
+def rope(x: Tensor, cos: Tensor | None, sin: Tensor | None, out: Tensor, inverse: bool = False) -> Tensor:
     batch, length, heads, head_size = x.shape
     block_heads = min(next_power_of_2(heads), 32)
     launch(
@@ -85,6 +86,3 @@ def rope_triton(x: Tensor, cos: Tensor | None, sin: Tensor | None, out: Tensor, 
         num_warps=max(1, block_heads // 8),
     )
     return out
-
-
-rope = dispatch(rope_reference, rope_triton)

@@ -70,13 +70,17 @@ def references_only() -> Iterator[None]:
         _references_only.reset(token)
 
 
-def dispatch(reference: Operation, kernel: Operation) -> Operation:
-    """Join two implementations into one operation, which picks by the device of its first argument."""
+def dispatch(reference: Callable[..., Any]) -> Callable[[Operation], Operation]:
+    """Marks a launcher. Where its first argument's device runs no Triton, `reference` is called in its place."""
 
-    def operation(first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return (kernel if uses_triton(first.device) else reference)(first, *args, **kwargs)
+    def join(launcher: Operation) -> Operation:
+        @functools.wraps(launcher)
+        def operation(first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            return (launcher if uses_triton(first.device) else reference)(first, *args, **kwargs)
 
-    return cast(Operation, operation)
+        return cast(Operation, operation)
+
+    return join
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **options: Any) -> None:

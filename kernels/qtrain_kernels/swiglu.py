@@ -82,20 +82,18 @@ def _swiglu_backward_kernel(
     tl.store(grad_ptr + m * K + k, silu * up, mask=k < K)
 
 
-def swiglu_triton(gate_up: Tensor) -> Tensor:
+@dispatch(swiglu_reference)
+def swiglu(gate_up: Tensor) -> Tensor:
     M, K = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(M, K)
     launch(_swiglu_kernel, (M * ceil_div(K, _BLOCK_K),), gate_up.contiguous(), out, K, BLOCK_K=_BLOCK_K)
     return out
 
 
-def swiglu_backward_triton(grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+@dispatch(swiglu_backward_reference)
+def swiglu_backward(grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
     M, K = grad.shape
     grad, grad_gate_up = grad.contiguous(), gate_up.new_empty(M, 2 * K)
     tensors = (grad, gate_up.contiguous(), grad_gate_up)
     launch(_swiglu_backward_kernel, (M * ceil_div(K, _BLOCK_K),), *tensors, K, BLOCK_K=_BLOCK_K)
     return grad_gate_up, grad
-
-
-swiglu = dispatch(swiglu_reference, swiglu_triton)
-swiglu_backward = dispatch(swiglu_backward_reference, swiglu_backward_triton)

@@ -227,13 +227,11 @@ def _launch(kernel: Any, values: Tensor, records: Tensor, wire: Wire, signs_dtyp
     launch(kernel, grid, values, records, signs, values.stride(), records.stride(0), P, S * B * N, last, **options)
 
 
-def encode_triton(values: Tensor, records: Tensor, wire: Wire) -> None:
+@dispatch(encode_reference)
+def encode(values: Tensor, records: Tensor, wire: Wire) -> None:
     _launch(_encode_kernel, values, records, wire, values.dtype, wire.least_scale)
 
 
-def decode_triton(records: Tensor, values: Tensor, wire: Wire) -> None:
+@dispatch(decode_reference)
+def decode(records: Tensor, values: Tensor, wire: Wire) -> None:
     _launch(_decode_records_kernel, values, records, wire, torch.float16, _run_length(values.shape[-1]))
-
-
-encode = dispatch(encode_reference, encode_triton)
-decode = dispatch(decode_reference, decode_triton)

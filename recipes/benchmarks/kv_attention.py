@@ -20,9 +20,9 @@ from timing import Case, checked_tensors, copy_rate, normal, seconds_per_call
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from qtrain_kernels.kv.attention import Exact, attend_reference, attend_triton, restore
+from qtrain_kernels.kv.attention import Exact, attend, attend_reference, restore
 from qtrain_kernels.kv.codes import Coded
-from qtrain_kernels.kv.decode import decode_triton
+from qtrain_kernels.kv.decode import decode
 from qtrain_kernels.kv.rotation import Rotation
 
 QUERY_HEADS, HEADS, HEAD_SIZE, WINDOW, THETA = 32, 8, 128, 32, 500000.0
@@ -67,7 +67,7 @@ def coded_arguments(batch: int, tokens: int, bits: int) -> tuple[Any, ...]:
 
 
 def decode_both(_: Tensor, keys: Coded, values: Coded, rotation: Rotation, *rest: Any) -> tuple[Tensor, Tensor]:
-    return decode_triton(keys, torch.bfloat16, rotation), decode_triton(values, torch.bfloat16)
+    return decode(keys, torch.bfloat16, rotation), decode(values, torch.bfloat16)
 
 
 def decode_then(attention: Sdpa, with_exact: bool, queries: Tensor, *rest: Any) -> Tensor:
@@ -88,9 +88,9 @@ def main() -> None:
 
     for bits in (4, 2, 1):
         arguments = partial(coded_arguments, flags.batch, flags.tokens, bits)
-        for name, work in [("fused", attend_triton), ("decode, then SDPA", partial(decode_then, attention, True))]:
+        for name, work in [("fused", attend), ("decode, then SDPA", partial(decode_then, attention, True))]:
             checked_tensors(Case(name, work, arguments, 0.01, attend_reference))
-        works = attend_triton, partial(decode_then, attention, False), decode_both
+        works = attend, partial(decode_then, attention, False), decode_both
         fused, in_two, decoding = (seconds_per_call(work, arguments, SETS) for work in works)
         moved = 2 * flags.batch * flags.tokens * HEADS * HEAD_SIZE * (2 + bits / 8)
         times = {"fused_us": round(fused * 1e6, 1), "decode_then_sdpa_us": round(in_two * 1e6, 1)}

@@ -19,7 +19,20 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 import qtrain_kernels
 from qtrain.formats.gguf import BLOCK_TYPES
-from qtrain_kernels import cross_entropy, feedback, few_rows, fp4, gguf, grouped_int, nf4, rms_norm, rope, swiglu, wire
+from qtrain_kernels import (
+    cross_entropy,
+    feedback,
+    few_rows,
+    fp4,
+    gguf,
+    grouped_int,
+    nf4,
+    rms_norm,
+    rope,
+    runtime,
+    swiglu,
+    wire,
+)
 from qtrain_kernels.block_fp8 import decode as block_fp8
 from qtrain_kernels.block_fp8 import matmul as fp8_matmul
 from qtrain_kernels.decode import decode_tiles
@@ -27,8 +40,8 @@ from qtrain_kernels.eight_bit import decode, matmul, norm, outer, quantize
 from qtrain_kernels.eight_bit import swiglu as swiglu_8
 from qtrain_kernels.kv import attention, matmuls
 from qtrain_kernels.kv.codes import Coded
-from qtrain_kernels.kv.decode import decode_triton as decode_kv
-from qtrain_kernels.kv.encode import encode_triton as encode_kv
+from qtrain_kernels.kv.decode import decode as decode_kv
+from qtrain_kernels.kv.encode import encode as encode_kv
 from qtrain_kernels.kv.rotation import Rotation
 from qtrain_kernels.lora import backward as lora_backward
 from qtrain_kernels.lora import dropout as lora_dropout
@@ -57,25 +70,25 @@ class AbsentGpu:
 def call_every_launcher(dtype):
     x, tall = torch.zeros(64, 4096, dtype=dtype), torch.zeros(64, 128, dtype=dtype)
     for rows, addend in [(x, x), (tall, None)]:
-        rms_norm.rms_norm_triton(rows, addend, rows[0], 1e-5, dtype)
-        rms_norm.rms_norm_backward_triton(rows, addend, rows, rows[0], torch.zeros(64))
+        rms_norm.rms_norm(rows, addend, rows[0], 1e-5, dtype)
+        rms_norm.rms_norm_backward(rows, addend, rows, rows[0], torch.zeros(64))
     heads = x.view(1, 64, 32, 128)
-    rope.rope_triton(heads, tall[None], tall[None], heads, inverse=True)
-    swiglu.swiglu_triton(x)
-    swiglu.swiglu_backward_triton(x[:, :2048], x)
-    swiglu_lora.swiglu_and_shrink_triton(x, x[:, :2048])
-    swiglu_lora.swiglu_and_shrink_backward_triton(x[:, :2048], x[:, :64], x, x[:, :2048])
-    lora_backward.lora_backward_triton(x, x[:, :16], x.view(4096, 64)[:, :16])
-    cross_entropy.cross_entropy_triton(x.view(2, -1), torch.zeros(2, dtype=torch.int64))
+    rope.rope(heads, tall[None], tall[None], heads, inverse=True)
+    swiglu.swiglu(x)
+    swiglu.swiglu_backward(x[:, :2048], x)
+    swiglu_lora.swiglu_and_shrink(x, x[:, :2048])
+    swiglu_lora.swiglu_and_shrink_backward(x[:, :2048], x[:, :64], x, x[:, :2048])
+    lora_backward.lora_backward(x, x[:, :16], x.view(4096, 64)[:, :16])
+    cross_entropy.cross_entropy(x.view(2, -1), torch.zeros(2, dtype=torch.int64))
     adapters = [lora_stack.Factors(x[:16].float(), tall[:, :16].float(), 2.0, 0, first) for first in (0, 16)]
-    lora_stack.stack_into_triton(x[:32], tall[:, :32], adapters)
-    spare_columns.pad_into_triton(tall, x.T[:64, :48])
-    feedback.round_to_grid_triton(x.float(), tall.float(), x[:1].half(), x[:1].byte(), 4)
+    lora_stack.stack_into(x[:32], tall[:, :32], adapters)
+    spare_columns.pad_into(tall, x.T[:64, :48])
+    feedback.round_to_grid(x.float(), tall.float(), x[:1].half(), x[:1].byte(), 4)
 
     mask, A, shrunk = (torch.zeros(1, dtype=torch.int32), 0.1), x[:32], x[:, :32]
-    lora_dropout.shrink_triton(x, A, *mask)
-    lora_dropout.add_grad_x_triton(x, shrunk, A, *mask)
-    lora_dropout.grad_A_triton(x, shrunk, *mask)
+    lora_dropout.shrink(x, A, *mask)
+    lora_dropout.add_grad_x(x, shrunk, A, *mask)
+    lora_dropout.grad_A(x, shrunk, *mask)
 
     words, scales, zeros = x.int(), x.half(), x.to(torch.uint8)
     widths = [2, 3, 4, 8] if dtype == torch.bfloat16 else [4]
@@ -89,21 +102,21 @@ def call_every_8_bit_launcher(dtype, codes):
     x, wide = torch.zeros(2, 4096, dtype=dtype), torch.zeros(2, 2 * 14336, dtype=dtype)
     plain = quantize.Scheme(codes)
     with_outliers = plain.with_outliers(torch.arange(16), 14336)
-    norm.norm_and_quantize_triton(x, x, x[0], 1e-5, dtype, with_outliers)
-    swiglu_8.swiglu_and_quantize_triton(wide, with_outliers)
-    swiglu_8.swiglu_backward_and_quantize_triton(wide[:, :14336], wide, plain)
-    quantize.quantize_triton(wide, plain)
+    norm.norm_and_quantize(x, x, x[0], 1e-5, dtype, with_outliers)
+    swiglu_8.swiglu_and_quantize(wide, with_outliers)
+    swiglu_8.swiglu_backward_and_quantize(wide[:, :14336], wide, plain)
+    quantize.quantize(wide, plain)
 
     tall, short, thin = (
         quantize.Rotated.empty(torch.empty(rows), 128, with_outliers, dtype) for rows in (8192, 512, 32)
     )
     for rank in (96, 48):  # fetched in steps, and the most that is fetched at once
         factor = torch.zeros(8192, rank, dtype=dtype)
-        matmul.matmul_triton(tall, tall, dtype, (factor, factor), factor[:, 0])
-    matmul.matmul_triton(short, short, dtype, (factor[:512], factor[:512]))
+        matmul.matmul(tall, tall, dtype, (factor, factor), factor[:, 0])
+    matmul.matmul(short, short, dtype, (factor[:512], factor[:512]))
     for rows in (tall, short):
-        matmul.matmul_triton(rows, thin, dtype)
-    outer.outer_of_codes_triton(factor, tall)
+        matmul.matmul(rows, thin, dtype)
+    outer.outer_of_codes(factor, tall)
 
     weight = grouped_int.GroupedCodes(x.int(), x.half(), x.to(torch.uint8), None, 4, 128)
     orders = [None, x[0].int()] if dtype == torch.bfloat16 and codes == torch.int8 else [None]
@@ -116,8 +129,8 @@ def call_the_codecs(dtype):
     values = torch.zeros(2, 8, 1, 4, 128, dtype=dtype)
     for form in (wire.Wire(torch.float8_e4m3fn, torch.bfloat16), wire.Wire(torch.int8)):
         records = values.new_zeros(2, 8, 1, 4, form.record_bytes(128), dtype=torch.uint8)
-        wire.encode_triton(values, records, form)
-        wire.decode_triton(records, values, form)
+        wire.encode(values, records, form)
+        wire.decode(records, values, form)
 
 
 def call_every_quip_launcher(dtype):
@@ -125,14 +138,14 @@ def call_every_quip_launcher(dtype):
     for size, scales, width, first in [(14336, None, 14336, 0), (57344, torch.zeros(57344), 28672, 28672)]:
         side = hadamard.Side(torch.zeros(size), torch.zeros(28, 28), scales, width, first)
         x = torch.zeros(2, size, dtype=dtype)
-        hadamard.enter_and_quantize_triton(x[:, :width], side, torch.int8)
-        hadamard.leave_triton(x, side, x[:, :width], x[:, :width])
+        hadamard.enter_and_quantize(x[:, :width], side, torch.int8)
+        hadamard.leave(x, side, x[:, :width], x[:, :width])
 
     main = torch.zeros(64, 512, dtype=torch.int16)
     for residual, out in [(None, x), (main.byte(), x.T), (main, x.to(torch.int8))]:
-        codebook.decode_triton(out, codebook.Codes(main, residual, 0.5))
+        codebook.decode(out, codebook.Codes(main, residual, 0.5))
     few_rows.few_rows_matmul(x, codebook.tile_decoder(codebook.Codes(main, main, 0.5)), 64)
-    search.nearest_triton(torch.zeros(64, 8))
+    search.nearest(torch.zeros(64, 8))
 
 
 def call_every_format():
@@ -164,11 +177,11 @@ def call_the_kv_launchers():
         groups, x = head_size // channels, torch.zeros(2, 8, 33, head_size, dtype=torch.bfloat16)
         coded = Coded(torch.zeros(2, 8, 512, groups, dtype=torch.uint8), torch.zeros(8, groups, 256, channels).half())
         rotation, exact = Rotation(torch.zeros(head_size // 2), places), attention.Exact(x, x, places[0])
-        attention.attend_triton(x[:, :, :4].flatten(1, 2), coded, coded, rotation, exact, places.bool(), 1.0)
+        attention.attend(x[:, :, :4].flatten(1, 2), coded, coded, rotation, exact, places.bool(), 1.0)
     encode_kv(x, coded, rotation)
     decode_kv(coded, x.dtype, rotation)
-    matmuls.scores_triton(x, coded, rotation)
-    matmuls.weighted_sum_triton(x, coded)
+    matmuls.scores(x, coded, rotation)
+    matmuls.weighted_sum(x, coded)
 
 
 class PastTheFrontEnd(Exception):
@@ -191,6 +204,7 @@ def main():
 
     triton.runtime.driver.set_active(AbsentGpu())
     triton.JITFunction.run = compile_only
+    runtime.TRITON_DEVICES = ("cpu",)
     properties = SimpleNamespace(major=CAPABILITY // 10, minor=CAPABILITY % 10, multi_processor_count=132)
     torch.cuda.get_device_properties = lambda device: properties
     dtypes = [torch.float16] if CAPABILITY == 89 else [torch.bfloat16, torch.float32]  # 16-bit tiles are alike

@@ -56,7 +56,7 @@ def test_a_kernel_is_launched_on_its_tensors_gpu(monkeypatch):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_kernel_runs_on_a_gpu_that_is_not_the_current_one():
     gate_up = torch.randn(4, 16, device="cuda:1")
-    torch.testing.assert_close(swiglu.swiglu_triton(gate_up), swiglu.swiglu_reference(gate_up))
+    torch.testing.assert_close(swiglu.swiglu(gate_up), swiglu.swiglu_reference(gate_up))
     assert torch.cuda.current_device() == 0
 
 

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import qtrain
 from qtrain.quantize import draft, pipeline
+from qtrain.quantize.source import Source
 from support.compare import relative_error
 from support.gptq import edited_json, edited_tensors
 from support.runs import qtrain_command, write_model, write_rows
@@ -124,15 +125,15 @@ def test_tuning_the_signs_brings_the_logits_nearer(quantize, dense):
 
 
 def test_only_one_block_is_ever_in_memory(quantize, monkeypatch):
-    quantize_block, held = pipeline.Job._quantize_block, []
+    read_block, held = Source.read_block, set()
 
-    def watched(job, *arguments):
-        held.append([not next(block.parameters()).is_meta for block in job.source.blocks.values()])
-        return quantize_block(job, *arguments)
+    def watched(source, *arguments):
+        read_block(source, *arguments)
+        held.add(tuple(not next(block.parameters()).is_meta for block in source.blocks.values()))
 
-    monkeypatch.setattr(pipeline.Job, "_quantize_block", watched)
+    monkeypatch.setattr(Source, "read_block", watched)
     quantize()
-    assert held == [[True, False], [False, True]]
+    assert held == {(True, False), (False, True)}
 
 
 @pytest.mark.parametrize("settings", [{}, {"method": "quip", "tune_epochs": 1}], ids=str)

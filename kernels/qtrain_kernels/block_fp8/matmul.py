@@ -67,7 +67,8 @@ def matmul_reference(x: Tensor, weight: Fp8Blocks, backward: bool) -> Tensor:
         return (rounded @ (dense if backward else dense.T)).to(x.dtype)
 
 
-def matmul_native(x: Tensor, weight: Fp8Blocks, backward: bool) -> Tensor:
+@dispatch(matmul_reference)
+def matmul(x: Tensor, weight: Fp8Blocks, backward: bool) -> Tensor:
     codes, scales = (weight.codes.T, weight.scales.T) if backward else (weight.codes, weight.scales)
     N, whole = len(codes), (len(scales) * BLOCK, scales.shape[1] * BLOCK)
     if not len(x):
@@ -84,6 +85,3 @@ def matmul_native(x: Tensor, weight: Fp8Blocks, backward: bool) -> Tensor:
     right = codes.view(torch.float8_e4m3fn).T
     out = F.scaled_mm(x_codes, right, x_scales, recipes[0], scales.T, recipes[1], output_dtype=x.dtype)
     return out[: len(x), :N].contiguous()
-
-
-matmul = dispatch(matmul_reference, matmul_native)

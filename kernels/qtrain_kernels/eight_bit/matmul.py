@@ -156,7 +156,8 @@ def _term(left: Tensor | None, right: Tensor | None) -> tuple[Any, ...] | None:
     return None if left is None or right is None else (left, *left.stride(), right, *right.stride())
 
 
-def matmul_triton(
+@dispatch(matmul_reference)
+def matmul(
     x: Rotated, w: Rotated, dtype: torch.dtype, low_rank: LowRank | None = None, bias: Tensor | None = None
 ) -> Tensor:
     (M, K), N = x.codes.shape, len(w.codes)
@@ -199,6 +200,3 @@ def matmul_triton(
         num_stages=tiling.num_stages,
     )
     return out
-
-
-matmul = dispatch(matmul_reference, matmul_triton)

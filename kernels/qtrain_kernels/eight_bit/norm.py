@@ -11,8 +11,8 @@ from qtrain_kernels.eight_bit.quantize import (
     Scheme,
     hadamard,
     peak_bits,
+    quantize,
     quantize_reference,
-    quantize_triton,
     rotate,
     row_tiling,
     run_columns,
@@ -20,7 +20,7 @@ from qtrain_kernels.eight_bit.quantize import (
     store_codes,
     without_outliers,
 )
-from qtrain_kernels.rms_norm import rms_norm_reference, rms_norm_triton
+from qtrain_kernels.rms_norm import rms_norm, rms_norm_reference
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, launch, tl
 
 
@@ -80,13 +80,14 @@ def _norm_and_quantize_kernel(
         tl.store(outliers_ptr + m * 16 + slot, outliers)
 
 
-def norm_and_quantize_triton(
+@dispatch(norm_and_quantize_reference)
+def norm_and_quantize(
     x: Tensor, addend: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype, scheme: Scheme
 ) -> tuple[Rotated, Tensor, Tensor]:
     M, K = x.shape
     if K > WIDEST_TILE:
-        normed, residual, inv_rms = rms_norm_triton(x, addend, weight, eps, dtype)
-        return quantize_triton(normed, scheme), residual, inv_rms
+        normed, residual, inv_rms = rms_norm(x, addend, weight, eps, dtype)
+        return quantize(normed, scheme), residual, inv_rms
 
     x = residual = x.contiguous()
     if addend is not None:
@@ -95,6 +96,3 @@ def norm_and_quantize_triton(
     tensors = (addend, weight.contiguous(), residual, inv_rms, *out.pointers())
     launch(_norm_and_quantize_kernel, (M,), x, *tensors, hadamard(x.device, dtype), eps, K, **row_tiling(K))
     return out, residual, inv_rms
-
-
-norm_and_quantize = dispatch(norm_and_quantize_reference, norm_and_quantize_triton)

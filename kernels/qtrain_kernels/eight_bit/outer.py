@@ -78,7 +78,8 @@ def _outer_kernel(
     tl.store(parts_ptr + 1, odd, mask=(r < R) & (pair[:, None] < width))
 
 
-def outer_of_codes_triton(thin: Tensor, x: Rotated) -> Tensor:
+@dispatch(outer_of_codes_reference)
+def outer_of_codes(thin: Tensor, x: Rotated) -> Tensor:
     (M, K), R = x.codes.shape, thin.shape[1]
     is_float32 = thin.dtype == torch.float32
     block_k = 64 if is_float32 else 256
@@ -105,6 +106,3 @@ def outer_of_codes_triton(thin: Tensor, x: Rotated) -> Tensor:
         num_stages=3,
     )
     return parts.sum(0)
-
-
-outer_of_codes = dispatch(outer_of_codes_reference, outer_of_codes_triton)

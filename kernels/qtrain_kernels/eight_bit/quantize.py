@@ -195,8 +195,6 @@ def quantize_rows(source: Tensor, read: Any, width: int, scheme: Scheme, rotates
     return out
 
 
-def quantize_triton(x: Tensor, scheme: Scheme, rotates: bool = True) -> Rotated:
+@dispatch(quantize_reference)
+def quantize(x: Tensor, scheme: Scheme, rotates: bool = True) -> Rotated:
     return quantize_rows(x, _read_row, x.shape[1], scheme, rotates)
-
-
-quantize = dispatch(quantize_reference, quantize_triton)

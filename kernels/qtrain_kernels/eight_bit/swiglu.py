@@ -11,9 +11,9 @@ from qtrain_kernels.eight_bit.quantize import (
     Scheme,
     hadamard,
     peak_bits,
+    quantize,
     quantize_reference,
     quantize_rows,
-    quantize_triton,
     rotate,
     row_tiling,
     run_columns,
@@ -24,8 +24,8 @@ from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, gpu_info, ji
 from qtrain_kernels.swiglu import (
     activation_at,
     factors_at,
+    swiglu_backward,
     swiglu_backward_reference,
-    swiglu_backward_triton,
     swiglu_reference,
 )
 
@@ -72,15 +72,17 @@ def _swiglu_backward_and_quantize_kernel(
         store_codes(codes_ptr + up_offset, grad_up, scale, k < K)
 
 
-def swiglu_and_quantize_triton(gate_up: Tensor, scheme: Scheme) -> Rotated:
+@dispatch(swiglu_and_quantize_reference)
+def swiglu_and_quantize(gate_up: Tensor, scheme: Scheme) -> Rotated:
     return quantize_rows(gate_up, _read_activation, gate_up.shape[1] // 2, scheme)
 
 
-def swiglu_backward_and_quantize_triton(grad: Tensor, gate_up: Tensor, scheme: Scheme) -> Rotated:
+@dispatch(swiglu_backward_and_quantize_reference)
+def swiglu_backward_and_quantize(grad: Tensor, gate_up: Tensor, scheme: Scheme) -> Rotated:
     assert scheme.channels is None
     M, K = grad.shape
     if K > WIDEST_TILE or K % ORDER:  # too wide for the registers, or a run would span both halves
-        return quantize_triton(swiglu_backward_triton(grad, gate_up)[0], scheme)
+        return quantize(swiglu_backward(grad, gate_up)[0], scheme)
 
     out, tiling = Rotated.empty(grad, 2 * K, scheme, grad.dtype), row_tiling(K)
     tiling["num_warps"] *= 2  # it holds two tiles
@@ -91,7 +93,3 @@ def swiglu_backward_and_quantize_triton(grad: Tensor, gate_up: Tensor, scheme: S
     stages = 2 if gpu.has_descriptors and grad.element_size() == 2 else 1
     launch(_swiglu_backward_and_quantize_kernel, (programs,), *tensors, M, K, STAGES=stages, **tiling)
     return out
-
-
-swiglu_and_quantize = dispatch(swiglu_and_quantize_reference, swiglu_and_quantize_triton)
-swiglu_backward_and_quantize = dispatch(swiglu_backward_and_quantize_reference, swiglu_backward_and_quantize_triton)

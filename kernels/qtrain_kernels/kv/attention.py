@@ -214,7 +214,8 @@ def _span(programs: int, steps: int, processors: int) -> int:
     return min(spans, key=lambda span: ceil_div(programs * ceil_div(steps, span), processors) * (span + 2))
 
 
-def attend_triton(
+@dispatch(attend_reference)
+def attend(
     queries: Tensor, keys: Coded, values: Coded, rotation: Rotation, exact: Exact, mask: Tensor | None, scale: float
 ) -> Tensor:
     (batch, heads, length, head_size), slots = keys.shape, exact.keys.shape[2]
@@ -268,6 +269,3 @@ def attend_triton(
         BLOCK=64,
     )
     return out
-
-
-attend = dispatch(attend_reference, attend_triton)

@@ -50,7 +50,8 @@ def _decode_kv_kernel(
     tl.store(out_ptr + HALF, high, mask=(token < length) & (pair < HALF))
 
 
-def decode_triton(coded: Coded, dtype: torch.dtype, rotation: Rotation | None = None) -> Tensor:
+@dispatch(decode_reference)
+def decode(coded: Coded, dtype: torch.dtype, rotation: Rotation | None = None) -> Tensor:
     batch, heads, length, _ = coded.shape
     out = coded.codes.new_empty(coded.shape, dtype=dtype)
     launch(
@@ -65,6 +66,3 @@ def decode_triton(coded: Coded, dtype: torch.dtype, rotation: Rotation | None = 
         BLOCK_TOKENS=_BLOCK_TOKENS,
     )
     return out
-
-
-decode = dispatch(decode_reference, decode_triton)

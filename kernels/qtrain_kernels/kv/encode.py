@@ -84,7 +84,8 @@ def _encode_kv_kernel(
     tl.store(codes_ptr, codes, mask=is_token)
 
 
-def encode_triton(x: Tensor, out: Coded, rotation: Rotation | None = None) -> Tensor:
+@dispatch(encode_reference)
+def encode(x: Tensor, out: Coded, rotation: Rotation | None = None) -> Tensor:
     (batch, heads, length, head_size), (_, groups, entries, channels) = x.shape, out.codebook.shape
     launch(
         _encode_kv_kernel,
@@ -103,6 +104,3 @@ def encode_triton(x: Tensor, out: Coded, rotation: Rotation | None = None) -> Te
         BLOCK_E=_BLOCK_ENTRIES,
     )
     return out.codes
-
-
-encode = dispatch(encode_reference, encode_triton)

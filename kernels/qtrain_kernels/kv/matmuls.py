@@ -134,7 +134,8 @@ def _share_out(x: Tensor, coded: Coded) -> tuple[tuple[int, int], dict[str, int]
     return (programs, ceil_div(length, span)), {"lines": lines, "steps": steps, "length": length, "span": span} | blocks
 
 
-def scores_triton(queries: Tensor, keys: Coded, rotation: Rotation) -> Tensor:
+@dispatch(scores_reference)
+def scores(queries: Tensor, keys: Coded, rotation: Rotation) -> Tensor:
     out = queries.new_empty(*queries.shape[:3], keys.shape[2], dtype=torch.float32)
     grid, sizes = _share_out(queries, keys)
     arguments = queries, queries.stride(), keys.arguments(), rotation.arguments(), rotation.scale
@@ -142,12 +143,9 @@ def scores_triton(queries: Tensor, keys: Coded, rotation: Rotation) -> Tensor:
     return out
 
 
-def weighted_sum_triton(weights: Tensor, values: Coded) -> Tensor:
+@dispatch(weighted_sum_reference)
+def weighted_sum(weights: Tensor, values: Coded) -> Tensor:
     grid, sizes = _share_out(weights, values)
     parts = weights.new_empty(*weights.shape[:3], grid[1], values.shape[3], dtype=torch.float32)
     launch(_weighted_sum_kernel, grid, parts, weights, weights.stride(), values.arguments(), **sizes)
     return parts.sum(3)
-
-
-scores = dispatch(scores_reference, scores_triton)
-weighted_sum = dispatch(weighted_sum_reference, weighted_sum_triton)

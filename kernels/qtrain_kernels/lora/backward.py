@@ -69,7 +69,8 @@ def _tiling(B: Tensor) -> dict[str, Any]:
     return {"BLOCK_M": 64, "BLOCK_N": 256, "STAGES": 2, "num_warps": 4}
 
 
-def lora_backward_triton(grad: Tensor, shrunk: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
+@dispatch(lora_backward_reference)
+def lora_backward(grad: Tensor, shrunk: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
     assert B.shape[1] <= HIGHEST_RANK
     inputs = [with_dense_rows(x) for x in (grad, shrunk, B)]
     M, (N, R), tiling = len(grad), B.shape, _tiling(B)
@@ -78,6 +79,3 @@ def lora_backward_triton(grad: Tensor, shrunk: Tensor, B: Tensor) -> tuple[Tenso
     sizes = (*(x.stride(0) for x in inputs), M, N, R)
     launch(_lora_backward_kernel, grid, *inputs, *parts, *sizes, BLOCK_R=HIGHEST_RANK, STRETCH=_STRETCH, **tiling)
     return parts[0].sum(0), parts[1].sum(0)
-
-
-lora_backward = dispatch(lora_backward_reference, lora_backward_triton)

@@ -164,7 +164,8 @@ def _rank_slices(rank: int) -> Iterator[tuple[slice, dict[str, int]]]:
         yield slice(first, first + R), {"R": R, "BLOCK_M": _BLOCK_M, "BLOCK_K": _BLOCK_K, "BLOCK_R": block_r}
 
 
-def shrink_triton(x: Tensor, A: Tensor, seed: Tensor, rate: float) -> Tensor:
+@dispatch(shrink_reference)
+def shrink(x: Tensor, A: Tensor, seed: Tensor, rate: float) -> Tensor:
     x, A, (M, K) = with_dense_rows(x), A.contiguous(), x.shape
     shrunk = x.new_empty(M, len(A))
     for ranks, sizes in _rank_slices(len(A)):
@@ -173,7 +174,8 @@ def shrink_triton(x: Tensor, A: Tensor, seed: Tensor, rate: float) -> Tensor:
     return shrunk
 
 
-def add_grad_x_triton(grad_x: Tensor, grad_shrunk: Tensor, A: Tensor, seed: Tensor, rate: float) -> None:
+@dispatch(add_grad_x_reference)
+def add_grad_x(grad_x: Tensor, grad_shrunk: Tensor, A: Tensor, seed: Tensor, rate: float) -> None:
     assert grad_x.is_contiguous(), "a copy would receive the gradient"
     grad_shrunk, A, (M, K) = grad_shrunk.contiguous(), A.contiguous(), grad_x.shape
     for ranks, sizes in _rank_slices(len(A)):
@@ -181,7 +183,8 @@ def add_grad_x_triton(grad_x: Tensor, grad_shrunk: Tensor, A: Tensor, seed: Tens
         launch(_add_grad_x_kernel, (ceil_div(M, _BLOCK_M), ceil_div(K, _BLOCK_K)), grad_x, *arguments, **sizes)
 
 
-def grad_A_triton(x: Tensor, grad_shrunk: Tensor, seed: Tensor, rate: float) -> Tensor:
+@dispatch(grad_A_reference)
+def grad_A(x: Tensor, grad_shrunk: Tensor, seed: Tensor, rate: float) -> Tensor:
     x, grad_shrunk, (M, K), rank = with_dense_rows(x), grad_shrunk.contiguous(), x.shape, grad_shrunk.shape[1]
     # Partial sums, not atomics: the result must not depend on which program finishes first.
     partial = x.new_empty(ceil_div(M, _ROWS_PER_PARTIAL_SUM), rank, K, dtype=torch.float32)
@@ -191,8 +194,3 @@ def grad_A_triton(x: Tensor, grad_shrunk: Tensor, seed: Tensor, rate: float) -> 
         grid = (len(partial), ceil_div(K, _BLOCK_K))
         launch(_grad_A_kernel, grid, x, *arguments, ROWS=_ROWS_PER_PARTIAL_SUM, **sizes, num_stages=2)
     return partial.sum(0)
-
-
-shrink = dispatch(shrink_reference, shrink_triton)
-add_grad_x = dispatch(add_grad_x_reference, add_grad_x_triton)
-grad_A = dispatch(grad_A_reference, grad_A_triton)

@@ -60,10 +60,8 @@ def _pad_kernel(
     tl.store(out_ptr + m * out_stride_m + r * out_stride_r, values, mask=(m < M) & (r < width))
 
 
-def pad_into_triton(out: Tensor, source: Tensor) -> None:
+@dispatch(pad_into_reference)
+def pad_into(out: Tensor, source: Tensor) -> None:
     (M, width), block = out.shape, 2 * _BLOCK if out.itemsize == 1 else _BLOCK  # so that a row fills a cache line
     grid = ceil_div(M, block), ceil_div(width, block)
     launch(_pad_kernel, grid, out, *out.stride(), source, *source.stride(), *source.shape, width, BLOCK=block)
-
-
-pad_into = dispatch(pad_into_reference, pad_into_triton)

@@ -61,7 +61,8 @@ def _stack_kernel(
     tl.store(B_ptr + wide * R + r, B, mask=(r < R) & (wide < N))
 
 
-def stack_into_triton(A: Tensor, B: Tensor, adapters: Sequence[Factors]) -> None:
+@dispatch(stack_into_reference)
+def stack_into(A: Tensor, B: Tensor, adapters: Sequence[Factors]) -> None:
     (R, K), N = A.shape, len(B)
     described = tuple(
         (own.A.contiguous(), own.B.contiguous(), float(own.scale), own.first_output, own.first_rank, *own.B.shape)
@@ -69,6 +70,3 @@ def stack_into_triton(A: Tensor, B: Tensor, adapters: Sequence[Factors]) -> None
     )
     grid = ceil_div(max(K, N), _BLOCK_WIDE), ceil_div(R, _BLOCK_R)
     launch(_stack_kernel, grid, A, B, described, K, N, R, BLOCK_WIDE=_BLOCK_WIDE, BLOCK_R=_BLOCK_R)
-
-
-stack_into = dispatch(stack_into_reference, stack_into_triton)

@@ -109,7 +109,8 @@ def _tiling(A: Tensor) -> dict[str, Any]:
     return {"BLOCK_M": block_m, "BLOCK_K": _BLOCK_K, "BLOCK_R": block_r, "STRETCH": _STRETCH, "STAGES": 3}
 
 
-def swiglu_and_shrink_triton(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
+@dispatch(swiglu_and_shrink_reference)
+def swiglu_and_shrink(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
     M, (R, K), tiling = len(gate_up), A.shape, _tiling(A)
     activation, parts = empty_with_spare_columns(A, M, K), A.new_empty(ceil_div(K, _STRETCH), M, R, dtype=torch.float32)
     arguments = (gate_up.contiguous(), A.contiguous(), activation, parts, activation.stride(0), M, K, R)
@@ -117,16 +118,11 @@ def swiglu_and_shrink_triton(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor
     return activation, parts.sum(0).to(A.dtype)
 
 
-def swiglu_and_shrink_backward_triton(
-    grad: Tensor, grad_shrunk: Tensor, gate_up: Tensor, A: Tensor
-) -> tuple[Tensor, Tensor]:
+@dispatch(swiglu_and_shrink_backward_reference)
+def swiglu_and_shrink_backward(grad: Tensor, grad_shrunk: Tensor, gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
     M, (R, K), tiling = len(gate_up), A.shape, _tiling(A)
     out, parts = empty_with_spare_columns(A, M, 2 * K), A.new_empty(ceil_div(M, _STRETCH), R, K, dtype=torch.float32)
     tensors = (*(tensor.contiguous() for tensor in (grad, grad_shrunk, gate_up, A)), out, parts)
     grid = ceil_div(K, _BLOCK_K), len(parts)
     launch(_swiglu_and_shrink_backward_kernel, grid, *tensors, out.stride(0), M, K, R, **tiling)
     return out, parts.sum(0)
-
-
-swiglu_and_shrink = dispatch(swiglu_and_shrink_reference, swiglu_and_shrink_triton)
-swiglu_and_shrink_backward = dispatch(swiglu_and_shrink_backward_reference, swiglu_and_shrink_backward_triton)

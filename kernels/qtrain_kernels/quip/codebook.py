@@ -165,8 +165,6 @@ def tile_decoder(codes: Codes, to_integers: bool = False) -> TileDecoder:
     return TileDecoder(_decode_tile, tensors, options, block_k=128, block_n=64, num_warps=4, few_rows=few_rows)
 
 
-def decode_triton(out: Tensor, codes: Codes) -> None:
+@dispatch(decode_reference)
+def decode(out: Tensor, codes: Codes) -> None:
     decode_tiles(out, tile_decoder(codes, to_integers=not out.is_floating_point()))
-
-
-decode = dispatch(decode_reference, decode_triton)

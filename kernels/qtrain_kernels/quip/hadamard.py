@@ -21,15 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain_kernels.eight_bit.quantize import (
-    Rotated,
-    Scheme,
-    peak_bits,
-    quantize_triton,
-    round_rows,
-    scale_of,
-    store_codes,
-)
+from qtrain_kernels.eight_bit.quantize import Rotated, Scheme, peak_bits, quantize, round_rows, scale_of, store_codes
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, gpu_info, jit, launch, tl
 from qtrain_kernels.sizes import next_power_of_2, with_dense_rows
 from qtrain_kernels.sylvester import sylvester
@@ -214,7 +206,7 @@ def _view(x: Tensor, side: Side) -> _View:
     return _View(lines, columns, *tile)
 
 
-def _transform_triton(
+def _launch_transform(
     x: Tensor, side: Side, out: Tensor, entering: bool, addend: Tensor | None = None, row_scales: Tensor | None = None
 ) -> None:
     view = _view(x, side)
@@ -246,25 +238,23 @@ def _transform_triton(
     )
 
 
-def enter_triton(x: Tensor, side: Side) -> Tensor:
-    _transform_triton(x, side, out := x.new_empty(len(x), side.size), entering=True)
+@dispatch(enter_reference)
+def enter(x: Tensor, side: Side) -> Tensor:
+    _launch_transform(x, side, out := x.new_empty(len(x), side.size), entering=True)
     return out
 
 
-def enter_and_quantize_triton(x: Tensor, side: Side, quant_dtype: torch.dtype) -> Rotated:
+@dispatch(enter_and_quantize_reference)
+def enter_and_quantize(x: Tensor, side: Side, quant_dtype: torch.dtype) -> Rotated:
     if (view := _view(x, side)).lines > view.tile_lines:  # the row's peak is known only after its last tile
-        return quantize_triton(enter_triton(x, side), Scheme(quant_dtype), rotates=False)
+        return quantize(enter(x, side), Scheme(quant_dtype), rotates=False)
     out = Rotated.empty(x, side.size, Scheme(quant_dtype), x.dtype)
     out.codes[:, side.size :].zero_()
-    _transform_triton(x, side, out.codes, entering=True, row_scales=out.scales)
+    _launch_transform(x, side, out.codes, entering=True, row_scales=out.scales)
     return out
 
 
-def leave_triton(z: Tensor, side: Side, out: Tensor, addend: Tensor | None = None) -> None:
+@dispatch(leave_reference)
+def leave(z: Tensor, side: Side, out: Tensor, addend: Tensor | None = None) -> None:
     """`out`'s rows must be contiguous."""
-    _transform_triton(z, side, out, entering=False, addend=addend)
-
-
-enter = dispatch(enter_reference, enter_triton)
-enter_and_quantize = dispatch(enter_and_quantize_reference, enter_and_quantize_triton)
-leave = dispatch(leave_reference, leave_triton)
+    _launch_transform(z, side, out, entering=False, addend=addend)

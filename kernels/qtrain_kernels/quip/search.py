@@ -71,12 +71,10 @@ def _nearest_kernel(vectors_ptr: Pointer, codes_ptr: Pointer, known: Pointer, V:
     tl.store(codes_ptr + v, tl.where(raised_distance <= lowered_distance, raised, lowered ^ 1), mask=v < V)
 
 
-def nearest_triton(vectors: Tensor) -> Tensor:
+@dispatch(nearest_reference)
+def nearest(vectors: Tensor) -> Tensor:
     V, known = len(vectors), tables(vectors.device)
     codes = vectors.new_empty(V, dtype=torch.int16)
     pointers = (known.magnitudes, known.is_odd, known.sign_bits)
     launch(_nearest_kernel, (ceil_div(V, _BLOCK),), vectors.contiguous(), codes, pointers, V, BLOCK=_BLOCK)
     return codes
-
-
-nearest = dispatch(nearest_reference, nearest_triton)
