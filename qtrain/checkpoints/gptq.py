@@ -14,17 +14,8 @@ from qtrain.checkpoints.patterns import require_quick
 from qtrain.checkpoints.quantization import Rounded
 from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.errors import QtrainError, located
+from qtrain.formats import gptq
 from qtrain.formats.base import Weight
-from qtrain.formats.gptq import (
-    BIT_WIDTHS,
-    CHECKPOINT_FORMATS,
-    V1_WORD_OFFSETS,
-    add_to_words,
-    read_gptq,
-    sequential_groups,
-    write_gptq,
-    zero_points,
-)
 from qtrain.formats.grouped_int import GroupedInt, words_of
 from qtrain_kernels.bit_packing import unpack, word_count
 
@@ -49,13 +40,13 @@ class GptqSettings:
         declared = {str(config[key]) for key in ("checkpoint_format", "format") if config.get(key)} or {"gptq"}
         if config.get("is_marlin_format"):
             declared = {"marlin"}
-        if unsupported := declared.difference(CHECKPOINT_FORMATS):
+        if unsupported := declared.difference(gptq.CHECKPOINT_FORMATS):
             raise QtrainError(f"the GPTQ layout {unsupported.pop()!r} is not supported; use a 'gptq' or 'gptq_v2' file")
         if len(declared) > 1:
             raise QtrainError("format and checkpoint_format disagree on 'gptq' or 'gptq_v2'; remove the wrong one")
         if config.get("pack_dtype") not in (None, "int32"):
             raise QtrainError(f"pack_dtype is {config['pack_dtype']!r}, but only int32 words are supported")
-        if (bits := config.get("bits")) not in BIT_WIDTHS:
+        if (bits := config.get("bits")) not in gptq.BIT_WIDTHS:
             raise QtrainError(f"bits is {bits!r}, but the supported GPTQ widths are 2, 3, 4 and 8")
 
         meta, dynamic = config.get("meta") or {}, config.get("dynamic") or {}
@@ -128,7 +119,7 @@ def rounded_config(model: Rounded) -> dict[str, Any]:
 
 def rounded_tensors(form: GroupedInt, tensors: Sequence[Tensor], dtype: str) -> dict[str, Tensor]:
     words, scales, zeros, groups = form.unsorted(tensors)
-    return write_gptq(unpack(words, form.bits, form.in_features), scales, zeros, groups, form.bits, "gptq_v2")
+    return gptq.write_gptq(unpack(words, form.bits, form.in_features), scales, zeros, groups, form.bits, "gptq_v2")
 
 
 def _expression(dynamic_key: str) -> str:
@@ -142,7 +133,7 @@ def _read_weight(tensors: Tensors, module: str, shape: tuple[int, int], settings
     out_features, in_features = shape
     with located(module):
         overrides = settings.overrides(module)
-        if (declared := overrides.get("bits", settings.bits)) not in BIT_WIDTHS:
+        if (declared := overrides.get("bits", settings.bits)) not in gptq.BIT_WIDTHS:
             raise QtrainError(f"dynamic gives it {declared!r} bits, but the supported GPTQ widths are 2, 3, 4 and 8")
         bits = _bits_from_shape(qweight, shape, int(declared))
         if scales.ndim != 2 or scales.shape[1] != out_features:
@@ -152,7 +143,7 @@ def _read_weight(tensors: Tensors, module: str, shape: tuple[int, int], settings
                 raise QtrainError("g_idx is missing, and with desc_act it cannot be rebuilt")
             if not isinstance(group_size := overrides.get("group_size", settings.group_size), int | None):
                 raise QtrainError(f"group_size is {group_size!r}, not a number of inputs or -1")
-            g_idx = sequential_groups(in_features, len(scales), group_size)
+            g_idx = gptq.sequential_groups(in_features, len(scales), group_size)
         if g_idx.dtype not in (torch.int16, torch.int32, torch.int64):
             raise QtrainError(f"g_idx is {g_idx.dtype}, not a vector of signed integers")
         if g_idx.shape != (in_features,):
@@ -160,9 +151,9 @@ def _read_weight(tensors: Tensors, module: str, shape: tuple[int, int], settings
 
         checkpoint_format = settings.checkpoint_format
         if qzeros.ndim == 2 and (offsets := _old_writer_offsets(settings, bits)):
-            qzeros, checkpoint_format = add_to_words(qzeros, offsets), "gptq_v2"
-        weight = read_gptq(qweight, scales, qzeros, g_idx, bits, checkpoint_format)
-        zeros = zero_points(qzeros, bits, out_features, checkpoint_format)
+            qzeros, checkpoint_format = gptq.add_to_words(qzeros, offsets), "gptq_v2"
+        weight = gptq.read_gptq(qweight, scales, qzeros, g_idx, bits, checkpoint_format)
+        zeros = gptq.zero_points(qzeros, bits, out_features, checkpoint_format)
         if overrides.get("sym", settings.symmetric):
             _require_middle_zero_points(zeros, bits, settings)
         elif checkpoint_format == "gptq" and not settings.gptqmodel_version:
@@ -173,7 +164,7 @@ def _read_weight(tensors: Tensors, module: str, shape: tuple[int, int], settings
 def _bits_from_shape(qweight: Tensor, shape: tuple[int, int], declared: int) -> int:
     """The tensors are a better guide than the config, whose per-module rules differ from tool to tool."""
     out_features, in_features = shape
-    for bits in (declared, *BIT_WIDTHS):
+    for bits in (declared, *gptq.BIT_WIDTHS):
         if qweight.shape == (word_count(in_features, bits), out_features):
             return bits
     expected = [word_count(in_features, declared), out_features]
@@ -187,7 +178,7 @@ def _old_writer_offsets(settings: GptqSettings, bits: int) -> tuple[int, ...] | 
         return None
     # These releases used the offset of the top-level width for every module, whatever its own.
     if settings.bits != 3:
-        return V1_WORD_OFFSETS[settings.bits]
+        return gptq.V1_WORD_OFFSETS[settings.bits]
     if version < (7,):
         return _OLD_3_BIT_OFFSETS
     if bits != 3:

@@ -9,18 +9,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from qtrain import settings
 from qtrain.cli.flags import parse_settings
 from qtrain.errors import QtrainError, allocating, writing
-from qtrain.settings import (
-    CalibrateKvSettings,
-    EvalSettings,
-    GenerateSettings,
-    InspectSettings,
-    MergeSettings,
-    QuantizeSettings,
-    ShowDataSettings,
-    TrainSettings,
-)
 
 logger = logging.getLogger("qtrain")
 
@@ -32,14 +23,14 @@ _HOW_TO_CONTINUE = {
 
 # Each command's settings, and where its function is. That is imported late, so that help and typos come at once.
 _COMMANDS: dict[str, tuple[type, str, str]] = {
-    "train": (TrainSettings, "qtrain.training.loop", "train"),
-    "data": (ShowDataSettings, "qtrain.cli.show_data", "show_data"),
-    "eval": (EvalSettings, "qtrain.cli.evaluate", "evaluate"),
-    "generate": (GenerateSettings, "qtrain.cli.generate", "generate"),
-    "merge": (MergeSettings, "qtrain.cli.merge", "merge_adapter"),
-    "quantize": (QuantizeSettings, "qtrain.cli.quantize", "quantize"),
-    "calibrate-kv": (CalibrateKvSettings, "qtrain.cli.calibrate_kv", "calibrate_kv"),
-    "inspect": (InspectSettings, "qtrain.cli.inspect", "inspect"),
+    "train": (settings.TrainSettings, "qtrain.training.loop", "train"),
+    "data": (settings.ShowDataSettings, "qtrain.cli.show_data", "show_data"),
+    "eval": (settings.EvalSettings, "qtrain.cli.evaluate", "evaluate"),
+    "generate": (settings.GenerateSettings, "qtrain.cli.generate", "generate"),
+    "merge": (settings.MergeSettings, "qtrain.cli.merge", "merge_adapter"),
+    "quantize": (settings.QuantizeSettings, "qtrain.cli.quantize", "quantize"),
+    "calibrate-kv": (settings.CalibrateKvSettings, "qtrain.cli.calibrate_kv", "calibrate_kv"),
+    "inspect": (settings.InspectSettings, "qtrain.cli.inspect", "inspect"),
 }
 
 
@@ -54,11 +45,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with warnings.catch_warnings(), allocating(), writing("a file"):
             warnings.showwarning = lambda message, *_, **__: logger.warning(f"Warning: {message}")
-            settings = parse_settings(command, kind, flags)
+            parsed = parse_settings(command, kind, flags)
             from qtrain.checkpoints.hub import pinned_revisions
 
             with pinned_revisions():
-                getattr(importlib.import_module(module), function)(settings)
+                getattr(importlib.import_module(module), function)(parsed)
     except BrokenPipeError:  # as after `qtrain data | head`
         sys.stdout = None
         sys.exit(_BROKEN_PIPE if command == "train" else 0)  # that run is not finished

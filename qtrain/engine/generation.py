@@ -42,9 +42,7 @@ def options_for_cache(model: Any, cache: Cache) -> dict[str, Any]:
 
 def _why_not_graphed(adapted: Any) -> str | None:
     model = language_model_of(adapted)
-    if reason := why_not_optimized(adapted) or why_not_any_graph(model):
-        return reason
-    if reason := why_python_must_run(model):
+    if reason := why_not_optimized(adapted) or why_not_any_graph(model) or why_python_must_run(model):
         return reason
     if any(map(is_sharded, model.parameters())):
         return "a graph would not run the hooks that gather the weights"
@@ -89,18 +87,14 @@ class _Step:
             return self._output
         if self._replay is None:
             self._inputs = [leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
-            step = functools.partial(_logits, self._model, tree_unflatten(self._inputs, structure))
-            self._output.logits, self._replay = run_and_capture(step, self._model.device)
+            step = functools.partial(self._model, **tree_unflatten(self._inputs, structure))
+            self._output.logits, self._replay = run_and_capture(lambda: step().logits, self._model.device)
             return self._output
         for kept, leaf in zip(self._inputs, leaves, strict=True):
             if torch.is_tensor(leaf):
                 kept.copy_(leaf)
         self._output.logits = self._replay()
         return self._output
-
-
-def _logits(model: Any, arguments: dict[str, Any]) -> Tensor:
-    return model(**arguments).logits
 
 
 def _cache_in(arguments: dict[str, Any]) -> Any:

@@ -16,8 +16,8 @@ from qtrain.fused.causal_lm import backbone_forward, causal_lm_forward
 from qtrain.fused.head import head_forward
 from qtrain.fused.llama import decoder_layer_forward
 from qtrain.fused.state import QUANT_DTYPES, LayerState
-from qtrain.fused.stock import FAMILIES
-from qtrain.fused.swap import stock_class, swap_forward
+from qtrain.fused.stock import FAMILIES, stock_class
+from qtrain.fused.swap import swap_forward
 from qtrain.model_parts import language_model_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -77,8 +77,8 @@ def why_not_optimized(adapted: nn.Module) -> str | None:
     if learns_a_prompt(adapted):
         return "it learns a prompt"
     model = language_model_of(adapted)
-    name = stock_class(model).__name__
-    if name not in _ARCHITECTURES or not stock_class(model).__module__.startswith("transformers.models."):
+    stock = stock_class(type(model))
+    if (name := stock.__name__) not in _ARCHITECTURES or not stock.__module__.startswith("transformers.models."):
         return f"{name} is none of Llama, Mistral, Qwen2 and Qwen3 as transformers defines them"
     if model.config.hidden_act != "silu":
         return f"its activation is {model.config.hidden_act}, not silu"

@@ -13,16 +13,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from qtrain.distributed.units import is_zero3_sharded
-from qtrain.fused.stock import (
-    FAMILIES,
-    Unknown,
-    described,
-    family_of,
-    has_hooks_on_keywords,
-    is_library_code,
-    library_class,
-    plain_class,
-)
+from qtrain.fused import stock
 from qtrain.fused.swap import Swapped
 from qtrain.layers.deferred import ATTENTION
 from qtrain.layers.linear import QuantLinear
@@ -55,14 +46,14 @@ def running_layers(backbone: Any) -> list[Any]:
 
 def why_not_fused_layers(backbone: Any, given: dict[str, Any]) -> str | None:
     """`given` is the call's arguments, by name."""
-    family = library_class(backbone).__name__.removesuffix("Model")
-    if family not in FAMILIES:
-        return described(backbone)
+    family = stock.library_class(backbone).__name__.removesuffix("Model")
+    if family not in stock.FAMILIES:
+        return stock.described(backbone)
     if reason := _unknown_argument(backbone, given) or unknown_attention_function(backbone):
         return reason
     # The kernel reads half of each table, and gives them no gradient.
-    if not family_of(rotary := backbone.rotary_emb, "RotaryEmbedding", may_be_sharded=True):
-        return described(rotary)
+    if not stock.family_of(rotary := backbone.rotary_emb, "RotaryEmbedding", may_be_sharded=True):
+        return stock.described(rotary)
     if rotary.inv_freq.requires_grad:
         return "trained rotary frequencies"
     for index, layer in enumerate(running_layers(backbone)):
@@ -73,19 +64,19 @@ def why_not_fused_layers(backbone: Any, given: dict[str, Any]) -> str | None:
 
 def why_not_fused_loss(model: Any, given: dict[str, Any]) -> str | None:
     """To standing in for the model's own forward: its call of the backbone, the head and the loss."""
-    if library_class(model) is Unknown:
-        return described(model)
+    if stock.library_class(model) is stock.Unknown:
+        return stock.described(model)
     # ZeRO-3 hooks every module, but has nothing to gather for this one.
-    if plain_class(model.model, may_be_sharded=is_zero3_sharded(model.model)) is Unknown:
-        return described(model.model)
+    if stock.plain_class(model.model, may_be_sharded=is_zero3_sharded(model.model)) is stock.Unknown:
+        return stock.described(model.model)
 
     # The head is called, so sharding gathers it. But it is given chunks of rows, and returns a loss.
-    head = library_class(model.lm_head)
+    head = stock.library_class(model.lm_head)
     if head not in (nn.Linear, QuantLinear) and not head.__module__.startswith("peft."):
-        return f"{described(model.lm_head)} as the head"
+        return f"{stock.described(model.lm_head)} as the head"
     for part in model.lm_head.modules():
-        if plain_class(part, may_be_sharded=True) is Unknown:
-            return f"{described(part)} in the head"
+        if stock.plain_class(part, may_be_sharded=True) is stock.Unknown:
+            return f"{stock.described(part)} in the head"
 
     if given.get("labels") is None:
         return None
@@ -106,7 +97,7 @@ def unknown_attention_function(model: Any) -> str | None:
     name = model.config._attn_implementation
     attention, mask = ALL_ATTENTION_FUNCTIONS.get(name), ALL_MASK_ATTENTION_FUNCTIONS.get(name)
     is_known = name in ("eager", ATTENTION) or getattr(attention, "__name__", None) in _ATTENTIONS
-    if is_known and mask is not None and is_library_code(attention, mask):
+    if is_known and mask is not None and stock.is_library_code(attention, mask):
         return None
     return f"the attention implementation {name}"
 
@@ -130,24 +121,24 @@ def _unknown_argument(backbone: Any, given: dict[str, Any]) -> str | None:
         if (value := option(backbone, given, name)) is not None and not (isinstance(value, bool) and value in served):
             return f"{name}={value}"
     for cache in map(given.get, CACHES):
-        if cache is not None and not (isinstance(cache, Cache) and is_library_code(type(cache).update)):
+        if cache is not None and not (isinstance(cache, Cache) and stock.is_library_code(type(cache).update)):
             return f"{type(cache).__name__} as the cache"
     return None
 
 
 def _unknown_in_layer(layer: Any, family: str, index: int, config: Any) -> str | None:
     """The layer is called, so its hooks run. But it gets other keyword arguments than transformers would pass."""
-    if has_hooks_on_keywords(layer):
-        return described(layer)
+    if stock.has_hooks_on_keywords(layer):
+        return stock.described(layer)
     if (inner := layer._modules.get("_checkpoint_wrapped_module")) is not None:  # torch's activation checkpointing
         return _unknown_in_layer(inner, family, index, config)
-    if library_class(layer).__name__ != f"{family}DecoderLayer":
-        return described(layer)
+    if stock.library_class(layer).__name__ != f"{family}DecoderLayer":
+        return stock.described(layer)
     if not issubclass(type(layer), Swapped):
         return f"a {type(layer).__name__} that came after optimize"
 
-    if family_of(block := layer.self_attn, "Attention") != family:
-        return described(block)
+    if stock.family_of(block := layer.self_attn, "Attention") != family:
+        return stock.described(block)
     if not block.is_causal:
         return "is_causal=False"
     if block.training and block.attention_dropout:

@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from qtrain.fused.cached_attention import attend_to_cache
 from qtrain.fused.leaves import LayerCall, run_linears, run_mlp, run_norm
 from qtrain.fused.state import QUANT_DTYPES, LayerState, layer_state
 from qtrain.fused.swap import Forward
+from qtrain.layers.deferred import ATTENTION, Deferred
+from qtrain.layers.frozen import compute_dtype_of
 from qtrain.ops.attention import SplitAndRotate
 from qtrain.ops.attention_memo import AttentionMemo
 from qtrain.ops.recompute import Recomputed
@@ -32,7 +34,7 @@ def decoder_layer_forward(
     state = layer_state(layer)
     state.matmuls.clear()
     if may_fuse:
-        attend = attend_to_cache(layer, args, kwargs)
+        attend = _attend_to_cache(layer, args, kwargs)
     if attend is None:
         return stock_forward(*args, **kwargs)
     (hidden,) = args
@@ -92,3 +94,33 @@ def _attention(
 
     out = attend(q, k, v, scale=block.scaling, window=window_of(layer), memo=memo)
     return hidden, run_linears(call, "o", [block.o_proj], out.flatten(2))[0]
+
+
+def _attend_to_cache(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attend | None:
+    """Given the stock backbone's call of a layer. None unless it is generation's step of one token."""
+    cache, block = kwargs.get("cache", kwargs.get("past_key_values")), layer.self_attn  # its name differs by release
+    if cache is None or args[0].shape[1] != 1 or layer.training or torch.is_grad_enabled():
+        return None
+    is_cast = compute_dtype_of(args[0]) != args[0].dtype  # the prompt left keys of another dtype in the cache
+    if is_cast or block.config._attn_implementation not in ("sdpa", ATTENTION):  # others' masks differ
+        return None
+    return partial(_cached_attention, cache, block.layer_idx, kwargs.get("attention_mask"), kwargs.get("position_ids"))
+
+
+def _cached_attention(
+    cache: Any,
+    index: int,
+    mask: Tensor | None,
+    positions: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    **_: Any,
+) -> Tensor:
+    """The mask holds any window. The queries that share a head of keys pass for its tokens, so no key is repeated."""
+    keys, values = cache.update(k.transpose(1, 2), v.transpose(1, 2), index)
+    if isinstance(keys, Deferred):
+        return keys.attend(q.transpose(1, 2), mask, positions, scale)
+    grouped = q.view(len(q), k.shape[2], -1, q.shape[3])
+    return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).reshape(q.shape)

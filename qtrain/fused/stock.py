@@ -45,9 +45,9 @@ def family_of(module: nn.Module, role: str, may_be_sharded: bool = False) -> str
 
 
 def library_class(module: nn.Module) -> type:
-    """Its class, before qtrain or FSDP2 swapped that, unless its forward was written outside the libraries."""
+    """Its stock class, unless its forward was written outside the libraries."""
     swapped: Any = type(module)
-    stock = _before_swaps(swapped)
+    stock = stock_class(swapped)
     return stock if is_library_code(stock, stock.forward, swapped.forward) else Unknown
 
 
@@ -113,7 +113,8 @@ def _is_harmless(hook: Hook | None, may_be_sharded: bool) -> bool:
 
 
 @functools.lru_cache(1024)  # bounded, since each parametrized module has a class of its own
-def _before_swaps(cls: type) -> Any:
+def stock_class(cls: type) -> Any:
+    """What it was before qtrain or FSDP2 swapped it."""
     if FSDPModule in cls.__bases__:
         cls = cls.__bases__[-1]
     return cls.__bases__[0] if Swapped in cls.__bases__ else cls

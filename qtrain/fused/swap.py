@@ -6,7 +6,7 @@ look at those, and activation checkpointing, which transformers attaches to the 
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
@@ -16,17 +16,11 @@ Forward = Callable[..., Any]
 class Swapped:
     """A base of each such subclass."""
 
-    stock_class: ClassVar[type]
-
 
 def swap_forward(module: nn.Module, forward: Forward) -> None:
     """`forward(module, stock_forward, *args, **kwargs)` runs from now on, with `stock_forward` bound."""
     if not isinstance(module, Swapped):
         module.__class__ = _subclass(type(module), forward)  # type: ignore[arg-type]
-
-
-def stock_class(module: nn.Module) -> type:
-    return module.stock_class if isinstance(module, Swapped) else type(module)
 
 
 @functools.cache
@@ -35,5 +29,4 @@ def _subclass(stock: type[nn.Module], forward: Forward) -> type[nn.Module]:
     def swapped(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return forward(self, functools.partial(stock.forward, self), *args, **kwargs)
 
-    members = {"forward": swapped, "__module__": stock.__module__, "stock_class": stock}
-    return type(stock.__name__, (stock, Swapped), members)
+    return type(stock.__name__, (stock, Swapped), {"forward": swapped, "__module__": stock.__module__})

@@ -49,9 +49,12 @@ class Run:
         self.accelerator = accelerator = self.strategy.accelerator
         self.output = Output(settings, accelerator.is_main_process, locks)
         with failing_together():
-            self._load(settings)
-        settings = self.settings
-        self._inputs.require_same_on_every_rank()
+            self._inputs = given = RunInputs(settings, self.output.folder, self.strategy)
+        self.settings = settings = given.settings
+        self.adapted, self.tokenizer = given.adapted, given.tokenizer
+        self.examples, self.held_out = given.examples, given.held_out
+        self._earlier_peak = given.state["peak_bytes"] if given.state else 0
+        given.require_same_on_every_rank()
 
         group_size = settings.sequence_parallel
         if group_size > 1:
@@ -75,12 +78,6 @@ class Run:
         shape = self.batching.largest_shape(self.examples)
         self.graph = prepare(self.strategy, self.adapted, settings, *shape, self.batching.max_length)
         set_seed(settings.seed, device_specific=True)
-
-    def _load(self, settings: TrainSettings) -> None:
-        self._inputs = given = RunInputs(settings, self.output.folder, self.strategy)
-        self.settings, self.adapted, self.tokenizer = given.settings, given.adapted, given.tokenizer
-        self.examples, self.held_out = given.examples, given.held_out
-        self._earlier_peak = given.state["peak_bytes"] if given.state else 0
 
     def total_steps(self) -> int:
         epochs = itertools.islice(self.batching.epochs(self.examples, self.order_seed), self.settings.epochs)
@@ -219,8 +216,8 @@ class Run:
         }
         base = language_model_of(self.adapted)
         source = at_revision(base.name_or_path, record_of(base).commit)
-        card_of = partial(model_card, settings=self.settings, model=self.adapted, facts=facts, source=source)
-        self.output.publish_summary(done, self._peak_bytes(), self._inputs.prompt, card_of)
+        make_card = partial(model_card, settings=self.settings, model=self.adapted, facts=facts, source=source)
+        self.output.publish_summary(done, self._peak_bytes(), self._inputs.prompt, make_card)
         self.close()
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ import qtrain
 from qtrain import QtrainError
 from qtrain.engine import cuda_graphs as replay
 from qtrain.engine import generation
-from qtrain.fused.swap import stock_class
+from qtrain.fused.stock import stock_class
 from support.cases import slow
 from support.compare import relative_error
 from support.fusing import only_fused
@@ -105,7 +105,7 @@ def setting(path, name, value):
 
 def patched_class(path):
     def change(model):
-        stock = stock_class(model.get_submodule(path))
+        stock = stock_class(type(model.get_submodule(path)))
         return mock.patch.object(stock, "forward", bending(stock.forward))
 
     return change

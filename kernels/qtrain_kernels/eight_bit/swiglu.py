@@ -35,7 +35,7 @@ def swiglu_and_quantize_reference(gate_up: Tensor, scheme: Scheme) -> Rotated:
 
 
 def swiglu_backward_and_quantize_reference(grad: Tensor, gate_up: Tensor, scheme: Scheme) -> Rotated:
-    """The gradient of `gate_up`. It has no outliers, and may overwrite `grad`."""
+    """The gradient of `gate_up`. It has no outliers. The kernel may overwrite `grad`."""
     return quantize_reference(swiglu_backward_reference(grad.clone(), gate_up)[0], scheme)
 
 

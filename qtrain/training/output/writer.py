@@ -97,14 +97,14 @@ class Output:
                 publish_adapter(checkpoint, self.folder)
 
     def publish_summary(
-        self, done: int, peak_bytes: int, prompt: list[str], card_of: Callable[[Summary], bytes]
+        self, done: int, peak_bytes: int, prompt: list[str], make_card: Callable[[Summary], bytes]
     ) -> None:
         with failing_together():
             if self._may_write():
                 from qtrain.training.output.loss_plot import loss_plot  # matplotlib takes half a second to import
 
                 summary = Summary(self.folder, done, read_metrics(self.folder), peak_bytes, prompt)
-                publish(self.folder, {PLOT_FILE: loss_plot(summary), run_folder.CARD_FILE: card_of(summary)})
+                publish(self.folder, {PLOT_FILE: loss_plot(summary), run_folder.CARD_FILE: make_card(summary)})
                 print(f"\n{summary}", flush=True)
 
     def _write(self, snapshot: Snapshot) -> None:
