@@ -4,7 +4,7 @@ import weakref
 import pytest
 
 import qtrain
-from qtrain.checkpoints import gptq
+from qtrain.formats import gptq
 from support.gptq import edited_tensors, write_gptq_folder
 from support.models import tiny_model
 from support.runs import qtrain_command
