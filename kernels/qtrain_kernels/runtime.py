@@ -96,12 +96,12 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, 
 
 
 @contextlib.contextmanager
-def compiling_only(device: torch.device) -> Iterator[None]:
+def compiling_only() -> Iterator[None]:
     """Inside, this thread's launches compile on other threads and do not run, so their results are garbage."""
 
-    def load(binary: Any) -> None:
-        with torch.cuda.device(device):
-            binary[1, 1, 1]  # builds its launcher, for which Triton 3.6 calls a C compiler
+    def cache_launcher(binary: Any) -> None:
+        # Triton 3.6 compiles each in C. None is kept: all load under one module name, so threads can swap them.
+        triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)
 
     binaries: list[Any] = []
     token = _compiling.set(binaries)
@@ -109,7 +109,7 @@ def compiling_only(device: torch.device) -> Iterator[None]:
         with ThreadPoolExecutor() as pool:
             with triton.AsyncCompileMode(pool):
                 yield
-            list(pool.map(load, {binary.result() if hasattr(binary, "result") else binary for binary in binaries}))
+            list(pool.map(cache_launcher, {each.result() if hasattr(each, "result") else each for each in binaries}))
     finally:
         _compiling.reset(token)
 

@@ -28,7 +28,7 @@ def warm_up(state: ModelState, rows: int, length: int) -> None:
     scratch = LayerState(layer_state(layer).recomputation)  # since its outliers will be garbage
 
     def both_ways() -> None:
-        with compiling_only(model.device), torch.autograd.set_multithreading_enabled(False):
+        with compiling_only(), torch.autograd.set_multithreading_enabled(False):
             for compute in computes * 2:  # only a second pass decodes weights straight to codes
                 if not why_not_compute(compute, model.device):
                     out = run_layer(layer, scratch, hidden, rotation, partial(attend, documents=documents), compute)

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,7 +23,7 @@ class Garbage(TorchDispatchMode):
 @pytest.mark.parametrize("plan", [MemoryPlan(0, 0, 2), MemoryPlan(1, 1, 0)], ids=str)
 def test_a_warm_up_leaves_no_trace(compute, plan, device, tmp_path, monkeypatch):
     if device.type == "cpu":
-        monkeypatch.setattr(warmup, "compiling_only", lambda device: Garbage())
+        monkeypatch.setattr(warmup, "compiling_only", Garbage)
         plan = MemoryPlan(0, 2 - plan.kept, plan.kept)
     ids, results = random_ids(2, 16), []
     for warms_up in (True, False):
@@ -45,3 +47,17 @@ def test_after_a_warm_up_only_the_head_has_kernels_to_compile(tmp_path, monkeypa
     for compute in ("exact", "int8", "int8"):
         loss_and_gradients(qtrain.optimize(model, compute), input_ids=random_ids(2, 48))
     assert compiled <= {"_cross_entropy_kernel", "_rms_norm_backward_kernel"}
+
+
+@pytest.mark.gpu
+def test_a_warm_up_binds_no_launcher_on_another_thread(tmp_path, monkeypatch):
+    """Two threads that loaded Triton 3.6's launchers at once could each get the other's."""
+    from triton import knobs
+
+    pair = twins(tmp_path, device="cuda", dtype=torch.float16, hidden_size=320, intermediate_size=448)
+    model, threads = qtrain.optimize(with_adapters(*pair)[0], "int8"), []
+    monkeypatch.setattr(knobs.runtime, "kernel_load_start_hook", lambda *_: threads.append(threading.current_thread()))
+    warmup.warm_up(engine_of(model), 2, 48)
+    assert set(threads) <= {threading.current_thread()}
+    loss_and_gradients(model, input_ids=random_ids(2, 48))
+    assert threads
