@@ -58,7 +58,7 @@ def adapted_twins(name, device="cpu"):
 
 def case_of(name, device):
     """The adapted model, a batch, and its dense twin's loss and gradients."""
-    (model, dense), ids = adapted_twins(name, device), random_ids(2, 9)
+    (model, dense), ids = adapted_twins(name, device), random_ids(2, 16)
     return model, ids, loss_and_gradients(dense, input_ids=ids)
 
 
@@ -149,7 +149,7 @@ def one_sharded_update_of_each():
     results, adam = {}, functools.partial(torch.optim.AdamW, betas=(0.0, 0.9), fused=True)
     for name in BASES:
         torch.manual_seed(0)
-        (model, dense), ids = adapted_twins(name), random_ids(2, 9)
+        (model, dense), ids = adapted_twins(name), random_ids(2, 32)
         whole = sum(tensor.nbytes for tensor in packed_tensors(model).values())
         strategy = launch.start(TrainSettings(max_grad_norm=0))
         strategy.place(qtrain.optimize(model))

@@ -77,7 +77,7 @@ def why_not_optimized(adapted: nn.Module) -> str | None:
     if learns_a_prompt(adapted):
         return "it learns a prompt"
     model = language_model_of(adapted)
-    stock = stock_class(type(model))
+    stock = stock_class(model.__class__)
     if (name := stock.__name__) not in _ARCHITECTURES or not stock.__module__.startswith("transformers.models."):
         return f"{name} is none of Llama, Mistral, Qwen2 and Qwen3 as transformers defines them"
     if model.config.hidden_act != "silu":

@@ -144,8 +144,8 @@ def _matmul(
     assert isinstance(weight.format, Quip)
     inputs, codes, outputs = weight.format.chain(weight.tensors)
     first, last = (outputs, inputs) if backward else (inputs, outputs)
-    inner = times_codes(x, first, codes, backward, **options)
-    leave(inner, last, out := x.new_empty(len(x), last.width) if out is None else out, addend)
+    out = x.new_empty(len(x), last.width) if out is None else out  # first, or it would split the matrix's freed block
+    leave(times_codes(x, first, codes, backward, **options), last, out, addend)
     return out
 
 

@@ -113,7 +113,7 @@ def _is_harmless(hook: Hook | None, may_be_sharded: bool) -> bool:
 
 
 @functools.lru_cache(1024)  # bounded, since each parametrized module has a class of its own
-def stock_class(cls: type) -> Any:
+def stock_class(cls: Any) -> Any:
     """What it was before qtrain or FSDP2 swapped it."""
     if FSDPModule in cls.__bases__:
         cls = cls.__bases__[-1]

@@ -87,6 +87,7 @@ class _NormAndBlock(torch.autograd.Function):
         residual, weight, inv_rms, *saved = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()  # so that the block can free each as soon as it is done with it
         grad, grads = ctx.block.backward(grad, saved, x_needs_grad or addend_needs_grad, needs_grad)
+        del saved
         if grad is not None and weight is not None:
             spare_columns = ctx.has_addend and not ctx.block.group.is_8_bit  # for the matmul that made the addend
             grad = rms_norm_backward(grad, grad_residual, residual, weight, inv_rms, spare_columns)

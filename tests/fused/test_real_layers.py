@@ -40,7 +40,7 @@ def settings():
 @pytest.fixture(scope="module")
 def batch(settings):
     examples = inputs.load_examples(settings, Encoder(load_tokenizer(settings)))
-    batching = Batching(settings.max_length, packing=True)
+    batching = Batching(inputs.row_length(settings), packing=True)
     row = batching.step(batching.arrange(examples)[0]).batches[0].inputs
     return row | {"labels": row["input_ids"]}
 
