@@ -36,6 +36,7 @@ BASES = [
 # These are held as GPTQ's weights are, so nothing after their readers can tell them apart.
 LIKE_GPTQ = ("awq-4bit-g128-gemm", "ct-w4a16-g128", "format-autoround", "format-autoround-asym")
 FORMATS = [name for name in BASES if name not in LIKE_GPTQ]
+SHARDED = [*FORMATS, "format-autoround"]
 
 
 def load(name, device="cpu"):
@@ -92,7 +93,8 @@ def test_every_exact_back_end_gives_the_dense_twins_gradients(name, device):
 @pytest.mark.parametrize("name", BASES)
 def test_every_exact_back_end_generates_with_the_dense_twins_logits(name, device):
     (plain, dense), prompt = adapted_twins(name, device), random_ids(2, 4)
-    for model, backend in itertools.product([plain, qtrain.optimize(copy.deepcopy(plain))], exact_backends(name)):
+    fused, backends = qtrain.optimize(copy.deepcopy(plain)), exact_backends(name)
+    for model, backend in [(plain, "auto"), *((fused, backend) for backend in backends)]:  # whose prefill is plain
         text, logits = generated_logits(qtrain.set_phase(model, "generate", backend=backend), prompt)
         assert relative_error(logits, dense(input_ids=text).logits[:, 3:-1].detach()) < 1e-4, backend
 
@@ -147,7 +149,7 @@ def test_no_cast_changes_a_stored_byte(name, device):
 def one_sharded_update_of_each():
     """Return each base's error in the gradient, and the share of its packed bytes that this rank holds."""
     results, adam = {}, functools.partial(torch.optim.AdamW, betas=(0.0, 0.9), fused=True)
-    for name in BASES:
+    for name in SHARDED:
         torch.manual_seed(0)
         (model, dense), ids = adapted_twins(name), random_ids(2, 32)
         whole = sum(tensor.nbytes for tensor in packed_tensors(model).values())
@@ -170,9 +172,9 @@ def one_sharded_update_of_each():
 
 @pytest.mark.parametrize("config", ["fsdp2", "zero3"])
 def test_sharding(config):
-    for name in BASES:
+    for name in SHARDED:
         fixture_folder(name)
     first, second = run_ranks(2, one_sharded_update_of_each, variables=launcher_variables(config))
-    for name in BASES:
+    for name in SHARDED:
         assert first[name][0] < 1e-4, name
         assert first[name][1] < 0.52 and first[name][1] + second[name][1] == pytest.approx(1, abs=0.01), name

@@ -12,6 +12,7 @@ from qtrain.checkpoints.tensors import Tensors, weight_files
 from qtrain.export.source_format import write_source_format
 from qtrain.layers.linear import QuantLinear
 from support import packed
+from support.cases import slow
 from support.compare import relative_error
 from support.gptq import edited_tensors, write_gptq_folder
 from support.models import MIXED_GROUP, QUIP_LAYOUTS, random_ids, tiny_model, trained
@@ -145,7 +146,8 @@ def test_only_the_adapted_layers_codes_change_and_they_carry_the_update(name, tm
 
 
 @pytest.mark.parametrize(
-    "name", ["mixed GPTQ", "FP4 in bfloat16", "ragged FP8", "NVFP4 and block FP8", "QuIP#", "official QuIP#"]
+    "name",
+    ["mixed GPTQ", slow("FP4 in bfloat16"), slow("ragged FP8"), "NVFP4 and block FP8", slow("QuIP#"), "official QuIP#"],
 )
 def test_calibration_beats_none(name, device, tmp_path):
     source = source_folder(name, tmp_path)

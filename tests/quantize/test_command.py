@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import qtrain
 from qtrain.quantize import draft, pipeline
 from qtrain.quantize.source import Source
+from support.cases import crossed
 from support.compare import relative_error
 from support.gptq import edited_json, edited_tensors
 from support.runs import qtrain_command, write_model, write_rows
@@ -136,8 +137,9 @@ def test_only_one_block_is_ever_in_memory(quantize, monkeypatch):
     assert held == {(True, False), (False, True)}
 
 
-@pytest.mark.parametrize("settings", [{}, {"method": "quip", "tune_epochs": 1}], ids=str)
-@pytest.mark.parametrize("interrupted_at", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("settings", "interrupted_at"), crossed([{}, {"method": "quip", "tune_epochs": 1}], [0, 1, 2]), ids=str
+)
 def test_an_interrupted_run_continues_to_the_same_files(settings, interrupted_at, quantize, tmp_path, monkeypatch):
     save_file, written = draft.save_file, []
 
