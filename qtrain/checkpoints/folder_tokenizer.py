@@ -6,6 +6,7 @@ file is read by the generic class, and is written for it.
 
 import inspect
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,16 @@ from transformers import (
 )
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
 
-from qtrain.checkpoints.config import build_config
+from qtrain.checkpoints.config import build_config, read_config
 from qtrain.checkpoints.config_rules import MODEL_RULES, vetted
 from qtrain.checkpoints.folder import Folder
+from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.checkpoints.messages import library_errors_as
+from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.durable import write_json
 from qtrain.errors import QtrainError, located
+
+logger = logging.getLogger(__name__)
 
 _BACKEND, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _FILES = (_BACKEND, _SETTINGS, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -161,3 +166,16 @@ def _splitting(tokenizer: PreTrainedTokenizerFast) -> list[Any]:
         object_hook=lambda fields: {key: value for key, value in fields.items() if value and key != "trim_offsets"},
     )
     return [steps.get(name) for name in ("normalizer", "pre_tokenizer", "model")]
+
+
+def has_tokenizer(source: str) -> bool:
+    return any(map(Folder(source).find, ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")))
+
+
+def tokenizer_home(model: str) -> str:
+    """The official QuIP# layout leaves the tokenizer with the model that it was made from."""
+    quantization = None if is_gguf(model) else read_config(Folder(model))[1]
+    if not isinstance(quantization, OfficialQuipSettings) or not quantization.original_model or has_tokenizer(model):
+        return model
+    logger.info(f"{model} has no tokenizer; until you copy one in, that of {quantization.original_model} serves.")
+    return quantization.original_model

@@ -54,7 +54,7 @@ def why_not_graphed(adapted: nn.Module, tokens: int) -> str | None:
         return reason
     if tokens > MOST_TOKENS:
         return "a batch this long does not wait on Python"
-    if not (engine := engine_of(model)) or engine.report().unfused:
+    if not (engine := engine_of(model)) or engine.report().unfused_in_layers:
         return "parts of the model are on the plain path"
     if type(model.model.embed_tokens) not in (nn.Embedding, QuantEmbedding) or not is_frozen_linear(model.lm_head):
         return "the embedding or the head is being trained"

@@ -34,7 +34,7 @@ class Engine(ModelState):
         return self.compute or "auto"
 
     def report(self) -> Report:
-        return Report.of(self.model.model)
+        return Report.of(self.model)
 
     def set_compute(self, setting: str) -> None:
         """Checks it against the device that the model is on now."""
@@ -53,7 +53,8 @@ class Engine(ModelState):
         self, tokens: int, longest: int, gathered: int, memory_gib: float | None, least: bool
     ) -> tuple[MemoryPlan, MemoryEstimate]:
         """Choose a plan and follow it. Every rank must call this."""
-        estimate = MemoryEstimate.of(self.model, tokens, not self.report().unfused, gathered, longest, self.compute)
+        is_all_fused = not self.report().unfused_in_layers
+        estimate = MemoryEstimate.of(self.model, tokens, is_all_fused, gathered, longest, self.compute)
         plan = choose_plan(self.model, estimate, memory_gib, least)
         plan.apply(self)
         return plan, estimate

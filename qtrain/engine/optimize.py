@@ -63,7 +63,7 @@ def optimize(model: Model, compute: str = "exact") -> Model:
         attach(layer, attached(layer, LayerState) or LayerState())
         swap_forward(layer, decoder_layer_forward)
         gather_as_one_unit(layer)
-    if unfused := engine.report().reasons:
+    if unfused := engine.report().unfused_in_layers:
         warnings.warn(f"qtrain.optimize left these on the plain path: {'; '.join(unfused)}.", stacklevel=2)
     return model
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-from qtrain.fused.checks import running_layers, why_not_fused_layers
+from qtrain.fused.checks import running_layers, unknown_loss_function, why_not_fused_layers, why_not_fused_loss
 from qtrain.fused.leaves import why_not_fused_mlp, why_not_fused_norm
 from qtrain.fused.lora_modules import why_not_fused
 from qtrain.fused.state import layer_state
@@ -11,29 +11,30 @@ from qtrain.layers.matmul.base import Matmul
 
 
 class Report(NamedTuple):
-    """Parts have their names in the backbone, such as "layers.0.mlp". A call can step aside for its arguments too."""
+    """Parts have names such as "layers.0.mlp", "norm" and "loss". A call can step aside for its arguments too."""
 
     fused: list[str]
     unfused: dict[str, str]  # each with the reason
     matmuls: dict[str, type[Matmul]]  # of each group that the last call ran fused, such as "layers.0.qkv"
 
     @classmethod
-    def of(cls, backbone: Any) -> Self:
-        layers = {f"layers.{index}": layer for index, layer in enumerate(running_layers(backbone))}
-        matmuls = {
-            f"{name}.{group}": kind
-            for name, layer in layers.items()
-            for group, kind in layer_state(layer).matmuls.items()
-        }
-        if reason := why_not_fused_layers(backbone, {}):
-            return cls([], {"layers": f"every layer, because of {reason}"}, matmuls)
-        parts = {f"{name}.{part}": reason for name, layer in layers.items() for part, reason in _parts(layer)}
-        fused = [name for name, reason in parts.items() if not reason]
-        return cls(fused, {name: reason for name, reason in parts.items() if reason}, matmuls)
+    def of(cls, model: Any) -> Self:
+        parts: dict[str, Any] = {}
+        matmuls: dict[str, type[Matmul]] = {}
+        if reason := why_not_fused_layers(model.model, {}):
+            parts = dict.fromkeys(("layers", "norm", "loss"), f"every layer, because of {reason}")
+        for index, layer in enumerate(running_layers(model.model)):
+            parts |= {} if reason else {f"layers.{index}.{name}": why_not for name, why_not in _parts(layer)}
+            matmuls |= {f"layers.{index}.{group}": kind for group, kind in layer_state(layer).matmuls.items()}
+        loss = why_not_fused_loss(model, {}) or unknown_loss_function(model)
+        parts = {"norm": why_not_fused_norm(model.model.norm), "loss": loss} | parts
+        unfused = {name: why_not for name, why_not in parts.items() if why_not}
+        return cls([name for name in parts if name not in unfused], unfused, matmuls)
 
     @property
-    def reasons(self) -> list[str]:
-        return sorted(set(self.unfused.values()))
+    def unfused_in_layers(self) -> list[str]:
+        """The reasons, each once."""
+        return sorted({reason for name, reason in self.unfused.items() if name.startswith("layers")})
 
 
 def _parts(layer: Any) -> Iterator[tuple[str, str | None]]:

@@ -83,10 +83,12 @@ class _NormAndBlock(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Any, grad_residual: Tensor | None) -> tuple[Tensor | None, ...]:
-        _, _, x_needs_grad, addend_needs_grad, _, *needs_grad = ctx.needs_input_grad
+        _, _, x_needs_grad, addend_needs_grad, _, *needs = ctx.needs_input_grad
+        if grad is None:  # a hook has detached the output, and only the residual goes on
+            return None, None, grad_residual, grad_residual if ctx.has_addend else None, None, *[None] * len(needs)
         residual, weight, inv_rms, *saved = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()  # so that the block can free each as soon as it is done with it
-        grad, grads = ctx.block.backward(grad, saved, x_needs_grad or addend_needs_grad, needs_grad)
+        grad, grads = ctx.block.backward(grad, saved, x_needs_grad or addend_needs_grad, needs)
         del saved
         if grad is not None and weight is not None:
             spare_columns = ctx.has_addend and not ctx.block.group.is_8_bit  # for the matmul that made the addend

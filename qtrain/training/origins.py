@@ -10,6 +10,7 @@ from peft import PeftConfig
 
 from qtrain.checkpoints.checkpoint import Checkpoint
 from qtrain.checkpoints.folder import Folder, at_revision, split_revision
+from qtrain.checkpoints.folder_tokenizer import has_tokenizer
 from qtrain.checkpoints.identity import Identity
 from qtrain.checkpoints.record import Record
 from qtrain.errors import QtrainError, located
@@ -19,7 +20,6 @@ from qtrain.training.output.hashes import sampled_digest
 from qtrain.training.output.run_folder import STATE_FILE
 from qtrain.training.output.settings_file import SETTINGS_FILE, read_settings_file
 from qtrain.training.output.state import sampled_base_of
-from qtrain.training.tokenizer import has_tokenizer
 
 logger = logging.getLogger(__name__)
 

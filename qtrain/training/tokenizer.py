@@ -1,21 +1,16 @@
 """Finds and loads the tokenizer that the settings name."""
 
-import logging
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from qtrain.checkpoints.config import read_config
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.folder_tokenizer import read_folder_tokenizer
+from qtrain.checkpoints.folder_tokenizer import has_tokenizer, read_folder_tokenizer, tokenizer_home
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
 from qtrain.checkpoints.hub import pinned_revisions
 from qtrain.checkpoints.messages import brief_errors
-from qtrain.checkpoints.quip_official import OfficialQuipSettings
 from qtrain.errors import QtrainError, located
 from qtrain.settings import ModelSettings
-
-logger = logging.getLogger(__name__)
 
 
 @pinned_revisions()
@@ -23,7 +18,7 @@ def load_tokenizer(settings: ModelSettings, checkpoint: Path | None = None) -> P
     """A run saves its tokenizer, with the chat template that it was trained on, and resumes with `checkpoint`'s."""
     adapter = str(checkpoint) if checkpoint else getattr(settings, "adapter", None)
     template = getattr(settings, "chat_template", None)
-    tokenizer = read_tokenizer(adapter if adapter and has_tokenizer(adapter) else _tokenizer_home(settings.model))
+    tokenizer = read_tokenizer(adapter if adapter and has_tokenizer(adapter) else tokenizer_home(str(settings.model)))
     if template:
         path = Path(template)
         is_file = path.suffix in (".jinja", ".j2", ".txt") or (path.is_file() and not is_gguf(path))
@@ -50,17 +45,3 @@ def _read_template(path: Path) -> str:
         return path.read_text("utf-8-sig")
     except UnicodeError as error:
         raise QtrainError(f"chat_template {path} is not UTF-8 text; save it as that") from error
-
-
-def has_tokenizer(source: str) -> bool:
-    return any(map(Folder(source).find, ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")))
-
-
-def _tokenizer_home(model: str | None) -> str:
-    """The official QuIP# layout leaves the tokenizer with the model that it was made from."""
-    assert model is not None, "resolve the settings first"
-    quantization = None if is_gguf(model) else read_config(Folder(model))[1]
-    if not isinstance(quantization, OfficialQuipSettings) or not quantization.original_model or has_tokenizer(model):
-        return model
-    logger.info(f"{model} has no tokenizer; until you copy one in, that of {quantization.original_model} serves.")
-    return quantization.original_model

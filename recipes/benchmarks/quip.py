@@ -27,11 +27,9 @@ def transform_cases(width: int) -> Iterator[Case]:
     def arguments(*more: Any) -> tuple[Any, ...]:
         return normal(TOKENS, width), random_side(width), *more
 
-    rows = partial(normal, TOKENS, width)
+    rows, as_int8 = partial(normal, TOKENS, width), partial(arguments, torch.int8)
     yield Case(f"enter, {width}", hadamard.enter, arguments, _ROUNDED_THRICE)
-    yield Case(
-        f"enter as int8, {width}", hadamard.enter_and_quantize, lambda: arguments(torch.int8), 2 * _ROUNDED_THRICE
-    )
+    yield Case(f"enter as int8, {width}", hadamard.enter_and_quantize, as_int8, 2 * _ROUNDED_THRICE)
     yield Case(f"leave and add, {width}", hadamard.leave, lambda: arguments(rows(), rows()), _ROUNDED_THRICE)
 
 

@@ -10,7 +10,8 @@ from qtrain.engine.engine import engine_of
 from qtrain.layers.matmul.dequantized import Dequantized
 from qtrain.layers.matmul.eight_bit import Rotated8Bit
 from qtrain.layers.matmul.per_weight import PerWeight
-from support.models import assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
+from support.compare import relative_error
+from support.models import assert_same_gradients, loss_and_gradients, random_ids, trained, twins, with_adapters
 from support.watched import round_nothing
 
 GROUPS = ("qkv", "o", "gate_up", "down")
@@ -55,6 +56,27 @@ def test_the_report_names_each_unfused_part_with_its_reason(models):
     assert report.unfused["layers.0.mlp"] == "QuantLinear with hooks or a forward of its own"
     assert "layers.0.self_attn.o_proj" in report.fused
     assert first_layers_matmuls(model) == [None, Dequantized, None, None]
+
+
+def test_the_report_covers_the_last_norm_and_the_loss(models):
+    model = qtrain.optimize(models[0]).get_base_model()
+    model.model.norm.requires_grad_()
+    model.lm_head.register_forward_hook(lambda *_: None)
+    report = engine_of(model).report()
+    assert report.unfused == {"norm": "trained norms", "loss": "Linear with hooks or a forward of its own in the head"}
+    assert not report.unfused_in_layers
+
+
+@pytest.mark.parametrize("compute", ["exact", "int8"])
+def test_a_hook_may_detach_attention(compute, models, monkeypatch):
+    round_nothing(monkeypatch.setitem)
+    ids, gradients = random_ids(), []
+    for model in (qtrain.optimize(models[0], compute), models[1]):
+        model.get_base_model().model.layers[1].self_attn.o_proj.register_forward_hook(lambda _, __, out: out.detach())
+        loss = model(input_ids=ids, labels=ids).loss
+        parts = torch.autograd.grad(loss, list(trained(model).values()), materialize_grads=True)
+        gradients.append(torch.cat([part.flatten() for part in parts]))
+    assert relative_error(*gradients) < 2e-5
 
 
 def test_a_call_that_steps_aside_reports_no_matmuls(models):

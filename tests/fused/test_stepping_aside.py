@@ -336,7 +336,7 @@ def test_no_graph_is_recorded_over_code_that_a_replay_would_skip(case, models, m
 
 @pytest.mark.parametrize("family", FUSED_FAMILIES)
 def test_transformers_reads_no_setting_that_the_fused_pass_has_not_heard_of(family):
-    """A release that reads another must have it followed, or listed among the obstacles."""
+    """A release that reads another must have it followed, or listed in fused/checks.py."""
     known = {"_attn_implementation", "_attn_implementation_internal", "attribute_map", "return_dict", "use_cache"}
     known |= {"is_causal", "num_hidden_layers", "layer_types", "sliding_window", "vocab_size"}
     known |= {"output_attentions", "_output_attentions", "output_hidden_states", "tie_last_hidden_states"}

@@ -118,7 +118,7 @@ def _attend_to_codes_kernel(
 ) -> None:
     BLOCKS: tl.constexpr = (GROUP + BLOCK_QUERIES - 1) // BLOCK_QUERIES
     row, head, part = tl.program_id(0).to(tl.int64) // BLOCKS, tl.program_id(2).to(tl.int64), tl.program_id(1)
-    member = tl.program_id(0) % BLOCKS * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)[None, None, :]
+    query = tl.program_id(0) % BLOCKS * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)[None, None, :]
     warp = tl.arange(0, WARPS)[:, None, None]
     if ASSEMBLY is not None:
         pair, channel = key_order(HALF), value_order(HALF)[None, :, None]
@@ -126,8 +126,8 @@ def _attend_to_codes_kernel(
         pair, place = tl.arange(0, BLOCK_HALF), tl.arange(0, 2 * BLOCK_HALF)[None, :, None]
         channel = tl.where(place % BLOCK_HALF < HALF, place // BLOCK_HALF * HALF + place % BLOCK_HALF, 2 * HALF)
 
-    queries_ptr += row * strides[0] + (head * GROUP + member) * strides[1] + pair[None, :, None] * strides[2] + 0 * warp
-    is_query = (member < GROUP) & (pair[None, :, None] < HALF)
+    queries_ptr += row * strides[0] + (head * GROUP + query) * strides[1] + pair[None, :, None] * strides[2] + 0 * warp
+    is_query = (query < GROUP) & (pair[None, :, None] < HALF)
     query_low = tl.load(queries_ptr, mask=is_query, other=0.0).to(tl.float16)
     query_high = tl.load(queries_ptr + HALF * strides[2], mask=is_query, other=0.0).to(tl.float16)
     first = tl.load(first_ptr + row)
@@ -152,10 +152,10 @@ def _attend_to_codes_kernel(
         peak, total = higher, total * decay + tl.sum(weights, 1, keep_dims=True)
         sums = tl.dot(tl.permute(tile, (0, 2, 1)), weights.to(tl.float16), sums * decay)
 
-    slot = (((row * HEADS + head) * GROUP + member) * tl.num_programs(1) + part) * WARPS + warp
+    slot = (((row * HEADS + head) * GROUP + query) * tl.num_programs(1) + part) * WARPS + warp
     total = tl.maximum(total, 1.0)  # it is less only if nothing was seen
-    tl.store(sums_ptr + slot * (2 * HALF) + channel, sums / total, mask=(member < GROUP) & (channel < 2 * HALF))
-    tl.store(logs_ptr + slot, peak + tl.log2(total), mask=member < GROUP)
+    tl.store(sums_ptr + slot * (2 * HALF) + channel, sums / total, mask=(query < GROUP) & (channel < 2 * HALF))
+    tl.store(logs_ptr + slot, peak + tl.log2(total), mask=query < GROUP)
 
 
 @jit

@@ -16,6 +16,7 @@ from qtrain.layers.matmul.dequantized import Dequantized
 from qtrain.layers.matmul.eight_bit import EightBits, Rotated8Bit
 from qtrain.layers.matmul.per_weight import OneMatmul, PerWeight, Run
 from qtrain_kernels.few_rows import MOST_ROWS
+from qtrain_kernels.runtime import references_only
 
 
 def choose_matmul(
@@ -31,7 +32,9 @@ def choose_matmul(
             return Dequantized(formats, backends)
 
     if eight_bits and (own := set(names).difference(SHARED)):
-        warnings.warn(f"Layers on the back end {min(own)}, and those beside them, ignore `compute`.", stacklevel=1)
+        warnings.warn(
+            f"Layers on the back end {min(own)}, and those that share their input, ignore `compute`.", stacklevel=1
+        )
     runs = []
     for (native, name), alike in itertools.groupby(zip(map(_native, formats, names), names, strict=True)):
         function = _for_one_weight(native, name, is_few, eight_bits.dtype if eight_bits and name in SHARED else None)
@@ -58,8 +61,8 @@ def _for_one_weight(
     native: NativeMatmul | None, backend: str, is_few: bool, quant_dtype: torch.dtype | None
 ) -> OneMatmul:
     if backend in ("torch", "cpu"):
-        wrapper = per_weight.on_references if backend == "torch" else per_weight.on_cpu
-        return partial(wrapper, _for_one_weight(native, "decode", is_few, None))
+        decoding = _for_one_weight(native, "decode", is_few, None)
+        return references_only()(decoding) if backend == "torch" else partial(per_weight.on_cpu, decoding)
     is_fused = backend == "fused" or (is_few and backend != "decode")
     if native:
         return partial(native.function, is_fused=is_fused, quant_dtype=quant_dtype)

@@ -13,7 +13,7 @@ from qtrain.formats.base import Weight, add_into, decode_stacked, decode_transpo
 from qtrain.layers.matmul.base import Matmul, Started, addmm
 from qtrain_kernels.eight_bit.matmul import LowRank
 from qtrain_kernels.few_rows import few_rows_matmul
-from qtrain_kernels.runtime import references_only, uses_triton
+from qtrain_kernels.runtime import uses_triton
 
 # Of `x`, a weight, `backward`, an addend and `out`. The addend is a row or a matrix, and may be `out`.
 OneMatmul = Callable[[Tensor, Weight, bool, Tensor | None, Tensor | None], Tensor]
@@ -78,11 +78,6 @@ def few_rows(x: Tensor, weight: Weight, backward: bool, addend: Tensor | None, o
     if backward or not uses_triton(x.device) or not (decoder := weight.format.tile_decoder(weight.tensors)):
         return dequantized(x, weight, backward, addend, out)
     return few_rows_matmul(x, decoder, weight.format.out_features, addend, out)
-
-
-def on_references(function: OneMatmul, *arguments: Any) -> Tensor:
-    with references_only():
-        return function(*arguments)
 
 
 def on_cpu(
