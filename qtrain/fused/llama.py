@@ -13,9 +13,9 @@ from qtrain.fused.state import QUANT_DTYPES, LayerState, layer_state
 from qtrain.fused.swap import Forward
 from qtrain.layers.deferred import ATTENTION, Deferred
 from qtrain.layers.frozen import compute_dtype_of
-from qtrain.ops.attention import SplitAndRotate
 from qtrain.ops.attention_memo import AttentionMemo
 from qtrain.ops.recompute import Recomputed
+from qtrain.ops.rope import SplitAndRotate
 
 Attend = Callable[..., Tensor]  # from q, k, v, `scale`, `window` and `memo`
 

@@ -1,4 +1,4 @@
-"""Rotary embedding and causal attention within documents. Tensors are `[B, S, heads, D]`."""
+"""Causal attention within documents. Tensors are `[B, S, heads, D]`."""
 
 import inspect
 from functools import partial
@@ -7,14 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from qtrain.ops.attention_memo import LEAST_SPAN, AttentionMemo
 from qtrain.ops.documents import Documents
-from qtrain_kernels.lora.spare_columns import empty_with_spare_columns
-from qtrain_kernels.rope import rope
 from qtrain_kernels.runtime import gpu_info
 
 # torch 2.11 has no such argument, and passes grouped queries to the same kernel unasked.
@@ -24,27 +21,6 @@ _GROUPED_QUERIES: dict[str, Any] = (
 
 _FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, *_FLASH_FIRST]
-
-
-class SplitAndRotate(torch.autograd.Function):
-    """Takes q, k and v apart, into memory of their own: a view would keep all of `qkv` until the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        ctx.shape, ctx.heads = qkv.shape, heads
-        ctx.save_for_backward(cos, sin)
-        parts = zip(qkv.split(heads, dim=2), [(cos, sin), (cos, sin), (None, None)], strict=True)
-        return tuple(rope(x, *tables, x.new_empty(x.shape)) for x, tables in parts)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
-        (cos, sin), (batch, length, heads, head_size) = ctx.saved_tensors, ctx.shape
-        grad_qkv = empty_with_spare_columns(grads[0], batch * length, heads * head_size).view(ctx.shape)
-        parts = zip(grads, [(cos, sin), (cos, sin), (None, None)], grad_qkv.split(ctx.heads, dim=2), strict=True)
-        for grad, tables, out in parts:
-            rope(grad, *tables, out, inverse=True)
-        return grad_qkv, None, None, None
 
 
 def attend(
