@@ -1,17 +1,18 @@
 """Causal attention within documents. Tensors are `[B, S, heads, D]`."""
 
 import inspect
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from qtrain.ops.attention_memo import LEAST_SPAN, AttentionMemo
 from qtrain.ops.documents import Documents
+from qtrain_kernels.attention.reference import attention_backward_reference, attention_reference
 from qtrain_kernels.runtime import gpu_info
 
 # torch 2.11 has no such argument, and passes grouped queries to the same kernel unasked.
@@ -19,6 +20,7 @@ _GROUPED_QUERIES: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
 
+_WIDEST_FOR_TORCH = 256  # of heads
 _FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, *_FLASH_FIRST]
 
@@ -31,13 +33,85 @@ def attend(
     scale: float,
     window: int | None,
     memo: AttentionMemo | None = None,
+    *,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """With a `window`, each token sees that many tokens, itself included."""
-    max_seqlen = documents.max_seqlen
-    if window is not None and window >= max_seqlen:
+    """With a `window`, each token sees that many tokens, itself included. A `softcap` bounds the scaled scores by a
+    tanh. `sinks` has a logit for each query head, which takes its share of every softmax and has no value.
+
+    Values may have another size than keys, and the result has theirs.
+    """
+    if window is not None and window >= documents.max_seqlen:
         window = None
-    if memo and (window or max_seqlen) >= LEAST_SPAN:
-        return memo.run(partial(attend, documents=documents, scale=scale, window=window), q, k, v)
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        if softcap is None and sinks is None and q.shape[-1] == v.shape[-1] <= _WIDEST_FOR_TORCH:
+            return _torch_attention(q, k, v, documents, scale, window)
+        if torch.is_autocast_enabled(q.device.type):
+            q, k, v = (tensor.to(torch.get_autocast_dtype(q.device.type)) for tensor in (q, k, v))
+        return _FlashAttention.apply(q, k, v, _first_keys(q, documents, window), sinks, scale, softcap)
+
+    if memo and (window or documents.max_seqlen) >= LEAST_SPAN:
+        return memo.run(attention, q, k, v, sinks)
+    return attention(q, k, v, sinks)
+
+
+def has_flash_kernel(dtype: torch.dtype, head_size: int, device: torch.device) -> bool:
+    """Whether `attend` runs in one kernel for all documents, and so never asks the device for their lengths."""
+    fits = dtype != torch.float32 and head_size % 8 == 0 and head_size <= 512
+    return fits and device.type == "cuda" and gpu_info(device).capability >= (8, 0)
+
+
+# An operator, because `AttentionMemo` sees only those.
+@torch.library.custom_op("qtrain::flash_attention", mutates_args=())
+def _flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor, sinks: Tensor | None, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    with torch.autocast(q.device.type, enabled=False):
+        return attention_reference(q, k, v, first_keys, sinks if sinks is None else sinks.float(), scale, softcap)
+
+
+class _FlashAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        first_keys: Tensor,
+        sinks: Tensor | None,
+        scale: float,
+        softcap: float | None,
+    ) -> Tensor:
+        out, log_sum_exp = _flash_attention(q, k, v, first_keys, sinks, scale, softcap)
+        ctx.save_for_backward(q, k, v, first_keys, sinks, out, log_sum_exp)
+        ctx.scale, ctx.softcap = scale, softcap
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, first_keys, sinks, out, log_sum_exp = ctx.saved_tensors
+        with torch.autocast(q.device.type, enabled=False):
+            *grads, delta = attention_backward_reference(
+                grad, q, k, v, first_keys, out, log_sum_exp, ctx.scale, ctx.softcap
+            )
+        grad_sinks = -((sinks[:, None] - log_sum_exp).exp() * delta).sum((0, 2)) if ctx.needs_input_grad[4] else None
+        return *grads, None, grad_sinks, None, None
+
+
+def _first_keys(q: Tensor, documents: Documents, window: int | None) -> Tensor:
+    """For each token, the place in its row of the first token that it sees."""
+    batch, length = q.shape[:2]
+    tokens = torch.arange(batch * length, dtype=torch.int32, device=q.device).view(batch, length)
+    first = tokens - ((window or length) - 1)
+    if (cu_seqlens := documents.cu_seqlens) is not None:
+        first.clamp_(min=cu_seqlens[torch.searchsorted(cu_seqlens[1:], tokens, right=True)])
+    return first.sub_(tokens[:, :1]).clamp_(min=0)
+
+
+def _torch_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None) -> Tensor:
     if documents.cu_seqlens is None and window is None:
         return _attend_rows(q, k, v, scale, None)
 
@@ -46,7 +120,7 @@ def attend(
         pieces = zip(*(tensor[None].split(documents.sizes(), dim=1) for tensor in (q, k, v)), strict=True)
         return torch.cat([_attend_rows(q, k, v, scale, window) for q, k, v in pieces], dim=1).view(shape)
 
-    cu_seqlens = documents.cu_seqlens
+    cu_seqlens, max_seqlen = documents.cu_seqlens, documents.max_seqlen
     if cu_seqlens is None:
         cu_seqlens = torch.arange(0, len(q) + 1, max_seqlen, dtype=torch.int32, device=q.device)
     reach = (-1 if window is None else window - 1, 0)
@@ -55,11 +129,6 @@ def attend(
     )
     assert isinstance(out, Tensor)
     return out.view(shape)
-
-
-def has_flash_kernel(dtype: torch.dtype, head_size: int, device: torch.device) -> bool:
-    fits = dtype != torch.float32 and head_size % 8 == 0 and head_size <= 256
-    return fits and device.type == "cuda" and gpu_info(device).capability >= (8, 0)
 
 
 def _attend_rows(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:

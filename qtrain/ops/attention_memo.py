@@ -1,7 +1,7 @@
 """Spares a recomputed layer its second attention, which over a long document is most of the layer's time."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ LEAST_SPAN = 8192
 
 
 class AttentionMemo(TorchDispatchMode):
-    """Notes what PyTorch's attention kernels return, and in the second pass returns that in their place.
+    """Notes what attention kernels return, and in the second pass returns that in their place.
 
     Autograd sees the same calls both times, so each kernel keeps its own backward pass. torch's selective checkpointing
     works likewise, but does not let its tensors be moved.
@@ -22,28 +22,29 @@ class AttentionMemo(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._results: deque[Tensor] = deque()  # each call's output and log-sum-exp
-        self._extras: deque[Sequence[Any]] = deque()  # the rest of what it returned, which is small
-        self._is_second_pass = False
+        self._extras: list[Sequence[Any]] = []  # the rest of what it returned, which is small
+        self._extras_left: Iterator[Sequence[Any]] | None = None  # in a second pass, which may stop early or run again
 
-    def run(self, attention: Callable[..., Tensor], *qkv: Tensor) -> Tensor:
+    def run(self, attention: Callable[..., Tensor], q: Tensor, *others: Tensor | None) -> Tensor:
+        needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, *others))
         # Only a call that can be differentiated computes the log-sum-exp.
         with torch.enable_grad():
-            qkv = tuple(x if x.requires_grad else x.detach().requires_grad_() for x in qkv)
+            q = q if q.requires_grad else q.detach().requires_grad_()
             with self:
-                return attention(*qkv)
+                out = attention(q, *others)
+        return out if needs_grad else out.detach()
 
     def take_results(self) -> list[Tensor]:
         return [self._results.popleft() for _ in range(len(self._results))]
 
     def start_second_pass(self, results: Sequence[Tensor]) -> None:
-        self._results, self._is_second_pass = deque(results), True
+        self._results, self._extras_left = deque(results), iter(self._extras)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not any(word in func.name() for word in ("attention", "varlen_attn")):
             return func(*args, **kwargs or {})
-        if self._is_second_pass:
-            self._extras.rotate(-1)  # a retained graph may run backward again
-            return self._results.popleft().detach(), self._results.popleft().detach(), *self._extras[-1]
+        if self._extras_left is not None:
+            return self._results.popleft().detach(), self._results.popleft().detach(), *next(self._extras_left)
         out, log_sum_exp, *extras = func(*args, **kwargs or {})
         self._results += out.detach(), log_sum_exp.detach()
         self._extras.append(extras)
