@@ -1,6 +1,6 @@
-"""The gated MLP, `down(silu(gate(x)) * up(x))`, with LoRA on any of its linears, in 16 bits or 8.
+"""The gated MLP, `down(activation(gate(x)) * up(x))`, with LoRA on any of its linears, in 16 bits or 8.
 
-In 16 bits the activation is not saved, since SwiGLU's backward pass makes it again for nothing. In 8 its codes are.
+In 16 bits the product is not saved, since the GLU's backward pass makes it again for nothing. In 8 its codes are.
 """
 
 from collections.abc import Sequence
@@ -14,9 +14,11 @@ from qtrain.layers.matmul.base import Operand
 from qtrain.ops.group import Backward, Forward, LinearGroup
 from qtrain.ops.linear import Grads, Linear, run_block
 from qtrain.ops.rms_norm import Norm
-from qtrain_kernels.eight_bit.swiglu import swiglu_and_quantize, swiglu_backward_and_quantize
-from qtrain_kernels.lora.swiglu import HIGHEST_RANK, swiglu_and_shrink, swiglu_and_shrink_backward
-from qtrain_kernels.swiglu import swiglu, swiglu_backward
+from qtrain_kernels.eight_bit.glu import glu_and_quantize, glu_backward_and_quantize
+from qtrain_kernels.glu import ACTIVATIONS, glu, glu_backward
+from qtrain_kernels.lora.glu import HIGHEST_RANK, glu_and_shrink, glu_and_shrink_backward
+
+__all__ = ["ACTIVATIONS", "Linears", "gated_mlp"]
 
 Linears = tuple[LinearGroup, Sequence[Tensor]]
 
@@ -28,10 +30,11 @@ def gated_mlp(
     norm: Norm | None = None,
     addend: Tensor | None = None,
     backward_only: bool = False,
+    activation: str = "silu",
 ) -> tuple[Tensor, Tensor]:
     """Return `mlp(norm(x + addend))` and `x + addend`. If `backward_only`, the first is zeros, which nothing may read:
-    its gradients are right, and its largest matmul is left out."""
-    block = _GatedMlp(gate_up[0], down[0], len(gate_up[1]), backward_only)
+    its gradients are right, and its largest matmul is left out. `activation` is a key of `ACTIVATIONS`."""
+    block = _GatedMlp(gate_up[0], down[0], len(gate_up[1]), backward_only, activation)
     return run_block(block, x, addend, norm, [*gate_up[1], *down[1]])
 
 
@@ -42,6 +45,7 @@ class _GatedMlp(Linear):
     down: LinearGroup
     first_count: int  # of the tensors, those that are gate's and up's
     backward_only: bool
+    activation: str
 
     def forward(self, x: Operand, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:
         gate_up, saved = super().forward(x, tensors[: self.first_count])
@@ -58,18 +62,18 @@ class _GatedMlp(Linear):
         return grad_x, first_grads + down_grads
 
     @property
-    def _shrinks_in_swiglu(self) -> bool:
+    def _shrinks_in_glu(self) -> bool:
         return 0 < self.down.rank <= HIGHEST_RANK and not (self.down.has_dropout or self.down.is_one_token)
 
     def _forward_down(self, gate_up: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:
         if self.down.is_8_bit:
-            scheme = self.down.input_scheme(gate_up.device, partial(swiglu, gate_up))
-            x = swiglu_and_quantize(gate_up, scheme) if scheme else swiglu(gate_up)
+            scheme = self.down.input_scheme(gate_up.device, partial(glu, gate_up, self.activation))
+            x = glu_and_quantize(gate_up, self.activation, scheme) if scheme else glu(gate_up, self.activation)
             return Forward(self.down, tensors, x, self.backward_only)(x)
         down = Forward(self.down, tensors, gate_up, self.backward_only)
-        if down.lora and self._shrinks_in_swiglu:
-            return down(*swiglu_and_shrink(gate_up, down.lora.A), saves_x=False)
-        return down(swiglu(gate_up), saves_x=False)
+        if down.lora and self._shrinks_in_glu:
+            return down(*glu_and_shrink(gate_up, down.lora.A, self.activation), saves_x=False)
+        return down(glu(gate_up, self.activation), saves_x=False)
 
     def _backward_down(
         self, grad: Operand, gate_up: Tensor, saved: list[Any], needs_grad: Sequence[bool]
@@ -80,12 +84,14 @@ class _GatedMlp(Linear):
         if self.down.is_8_bit:
             grad_A, grad_x = down.grad_A(), down.grad_x()
             if (scheme := self.group.matmul.grad_scheme) and not needs_grad[0]:  # a bias sums its gradient in 16 bits
-                grad_gate_up = swiglu_backward_and_quantize(grad_x, gate_up, scheme)
+                grad_gate_up = glu_backward_and_quantize(grad_x, gate_up, self.activation, scheme)
             else:
-                grad_gate_up, _ = swiglu_backward(grad_x, gate_up)
-        elif down.lora and self._shrinks_in_swiglu:
-            grad_gate_up, grad_A = swiglu_and_shrink_backward(down.base(grad), down.grad_shrunk, gate_up, down.lora.A)
+                grad_gate_up, _ = glu_backward(grad_x, gate_up, self.activation)
+        elif down.lora and self._shrinks_in_glu:
+            grad_gate_up, grad_A = glu_and_shrink_backward(
+                down.base(grad), down.grad_shrunk, gate_up, down.lora.A, self.activation
+            )
         else:
-            grad_gate_up, x = swiglu_backward(down.grad_x(), gate_up)
+            grad_gate_up, x = glu_backward(down.grad_x(), gate_up, self.activation)
             grad_A = down.grad_A(x)
         return grad_gate_up, down.grads(grad_A, needs_grad[self.first_count])

@@ -1,4 +1,4 @@
-"""The rate of each kernel that streams activations, as a share of a device copy's in the same run. One JSON line each.
+"""The rate of each kernel that streams products, as a share of a device copy's in the same run. One JSON line each.
 
 python recipes/benchmarks/bandwidth.py
 """
@@ -9,20 +9,18 @@ import torch
 from timing import HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY, Case, normal, print_rates
 
 from qtrain_kernels.cross_entropy import cross_entropy
+from qtrain_kernels.eight_bit.glu import glu_and_quantize, glu_backward_and_quantize
 from qtrain_kernels.eight_bit.norm import norm_and_quantize
 from qtrain_kernels.eight_bit.outer import outer_of_codes
 from qtrain_kernels.eight_bit.quantize import OUTLIERS, Scheme, quantize
-from qtrain_kernels.eight_bit.swiglu import swiglu_and_quantize, swiglu_backward_and_quantize
+from qtrain_kernels.glu import ACTIVATIONS, glu, glu_backward
 from qtrain_kernels.lora.backward import lora_backward
-from qtrain_kernels.lora.swiglu import swiglu_and_shrink, swiglu_and_shrink_backward
+from qtrain_kernels.lora.glu import glu_and_shrink, glu_and_shrink_backward
 from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
 from qtrain_kernels.rope import rope
-from qtrain_kernels.swiglu import swiglu, swiglu_backward
 
 RANK, PLAIN = 16, Scheme(torch.int8)
-hidden, activation, gate_up, shrunk = (
-    partial(normal, TOKENS, n) for n in (HIDDEN, INTERMEDIATE, 2 * INTERMEDIATE, RANK)
-)
+hidden, product, gate_up, shrunk = (partial(normal, TOKENS, n) for n in (HIDDEN, INTERMEDIATE, 2 * INTERMEDIATE, RANK))
 heads, table = partial(normal, 4, 2048, 32, 128), partial(normal, 1, 2048, 128)
 A, B = partial(normal, RANK, INTERMEDIATE), partial(normal, INTERMEDIATE, RANK)
 
@@ -35,6 +33,24 @@ def norm_arguments() -> tuple[object, ...]:
     return hidden(), hidden(), normal(HIDDEN), 1e-5, torch.bfloat16
 
 
+def glu_cases(f: str) -> list[Case]:
+    return [
+        Case(f"{f} GLU", glu, lambda: (gate_up(), f)),
+        Case(f"{f} GLU backward", glu_backward, lambda: (product(), gate_up(), f)),  # `grad` is both read and written
+        Case(f"{f} GLU and LoRA", glu_and_shrink, lambda: (gate_up(), A(), f), 0.005),
+        Case(
+            f"{f} GLU and LoRA backward",
+            glu_and_shrink_backward,
+            lambda: (product(), shrunk(), gate_up(), A(), f),
+            0.005,
+        ),
+        Case(f"{f} GLU and quantize", glu_and_quantize, lambda: (gate_up(), f, scheme(INTERMEDIATE)), 0.01),
+        Case(
+            f"{f} GLU backward and quantize", glu_backward_and_quantize, lambda: (product(), gate_up(), f, PLAIN), 0.01
+        ),
+    ]
+
+
 CASES = [
     Case("add and RMSNorm", rms_norm, norm_arguments),
     Case(
@@ -43,13 +59,7 @@ CASES = [
         lambda: (hidden(), hidden(), hidden(), normal(HIDDEN), torch.ones(TOKENS, device="cuda")),
     ),
     Case("RoPE", lambda x, cos, sin: rope(x, cos, sin, torch.empty_like(x)), lambda: (heads(), table(), table())),
-    Case("SwiGLU", swiglu, lambda: (gate_up(),)),
-    Case("SwiGLU backward", swiglu_backward, lambda: (activation(), gate_up())),  # `grad` is both read and written
-    Case("SwiGLU and LoRA", swiglu_and_shrink, lambda: (gate_up(), A()), 0.005),
-    Case(
-        "SwiGLU and LoRA backward", swiglu_and_shrink_backward, lambda: (activation(), shrunk(), gate_up(), A()), 0.005
-    ),
-    Case("LoRA's matmuls with a gradient", lora_backward, lambda: (activation(), shrunk(), B()), 0.005),
+    Case("LoRA's matmuls with a gradient", lora_backward, lambda: (product(), shrunk(), B()), 0.005),
     Case(  # so are the logits, which become their gradient
         "cross entropy",
         lambda logits, targets: (cross_entropy(logits, targets), logits),
@@ -57,14 +67,13 @@ CASES = [
     ),
     Case("quantize", quantize, lambda: (hidden(), scheme(HIDDEN)), 0.01),
     Case("add, RMSNorm and quantize", norm_and_quantize, lambda: (*norm_arguments(), scheme(HIDDEN)), 0.01),
-    Case("SwiGLU and quantize", swiglu_and_quantize, lambda: (gate_up(), scheme(INTERMEDIATE)), 0.01),
-    Case("SwiGLU backward and quantize", swiglu_backward_and_quantize, lambda: (activation(), gate_up(), PLAIN), 0.01),
     Case(
         "LoRA's gradient from codes",
         outer_of_codes,
         lambda: (normal(TOKENS, 2 * RANK), quantize(gate_up(), PLAIN)),
         0.005,
     ),
+    *(case for activation in ACTIVATIONS for case in glu_cases(activation)),
 ]
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ from qtrain.training.adapters import add_adapters
 from qtrain.training.tokenizer import load_tokenizer
 from qtrain_kernels.eight_bit.matmul import matmul
 from qtrain_kernels.eight_bit.outer import outer
+from qtrain_kernels.glu import glu, glu_backward
 from qtrain_kernels.rms_norm import rms_norm
-from qtrain_kernels.swiglu import swiglu, swiglu_backward
 from support.compare import relative_error
 from support.eight_bit import assert_is_quantized_from
 from support.models import joined, loss_and_gradients, trained
@@ -79,11 +79,11 @@ def is_close_to(reference):
 CHECKS = [
     (eight_bit, "quantize", is_quantized_from(lambda x, scheme: x)),
     (linear, "norm_and_quantize", check_norm),
-    (mlp, "swiglu_and_quantize", is_quantized_from(lambda gate_up, scheme: swiglu(gate_up.float()))),
+    (mlp, "glu_and_quantize", is_quantized_from(lambda gate_up, activation, _: glu(gate_up.float(), activation))),
     (
         mlp,
-        "swiglu_backward_and_quantize",
-        is_quantized_from(lambda grad, x, _: swiglu_backward(grad.float(), x.float())[0]),
+        "glu_backward_and_quantize",
+        is_quantized_from(lambda grad, x, activation, _: glu_backward(grad.float(), x.float(), activation)[0]),
     ),
     (OutlierState, "quantize_weight", check_weight),
     (eight_bit, "matmul", is_close_to(matmul)),

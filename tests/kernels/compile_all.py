@@ -25,19 +25,19 @@ from qtrain_kernels import (
     few_rows,
     fp4,
     gguf,
+    glu,
     grouped_int,
     nf4,
     rms_norm,
     rope,
     runtime,
-    swiglu,
     wire,
 )
 from qtrain_kernels.block_fp8 import decode as block_fp8
 from qtrain_kernels.block_fp8 import matmul as fp8_matmul
 from qtrain_kernels.decode import decode_tiles
 from qtrain_kernels.eight_bit import decode, matmul, norm, outer, quantize
-from qtrain_kernels.eight_bit import swiglu as swiglu_8
+from qtrain_kernels.eight_bit import glu as glu_8
 from qtrain_kernels.kv import attention, matmuls
 from qtrain_kernels.kv.codes import Coded
 from qtrain_kernels.kv.decode import decode as decode_kv
@@ -45,9 +45,9 @@ from qtrain_kernels.kv.encode import encode as encode_kv
 from qtrain_kernels.kv.rotation import Rotation
 from qtrain_kernels.lora import backward as lora_backward
 from qtrain_kernels.lora import dropout as lora_dropout
+from qtrain_kernels.lora import glu as glu_lora
 from qtrain_kernels.lora import spare_columns
 from qtrain_kernels.lora import stack as lora_stack
-from qtrain_kernels.lora import swiglu as swiglu_lora
 from qtrain_kernels.quip import codebook, hadamard, search
 
 CAPABILITY, IS_QUICK = int(sys.argv[1]), "--quick" in sys.argv
@@ -74,10 +74,12 @@ def call_every_launcher(dtype):
         rms_norm.rms_norm_backward(rows, addend, rows, rows[0], torch.zeros(64))
     heads = x.view(1, 64, 32, 128)
     rope.rope(heads, tall[None], tall[None], heads, inverse=True)
-    swiglu.swiglu(x)
-    swiglu.swiglu_backward(x[:, :2048], x)
-    swiglu_lora.swiglu_and_shrink(x, x[:, :2048])
-    swiglu_lora.swiglu_and_shrink_backward(x[:, :2048], x[:, :64], x, x[:, :2048])
+    for activation in glu.ACTIVATIONS:
+        glu.glu(x, activation)
+        glu.glu_backward(x[:, :2048], x, activation)
+    for activation in glu.ACTIVATIONS if dtype == torch.bfloat16 else ["silu"]:
+        glu_lora.glu_and_shrink(x, x[:, :2048], activation)
+        glu_lora.glu_and_shrink_backward(x[:, :2048], x[:, :64], x, x[:, :2048], activation)
     lora_backward.lora_backward(x, x[:, :16], x.view(4096, 64)[:, :16])
     cross_entropy.cross_entropy(x.view(2, -1), torch.zeros(2, dtype=torch.int64))
     adapters = [lora_stack.Factors(x[:16].float(), tall[:, :16].float(), 2.0, 0, first) for first in (0, 16)]
@@ -103,8 +105,9 @@ def call_every_8_bit_launcher(dtype, codes):
     plain = quantize.Scheme(codes)
     with_outliers = plain.with_outliers(torch.arange(16), 14336)
     norm.norm_and_quantize(x, x, x[0], 1e-5, dtype, with_outliers)
-    swiglu_8.swiglu_and_quantize(wide, with_outliers)
-    swiglu_8.swiglu_backward_and_quantize(wide[:, :14336], wide, plain)
+    for activation in glu.ACTIVATIONS if dtype == torch.bfloat16 and codes == torch.int8 else ["silu"]:
+        glu_8.glu_and_quantize(wide, activation, with_outliers)
+        glu_8.glu_backward_and_quantize(wide[:, :14336], wide, activation, plain)
     quantize.quantize(wide, plain)
 
     tall, short, thin = (

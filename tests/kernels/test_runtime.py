@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from qtrain_kernels import runtime, swiglu
+from qtrain_kernels import glu, runtime
 from support.cases import slow
 from support.processes import run_python
 
@@ -24,7 +24,7 @@ def test_the_address_check_catches_a_read_past_the_end(triton_device):
         pytest.skip("a real fault would end the process")
     gate_up, out = torch.zeros(64)[:15], torch.zeros(8)
     with pytest.raises(Exception, match="outside every argument"):
-        runtime.launch(swiglu._swiglu_kernel, (1,), gate_up, out, 8, BLOCK_K=8)
+        runtime.launch(glu._glu_kernel, (1,), gate_up, out, 8, "silu", BLOCK_K=8)
 
 
 def test_the_address_check_catches_a_misaligned_read(triton_device):
@@ -32,7 +32,7 @@ def test_the_address_check_catches_a_misaligned_read(triton_device):
         pytest.skip("a real fault would end the process")
     gate_up = torch.frombuffer(bytearray(65), dtype=torch.float32, offset=1)
     with pytest.raises(Exception, match="misaligned"):
-        runtime.launch(swiglu._swiglu_kernel, (1,), gate_up, torch.zeros(8), 8, BLOCK_K=8)
+        runtime.launch(glu._glu_kernel, (1,), gate_up, torch.zeros(8), 8, "silu", BLOCK_K=8)
 
 
 def test_a_kernel_is_launched_on_its_tensors_gpu(monkeypatch):
@@ -56,7 +56,7 @@ def test_a_kernel_is_launched_on_its_tensors_gpu(monkeypatch):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_kernel_runs_on_a_gpu_that_is_not_the_current_one():
     gate_up = torch.randn(4, 16, device="cuda:1")
-    torch.testing.assert_close(swiglu.swiglu(gate_up), swiglu.swiglu_reference(gate_up))
+    torch.testing.assert_close(glu.glu(gate_up, "silu"), glu.glu_reference(gate_up, "silu"))
     assert torch.cuda.current_device() == 0
 
 
@@ -69,7 +69,7 @@ from qtrain_kernels import cross_entropy
 from qtrain_kernels.lora import dropout as lora_dropout
 from qtrain_kernels import rms_norm
 from qtrain_kernels import rope
-from qtrain_kernels import swiglu
+from qtrain_kernels import glu
 from support.gptq import Gptq
 weight = Gptq.random(8, 32)
 assert torch.equal(qtrain.QuantLinear.from_gptq(**weight.tensors(), bits=4).dequantize(torch.float32), weight.dense())

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from qtrain_kernels.eight_bit.glu import glu_and_quantize, glu_backward_and_quantize
 from qtrain_kernels.eight_bit.norm import norm_and_quantize
 from qtrain_kernels.eight_bit.quantize import Scheme, quantize
-from qtrain_kernels.eight_bit.swiglu import swiglu_and_quantize, swiglu_backward_and_quantize
+from qtrain_kernels.glu import ACTIVATIONS
+from support.cases import crossed
 from support.compare import assert_rounded_once, relative_error, rows_apart, strided
 from support.eight_bit import MODES, assert_is_quantized_from, restore, scheme_for, skip_unless_it_runs
 
@@ -62,17 +64,17 @@ def test_norm(width, has_addend, mode):
     assert_is_quantized_from(out, residual * exact_inv_rms[:, None] * weight, dtype)
 
 
-@pytest.mark.parametrize("width", WIDTHS)
-def test_swiglu_in_both_directions(width, mode):
+@pytest.mark.parametrize(("width", "activation"), crossed(WIDTHS, ACTIVATIONS))
+def test_glu_in_both_directions(width, activation, mode):
     device, dtype, codes = mode
     gate_up, grad = (torch.randn(3, columns, device=device).to(dtype) for columns in (2 * width, width))
     exact_gate_up = gate_up.double().requires_grad_()
-    exact = torch.nn.functional.silu(exact_gate_up[:, :width]) * exact_gate_up[:, width:]
+    exact = ACTIVATIONS[activation](exact_gate_up[:, :width]) * exact_gate_up[:, width:]
     exact.backward(grad.double())
 
     assert_is_quantized_from(
-        swiglu_and_quantize(strided(gate_up), scheme_for(codes, width, device)), exact.detach(), dtype
+        glu_and_quantize(strided(gate_up), activation, scheme_for(codes, width, device)), exact.detach(), dtype
     )
     assert_is_quantized_from(
-        swiglu_backward_and_quantize(grad, strided(gate_up), Scheme(codes)), exact_gate_up.grad, dtype
+        glu_backward_and_quantize(grad, strided(gate_up), activation, Scheme(codes)), exact_gate_up.grad, dtype
     )

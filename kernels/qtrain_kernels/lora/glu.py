@@ -1,7 +1,7 @@
-"""SwiGLU together with the adapter that reads its result, which spares three passes over the widest activation.
+"""The GLU together with the adapter that reads its result, which spares three passes over the widest activation.
 
-    forward     activation = swiglu(gate_up)                 shrunk = activation @ A.T
-    backward    grad_activation = grad + grad_shrunk @ A     grad_A = grad_shrunk.T @ activation
+    forward     product = glu(gate_up)                    shrunk = product @ A.T
+    backward    grad_product = grad + grad_shrunk @ A     grad_A = grad_shrunk.T @ product
 
 `A` is `[R, K]`. Each program sums a stretch of the long axis, and the parts are added afterwards, in a fixed order.
 The kernels' wide results have spare columns, since a projection's matmul reads them next.
@@ -14,38 +14,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtrain_kernels.glu import factors_at, glu_backward_reference, glu_reference, product_at
 from qtrain_kernels.lora.spare_columns import empty_with_spare_columns
 from qtrain_kernels.runtime import Index, Pointer, dispatch, jit, launch, tl
 from qtrain_kernels.sizes import ceil_div, next_power_of_2
-from qtrain_kernels.swiglu import activation_at, factors_at, swiglu_backward_reference, swiglu_reference
 
 HIGHEST_RANK = 64
 _BLOCK_K, _STRETCH = 64, 512
 
 
-def swiglu_and_shrink_reference(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
-    activation = swiglu_reference(gate_up)
-    return activation, activation @ A.T
+def glu_and_shrink_reference(gate_up: Tensor, A: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    product = glu_reference(gate_up, activation)
+    return product, product @ A.T
 
 
-def swiglu_and_shrink_backward_reference(
-    grad: Tensor, grad_shrunk: Tensor, gate_up: Tensor, A: Tensor
+def glu_and_shrink_backward_reference(
+    grad: Tensor, grad_shrunk: Tensor, gate_up: Tensor, A: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
     """Return the gradient of `gate_up`, and in float32 that of `A`."""
-    grad_gate_up, activation = swiglu_backward_reference(grad.float().addmm(grad_shrunk.float(), A.float()), gate_up)
-    return grad_gate_up, grad_shrunk.float().T @ activation.to(gate_up.dtype).float()
+    grad_product = grad.float().addmm(grad_shrunk.float(), A.float())
+    grad_gate_up, product = glu_backward_reference(grad_product, gate_up, activation)
+    return grad_gate_up, grad_shrunk.float().T @ product.to(gate_up.dtype).float()
 
 
 @jit
-def _swiglu_and_shrink_kernel(
+def _glu_and_shrink_kernel(
     gate_up_ptr: Pointer,
     A_ptr: Pointer,
-    activation_ptr: Pointer,
+    product_ptr: Pointer,
     parts_ptr: Pointer,
     out_stride: Index,
     M: Index,
     K: Index,
     R: Index,
+    ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -59,15 +61,15 @@ def _swiglu_and_shrink_kernel(
     for first_k in tl.range(part * STRETCH, tl.minimum((part + 1) * STRETCH, K), BLOCK_K, num_stages=STAGES):
         k = first_k + tl.arange(0, BLOCK_K)
         inside = (m < M) & (k[None, :] < K)
-        activation = activation_at(gate_up_ptr, m, k[None, :], K, inside).to(activation_ptr.dtype.element_ty)
-        tl.store(activation_ptr + m * out_stride + k[None, :], activation, mask=inside)
+        product = product_at(gate_up_ptr, m, k[None, :], K, inside, ACTIVATION).to(product_ptr.dtype.element_ty)
+        tl.store(product_ptr + m * out_stride + k[None, :], product, mask=inside)
         A = tl.load(A_ptr + r * K + k[:, None], mask=(r < R) & (k[:, None] < K), other=0.0)
-        shrunk = tl.dot(activation, A, shrunk, input_precision="ieee")
+        shrunk = tl.dot(product, A, shrunk, input_precision="ieee")
     tl.store(parts_ptr + (part * M + m) * R + r, shrunk, mask=(m < M) & (r < R))
 
 
 @jit
-def _swiglu_and_shrink_backward_kernel(
+def _glu_and_shrink_backward_kernel(
     grad_ptr: Pointer,
     grad_shrunk_ptr: Pointer,
     gate_up_ptr: Pointer,
@@ -78,6 +80,7 @@ def _swiglu_and_shrink_backward_kernel(
     M: Index,
     K: Index,
     R: Index,
+    ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -96,10 +99,12 @@ def _swiglu_and_shrink_backward_kernel(
         grad = tl.load(grad_ptr + m * K + k, mask=inside, other=0.0).to(tl.float32)
         grad = tl.dot(grad_shrunk, A, grad, input_precision="ieee")
 
-        up, silu, slope = factors_at(gate_up_ptr + 2 * m * K + k, gate_up_ptr + (2 * m + 1) * K + k, inside)
+        up, activated, slope = factors_at(
+            gate_up_ptr + 2 * m * K + k, gate_up_ptr + (2 * m + 1) * K + k, inside, ACTIVATION
+        )
         tl.store(grad_gate_up_ptr + m * out_stride + k, grad * up * slope, mask=inside)
-        tl.store(grad_gate_up_ptr + m * out_stride + K + k, grad * silu, mask=inside)
-        grad_A = tl.dot(tl.trans(grad_shrunk), (silu * up).to(A.dtype), grad_A, input_precision="ieee")
+        tl.store(grad_gate_up_ptr + m * out_stride + K + k, grad * activated, mask=inside)
+        grad_A = tl.dot(tl.trans(grad_shrunk), (activated * up).to(A.dtype), grad_A, input_precision="ieee")
     tl.store(parts_ptr + (part.to(tl.int64) * R + r[:, None]) * K + k, grad_A, mask=(r[:, None] < R) & (k < K))
 
 
@@ -109,20 +114,22 @@ def _tiling(A: Tensor) -> dict[str, Any]:
     return {"BLOCK_M": block_m, "BLOCK_K": _BLOCK_K, "BLOCK_R": block_r, "STRETCH": _STRETCH, "STAGES": 3}
 
 
-@dispatch(swiglu_and_shrink_reference)
-def swiglu_and_shrink(gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
+@dispatch(glu_and_shrink_reference)
+def glu_and_shrink(gate_up: Tensor, A: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     M, (R, K), tiling = len(gate_up), A.shape, _tiling(A)
-    activation, parts = empty_with_spare_columns(A, M, K), A.new_empty(ceil_div(K, _STRETCH), M, R, dtype=torch.float32)
-    arguments = (gate_up.contiguous(), A.contiguous(), activation, parts, activation.stride(0), M, K, R)
-    launch(_swiglu_and_shrink_kernel, (ceil_div(M, tiling["BLOCK_M"]), len(parts)), *arguments, **tiling)
-    return activation, parts.sum(0).to(A.dtype)
+    product, parts = empty_with_spare_columns(A, M, K), A.new_empty(ceil_div(K, _STRETCH), M, R, dtype=torch.float32)
+    arguments = (gate_up.contiguous(), A.contiguous(), product, parts, product.stride(0), M, K, R, activation)
+    launch(_glu_and_shrink_kernel, (ceil_div(M, tiling["BLOCK_M"]), len(parts)), *arguments, **tiling)
+    return product, parts.sum(0).to(A.dtype)
 
 
-@dispatch(swiglu_and_shrink_backward_reference)
-def swiglu_and_shrink_backward(grad: Tensor, grad_shrunk: Tensor, gate_up: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
+@dispatch(glu_and_shrink_backward_reference)
+def glu_and_shrink_backward(
+    grad: Tensor, grad_shrunk: Tensor, gate_up: Tensor, A: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
     M, (R, K), tiling = len(gate_up), A.shape, _tiling(A)
     out, parts = empty_with_spare_columns(A, M, 2 * K), A.new_empty(ceil_div(M, _STRETCH), R, K, dtype=torch.float32)
     tensors = (*(tensor.contiguous() for tensor in (grad, grad_shrunk, gate_up, A)), out, parts)
     grid = ceil_div(K, _BLOCK_K), len(parts)
-    launch(_swiglu_and_shrink_backward_kernel, grid, *tensors, out.stride(0), M, K, R, **tiling)
+    launch(_glu_and_shrink_backward_kernel, grid, *tensors, out.stride(0), M, K, R, activation, **tiling)
     return out, parts.sum(0)

@@ -1,4 +1,4 @@
-"""SwiGLU and its backward pass, with their results quantized to 8 bits and never stored in 16."""
+"""The GLU and its backward pass, with their results quantized to 8 bits and never stored in 16."""
 
 from __future__ import annotations
 
@@ -20,32 +20,39 @@ from qtrain_kernels.eight_bit.quantize import (
     scale_of,
     store_codes,
 )
+from qtrain_kernels.glu import factors_at, glu_backward, glu_backward_reference, glu_reference, product_at
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, gpu_info, jit, launch, tl
-from qtrain_kernels.swiglu import (
-    activation_at,
-    factors_at,
-    swiglu_backward,
-    swiglu_backward_reference,
-    swiglu_reference,
-)
 
 
-def swiglu_and_quantize_reference(gate_up: Tensor, scheme: Scheme) -> Rotated:
-    return quantize_reference(swiglu_reference(gate_up), scheme)
+def glu_and_quantize_reference(gate_up: Tensor, activation: str, scheme: Scheme) -> Rotated:
+    return quantize_reference(glu_reference(gate_up, activation), scheme)
 
 
-def swiglu_backward_and_quantize_reference(grad: Tensor, gate_up: Tensor, scheme: Scheme) -> Rotated:
+def glu_backward_and_quantize_reference(grad: Tensor, gate_up: Tensor, activation: str, scheme: Scheme) -> Rotated:
     """The gradient of `gate_up`. It has no outliers. The kernel may overwrite `grad`."""
-    return quantize_reference(swiglu_backward_reference(grad.clone(), gate_up)[0], scheme)
+    return quantize_reference(glu_backward_reference(grad.clone(), gate_up, activation)[0], scheme)
 
 
 @jit
-def _read_activation(row_ptr: Pointer, k: Block, K: Index) -> Block:
-    return activation_at(row_ptr, 0, k, K, k < K)
+def _read_silu(row_ptr: Pointer, k: Block, K: Index) -> Block:
+    return product_at(row_ptr, 0, k, K, k < K, "silu")
 
 
 @jit
-def _swiglu_backward_and_quantize_kernel(
+def _read_gelu_tanh(row_ptr: Pointer, k: Block, K: Index) -> Block:
+    return product_at(row_ptr, 0, k, K, k < K, "gelu_tanh")
+
+
+@jit
+def _read_gelu(row_ptr: Pointer, k: Block, K: Index) -> Block:
+    return product_at(row_ptr, 0, k, K, k < K, "gelu")
+
+
+_READERS = {"silu": _read_silu, "gelu_tanh": _read_gelu_tanh, "gelu": _read_gelu}
+
+
+@jit
+def _glu_backward_and_quantize_kernel(
     grad_ptr: Pointer,
     gate_up_ptr: Pointer,
     codes_ptr: Pointer,
@@ -53,6 +60,7 @@ def _swiglu_backward_and_quantize_kernel(
     hadamard_ptr: Pointer,
     M: Index,
     K: Index,
+    ACTIVATION: tl.constexpr,
     RUNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
@@ -62,9 +70,9 @@ def _swiglu_backward_and_quantize_kernel(
         gate_offset, up_offset = 2 * m * K + k, (2 * m + 1) * K + k
 
         grad = tl.load(grad_ptr + m * K + k, mask=k < K, other=0.0).to(tl.float32)
-        up, silu, slope = factors_at(gate_up_ptr + gate_offset, gate_up_ptr + up_offset, k < K)
+        up, activated, slope = factors_at(gate_up_ptr + gate_offset, gate_up_ptr + up_offset, k < K, ACTIVATION)
         grad_gate = rotate(grad * up * slope, hadamard_ptr)
-        grad_up = rotate(grad * silu, hadamard_ptr)
+        grad_up = rotate(grad * activated, hadamard_ptr)
 
         scale = scale_of(tl.maximum(peak_bits(grad_gate), peak_bits(grad_up)), codes_ptr)
         tl.store(scales_ptr + m, scale)
@@ -72,17 +80,17 @@ def _swiglu_backward_and_quantize_kernel(
         store_codes(codes_ptr + up_offset, grad_up, scale, k < K)
 
 
-@dispatch(swiglu_and_quantize_reference)
-def swiglu_and_quantize(gate_up: Tensor, scheme: Scheme) -> Rotated:
-    return quantize_rows(gate_up, _read_activation, gate_up.shape[1] // 2, scheme)
+@dispatch(glu_and_quantize_reference)
+def glu_and_quantize(gate_up: Tensor, activation: str, scheme: Scheme) -> Rotated:
+    return quantize_rows(gate_up, _READERS[activation], gate_up.shape[1] // 2, scheme)
 
 
-@dispatch(swiglu_backward_and_quantize_reference)
-def swiglu_backward_and_quantize(grad: Tensor, gate_up: Tensor, scheme: Scheme) -> Rotated:
+@dispatch(glu_backward_and_quantize_reference)
+def glu_backward_and_quantize(grad: Tensor, gate_up: Tensor, activation: str, scheme: Scheme) -> Rotated:
     assert scheme.channels is None
     M, K = grad.shape
     if K > WIDEST_TILE or K % ORDER:  # too wide for the registers, or a run would span both halves
-        return quantize(swiglu_backward(grad, gate_up)[0], scheme)
+        return quantize(glu_backward(grad, gate_up, activation)[0], scheme)
 
     out, tiling = Rotated.empty(grad, 2 * K, scheme, grad.dtype), row_tiling(K)
     tiling["num_warps"] *= 2  # it holds two tiles
@@ -91,5 +99,5 @@ def swiglu_backward_and_quantize(grad: Tensor, gate_up: Tensor, scheme: Scheme) 
     gpu = gpu_info(grad.device)
     programs = min(M, gpu.processors * WIDEST_TILE // (tiling["RUNS"] * ORDER))
     stages = 2 if gpu.has_descriptors and grad.element_size() == 2 else 1
-    launch(_swiglu_backward_and_quantize_kernel, (programs,), *tensors, M, K, STAGES=stages, **tiling)
+    launch(_glu_backward_and_quantize_kernel, (programs,), *tensors, M, K, activation, STAGES=stages, **tiling)
     return out
