@@ -11,21 +11,26 @@ from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
 
 
 class Norm(NamedTuple):
-    weight: Tensor
-    eps: float
+    """`(offset + weight) * x * inv_rms`, or with no weight `x * inv_rms`. The result is dense in x's memory order."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return _RmsNorm.apply(x.flatten(0, -2), *self, compute_dtype_of(x)).view(x.shape)
+    weight: Tensor | None
+    eps: float
+    offset: float = 0.0
+
+    def __call__(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return _RmsNorm.apply(x, self, dtype or compute_dtype_of(x))
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        normed, x, inv_rms = rms_norm(x, None, weight, eps, dtype)
+    def forward(ctx: Any, x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+        weight, eps, ctx.offset = norm
+        normed, x, inv_rms = rms_norm(x, None, weight, eps, dtype, offset=ctx.offset)
         ctx.save_for_backward(x, weight, inv_rms)
         return normed
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return rms_norm_backward(grad, None, *ctx.saved_tensors), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        x, weight, inv_rms = ctx.saved_tensors
+        return rms_norm_backward(grad, None, x, weight, inv_rms, offset=ctx.offset), None, None

@@ -3,10 +3,12 @@
 python recipes/benchmarks/bandwidth.py
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from timing import HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY, Case, normal, print_rates
+from torch import Tensor
 
 from qtrain_kernels.cross_entropy import cross_entropy
 from qtrain_kernels.eight_bit.glu import glu_and_quantize, glu_backward_and_quantize
@@ -31,6 +33,21 @@ def scheme(width: int) -> Scheme:
 
 def norm_arguments() -> tuple[object, ...]:
     return hidden(), hidden(), normal(HIDDEN), 1e-5, torch.bfloat16
+
+
+def gemma_norm_cases(name: str, make_x: Callable[[], Tensor]) -> list[Case]:
+    def forward(x: Tensor, weight: Tensor) -> Tensor:
+        return rms_norm(x, None, weight, 1e-5, x.dtype, offset=1.0)[0]
+
+    def backward_arguments() -> tuple[object, ...]:
+        x = make_x()
+        normed, _, inv_rms = rms_norm(x, None, None, 1e-5, x.dtype)
+        return normed.normal_(), None, x, normal(x.shape[-1]), inv_rms.fill_(1)
+
+    return [
+        Case(f"RMSNorm of {name}", forward, lambda: (x := make_x(), normal(x.shape[-1]))),
+        Case(f"RMSNorm of {name} backward", partial(rms_norm_backward, offset=1.0), backward_arguments),
+    ]
 
 
 def glu_cases(f: str) -> list[Case]:
@@ -58,6 +75,8 @@ CASES = [
         rms_norm_backward,
         lambda: (hidden(), hidden(), hidden(), normal(HIDDEN), torch.ones(TOKENS, device="cuda")),
     ),
+    *(case for K in (2560, 3840, 5376) for case in gemma_norm_cases(f"{K}", partial(normal, TOKENS, K))),
+    *gemma_norm_cases("heads", lambda: normal(4, 2048, 32, 256)[:, :, :16].transpose(1, 2)),
     Case("RoPE", lambda x, cos, sin: rope(x, cos, sin, torch.empty_like(x)), lambda: (heads(), table(), table())),
     Case("LoRA's matmuls with a gradient", lora_backward, lambda: (product(), shrunk(), B()), 0.005),
     Case(  # so are the logits, which become their gradient

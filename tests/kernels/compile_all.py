@@ -72,6 +72,10 @@ def call_every_launcher(dtype):
     for rows, addend in [(x, x), (tall, None)]:
         rms_norm.rms_norm(rows, addend, rows[0], 1e-5, dtype)
         rms_norm.rms_norm_backward(rows, addend, rows, rows[0], torch.zeros(64))
+    heads = x.view(2, 32, 32, 128)[:, :, :8].transpose(1, 2)
+    for weight, offset in [(tall[0], 1.0), (None, 0.0)]:
+        normed, _, inv_rms = rms_norm.rms_norm(heads, None, weight, 1e-5, dtype, offset=offset)
+        rms_norm.rms_norm_backward(normed, None, heads, weight, inv_rms, offset=offset)
     heads = x.view(1, 64, 32, 128)
     rope.rope(heads, tall[None], tall[None], heads, inverse=True)
     for activation in glu.ACTIVATIONS:
