@@ -1,8 +1,8 @@
 """Where each document in a batch begins. Attention stays inside a document, and so do the loss's targets."""
 
 import itertools
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ class Documents:
     max_seqlen: int  # or any bound on it
     starts: Tensor | None = None  # bool [B, S]; None if every row is one document
     cu_seqlens: Tensor | None = None  # int32 [documents + 1], into the flattened batch; likewise
+    _tables: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)  # for every layer
 
     @classmethod
     def bounded(cls, batch: int, length: int, cu_seqlens: Tensor | None) -> Self:
@@ -31,6 +32,15 @@ class Documents:
             return self.lengths
         assert self.cu_seqlens is not None
         return [size for size in self.cu_seqlens.diff().tolist() if size]
+
+    def positions(self, x: Tensor) -> Tensor | None:
+        """int32 `[B, S]`: each token's place in its document, for x `[B, S, ...]`. None if every row is a document."""
+        if self.cu_seqlens is None:
+            return None
+        if (key := ("positions", x.device)) not in self._tables:
+            _, places = _locate(self.cu_seqlens.to(x.device), x.shape[0] * x.shape[1])
+            self._tables[key] = places.view(x.shape[:2])
+        return self._tables[key]
 
     @classmethod
     def find(cls, batch: int, length: int, position_ids: Tensor | None, attention_mask: Tensor | None) -> Self | None:
@@ -58,3 +68,10 @@ class Documents:
         lengths = [end - start for start, end in itertools.pairwise(cu_seqlens)]
         on_device = starts.to(given.device), torch.tensor(cu_seqlens, dtype=torch.int32, device=given.device)
         return cls(lengths, max(lengths), *on_device)
+
+
+def _locate(bounds: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """For each of `count` items, its span among `bounds` and its place there. The last span takes any past its end."""
+    items = torch.arange(count, dtype=torch.int32, device=bounds.device)
+    spans = torch.searchsorted(bounds[1:-1], items, right=True, out_int32=True)
+    return spans, items - bounds[spans]

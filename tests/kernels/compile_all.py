@@ -20,10 +20,12 @@ from triton.backends.nvidia.compiler import CUDABackend
 import qtrain_kernels
 from qtrain.formats.gguf import BLOCK_TYPES
 from qtrain_kernels import (
+    causal_conv,
     cross_entropy,
     feedback,
     few_rows,
     fp4,
+    gated_norm,
     gguf,
     glu,
     grouped_int,
@@ -132,6 +134,16 @@ def call_every_8_bit_launcher(dtype, codes):
         decode.decode_and_quantize_tiles(tall.codes, 128, tall.scales, decoder, scheme, dtype, backward)
 
 
+def call_the_hybrids_launchers(dtype):
+    x, positions = torch.zeros(2, 64, 4096, dtype=dtype), torch.zeros(2, 64, dtype=torch.int32)
+    for options in [(x[0].T[:, :4], None, positions, True), (x[0].T[:, :3], x[0, 0], None, False)]:
+        causal_conv.causal_conv(x, *options)
+        causal_conv.causal_conv_backward(x, x, *options)
+    heads = x.view(2, 64, 32, 128)
+    gated_norm.gated_norm(heads, heads, x[0, 0, :128], 1e-6)
+    gated_norm.gated_norm_backward(heads, heads, heads, x[0, 0, :128], 1e-6)
+
+
 def call_the_codecs(dtype):
     values = torch.zeros(2, 8, 1, 4, 128, dtype=dtype)
     for form in (wire.Wire(torch.float8_e4m3fn, torch.bfloat16), wire.Wire(torch.int8)):
@@ -218,6 +230,7 @@ def main():
     for dtype in dtypes[:1] if IS_QUICK else dtypes:
         call_every_launcher(dtype)
         call_every_8_bit_launcher(dtype, torch.int8)
+        call_the_hybrids_launchers(dtype)
         call_the_codecs(dtype)
         call_every_quip_launcher(dtype)
     call_every_format()
