@@ -15,7 +15,9 @@ from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
 from qtrain.checkpoints.hub import pinned_revisions
 from qtrain.checkpoints.messages import brief_errors
 from qtrain.checkpoints.skeleton import linear_shapes, tensor_renamer
+from qtrain.checkpoints.split_layers import join_halves
 from qtrain.checkpoints.tensors import Tensors, weight_files
+from qtrain.checkpoints.text_model import drop_absent_towers
 from qtrain.formats.base import Weight
 
 
@@ -60,11 +62,13 @@ class FolderCheckpoint:
 
     def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[Iterator[tuple[str, Weight]], Tensors]:
         tensors = Tensors.open(self.weight_files(), tensor_renamer(model))
+        drop_absent_towers(model, tensors.remaining())
         if not self.settings:
             refuse_packed(tensors)
             return iter(()), tensors
+        join_halves(tensors, shapes := linear_shapes(model))
         # Any linear may have been left dense, so each is decided by the tensors that it has.
-        return self.settings.read_weights(tensors, linear_shapes(model)), tensors
+        return self.settings.read_weights(tensors, shapes), tensors
 
     def weight_files(self) -> list[Path]:
         return weight_files(self.folder, self.settings.file_stem if self.settings else None)

@@ -10,8 +10,6 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal
 
-from torch import nn
-
 from qtrain.errors import QtrainError
 
 if TYPE_CHECKING:
@@ -56,7 +54,7 @@ def require_quick(patterns: Iterable[Pattern], names: Iterable[str], method: Lit
         raise QtrainError(f"the {field} pattern {pattern!r} {fault}") from error
 
 
-def require_quick_adapter_patterns(config: "PeftConfig", base: nn.Module) -> None:
+def require_quick_adapter_patterns(config: "PeftConfig", modules: Iterable[str]) -> None:
     """Call this before PEFT is given a config that came from a file."""
     whole = {field: getattr(config, field, None) for field in ("target_modules", "exclude_modules")}
     patterns = [(field, value) for field, value in whole.items() if isinstance(value, str) and value != "all-linear"]
@@ -64,4 +62,4 @@ def require_quick_adapter_patterns(config: "PeftConfig", base: nn.Module) -> Non
         if value := getattr(config, field, None):
             entries = value if isinstance(value, list | dict) else [value]
             patterns += [(field, form.format(entry)) for entry in entries]
-    require_quick(patterns, (name for name, _ in base.named_modules()), "fullmatch")
+    require_quick(patterns, modules, "fullmatch")

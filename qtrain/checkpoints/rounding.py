@@ -13,6 +13,7 @@ from qtrain.checkpoints import bitsandbytes, block_fp8, gptq
 from qtrain.checkpoints.quantization import Rounded
 from qtrain.checkpoints.skeleton import linear_shapes, out_by_in
 from qtrain.checkpoints.tensors import Tensors
+from qtrain.checkpoints.text_model import text_modules
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Format, Weight
 from qtrain.formats.block_fp8 import BlockFp8, round_to_fp8
@@ -40,7 +41,7 @@ def rounded_weights(
     model: PreTrainedModel, tensors: Tensors, rules: Rules, device: torch.device
 ) -> Iterator[tuple[str, Weight]]:
     """The head is rounded only if a rule names it."""
-    for name, choice in rules.choose(linear_shapes(model)).items():
+    for name, choice in _choices(model, rules).items():
         if choice == "none":
             continue
         if (module := model.get_submodule(name)) is model.get_output_embeddings():
@@ -53,6 +54,15 @@ def rounded_weights(
             weight = ROUNDINGS[choice](out_by_in(module, dense))
         del dense  # or it would last while the next one is read
         yield name, weight
+
+
+def _choices(model: PreTrainedModel, rules: Rules) -> dict[str, str]:
+    """A rule that matches in the text model stops there. So only one that is meant for a tower rounds that."""
+    layers, text = linear_shapes(model), text_modules(model)
+    in_text = [name for name in layers if name in text]
+    own = {key: choice for key, choice in rules.choices.items() if not any(matches(key, name) for name in in_text)}
+    chosen = {name: choice for name, choice in rules.choose(layers).items() if name in text}
+    return chosen | Rules(rules.setting, own).choose(name for name in layers if name not in text)
 
 
 def rounded_config(model: PreTrainedModel, formats: dict[str, Format], dtype: str) -> dict[str, Any]:

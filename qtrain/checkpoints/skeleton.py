@@ -1,19 +1,25 @@
 """A transformers model with no weights yet, and the names under which a checkpoint holds them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import SupportsInt
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.messages import library_errors_as
 from qtrain.checkpoints.tensors import Shapes
+from qtrain.checkpoints.text_model import decoder_path, towers
 from qtrain.errors import QtrainError
 from qtrain.model_parts import language_model_of
 
@@ -28,15 +34,13 @@ _MOST_TABLE_BYTES = 2**30
 
 def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """Parameters are on the meta device, so one that nothing fills cannot pass for a trained one."""
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise QtrainError(f"{config.model_type} is not a causal language model")
-    # Not `from_config`, which under DeepSpeed's ZeRO-3 would partition the empty parameters.
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if model_class.config_class is config.sub_configs.get("text_config"):  # it is built without the vision tower
-        name, config = config.name_or_path, config.get_text_config()
-        config.name_or_path = name
-    config.dtype = dtype
     with library_errors_as("transformers cannot build the model that config.json describes"):
+        # Not `from_config`, which under DeepSpeed's ZeRO-3 would partition the empty parameters.
+        model_class = _model_class(config)
+        for part in configs_in(config):
+            part.dtype = dtype
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            config._attn_implementation = "eager"  # SDPA has no soft cap, and some releases drop it without a word
         with torch.device("meta"):  # buffers too, which the real skeleton computes
             outline = model_class(config)
         refuse_experts(outline)
@@ -46,6 +50,24 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
         model.tie_weights()
     _check_rope(model)
     return model
+
+
+def configs_in(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+    """Itself, and those of its text model and its towers."""
+    yield config
+    for name in config.sub_configs:
+        if isinstance(part := getattr(config, name, None), PreTrainedConfig):
+            yield from configs_in(part)
+
+
+def _model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    """A multimodal config's causal class may leave the towers out, so it comes second."""
+    is_seq2seq = any(getattr(part, "is_encoder_decoder", False) for part in (config, config.get_text_config()))
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not is_seq2seq:
+        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise QtrainError(f"{config.model_type} is not a causal language model")
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def _check_rope(model: PreTrainedModel) -> None:
@@ -72,10 +94,12 @@ def _refuse_absurd_sizes(outline: nn.Module) -> None:
 
 
 def refuse_experts(model: nn.Module) -> None:
-    config = model.config.get_text_config()  # type: ignore[union-attr, operator]
-    has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
-    if has_experts or any(getattr(config, key, None) not in (None, 0, 1) for key in _EXPERT_COUNTS):
-        raise QtrainError(f"{config.model_type} is a mixture-of-experts model; qtrain supports dense models only")
+    """By the modules: a dense model's config can count experts that none of its layers has."""
+    for name, module in model.named_modules():
+        counts = [] if isinstance(module, PreTrainedModel) else [vars(module).get(key) for key in _EXPERT_COUNTS]
+        if name.endswith(".experts") or any(isinstance(count, int) and count > 1 for count in counts):
+            kind = language_model_of(model).config.get_text_config().model_type
+            raise QtrainError(f"{kind} is a mixture-of-experts model; qtrain supports dense models only")
 
 
 def require_known_ids(model: nn.Module, largest: SupportsInt) -> None:
@@ -97,15 +121,22 @@ def out_by_in(module: nn.Module, weight: Tensor) -> Tensor:
 def tensor_renamer(model: PreTrainedModel) -> Callable[[str], str]:
     """Maps a checkpoint's tensor names to the model's, by transformers' own rules."""
     renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
-    top_level = {name.split(".")[0] for name in model.state_dict()} | dict(model.named_children()).keys()
+    # Some checkpoints were saved from the model without its head, as GPT-2's were, or from a wrapper's text model.
+    homes = [("", model.base_model_prefix)] + ([("model.", decoder_path(model))] if towers(model) else [])
+    modules = dict(model.named_modules())
+    known = modules.keys() | model.state_dict().keys()
+    moves = {
+        start + child: f"{home}.{child}"
+        for start, home in homes
+        for child, _ in (modules[home].named_children() if home in modules else ())
+        if start + child not in known
+    }
 
     def rename(name: str) -> str:
         for rule in renamings:
             name, _ = rule.rename_source_key(name)
-        # Some checkpoints, GPT-2's among them, were saved from the model without its head.
-        backbone = dict(model.base_model.named_children())
-        first = name.split(".")[0]
-        return f"{model.base_model_prefix}.{name}" if first not in top_level and first in backbone else name
+        start = next((start for start in moves if name.startswith(f"{start}.")), None)
+        return moves[start] + name.removeprefix(start) if start else name
 
     return rename
 
@@ -116,6 +147,6 @@ def is_spare(model: PreTrainedModel, name: str) -> bool:
 
 
 def is_set_aside(model: PreTrainedModel, name: str) -> bool:
-    """Whether it belongs to a part that the causal model does without, such as a vision tower."""
+    """Whether it belongs to a part that transformers does without, such as layers that predict further tokens."""
     patterns = model._keys_to_ignore_on_load_unexpected or ()
     return not re.search(_COMPUTED, name) and any(re.search(pattern, name) for pattern in patterns)

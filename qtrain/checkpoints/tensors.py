@@ -60,6 +60,11 @@ class Tensors:
         if stored := [self._readers[name] for name in names if name in self]:
             self._readers = dict.fromkeys(names, stored[0]) | self._readers
 
+    def combine(self, names: Sequence[str], name: str, combine: Callable[..., Tensor]) -> None:
+        """Replace `names` by one tensor, which is made from theirs when it is read."""
+        readers = [self._readers.pop(own) for own in names]
+        self._readers[name] = lambda: combine(*(read() for read in readers))
+
     def peek(self, name: str) -> Tensor:
         if name not in self._readers:
             raise QtrainError(f"the checkpoint has no tensor {name}")

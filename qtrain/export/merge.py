@@ -14,8 +14,9 @@ from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.config import fit_to_save
 from qtrain.checkpoints.load import resolve_dtype
-from qtrain.checkpoints.skeleton import build_skeleton
+from qtrain.checkpoints.skeleton import build_skeleton, configs_in
 from qtrain.checkpoints.tensors import is_finite
+from qtrain.checkpoints.text_model import drop_absent_towers
 from qtrain.engine.optimize import learns_a_prompt
 from qtrain.errors import QtrainError, located
 from qtrain.export.narrowing import narrowed
@@ -60,9 +61,12 @@ def mergeable_model(model: nn.Module) -> PreTrainedModel:
 def untied_skeleton(source: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     config = copy.deepcopy(source.config)
     config.tie_word_embeddings = False
-    if config._attn_implementation == ATTENTION:  # which only this process knows
-        config._attn_implementation = "sdpa"
-    return build_skeleton(config, dtype).eval()
+    for part in configs_in(config):
+        if part._attn_implementation == ATTENTION:  # which only this process knows
+            part._attn_implementation = "sdpa"
+    skeleton = build_skeleton(config, dtype).eval()
+    drop_absent_towers(skeleton, dict(source.named_parameters()))
+    return skeleton
 
 
 def fill_merged(targets: Iterable[tuple[str, nn.Module]], source: PreTrainedModel, dtype: torch.dtype) -> None:

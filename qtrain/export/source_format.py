@@ -12,6 +12,7 @@ from qtrain.checkpoints.config import SIDE_FILES
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.rounding import rounded_config, rounded_tensors
 from qtrain.checkpoints.skeleton import tensor_renamer
+from qtrain.checkpoints.split_layers import as_stored, join_halves
 from qtrain.checkpoints.tensors import Tensors, is_finite, weight_files
 from qtrain.durable import write_json
 from qtrain.errors import QtrainError
@@ -46,13 +47,14 @@ def write_source_format(
     merged = requantize(skeleton, base, windows, device, seed)
     stem, rename = settings.file_stem if settings else "model", tensor_renamer(skeleton)
     stored = Tensors.open(paths := weight_files(folder, stem), rename)
+    join_halves(whole := Tensors.open(paths, rename), merged.packed)
     replacements = _dense_replacements(merged, stored, _table_names(skeleton))
     for module, weight in merged.packed.items():
         if settings is None:
             replacements[f"{module}.weight"] = rounded_tensors(weight, dtype)
         elif module in merged.changed:
-            name, codes = settings.stored_codes(module, weight, stored)
-            replacements[name] = {name.rpartition(".")[2]: codes}
+            for name, codes in as_stored(*settings.stored_codes(module, weight, whole), stored).items():
+                replacements[name] = {name.rpartition(".")[2]: codes}
     index = copy_shards(paths, rename, replacements, destination)
 
     if name_of_index := index_name(folder, paths, stem):

@@ -10,6 +10,7 @@ from qtrain.checkpoints.dense import fill, read_dense, refuse_packed, refuse_unp
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes, tensor_renamer
 from qtrain.checkpoints.tensors import Shapes, Tensors, weight_files
+from qtrain.checkpoints.text_model import drop_absent_towers
 from qtrain.errors import QtrainError
 from qtrain.model_parts import decoder_layers
 from qtrain.rules import matches
@@ -28,6 +29,7 @@ class Source:
             raise QtrainError(f"transformers does not name the blocks of a {config.model_type} model")
         self._files, self.rename = weight_files(self.folder), tensor_renamer(self.model)
         self._stored_names = {self.rename(name): name for name in Tensors.open(self._files).remaining()}
+        drop_absent_towers(self.model, self._stored_names)
 
         # Checked now, and not after hours of work.
         tensors, self._names = self._open(), self.model.state_dict().keys()

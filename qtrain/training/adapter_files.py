@@ -16,10 +16,10 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.messages import FROM_BAD_VALUES
-from qtrain.checkpoints.patterns import require_quick_adapter_patterns
 from qtrain.checkpoints.record import Record, attach_record, stop_tokens_of
 from qtrain.checkpoints.tensors import is_finite
 from qtrain.errors import QtrainError, allocating, located, one_line
+from qtrain.training.adapter_paths import fit_paths
 
 # PEFT checks few of a configuration's values. A bad one of these would not even fail before the first pass.
 _FIELD_TYPES = {"base_model_name_or_path": str, "revision": str, "use_rslora": bool, "use_dora": bool}
@@ -37,7 +37,15 @@ def save_adapter(model: nn.Module, folder: Path, weights: dict[str, Tensor] | No
 
 
 def restore_adapter(model: PeftModel, folder: Path) -> None:
-    set_peft_model_state_dict(model, _matching_weights(model, _read_weights(str(folder)), str(folder)))
+    _, stored = read_adapter(str(folder), model.get_base_model())
+    set_peft_model_state_dict(model, _matching_weights(model, stored, str(folder)))
+
+
+def read_adapter(source: str, base: PreTrainedModel) -> tuple[PeftConfig, dict[str, Tensor]]:
+    """Its config and its weights, by the paths that `base` has."""
+    config, stored = read_adapter_config(source), _read_weights(source)
+    with located(source):
+        return fit_paths(config, stored, base)
 
 
 def read_adapter_config(source: str) -> PeftConfig:
@@ -56,12 +64,10 @@ def read_adapter_config(source: str) -> PeftConfig:
 
 def load_adapter(base: PreTrainedModel, source: str) -> PeftModel:
     """Unlike `PeftModel.from_pretrained`, refuses an adapter whose tensors do not match the base one for one."""
-    config, stored = read_adapter_config(source), _read_weights(source)
+    config, stored = read_adapter(source, base)
     longest = max((size for tensor in stored.values() for size in tensor.shape), default=0)
     if isinstance(config, LoraConfig) and not config.rank_pattern and config.r > longest:  # before PEFT allocates it
         raise QtrainError(f"{source}: adapter_config.json has r={config.r}, which none of the adapter's tensors has")
-    with located(source):
-        require_quick_adapter_patterns(config, base)
     config.base_model_name_or_path, config.inference_mode = base.name_or_path, True
     try:
         with allocating():

@@ -13,13 +13,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.skeleton import require_known_ids
+from qtrain.checkpoints.text_model import text_modules, towers
 from qtrain.data.encoding import Example
 from qtrain.errors import QtrainError, located, one_line
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.packed import Packed
 from qtrain.settings import TrainSettings
-from qtrain.training.adapter_files import read_adapter_config
-from qtrain.training.text_model import has_towers, text_modules
+from qtrain.training.adapter_files import read_adapter, read_adapter_config
 
 logger = logging.getLogger(__name__)
 
@@ -43,21 +43,22 @@ def add_adapters(base: PreTrainedModel, settings: TrainSettings, token_ids: Sequ
             raise QtrainError(f"modules_to_save names {name}, which is quantized and cannot be trained in full")
 
     rows = _token_rows(base, token_ids, settings)
-    if has_towers(base):  # whose layers PEFT would find too, by anything less than a whole path
+    if towers(base):  # whose layers PEFT would find too, by anything less than a whole path
         return _adapted(base, settings, _Places(targets, saved or None, rows))
     names = "all-linear" if is_all else settings.target_modules
     return _adapted(base, settings, _Places(names, settings.modules_to_save or None, rows))
 
 
 def add_adapters_of(checkpoint: Path, base: PreTrainedModel, settings: TrainSettings) -> PeftModel:
-    """In the places where the run has them, which the release that began it chose. Their weights are not read."""
+    """In the places where the run has them, which the release that began it chose. Their weights are not set."""
     try:
-        config = read_adapter_config(str(checkpoint))
+        read_adapter_config(str(checkpoint))
     except QtrainError as error:
         raise QtrainError(
             f"{checkpoint / 'adapter_config.json'} is missing or damaged; remove {checkpoint.name} to go back to an "
             "earlier one, or the start"
         ) from error
+    config, _ = read_adapter(str(checkpoint), base)
     with located(checkpoint):
         return _adapted(base, settings, _Places(*(getattr(config, name) for name in _Places._fields)))
 

@@ -26,7 +26,7 @@ def test_a_gptq_pattern_that_would_never_finish_is_named(impatient, tmp_path):
 @pytest.mark.parametrize("fields", [{"target_modules": ENDLESS}, {"rank_pattern": {ENDLESS: 2}}])
 def test_an_adapters_pattern_that_would_never_finish_is_named(fields, impatient):
     with pytest.raises(QtrainError, match=f"the {next(iter(fields))} pattern .*router.* takes over"):
-        patterns.require_quick_adapter_patterns(LoraConfig(**fields), tiny_model())
+        patterns.require_quick_adapter_patterns(LoraConfig(**fields), dict(tiny_model().named_modules()))
 
 
 @pytest.mark.parametrize("field", ["exclude_modules", "alpha_pattern", "modules_to_save", "layers_pattern"])
@@ -34,4 +34,4 @@ def test_every_field_that_peft_takes_for_a_pattern_is_tried(field):
     config = LoraConfig(target_modules=r"(?i).*\.(q|v)_proj", rank_pattern={"^model.layers.0.*": 2})
     setattr(config, field, {"alpha_pattern": {"(": 2}, "modules_to_save": ["("]}.get(field, "("))
     with pytest.raises(QtrainError, match=f"the {field} pattern .* is not a regular expression: missing"):
-        patterns.require_quick_adapter_patterns(config, tiny_model())
+        patterns.require_quick_adapter_patterns(config, dict(tiny_model().named_modules()))

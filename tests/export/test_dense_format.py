@@ -104,7 +104,6 @@ def gemma3():
 
 
 def qwen3_5():
-    """transformers builds its causal model from the text config alone."""
     tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
     text = TEXT | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
     text |= {"linear_num_value_heads": 1, "linear_key_head_dim": 32, "linear_value_head_dim": 32}

@@ -76,7 +76,7 @@ def test_a_text_model_keeps_the_names_that_it_was_given():
 def test_a_run_with_adapters_on_a_tower_resumes_and_opens(train, tmp_path, monkeypatch, capsys):
     options = {"model": saved(gemma3(), tmp_path / "base"), "quantize": "none", "eval_data": tmp_path / "data.jsonl"}
     with monkeypatch.context() as patch:
-        patch.setattr(adapters, "has_towers", lambda base: False)
+        patch.setattr(adapters, "towers", lambda base: [])
         whole = train("whole", **options, max_steps=2, sample_tokens=0)
         train("run", **options, max_steps=1, sample_tokens=0)
     run = train("run", "--resume", **options, max_steps=2)
