@@ -19,11 +19,10 @@ from qtrain_kernels.glu import ACTIVATIONS, glu, glu_backward
 from qtrain_kernels.lora.backward import lora_backward
 from qtrain_kernels.lora.glu import glu_and_shrink, glu_and_shrink_backward
 from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
-from qtrain_kernels.rope import rope
+from qtrain_kernels.rope import RopeLayout, rope
 
 RANK, PLAIN = 16, Scheme(torch.int8)
 hidden, product, gate_up, shrunk = (partial(normal, TOKENS, n) for n in (HIDDEN, INTERMEDIATE, 2 * INTERMEDIATE, RANK))
-heads, table = partial(normal, 4, 2048, 32, 128), partial(normal, 1, 2048, 128)
 A, B = partial(normal, RANK, INTERMEDIATE), partial(normal, INTERMEDIATE, RANK)
 
 
@@ -48,6 +47,14 @@ def gemma_norm_cases(name: str, make_x: Callable[[], Tensor]) -> list[Case]:
         Case(f"RMSNorm of {name}", forward, lambda: (x := make_x(), normal(x.shape[-1]))),
         Case(f"RMSNorm of {name} backward", partial(rms_norm_backward, offset=1.0), backward_arguments),
     ]
+
+
+def rope_case(name: str, heads: list[int], head_size: int, layout: RopeLayout) -> Case:
+    def arguments() -> tuple[object, ...]:
+        xs = normal(4, 2048, sum(heads), head_size).split(heads, dim=2)
+        return *normal(2, 1, 2048, 2 * layout.pairs), xs, [x.new_empty(x.shape) for x in xs], layout, 2
+
+    return Case(f"RoPE of {name}", rope, arguments)
 
 
 def glu_cases(f: str) -> list[Case]:
@@ -77,7 +84,10 @@ CASES = [
     ),
     *(case for K in (2560, 3840, 5376) for case in gemma_norm_cases(f"{K}", partial(normal, TOKENS, K))),
     *gemma_norm_cases("heads", lambda: normal(4, 2048, 32, 256)[:, :, :16].transpose(1, 2)),
-    Case("RoPE", lambda x, cos, sin: rope(x, cos, sin, torch.empty_like(x)), lambda: (heads(), table(), table())),
+    rope_case("Llama's q, k and v", [32, 8, 8], 128, RopeLayout(64, "halves", "halves", "shared")),
+    rope_case("Gemma's q and k", [8, 4], 256, RopeLayout(128, "halves", "halves", "halves")),
+    rope_case("a quarter of each head", [16, 4], 256, RopeLayout(32, "halves", "halves", "halves")),
+    rope_case("adjacent pairs", [32, 2], 128, RopeLayout(32, "adjacent", "adjacent", "shared")),
     Case("LoRA's matmuls with a gradient", lora_backward, lambda: (product(), shrunk(), B()), 0.005),
     Case(  # so are the logits, which become their gradient
         "cross entropy",

@@ -78,8 +78,10 @@ def call_every_launcher(dtype):
     for weight, offset in [(tall[0], 1.0), (None, 0.0)]:
         normed, _, inv_rms = rms_norm.rms_norm(heads, None, weight, 1e-5, dtype, offset=offset)
         rms_norm.rms_norm_backward(normed, None, heads, weight, inv_rms, offset=offset)
-    heads = x.view(1, 64, 32, 128)
-    rope.rope(heads, tall[None], tall[None], heads, inverse=True)
+    qkv, table = x.view(1, 64, 32, 128).split([16, 8, 8], dim=2), tall[None]
+    rope.rope(table, table, qkv, qkv, rope.RopeLayout(64, "halves", "halves", "shared"), 2, transpose=True)
+    for layout in [(16, "adjacent", "halves", "halves"), (64, "adjacent", "adjacent", "adjacent")]:
+        rope.rope(table, table, qkv[:2], qkv[:2], rope.RopeLayout(*layout), 2)
     for activation in glu.ACTIVATIONS:
         glu.glu(x, activation)
         glu.glu_backward(x[:, :2048], x, activation)
