@@ -13,7 +13,7 @@ from qtrain.fused.swap import Forward
 from qtrain.layers.backends import SHARED
 from qtrain.layers.frozen import compute_dtype_of
 from qtrain.layers.linear import backend_of, stored_weight
-from qtrain.ops.cross_entropy import LinearCrossEntropy
+from qtrain.ops.cross_entropy import LinearCrossEntropy, LogitTransform
 from qtrain_kernels.cross_entropy import IGNORED
 
 # Each chunk reads the whole head again, which a GPU hides only behind about 2,000 rows.
@@ -38,7 +38,9 @@ def head_forward(
         needs_grad = torch.is_grad_enabled() and hidden.requires_grad
         form, tensors = stored_weight(base := base_of(head))
         weight = Weight(form, backend_of(base).fetch(tensors, hidden.device))
-        return LinearCrossEntropy.apply(hidden.to(compute_dtype_of(hidden)), targets, weight, chunk, needs_grad)
+        return LinearCrossEntropy.apply(
+            hidden.to(compute_dtype_of(hidden)), targets, weight, chunk, needs_grad, LogitTransform()
+        )
 
     def chunk_loss(rows: Tensor, row_targets: Tensor) -> Tensor:
         return F.cross_entropy(stock_forward(rows).float(), row_targets, reduction="sum")

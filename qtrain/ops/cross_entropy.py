@@ -7,21 +7,31 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from qtrain.formats.base import Weight, decode_transposed
-from qtrain_kernels.cross_entropy import cross_entropy
+from qtrain_kernels.cross_entropy import LogitTransform, cross_entropy
+
+__all__ = ["LinearCrossEntropy", "LogitTransform"]
 
 
 class LinearCrossEntropy(torch.autograd.Function):
     """Through a frozen head. Each chunk's gradient is taken while its logits are at hand, and only scaled later."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, targets: Tensor, weight: Weight, chunk: int, needs_grad: bool) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        targets: Tensor,
+        weight: Weight,
+        chunk: int,
+        needs_grad: bool,
+        transform: LogitTransform,
+    ) -> Tensor:
         transposed = decode_transposed([weight], hidden.dtype)
         grad_hidden = hidden.new_empty(hidden.shape) if needs_grad else None
         total = hidden.new_zeros((), dtype=torch.float32)
         for first in range(0, len(hidden), chunk):
             rows = slice(first, first + chunk)
             logits = hidden[rows] @ transposed
-            total += cross_entropy(logits, targets[rows]).sum()
+            total += cross_entropy(logits, targets[rows], transform).sum()
             if grad_hidden is not None:
                 torch.mm(logits, transposed.T, out=grad_hidden[rows])
             del logits  # or two chunks would be alive at once
@@ -33,4 +43,4 @@ class LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (grad_hidden,) = ctx.saved_tensors
         # As a vector, the float32 factor is not first rounded to 16 bits, where a loss scale would overflow.
-        return torch.mul(grad_hidden, grad[None], out=torch.empty_like(grad_hidden)), None, None, None, None
+        return torch.mul(grad_hidden, grad[None], out=torch.empty_like(grad_hidden)), None, None, None, None, None

@@ -10,7 +10,7 @@ import torch
 from timing import HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY, Case, normal, print_rates
 from torch import Tensor
 
-from qtrain_kernels.cross_entropy import cross_entropy
+from qtrain_kernels.cross_entropy import LogitTransform, cross_entropy
 from qtrain_kernels.eight_bit.glu import glu_and_quantize, glu_backward_and_quantize
 from qtrain_kernels.eight_bit.norm import norm_and_quantize
 from qtrain_kernels.eight_bit.outer import outer_of_codes
@@ -57,6 +57,14 @@ def rope_case(name: str, heads: list[int], head_size: int, layout: RopeLayout) -
     return Case(f"RoPE of {name}", rope, arguments)
 
 
+def loss_case(name: str, transform: LogitTransform) -> Case:
+    return Case(  # the logits are both read and written, since they become their gradient
+        name,
+        lambda logits, targets: (cross_entropy(logits, targets, transform), logits),
+        lambda: (normal(2048, VOCABULARY), torch.randint(VOCABULARY, (2048,), device="cuda")),
+    )
+
+
 def glu_cases(f: str) -> list[Case]:
     return [
         Case(f"{f} GLU", glu, lambda: (gate_up(), f)),
@@ -89,11 +97,8 @@ CASES = [
     rope_case("a quarter of each head", [16, 4], 256, RopeLayout(32, "halves", "halves", "halves")),
     rope_case("adjacent pairs", [32, 2], 128, RopeLayout(32, "adjacent", "adjacent", "shared")),
     Case("LoRA's matmuls with a gradient", lora_backward, lambda: (product(), shrunk(), B()), 0.005),
-    Case(  # so are the logits, which become their gradient
-        "cross entropy",
-        lambda logits, targets: (cross_entropy(logits, targets), logits),
-        lambda: (normal(2048, VOCABULARY), torch.randint(VOCABULARY, (2048,), device="cuda")),
-    ),
+    loss_case("cross entropy", LogitTransform()),
+    loss_case("cross entropy with a soft cap", LogitTransform(cap=30.0)),
     Case("quantize", quantize, lambda: (hidden(), scheme(HIDDEN)), 0.01),
     Case("add, RMSNorm and quantize", norm_and_quantize, lambda: (*norm_arguments(), scheme(HIDDEN)), 0.01),
     Case(

@@ -89,7 +89,8 @@ def call_every_launcher(dtype):
         glu_lora.glu_and_shrink(x, x[:, :2048], activation)
         glu_lora.glu_and_shrink_backward(x[:, :2048], x[:, :64], x, x[:, :2048], activation)
     lora_backward.lora_backward(x, x[:, :16], x.view(4096, 64)[:, :16])
-    cross_entropy.cross_entropy(x.view(2, -1), torch.zeros(2, dtype=torch.int64))
+    for transform in (cross_entropy.LogitTransform(), cross_entropy.LogitTransform(0.5, 30.0)):
+        cross_entropy.cross_entropy(x.view(2, -1), torch.zeros(2, dtype=torch.int64), transform)
     adapters = [lora_stack.Factors(x[:16].float(), tall[:, :16].float(), 2.0, 0, first) for first in (0, 16)]
     lora_stack.stack_into(x[:32], tall[:, :32], adapters)
     spare_columns.pad_into(tall, x.T[:64, :48])
