@@ -18,7 +18,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerF
 from qtrain.checkpoints.folder import split_revision
 from qtrain.checkpoints.gguf_config import read_gguf_config
 from qtrain.checkpoints.gguf_file import FLOAT_TYPES, GgufFile
-from qtrain.checkpoints.gguf_layout import EMBEDDING, HEAD, ROPE_DIVISORS, from_file_order, gguf_name
+from qtrain.checkpoints.gguf_layout import EMBEDDING, HEAD, from_file, gguf_name, unread_names
 from qtrain.checkpoints.gguf_source import find_gguf
 from qtrain.checkpoints.gguf_tokenizer import read_gguf_generation_config, read_gguf_tokenizer
 from qtrain.checkpoints.tensors import Tensors
@@ -65,7 +65,9 @@ class GgufCheckpoint:
 
     def stored_names(self, skeleton: PreTrainedModel) -> dict[str, str]:
         """The file's name for each of the model's tensors, once it is checked that they match one for one."""
-        shapes = {name: tuple(parameter.shape) for name, parameter in skeleton.named_parameters()}  # a tied one once
+        state = skeleton.state_dict()
+        buffers = [(name, buffer) for name, buffer in skeleton.named_buffers() if name in state]
+        shapes = {name: tuple(tensor.shape) for name, tensor in (*skeleton.named_parameters(), *buffers)}  # tied: once
         names = {name: gguf_name(name, skeleton.config) for name in shapes}
         for name, key in names.items():
             kind, shape, _ = self.file.tensor(key)
@@ -73,18 +75,18 @@ class GgufCheckpoint:
                 raise QtrainError(f"{key} has shape {list(shape)}, but the metadata implies {list(shapes[name])}")
             if kind not in (readable := [*FLOAT_TYPES, *(BLOCK_TYPES if len(shape) == 2 else ())]):
                 raise QtrainError(f"{key} has the type {kind}, which is not supported; use {', '.join(readable)}")
-        if spare := self.file.tensors.keys() - {*names.values(), ROPE_DIVISORS}:
+        if spare := self.file.tensors.keys() - {*names.values(), *unread_names(skeleton.config)}:
             raise QtrainError(f"the model that the metadata describes has no place for the tensor {min(spare)}")
         return names
 
     def _floats(self, key: str) -> Tensor:
-        return from_file_order(key, self.file.tensors[key].floats(), self.config)
+        return from_file(key, self.file.tensors[key].floats(), self.config)
 
     def _weights(self, keys: dict[str, str], worker: torch.device) -> Iterator[tuple[str, Weight]]:
         for module, key in keys.items():
             stored = self.file.tensors[key]
             with located(key):
-                form, planes = gguf_weight(stored.kind, from_file_order(key, stored.rows().to(worker), self.config))
+                form, planes = gguf_weight(stored.kind, from_file(key, stored.rows().to(worker), self.config))
             weight = Weight(form, [FrozenParameter(plane, requires_grad=False) for plane in planes])
             yield module, weight
             if key == EMBEDDING and HEAD not in self.file.tensors:

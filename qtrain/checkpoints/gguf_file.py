@@ -88,6 +88,17 @@ class GgufFile:
             raise QtrainError(f"{key} is of type {type(value).__name__}, but qtrain reads only one {kind.__name__}")
         return value
 
+    def get_optional(self, key: str, kind: type[Value]) -> Value | None:
+        return self.get(key, kind) if key in self else None
+
+    def get_size(self, key: str, default: int | None = None) -> int:
+        if (size := self.get(key, int, default)) < 1:
+            raise QtrainError(f"{key} is {size}; the file is damaged")
+        return size
+
+    def is_list(self, key: str) -> bool:
+        return key in self and isinstance(self.fields[key].value, list)
+
     def get_list(self, key: str, kind: type[Value], default: list[Value] | None = None) -> list[Value]:
         if (items := self.get(key, list, default)) and not isinstance(items[0], kind):  # all are of one type
             raise QtrainError(f"{key} is a list of {type(items[0]).__name__}, not of {kind.__name__}")

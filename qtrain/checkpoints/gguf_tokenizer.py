@@ -46,17 +46,18 @@ _SPLITTINGS = {
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file gives none
 # llama.cpp stops at these too, since few files record their end of turn.
-_ENDINGS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
+_ENDINGS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
+_ENDINGS |= {"<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"}  # Gemma's
 
 
 @brief_errors()
 @library_errors_as("its tokenizer cannot be built")
 def read_gguf_tokenizer(file: GgufFile) -> PreTrainedTokenizerFast:
-    if (kind := file.get("tokenizer.ggml.model", str)) not in ("llama", "gpt2"):
-        raise QtrainError(f"the tokenizer {kind!r} is not supported; qtrain reads 'llama' (SentencePiece) and 'gpt2'")
+    if (kind := file.get("tokenizer.ggml.model", str)) not in _BACKENDS:
+        raise QtrainError(f"the tokenizer {kind!r} is not supported; qtrain reads {', '.join(map(repr, _BACKENDS))}")
     tokens = file.get_list("tokenizer.ggml.tokens", str)
     roles = {name: tokens[index] for name, role in _ROLES.items() if (index := _token_id(file, role)) is not None}
-    backend = _sentencepiece(file, tokens, roles["unk_token"]) if kind == "llama" else _byte_pairs(file, tokens)
+    backend = _BACKENDS[kind](file, tokens)
     types = _per_token(file, "token_type", int(TokenType.NORMAL))
     backend.add_tokens(
         [
@@ -66,8 +67,7 @@ def read_gguf_tokenizer(file: GgufFile) -> PreTrainedTokenizerFast:
         ]
     )
 
-    adds_start = file.get("tokenizer.ggml.add_bos_token", bool, kind == "llama" or _splitting(file).adds_start)
-    before = [roles["bos_token"]] if adds_start and "bos_token" in roles else []
+    before = [roles["bos_token"]] if _adds_start(file, kind) and "bos_token" in roles else []
     after = [roles["eos_token"]] if file.get("tokenizer.ggml.add_eos_token", bool, False) else []
     backend.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after], special_tokens=[(token, backend.token_to_id(token)) for token in before + after]
@@ -97,6 +97,12 @@ def _token_id(file: GgufFile, role: str) -> int | None:
     return index
 
 
+def _adds_start(file: GgufFile, kind: str) -> bool:
+    if kind == "gemma4":  # llama.cpp overrules its first files, which say no
+        return True
+    return file.get("tokenizer.ggml.add_bos_token", bool, kind == "llama" or _splitting(file).adds_start)
+
+
 def _per_token(file: GgufFile, name: str, default: Value) -> list[Value]:
     count = len(file.get_list("tokenizer.ggml.tokens", str))
     if len(values := file.get_list(f"tokenizer.ggml.{name}", type(default), [default] * count)) != count:
@@ -104,12 +110,24 @@ def _per_token(file: GgufFile, name: str, default: Value) -> list[Value]:
     return values
 
 
-def _sentencepiece(file: GgufFile, tokens: list[str], unknown: str) -> Tokenizer:
+def _sentencepiece(file: GgufFile, tokens: list[str]) -> Tokenizer:
     """As in llama.cpp, a space goes before the text and after each special token."""
     vocabulary = {token: index for index, token in enumerate(tokens)}
     merges = generate_merges(vocabulary, dict(zip(tokens, _per_token(file, "scores", 0.0), strict=True)))
+    return _character_pairs(file, tokens, merges, int(file.get("tokenizer.ggml.add_space_prefix", bool, True)))
+
+
+def _gemma4(file: GgufFile, tokens: list[str]) -> Tokenizer:
+    """SentencePiece's spelling with a list of merges, none of which joins a line to its ending."""
+    backend = _character_pairs(file, tokens, _listed_merges(file, tokens), spaces=0)
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    return backend
+
+
+def _character_pairs(file: GgufFile, tokens: list[str], merges: list[tuple[str, str]], spaces: int) -> Tokenizer:
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    unknown = None if (index := _token_id(file, "unknown")) is None else tokens[index]
     backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    spaces = int(file.get("tokenizer.ggml.add_space_prefix", bool, True))
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * spaces + [normalizers.Replace(" ", "▁")])
     backend.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=spaces)]
@@ -119,17 +137,24 @@ def _sentencepiece(file: GgufFile, tokens: list[str], unknown: str) -> Tokenizer
 
 def _byte_pairs(file: GgufFile, tokens: list[str]) -> Tokenizer:
     splitting, vocabulary = _splitting(file), {token: index for index, token in enumerate(tokens)}
-    merges = [merge.partition(" ")[::2] for merge in file.get_list("tokenizer.ggml.merges", str)]
-    for left, right in merges:
-        if any(part not in vocabulary for part in (left, right, left + right)):
-            raise QtrainError(f"tokenizer.ggml.merges joins {left!r} and {right!r}, which the vocabulary cannot spell")
-    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.keeps_known_words))
+    backend = Tokenizer(models.BPE(vocabulary, _listed_merges(file, tokens), ignore_merges=splitting.keeps_known_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
     backend.decoder = decoders.ByteLevel()
     return backend
+
+
+_BACKENDS = {"llama": _sentencepiece, "gpt2": _byte_pairs, "gemma4": _gemma4}  # by tokenizer.ggml.model
+
+
+def _listed_merges(file: GgufFile, tokens: list[str]) -> list[tuple[str, str]]:
+    merges, known = [merge.partition(" ")[::2] for merge in file.get_list("tokenizer.ggml.merges", str)], set(tokens)
+    for left, right in merges:
+        if not known.issuperset((left, right, left + right)):
+            raise QtrainError(f"tokenizer.ggml.merges joins {left!r} and {right!r}, which the vocabulary cannot spell")
+    return merges
 
 
 def _splitting(file: GgufFile) -> _Splitting:

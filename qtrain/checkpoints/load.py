@@ -113,7 +113,7 @@ def resolve_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torc
 
 def _packed_layer(model: PreTrainedModel, name: str, weight: Weight, tensors: Tensors, dtype: torch.dtype) -> nn.Module:
     if isinstance(module := model.get_submodule(name), nn.Embedding):
-        return QuantEmbedding(weight, dtype, module.padding_idx)
+        return QuantEmbedding(weight, dtype, module.padding_idx, getattr(module, "embed_scale", None))
     return QuantLinear(weight, _take_bias(tensors, name, module, dtype), dtype)
 
 

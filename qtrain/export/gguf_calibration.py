@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from qtrain.errors import located
 from qtrain.export.merge import fill_merged, untied_skeleton
+from qtrain.layers.embedding import QuantEmbedding
 from qtrain.model_parts import decoder_layers
 from qtrain.quantize.blockwise import Shell
 from qtrain.quantize.hessians import damped, hessian_at, input_groups
@@ -21,7 +22,11 @@ def damped_hessians(
     model = untied_skeleton(source, torch.float32)
     blocks = decoder_layers(model)
     inside = {part for block in blocks.values() for part in block.modules()}
-    fill_merged([(name, part) for name, part in model.named_modules() if part not in inside], source, torch.float32)
+    for name, part in [(name, part) for name, part in model.named_modules() if part not in inside]:
+        if isinstance(part, nn.Embedding) and isinstance(table := source.get_submodule(name), QuantEmbedding):
+            model.set_submodule(name, table)  # Gemma 4's table of per-layer inputs would take 10 GB
+        else:
+            fill_merged([(name, part)], source, torch.float32)
 
     for index, (prefix, block) in enumerate(tqdm(blocks.items(), unit="block")):
         fill_merged((parts := dict(block.named_modules(prefix=prefix))).items(), source, torch.float32)

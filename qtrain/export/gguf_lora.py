@@ -8,7 +8,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from qtrain.checkpoints.gguf_layout import ARCHITECTURES, EMBEDDING, HEAD, gguf_name, to_file_order
+from qtrain.checkpoints.gguf_layout import ARCHITECTURES, EMBEDDING, HEAD, gguf_name, to_file
 from qtrain.checkpoints.gguf_source import require_gguf_package
 from qtrain.errors import QtrainError
 from qtrain.model_parts import language_model_of
@@ -23,6 +23,7 @@ _BEYOND_LORA = {
     "target_parameters": "adapters on bare parameters (target_parameters)",
     "layer_replication": "repeated layers (layer_replication)",
 }
+_NEVER_ADAPTED = ("per_layer_token_embd.weight", "per_layer_model_proj.weight")  # llama.cpp skips their factors
 _HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights
 
 
@@ -42,6 +43,11 @@ def write_gguf_lora(model: PeftModel, path: Path) -> None:
     for module, layer in base.named_modules():
         if isinstance(layer, LoraLayer) and adapter in layer.r:
             name = gguf_name(f"{module}.weight", base.config)
+            if name in _NEVER_ADAPTED:
+                raise QtrainError(
+                    f"llama.cpp applies no adapter to {module.rpartition('.')[2]}; leave it out of target_modules, "
+                    f"or {_WAY_OUT}"
+                )
             for letter, factor in zip("ab", _factors(name, layer, adapter, alpha, base.config), strict=True):
                 tensors[f"{name}.lora_{letter}"] = encoded("F32", tuple(factor.shape), factor.detach)
     fields: dict[str, str | float] = {
@@ -81,4 +87,4 @@ def _factors(
     else:
         a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
     # llama.cpp scales by the file's one alpha over each pair's rank. What rsLoRA or alpha_pattern adds goes into B.
-    return a, to_file_order(name, b.float() * (layer.scaling[adapter] * layer.r[adapter] / alpha), config)
+    return a, to_file(name, b.float() * (layer.scaling[adapter] * layer.r[adapter] / alpha), config)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.gguf import GgufCheckpoint
 from qtrain.checkpoints.gguf_file import FLOAT_TYPES, Field, GgufFile, GgufTensor
-from qtrain.checkpoints.gguf_layout import EMBEDDING, HEAD, to_file_order
+from qtrain.checkpoints.gguf_layout import EMBEDDING, HEAD, to_file
 from qtrain.checkpoints.record import stop_tokens_of
 from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.errors import QtrainError, located
@@ -75,7 +75,7 @@ def _merged_tensors(model: PreTrainedModel, checkpoint: GgufCheckpoint) -> dict[
 
     def values(path: str, attribute: str, key: str) -> Tensor:
         fill_merged([(path, layer := copy.deepcopy(skeleton.get_submodule(path)))], model, torch.float32)
-        return to_file_order(key, getattr(layer, attribute).detach(), model.config)
+        return to_file(key, getattr(layer, attribute).detach(), model.config)
 
     tensors = {key: merged(name, key) for name, key in checkpoint.stored_names(skeleton).items()}
     if HEAD not in tensors:  # training the head or the embedding parts them

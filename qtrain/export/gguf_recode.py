@@ -32,7 +32,7 @@ _LEAST_SHARE, _OVERSHOOT = 0.25, 0.75  # on SmolLM2, a power of 0.5 gives 0.9 of
 class MergedTensor(NamedTuple):
     module: str
     original: GgufTensor
-    values: Callable[[], Tensor]  # in float32, with the rows in the file's order
+    values: Callable[[], Tensor]  # in float32, as the file lays them out
     is_untouched: bool  # quantized and with no adapter, so that the original's bytes are exact
     has_trained_rows: bool  # those of single tokens
 
@@ -86,5 +86,6 @@ def calibration_windows(checkpoint: GgufCheckpoint, text: str | None) -> Tensor 
     ids = torch.tensor(checkpoint.tokenizer().encode(text, add_special_tokens=False))
     length = min(WINDOW, len(ids))
     windows = ids[: len(ids) // length * length].view(-1, length)
-    require_enough_tokens(windows, {"ffn_down": checkpoint.config.intermediate_size})
+    widest = max(tensor.shape[-1] for name, tensor in checkpoint.file.tensors.items() if ".ffn_down." in name)
+    require_enough_tokens(windows, {"ffn_down": widest})
     return windows

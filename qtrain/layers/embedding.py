@@ -10,17 +10,24 @@ from qtrain.layers.packed import Packed
 class QuantEmbedding(Packed, nn.Embedding):  # type: ignore[override]
     """A frozen table that stays packed; only the rows that are asked for are decoded. PEFT wraps it unaided."""
 
-    def __init__(self, weight: Weight, compute_dtype: torch.dtype, padding_idx: int | None = None) -> None:
+    embed_scale: Tensor | None
+
+    def __init__(
+        self, weight: Weight, compute_dtype: torch.dtype, padding_idx: int | None = None, scale: Tensor | None = None
+    ) -> None:
         super().__init__(weight, compute_dtype)
         self.num_embeddings, self.embedding_dim = weight.format.out_features, weight.format.in_features
         self.padding_idx, self.max_norm, self.norm_type = padding_idx, None, 2.0
         self.scale_grad_by_freq = self.sparse = False
+        # Gemma's. It is no part of the weight, which a tied head reads too. PEFT scales its adapters by this name.
+        self.register_buffer("embed_scale", scale, persistent=False)
         # transformers takes a model's dtype from its first float Parameter, which would be an adapter's, in float32.
         self.dtype_marker = nn.Parameter(self.first_tensor.new_zeros(1, dtype=compute_dtype), requires_grad=False)
 
     @torch.compiler.disable
     def forward(self, ids: Tensor) -> Tensor:
-        return self._decode_rows(ids.flatten()).contiguous().view(*ids.shape, self.embedding_dim)
+        rows = self._decode_rows(ids.flatten()).contiguous().view(*ids.shape, self.embedding_dim)
+        return rows if self.embed_scale is None else rows * self.embed_scale.to(rows.dtype)
 
     def extra_repr(self) -> str:
         return str(self.format)

@@ -160,7 +160,7 @@ def test_hub_ids(tmp_path, hub):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"general.architecture": "gemma3"}, "architecture 'gemma3' is not supported"),
+        ({"general.architecture": "gemma3n"}, "architecture 'gemma3n' is not supported"),
         ({"general.type": "adapter"}, "a GGUF adapter, not a model"),
         ({"llama.expert_count": 8}, "mixture of 8 experts"),
         ({"llama.attention.causal": False}, "causal language models only"),

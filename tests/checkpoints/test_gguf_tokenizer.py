@@ -29,6 +29,26 @@ def sentencepiece_fields():
     }
 
 
+def gemma_fields(model):
+    """Gemma 3's converter makes runs of spaces into added tokens. Gemma 4's lists the merges, and gives no scores."""
+    pieces = ["▁", "a", "b", "c", "\n", "bc", "ab", "▁a", "▁ab", "\n\n", "a\n", "  " if model == "llama" else "▁▁"]
+    special = ["<pad>", "<eos>", "<bos>", "<unk>", "<turn|>", "<think>"]
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256) if byte != 10), *pieces]
+    spare = [f"[PAD{index}]" for index in range(len(tokens), VOCABULARY)]
+    types = [3] * 5 + [4] + [6] * 255 + [4 if piece == "  " else 1 for piece in pieces] + [5] * len(spare)
+    merges = ["a \n", "b c", "a b", "▁ a", "▁a b", "▁ ab", "\n \n", "▁ ▁"]
+    return {
+        "tokenizer.ggml.model": model,
+        "tokenizer.ggml.pre": "default" if model == "llama" else None,
+        "tokenizer.ggml.tokens": tokens + spare,
+        "tokenizer.ggml.scores": [-float(index) if model == "llama" else -1000.0 for index in range(VOCABULARY)],
+        "tokenizer.ggml.token_type": types,
+        "tokenizer.ggml.merges": None if model == "llama" else merges,
+        "tokenizer.ggml.add_space_prefix": False,
+        "tokenizer.ggml.add_bos_token": model == "llama",
+    } | {f"tokenizer.ggml.{role}_token_id": index for index, role in enumerate(["padding", "eos", "bos", "unknown"])}
+
+
 def byte_pairs(splitting):
     return byte_pair_fields(MERGES, ["no"]) | {"tokenizer.ggml.pre": splitting}
 
@@ -62,6 +82,17 @@ def test_sentencepiece_merges_by_score_and_falls_back_on_bytes_also_once_saved(t
         assert tokenizer.decode(tokenizer.encode("abc é</s>"), skip_special_tokens=True) == "abc é"
 
 
+@pytest.mark.parametrize(("model", "expected"), [("llama", "a|\n\n|  |ab"), ("gemma4", "a|\n\n|▁|▁ab")])
+def test_gemmas_tokens_also_once_saved(tmp_path, model, expected):
+    tokenizer_of(tmp_path, gemma_fields(model)).save_pretrained(tmp_path / "saved")
+    text = "abc é<turn|>a\n\n  ab"
+    for tokenizer in (GgufCheckpoint(tmp_path).tokenizer(), AutoTokenizer.from_pretrained(tmp_path / "saved")):
+        tokens = tokenizer.convert_ids_to_tokens(tokenizer.encode(text))
+        assert tokens == ["<bos>", "a", "bc", "▁", "<0xC3>", "<0xA9>", "<turn|>", *expected.split("|")]
+        assert tokenizer.decode(tokenizer.encode(text)) == f"<bos>{text}"
+    assert GgufCheckpoint(tmp_path).generation_config().eos_token_id == [1, 4]
+
+
 @needs("llama-tokenize")
 @pytest.mark.parametrize(
     "metadata",
@@ -70,6 +101,8 @@ def test_sentencepiece_merges_by_score_and_falls_back_on_bytes_also_once_saved(t
         pytest.param(byte_pairs("tekken"), id="tekken"),
         pytest.param(sentencepiece_fields(), id="sentencepiece"),
         pytest.param(sentencepiece_fields() | {"tokenizer.ggml.add_space_prefix": False}, id="no leading space"),
+        pytest.param(gemma_fields("llama"), id="gemma3"),
+        pytest.param(gemma_fields("gemma4"), id="gemma4"),
     ],
 )
 def test_tokens_are_llama_cpps(tmp_path, metadata):

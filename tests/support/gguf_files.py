@@ -1,5 +1,6 @@
 """GGUF files as llama.cpp's converter writes them, made with the `gguf` package alone, and llama.cpp's programs."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -14,25 +15,52 @@ from support.tokenizer import CHATML, tiny_tokenizer
 gguf = pytest.importorskip("gguf")
 
 _MIXED = {"token_embd": "Q8_0", "attn_q": "Q4_0", "attn_k": "Q5_1", "attn_v": "F16", "ffn_up": "BF16"}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_LOCAL = {_SLIDING: {"rope_type": "default", "rope_theta": 100.0}}
+GEMMAS = {
+    "gemma3": {
+        "layer_types": [_SLIDING, _FULL],
+        "sliding_window": 5,
+        "query_pre_attn_scalar": 32,
+        "rope_parameters": _LOCAL | {_FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3}},
+    },
+    "gemma4": {
+        "num_hidden_layers": 4,
+        "layer_types": [_SLIDING, _FULL] * 2,
+        "sliding_window": 5,
+        "global_head_dim": 64,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "final_logit_softcapping": 3.0,
+        "rope_parameters": _LOCAL
+        | {_FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e3}},
+    },
+}
 
 
 def write_gguf(path, family="llama", kinds=_MIXED, kind="Q5_0", metadata=None, edit=None, parts=0, **options):
     """Returns the dense twin. `edit` may change the tensors, which are pairs of an array and a type, by name."""
-    dense = tiny_model(family, **{"use_sliding_window": False} | options)
+    model_type = f"{family}_text" if family in GEMMAS else family
+    dense = tiny_model(model_type, **copy.deepcopy(GEMMAS.get(family, {"use_sliding_window": False})) | options)
     config, tensors = dense.config, {}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     for name, parameter in dense.named_parameters():
         key = names.get_name(name, try_suffixes=(".weight", ".bias"))
         role = key.split(".")[-2]
         stored_type = gguf.GGMLQuantizationType[kinds.get(role, kind) if parameter.ndim == 2 else "F32"]
-        stored = gguf.quantize(parameter.detach().numpy(), stored_type)
-        parameter.data = torch.tensor(gguf.dequantize(stored, stored_type))
+        shift = family == "gemma3" and name.endswith("norm.weight")
+        stored = gguf.quantize(parameter.detach().numpy() + shift, stored_type)
+        parameter.data = torch.tensor(gguf.dequantize(stored, stored_type) - shift)
         if family == "llama" and role in ("attn_q", "attn_k"):
             half = config.head_dim // 2
             stored = stored[
                 [row - row % (2 * half) + row % (2 * half) // 2 + half * (row % 2) for row in range(len(stored))]
             ]
         tensors[key] = stored, stored_type
+    if family == "gemma4":
+        tensors |= _gemma4_tensors(dense)
     if edit:
         edit(tensors)
 
@@ -42,15 +70,58 @@ def write_gguf(path, family="llama", kinds=_MIXED, kind="Q5_0", metadata=None, e
         "embedding_length": config.hidden_size,
         "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": config.head_dim,
-        "attention.value_length": config.head_dim,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
-    }
+    } | {"gemma3": _gemma3_fields, "gemma4": _gemma4_fields}.get(family, _llama_fields)(dense)
     fields = {"general.architecture": family} | {f"{family}.{key}": value for key, value in sizes.items()}
     _write(path, fields | byte_pair_fields() | (metadata or {}), tensors, parts)
     return dense
+
+
+def _llama_fields(model):
+    head_size, rope = model.model.layers[-1].self_attn.head_dim, model.config.rope_parameters
+    return {
+        "attention.head_count_kv": model.config.to_dict()["num_key_value_heads"],
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "rope.freq_base": float(rope.get(_FULL, rope)["rope_theta"]),
+    }
+
+
+def _gemma3_fields(model):
+    config, rope = model.config, model.config.rope_parameters
+    is_linear = rope[_FULL]["rope_type"] == "linear"
+    return _llama_fields(model) | {
+        "attention.sliding_window": config.sliding_window,
+        "attention.sliding_window_pattern": config.layer_types.index(_FULL) + 1,
+        "final_logit_softcapping": config.final_logit_softcapping,
+        "rope.freq_base_swa": rope[_SLIDING]["rope_theta"],
+        "rope.scaling.type": "linear" if is_linear else None,
+        "rope.scaling.factor": rope[_FULL].get("factor"),
+    }
+
+
+def _gemma4_fields(model):
+    config, layers = model.config, model.model.layers
+    local, wide = layers[0].self_attn.head_dim, layers[-1].self_attn.head_dim
+    return _gemma3_fields(model) | {
+        "feed_forward_length": [layer.mlp.intermediate_size for layer in layers],
+        "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
+        "attention.head_count_kv": [layer.num_key_value_heads for layer in config.per_layer_config],
+        "attention.sliding_window_pattern": [kind == _SLIDING for kind in config.layer_types],
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "attention.key_length_swa": local,
+        "attention.value_length_swa": local,
+        "rope.dimension_count": wide,
+        "rope.dimension_count_swa": local,
+    }
+
+
+def _gemma4_tensors(model):
+    turns = model.model.rotary_emb.full_attention_inv_freq > 0
+    values = {"rope_freqs.weight": torch.where(turns, 1, 1e30)}
+    for index, layer in enumerate(model.model.layers):
+        values[f"blk.{index}.layer_output_scale.weight"] = layer.layer_scalar.uniform_(0.5, 1.5)
+    return {name: (value.numpy(), gguf.GGMLQuantizationType.F32) for name, value in values.items()}
 
 
 def byte_pair_fields(more_merges=(), more_tokens=()):
