@@ -130,6 +130,6 @@ def gpu_info(device: torch.device) -> GpuInfo:
     return GpuInfo((properties.major, properties.minor), properties.multi_processor_count)
 
 
-def describe(matrix: torch.Tensor, rows: int, columns: int) -> Any:
+def describe(tensor: torch.Tensor, *tile: int) -> Any:
     """A descriptor, through which a kernel moves tiles of this size. It reads zeros past the edges."""
-    return TensorDescriptor.from_tensor(matrix, [rows, columns])
+    return TensorDescriptor.from_tensor(tensor, list(tile))

@@ -12,7 +12,8 @@ from torch.nn.attention.varlen import varlen_attn
 
 from qtrain.ops.attention_memo import LEAST_SPAN, AttentionMemo
 from qtrain.ops.documents import Documents
-from qtrain_kernels.attention.reference import attention_backward_reference, attention_reference
+from qtrain_kernels.attention.backward import attention_backward
+from qtrain_kernels.attention.forward import attention
 from qtrain_kernels.runtime import gpu_info
 
 # torch 2.11 has no such argument, and passes grouped queries to the same kernel unasked.
@@ -20,7 +21,8 @@ _GROUPED_QUERIES: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
 
-_WIDEST_FOR_TORCH = 256  # of heads
+_WIDEST_FOR_TORCH = 256  # wider heads go to qtrain's kernels
+
 _FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, *_FLASH_FIRST]
 
@@ -45,16 +47,14 @@ def attend(
     if window is not None and window >= documents.max_seqlen:
         window = None
 
-    def attention(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+    def compute(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         if softcap is None and sinks is None and q.shape[-1] == v.shape[-1] <= _WIDEST_FOR_TORCH:
-            return _torch_attention(q, k, v, documents, scale, window)
-        if torch.is_autocast_enabled(q.device.type):
-            q, k, v = (tensor.to(torch.get_autocast_dtype(q.device.type)) for tensor in (q, k, v))
-        return _FlashAttention.apply(q, k, v, _first_keys(q, documents, window), sinks, scale, softcap)
+            return torch_attention(q, k, v, documents, scale, window)
+        return triton_attention(q, k, v, documents, scale, window, softcap, sinks)
 
     if memo and (window or documents.max_seqlen) >= LEAST_SPAN:
-        return memo.run(attention, q, k, v, sinks)
-    return attention(q, k, v, sinks)
+        return memo.run(compute, q, k, v, sinks)
+    return compute(q, k, v, sinks)
 
 
 def has_flash_kernel(dtype: torch.dtype, head_size: int, device: torch.device) -> bool:
@@ -63,13 +63,29 @@ def has_flash_kernel(dtype: torch.dtype, head_size: int, device: torch.device) -
     return fits and device.type == "cuda" and gpu_info(device).capability >= (8, 0)
 
 
+def triton_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Documents,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """By qtrain's own kernels, which serve every case, or on a CPU by their reference."""
+    if torch.is_autocast_enabled(q.device.type):
+        q, k, v = (tensor.to(torch.get_autocast_dtype(q.device.type)) for tensor in (q, k, v))
+    return _FlashAttention.apply(q, k, v, _first_keys(q, documents, window), sinks, scale, softcap)
+
+
 # An operator, because `AttentionMemo` sees only those.
 @torch.library.custom_op("qtrain::flash_attention", mutates_args=())
 def _flash_attention(
     q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor, sinks: Tensor | None, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
     with torch.autocast(q.device.type, enabled=False):
-        return attention_reference(q, k, v, first_keys, sinks if sinks is None else sinks.float(), scale, softcap)
+        return attention(q, k, v, first_keys, sinks if sinks is None else sinks.float().contiguous(), scale, softcap)
 
 
 class _FlashAttention(torch.autograd.Function):
@@ -94,9 +110,7 @@ class _FlashAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, first_keys, sinks, out, log_sum_exp = ctx.saved_tensors
         with torch.autocast(q.device.type, enabled=False):
-            *grads, delta = attention_backward_reference(
-                grad, q, k, v, first_keys, out, log_sum_exp, ctx.scale, ctx.softcap
-            )
+            *grads, delta = attention_backward(grad, q, k, v, first_keys, out, log_sum_exp, ctx.scale, ctx.softcap)
         grad_sinks = -((sinks[:, None] - log_sum_exp).exp() * delta).sum((0, 2)) if ctx.needs_input_grad[4] else None
         return *grads, None, grad_sinks, None, None
 
@@ -111,7 +125,8 @@ def _first_keys(q: Tensor, documents: Documents, window: int | None) -> Tensor:
     return first.sub_(tokens[:, :1]).clamp_(min=0)
 
 
-def _torch_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None) -> Tensor:
+def torch_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None) -> Tensor:
+    """By cuDNN or FlashAttention 2 where they serve, and else a document at a time."""
     if documents.cu_seqlens is None and window is None:
         return _attend_rows(q, k, v, scale, None)
 

@@ -35,6 +35,8 @@ from qtrain_kernels import (
     runtime,
     wire,
 )
+from qtrain_kernels.attention import backward as flash_backward
+from qtrain_kernels.attention import forward as flash
 from qtrain_kernels.block_fp8 import decode as block_fp8
 from qtrain_kernels.block_fp8 import matmul as fp8_matmul
 from qtrain_kernels.decode import decode_tiles
@@ -193,6 +195,15 @@ def call_every_format():
         fp8_matmul.quantize_triton(x)
 
 
+def call_attention(dtype):
+    first_keys = torch.zeros(1, 64, dtype=torch.int32)
+    variants = [(256, None, 50.0), (512, None, None), (128, None, None), (64, torch.zeros(2), None)]
+    for size, sinks, softcap in variants[: 1 if dtype == torch.float32 else 2 if IS_QUICK else None]:
+        x = torch.zeros(1, 64, 2, size, dtype=dtype)
+        inputs = x, x[:, :, :1], x[:, :, :1], first_keys
+        flash_backward.attention_backward(x, *inputs, *flash.attention(*inputs, sinks, 1.0, softcap), 1.0, softcap)
+
+
 def call_the_kv_launchers():
     places = torch.zeros(2, 512, dtype=torch.int32)
     for head_size, channels in [(128, 2), (128, 8), (80, 4)]:  # the widest words, shared ones, and the plain gather
@@ -235,6 +246,7 @@ def main():
         call_every_8_bit_launcher(dtype, torch.int8)
         call_the_hybrids_launchers(dtype)
         call_the_codecs(dtype)
+        call_attention(dtype)
         call_every_quip_launcher(dtype)
     call_every_format()
     call_the_kv_launchers()

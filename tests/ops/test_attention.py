@@ -10,7 +10,7 @@ from qtrain.ops import attention
 from qtrain.ops.attention import attend
 from qtrain.ops.attention_memo import AttentionMemo
 from qtrain.ops.documents import Documents
-from support.cases import SLOW_TO_INTERPRET, crossed
+from support.cases import SLOW_TO_INTERPRET, crossed, only
 from support.compare import relative_error
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -85,7 +85,7 @@ def check(kind, rows, window, device, dtype=torch.float32):
     assert_matches_dense(kind, positions, window, tensors, grad, [out, *torch.autograd.grad(out, tensors, grad)])
 
 
-ROWS = {"whole": [[50], [50]], "packed": [[1, 35, 14], [16, 1, 33]]}
+ROWS = {"whole": [[37], [37]], "packed": [[1, 35, 1], [16, 1, 20]]}
 
 
 @pytest.mark.parametrize(("kind", "rows", "window"), crossed(KINDS, ROWS, [None, 34, 3], others=SLOW_TO_INTERPRET))
@@ -93,8 +93,94 @@ def test_matches_dense_attention(kind, rows, window, any_device):
     check(KINDS[kind], ROWS[rows], window, any_device)
 
 
+def test_one_token_matches_dense_attention(any_device):
+    check(Kind(has_sinks=True), [[1], [1]], None, any_device)
+
+
 def test_a_long_row_matches_dense_attention(device):
     check(KINDS["everything"], [[300, 230]], 270, device)
+
+
+# Between them, every row of the table of tiles.
+MODELS = {
+    "gpt-oss": Kind(8, 1, 64, 64, has_sinks=True),
+    "minicpm3": Kind(2, 2, 96, 64),
+    "deepseek": Kind(2, 2, 192, 128),
+    "gemma2": Kind(2, 1, 256, 256, softcap=50.0),
+    "gemma3": Kind(2, 1, 256, 256),
+    "gemma4": Kind(4, 1, 512, 512),
+}
+CARDS = itertools.product(["gpt-oss", "minicpm3", "deepseek", "gemma2", "gemma4"], [8, 9])
+
+
+@pytest.mark.parametrize(("model", "major"), only([("gemma2", 9), ("gemma4", 9)], CARDS))
+def test_each_cards_tiles_match_dense_attention(model, major, triton_device, monkeypatch):
+    """The window is wide enough for tiles that need no mask. The interpreter cannot multiply in bfloat16."""
+    if triton_device.type == "cpu":
+        from support.interpreter import pretend_gpu
+
+        pretend_gpu(monkeypatch, major)
+    elif major != 9:
+        pytest.skip("a real card has its own tiles")
+    check(MODELS[model]._replace(heads=2, key_heads=1), [[7, 270]], 250, triton_device, torch.float16)
+
+
+def test_heads_too_wide_for_any_tile_match_dense_attention(triton_device):
+    check(Kind(2, 1, 520, 520), ROWS["packed"], None, triton_device)
+
+
+def test_far_apart_logits_and_sinks_stay_finite(any_device):
+    kind, positions = Kind(3, 1, has_sinks=True), positions_of([[19, 21]], any_device)
+    q, k, v, _ = inputs(kind, 1, 40, any_device)
+    tensors = [(4 * q).detach(), (4 * k).detach(), v, torch.tensor([-torch.inf, 0, 200], device=any_device)]
+    out = ours(kind, Documents.find(1, 40, positions, None), None, *(x.requires_grad_() for x in tensors))
+    grad = torch.randn_like(out)
+    assert_matches_dense(kind, positions, None, tensors, grad, [out, *torch.autograd.grad(out, tensors, grad)])
+
+
+def test_spare_documents_and_a_loose_bound_change_nothing(any_device):
+    kind, positions = KINDS["everything"], positions_of([[3, 17], [20]], any_device)
+    tensors, cu_seqlens = inputs(kind, 2, 20, any_device), torch.tensor([0, 3, 20, 40, 40, 40]).int().to(any_device)
+    found, bounded = Documents.find(2, 20, positions, None), Documents.bounded(2, 20, cu_seqlens)
+    assert torch.equal(ours(kind, bounded, 18, *tensors), ours(kind, found, 18, *tensors))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize("rows", [[[1024]] * 2, [[1, 700, 300], [1001]]], ids=["whole", "packed"])
+def test_bfloat16_matches_dense_attention(model, window, rows):
+    check(MODELS[model], rows, window, "cuda", torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+def test_a_graph_replays_on_other_documents(model):
+    kind, cu_seqlens = MODELS[model], torch.tensor([0, 512, 1024, 1024, 1024, 1024], dtype=torch.int32, device="cuda")
+    tensors = inputs(kind, 2, 512, "cuda", torch.bfloat16)
+    grad = torch.randn(2, 512, kind.heads, kind.value_size, dtype=torch.bfloat16, device="cuda")
+
+    def step():
+        out = ours(kind, Documents.bounded(2, 512, cu_seqlens), 300, *tensors)
+        return [out.detach(), *torch.autograd.grad(out, tensors, grad)]
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step()
+    cu_seqlens.copy_(torch.tensor([0, 100, 512, 1000, 1024, 1024]))
+    graph.replay()
+    assert_matches_dense(kind, positions_of([[100, 412], [488, 24]], "cuda"), 300, tensors, grad, results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+def test_no_matrix_of_scores_is_held(model):
+    kind, length = MODELS[model], 32768
+    tensors = inputs(kind, 1, length, "cuda", torch.bfloat16)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    ours(kind, Documents([length], length), None, *tensors).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < length * length
 
 
 class Kernels(TorchDispatchMode):

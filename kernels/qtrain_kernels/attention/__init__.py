@@ -3,7 +3,7 @@
     q             [B, S, heads, D]          any strides with a dense last axis, as for k, v and grad
     k             [B, S, key heads, D]      each serves a run of query heads
     v             [B, S, key heads, Dv]
-    first_keys    int32 [B, S]              query `i` sees keys `first_keys[i]` to `i`; never falls along a row
+    first_keys    int32 [B, S], contiguous  query `i` sees keys `first_keys[i]` to `i`; never falls along a row
     sinks         float32 [heads]           a logit that joins every softmax, and has no value
     out           [B, S, heads, Dv]
     log_sum_exp   float32 [B, heads, S]     of each query's logits, its sink included
