@@ -63,6 +63,11 @@ def _set_dtype(config: dict[str, Any], dtype: str) -> None:
 def _new_config(dense: PreTrainedModel) -> dict[str, Any]:
     """With RoPE's settings also where readers before transformers 5 look for them."""
     config = dense.config.to_diff_dict() | {"architectures": [type(dense).__name__]}
-    scaling = dict(config["rope_parameters"])
+    rope = config["rope_parameters"]
+    if config["model_type"] == "gemma4_text":  # which they do not know
+        return config
+    if "sliding_attention" in rope:
+        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+    scaling = dict(rope.get("full_attention", rope))
     config["rope_theta"] = scaling.pop("rope_theta")
     return config | ({} if scaling["rope_type"] == "default" else {"rope_scaling": scaling})

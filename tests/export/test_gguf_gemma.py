@@ -1,7 +1,9 @@
+import json
+
 import peft
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import qtrain
 from qtrain.checkpoints.gguf import GgufCheckpoint
@@ -11,6 +13,7 @@ from qtrain.export.gguf_model import write_gguf_model
 from support.compare import relative_error
 from support.gguf_files import GEMMAS, llama_cpp_logits, needs, stored_fields, stored_tensors, write_gguf
 from support.models import random_ids, with_adapters
+from support.runs import qtrain_command
 
 FLOATS = {"kinds": {}, "kind": "F32"}
 IN_BLOCKS = r".*layers\.\d+\..*(_proj|_gate|_projection)"
@@ -45,6 +48,18 @@ def test_a_merge_holds_adapted_embeddings_and_trained_norms_and_keeps_the_rest(t
     assert changed == {"token_embd", "output", "attn_q", "attn_q_norm"} | per_layer
     counts = {"GGUF.tensor_count": None}
     assert stored_fields(path) | counts == stored_fields(source) | counts
+
+
+@pytest.mark.parametrize("family", GEMMAS)
+def test_the_commands_dense_merge_opens_in_transformers(tmp_path, family):
+    model = adapted(tmp_path / "m.gguf", family, {})
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    qtrain_command("merge", adapter=tmp_path / "adapter", dtype="float32", output_dir=tmp_path / "out")
+    merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), random_ids()
+    assert relative_error(merged(ids).logits.detach(), model(ids).logits.detach()) < 2e-5
+    if family == "gemma3":  # as transformers 4 reads them
+        config = json.loads((tmp_path / "out" / "config.json").read_text())
+        assert (config["rope_theta"], config["rope_local_base_freq"], config["rope_scaling"]["factor"]) == (1e3, 100, 8)
 
 
 @pytest.mark.parametrize("family", ["gemma3"])
