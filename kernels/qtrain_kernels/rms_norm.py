@@ -185,10 +185,10 @@ def rms_norm(
         addend, residual = addend.contiguous(), torch.empty_like(x)
     normed, inv_rms = _empty_like(x, dtype, spare_columns), x.new_empty(x.shape[:-1], dtype=torch.float32)
     M, K = inv_rms.numel(), x.shape[-1]
-    inputs = (x, addend, None if weight is None else weight.contiguous())
+    inputs = (addend, None if weight is None else weight.contiguous())
     outputs = (normed, normed.stride(0) if spare_columns else K, residual, inv_rms)
     grid, tiles = _tiling(M, K)
-    launch(_rms_norm_kernel, grid, *inputs, *outputs, eps, _row_axes(normed, inv_rms, x), M, K, offset, **tiles)
+    launch(_rms_norm_kernel, grid, x, *inputs, *outputs, eps, _row_axes(normed, inv_rms, x), M, K, offset, **tiles)
     return normed, residual, inv_rms
 
 
@@ -205,8 +205,8 @@ def rms_norm_backward(
     grad_normed, residual = with_dense_rows(grad_normed), with_dense_rows(residual)
     grad, M, K = _empty_like(residual, residual.dtype, spare_columns), inv_rms.numel(), residual.shape[-1]
     incoming = (None, 0) if grad_residual is None else (rows := with_dense_rows(grad_residual), rows.stride(0))
-    inputs = (grad_normed, *incoming, residual, None if weight is None else weight.contiguous(), inv_rms)
+    inputs = (*incoming, residual, None if weight is None else weight.contiguous(), inv_rms)
     outputs = (grad, grad.stride(0) if spare_columns else K)
     axes, (grid, tiles) = _row_axes(grad, inv_rms, residual, grad_normed), _tiling(M, K)
-    launch(_rms_norm_backward_kernel, grid, *inputs, *outputs, axes, M, K, offset, **tiles)
+    launch(_rms_norm_backward_kernel, grid, grad_normed, *inputs, *outputs, axes, M, K, offset, **tiles)
     return grad
