@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from qtrain_kernels.delta_rule import CHUNK, Chunks
+from qtrain_kernels.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,22 @@ class Documents:
         if (key := ("positions", x.device)) not in self._tables:
             _, places = _locate(self.cu_seqlens.to(x.device), x.shape[0] * x.shape[1])
             self._tables[key] = places.view(x.shape[:2])
+        return self._tables[key]
+
+    def chunks(self, x: Tensor) -> Chunks:
+        """For x `[B, S, ...]`. Where only the device knows the lengths, as many as any lengths could need."""
+        if (key := ("chunks", x.device)) not in self._tables:
+            batch, length = x.shape[:2]
+            if self.cu_seqlens is None:
+                cu_seqlens = torch.arange(0, batch * length + 1, length, dtype=torch.int32, device=x.device)
+            else:
+                cu_seqlens = self.cu_seqlens.to(x.device)
+            if self.lengths is None:
+                count = batch * length // CHUNK + len(cu_seqlens) - 1
+            else:
+                count = sum(ceil_div(size, CHUNK) for size in self.lengths)
+            offsets = F.pad(((cu_seqlens.diff() + CHUNK - 1) // CHUNK).cumsum(0, dtype=torch.int32), (1, 0))
+            self._tables[key] = Chunks(cu_seqlens, offsets, torch.stack(_locate(offsets, count), dim=1))
         return self._tables[key]
 
     @classmethod

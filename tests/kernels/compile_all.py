@@ -40,6 +40,7 @@ from qtrain_kernels.attention import forward as flash
 from qtrain_kernels.block_fp8 import decode as block_fp8
 from qtrain_kernels.block_fp8 import matmul as fp8_matmul
 from qtrain_kernels.decode import decode_tiles
+from qtrain_kernels.delta_rule import Chunks, operands
 from qtrain_kernels.eight_bit import decode, matmul, norm, outer, quantize
 from qtrain_kernels.eight_bit import glu as glu_8
 from qtrain_kernels.kv import attention, matmuls
@@ -147,6 +148,10 @@ def call_the_hybrids_launchers(dtype):
     heads = x.view(2, 64, 32, 128)
     gated_norm.gated_norm(heads, heads, x[0, 0, :128], 1e-6)
     gated_norm.gated_norm_backward(heads, heads, heads, x[0, 0, :128], 1e-6)
+    given = operands.Operands(heads[:, :, :16], heads[:, :, :16], heads, heads[..., 0].float(), heads[..., 0])
+    chunks = Chunks(positions[0], positions[0], positions.view(-1, 2))
+    laid_out, inv_norms = operands.lay_out(given, chunks, normalize=True)
+    operands.lay_out_backward(laid_out, laid_out, inv_norms, chunks)
 
 
 def call_the_codecs(dtype):
