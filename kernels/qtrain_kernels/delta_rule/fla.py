@@ -2,8 +2,8 @@
 
 fla's own launchers copy their inputs, cannot record a backward pass over changing documents in a CUDA graph, and
 autotune over about a hundred builds, by speed alone. Not every build is right: on Hopper, Triton 3.4 to 3.7.0
-miscompiles fla's gradient of k for tiles of 64 channels, and not for 128
-(https://github.com/fla-org/flash-linear-attention/issues/640). So Hopper has fixed tiles, and other cards autotune.
+miscompiles fla's `chunk_bwd_dqkwg` for tiles of 64 key channels, though not for 128. fla refuses to run that kernel,
+but has the same matmuls in the one called "solve_backward" here. So Hopper has fixed tiles, and other cards autotune.
 
 Arguments have fla's names. A is the inverse of each chunk's triangular system, w and u are its solutions for keys and
 values, h is the state before each chunk, and v_new is what each token writes. A leading d marks a gradient.
@@ -45,7 +45,7 @@ HOPPER_TILES = {
     "solve_again": {"num_warps": 4, "num_stages": 3},
     "read_backward": {"num_warps": 4, "num_stages": 3},
     "states_backward": {"BV": 64, "num_warps": 4, "num_stages": 2},
-    "solve_backward": {"BK": 128, "BV": 64, "num_warps": 4, "num_stages": 2},
+    "solve_backward": {"BK": 128, "BV": 64, "num_warps": 4, "num_stages": 2},  # BK must not be 64
 }
 _UNTUNED_TILES = {"BK": 64, "BV": 64}  # of the kernels whose autotuner chooses only warps and stages
 _OPTIONS = {
