@@ -142,7 +142,7 @@ def call_every_8_bit_launcher(dtype, codes):
 
 def call_the_hybrids_launchers(dtype):
     x, positions = torch.zeros(2, 64, 4096, dtype=dtype), torch.zeros(2, 64, dtype=torch.int32)
-    for options in [(x[0].T[:, :4], None, positions, True), (x[0].T[:, :3], x[0, 0], None, False)]:
+    for options in [(x[0].T[:, :3], x[0, 0], None, False), (x[0].T[:, :4], None, positions, True)]:
         causal_conv.causal_conv(x, *options)
         causal_conv.causal_conv_backward(x, x, *options)
     heads = x.view(2, 64, 32, 128)

@@ -68,7 +68,7 @@ def installed_version() -> str | None:
 
 
 @functools.cache
-def _kernel(step: str) -> Any:
+def _import(step: str) -> Any:
     module, name = _KERNELS[step]
     return getattr(importlib.import_module(f"fla.ops.{module}"), name)
 
@@ -98,7 +98,7 @@ class _Steps:
         return (ceil_div(self.V, tiles["BV"]) * self.documents * self.heads,)
 
     def run(self, step: str, grid: Callable[[dict[str, int]], tuple[int, ...]], **own: Any) -> None:
-        kernel, arguments = _kernel(step), self.shared | own
+        kernel, arguments = _import(step), self.shared | own
         if gpu_info(self.like.device).capability[0] == 9:
             tiles = HOPPER_TILES[step]
             arguments |= tiles
