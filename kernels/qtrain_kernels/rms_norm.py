@@ -76,10 +76,10 @@ def _row_start(m: Block, dense_stride: Index, axes: Index, TENSOR: tl.constexpr)
 
 
 @jit
-def _weighted(values: Block, weight_ptr: Pointer, k: Block, inside: Block, OFFSET: tl.constexpr) -> Block:
+def _weighted(values: Block, weight_ptr: Pointer, k: Block, K: Index, OFFSET: tl.constexpr) -> Block:
     if weight_ptr is not None:
-        # The mask widens the load to the whole tile, whose layout it then shares: else the tile would be shuffled.
-        weight = tl.load(weight_ptr + k, mask=inside, other=0.0).to(tl.float32)
+        k = tl.broadcast_to(k, values.shape)  # in a layout of its own, it would pull the tile through shared memory
+        weight = tl.load(weight_ptr + k, mask=k < K, other=0.0).to(tl.float32)
         if OFFSET != 0:
             weight += OFFSET
         values *= weight
@@ -115,9 +115,7 @@ def _rms_norm_kernel(
         residual = rounded.to(tl.float32)
 
     inv_rms = tl.rsqrt(tl.sum(residual * residual, axis=1, keep_dims=True) / K + eps)
-    tl.store(
-        normed_ptr + m * normed_stride + k, _weighted(residual * inv_rms, weight_ptr, k, inside, OFFSET), mask=inside
-    )
+    tl.store(normed_ptr + m * normed_stride + k, _weighted(residual * inv_rms, weight_ptr, k, K, OFFSET), mask=inside)
     tl.store(inv_rms_ptr + _row_start(m, 1, axes, 1), inv_rms, mask=m < M)
 
 
@@ -147,7 +145,7 @@ def _rms_norm_backward_kernel(
     grad_normed = tl.load(grad_normed_ptr + (_row_start(m, K, axes, 3) + k), mask=inside, other=0.0)
     unit, grad_unit = (
         residual.to(tl.float32) * inv_rms,
-        _weighted(grad_normed.to(tl.float32), weight_ptr, k, inside, OFFSET),
+        _weighted(grad_normed.to(tl.float32), weight_ptr, k, K, OFFSET),
     )
     grad = (grad_unit - unit * (tl.sum(grad_unit * unit, axis=1, keep_dims=True) / K)) * inv_rms
     if grad_residual_ptr is not None:
