@@ -8,6 +8,8 @@ gives each warp 16 whole rows, so that eight warps compute a tile of 64 twice ov
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -162,13 +164,13 @@ def attention_backward(
     grad_q, grad_k, grad_v, delta = (x.new_empty(x.shape) for x in (q, k, v, log_sum_exp))
     shared, sizes = (log_sum_exp, length, scale, softcap), head_sizes(q, v)
 
-    def sources(tiling: Tiling) -> list[object]:
+    def sources(tiling: Tiling) -> list[Any]:
         return [*(source(x, tiling.queries) for x in (grad, q)), *(source(x, tiling.keys) for x in (k, v))]
 
     tiling = tilings.grad_q
     grid = batch * heads, ceil_div(length, tiling.queries)
-    tensors = grad_q, delta, *sources(tiling), source(out, tiling.queries), first_keys
-    launch(_attention_grad_q_kernel, grid, *tensors, *shared, **sizes, **tiling.options())
+    tensors = delta, *sources(tiling), source(out, tiling.queries), first_keys
+    launch(_attention_grad_q_kernel, grid, grad_q, *tensors, *shared, **sizes, **tiling.options())
 
     # For each key, the first later query that does not see it.
     places = torch.arange(length, dtype=torch.int32, device=q.device).repeat(batch, 1)
@@ -176,8 +178,8 @@ def attention_backward(
 
     def launch_over_keys(tiling: Tiling, grad_k: Tensor | None, grad_v: Tensor | None) -> None:
         grid = batch * k.shape[2], ceil_div(length, tiling.keys)
-        tensors = delta, grad_k, grad_v, *sources(tiling), query_ends
-        launch(_attention_grad_kv_kernel, grid, *tensors, *shared, **sizes, **tiling.options())
+        tensors = grad_k, grad_v, *sources(tiling), query_ends
+        launch(_attention_grad_kv_kernel, grid, delta, *tensors, *shared, **sizes, **tiling.options())
 
     launch_over_keys(tilings.grad_k, grad_k, None if tilings.grad_v else grad_v)
     if tilings.grad_v:
