@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from qtrain.checkpoints.config import read_config, read_generation_config
+from qtrain.checkpoints.conversions import convert, converters_of
 from qtrain.checkpoints.dense import refuse_packed
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
@@ -62,6 +63,7 @@ class FolderCheckpoint:
 
     def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[Iterator[tuple[str, Weight]], Tensors]:
         tensors = Tensors.open(self.weight_files(), tensor_renamer(model))
+        convert(tensors, model, converters_of(model))
         drop_absent_towers(model, tensors.remaining())
         if not self.settings:
             refuse_packed(tensors)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from qtrain.checkpoints.bare_weights import bypass_fused_kernels, needed_dense
 from qtrain.checkpoints.checkpoint import open_checkpoint
 from qtrain.checkpoints.dense import fill, refuse_unplaced
 from qtrain.checkpoints.folder import at_revision
@@ -20,7 +21,7 @@ from qtrain.checkpoints.rounding import parse_rounding, rounded_weights
 from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.errors import QtrainError, first_line, located
-from qtrain.formats.base import Weight
+from qtrain.formats.base import Weight, decode_transposed
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear, stored_weight
 
@@ -34,12 +35,12 @@ def load(
     device: torch.device | str | int | None = None,
     revision: str | None = None,
 ) -> PreTrainedModel:
-    """Load a quantized or dense causal language model, frozen and in evaluation mode.
+    """Load a quantized or dense causal language model, with any towers, frozen and in evaluation mode.
 
     Args:
         source: a Hub id, a folder, or a .gguf file, which on the Hub is "owner/repository/file.gguf".
-        quantize: "int4", "int8", "nf4" or "fp8", to round a dense checkpoint's linear layers, but for the head, as they
-            load. Or rules by module name, such as `{"down_proj": "int8", "layers.0": None, "*": "nf4"}`.
+        quantize: "int4", "int8", "nf4" or "fp8", to round a dense checkpoint's linear layers as they load, but for
+            the head and any tower. Or rules by module name, such as `{"down_proj": "int8", "*": "nf4"}`.
         dtype: for activations and for whatever is not quantized. By default float32 on a CPU, and on a GPU bfloat16
             if it has that, else float16.
         device: by default this process's GPU, if there is one.
@@ -70,9 +71,13 @@ def load_through(
         if checkpoint.is_quantized and rounding:
             raise QtrainError(f"this checkpoint is quantized already; leave out quantize={quantize!r}")
         model = build_skeleton(checkpoint.config, dtype)
-        packed, tensors = checkpoint.read(model, worker)
+        bypass_fused_kernels(model)
+        (packed, tensors), dense = checkpoint.read(model, worker), needed_dense(model)
         for name, weight in rounded_weights(model, tensors, rounding, worker) if rounding else packed:
-            model.set_submodule(name, _packed_layer(model, name, weight, tensors, dtype).to(device))
+            if name in dense:  # which the checkpoint's tool quantized all the same
+                tensors.add(f"{name}.weight", decode_transposed([weight], torch.float32).T.contiguous())
+            else:
+                model.set_submodule(name, _packed_layer(model, name, weight, tensors, dtype).to(device))
         _record_tie(model)
         fill(model, tensors, dtype, device)
         refuse_unplaced(model, tensors.remaining())

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints import bitsandbytes, block_fp8, gptq
+from qtrain.checkpoints.bare_weights import needed_dense
 from qtrain.checkpoints.quantization import Rounded
 from qtrain.checkpoints.skeleton import linear_shapes, out_by_in
 from qtrain.checkpoints.tensors import Tensors
@@ -41,8 +42,9 @@ def rounded_weights(
     model: PreTrainedModel, tensors: Tensors, rules: Rules, device: torch.device
 ) -> Iterator[tuple[str, Weight]]:
     """The head is rounded only if a rule names it."""
+    needed = needed_dense(model)
     for name, choice in _choices(model, rules).items():
-        if choice == "none":
+        if choice == "none" or name in needed:
             continue
         if (module := model.get_submodule(name)) is model.get_output_embeddings():
             if not any(matches(pattern, name) for pattern in rules.choices if pattern != EVERY):

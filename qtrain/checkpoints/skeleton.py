@@ -1,5 +1,6 @@
 """A transformers model with no weights yet, and the names under which a checkpoint holds them."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from typing import SupportsInt
@@ -64,7 +65,12 @@ def _model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     """A multimodal config's causal class may leave the towers out, so it comes second."""
     is_seq2seq = any(getattr(part, "is_encoder_decoder", False) for part in (config, config.get_text_config()))
     if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not is_seq2seq:
-        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        wrapper = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        try:
+            inspect.signature(wrapper.forward).bind(None, input_ids=None)
+        except TypeError as error:
+            raise QtrainError(f"{config.model_type} cannot run on text alone: {error}") from error
+        return wrapper
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise QtrainError(f"{config.model_type} is not a causal language model")
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]

@@ -18,7 +18,7 @@ def join_halves(tensors: Tensors, layers: Iterable[str]) -> None:
     for layer in layers:
         for key, axis in _OUTPUT_AXES.items():
             if names := _stored_halves(name := f"{layer}.{key}", tensors):
-                tensors.combine(names, name, partial(_joined, names, axis))
+                tensors.combine(names, {name: partial(_joined, names, axis)})
 
 
 def as_stored(name: str, tensor: Tensor, stored: Tensors) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ import functools
 import json
 import pickle
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -60,10 +60,17 @@ class Tensors:
         if stored := [self._readers[name] for name in names if name in self]:
             self._readers = dict.fromkeys(names, stored[0]) | self._readers
 
-    def combine(self, names: Sequence[str], name: str, combine: Callable[..., Tensor]) -> None:
-        """Replace `names` by one tensor, which is made from theirs when it is read."""
-        readers = [self._readers.pop(own) for own in names]
-        self._readers[name] = lambda: combine(*(read() for read in readers))
+    def add(self, name: str, tensor: Tensor) -> None:
+        self._readers[name] = tensor.detach
+
+    def combine(self, names: Sequence[str], makers: Mapping[str, Callable[..., Tensor]]) -> None:
+        """Replace `names` by tensors that are made from theirs as they are read."""
+        readers = [self._readers.pop(name) for name in names]
+
+        def made(make: Callable[..., Tensor]) -> Tensor:
+            return make(*(read() for read in readers))
+
+        self._readers |= {name: functools.partial(made, make) for name, make in makers.items()}
 
     def peek(self, name: str) -> Tensor:
         if name not in self._readers:

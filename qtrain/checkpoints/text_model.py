@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from qtrain.errors import QtrainError
+from qtrain.model_parts import decoder_layers
 
 _MODALITIES = {"text_config", "vision_config", "audio_config"}
 _ABSENT = "this model's checkpoint holds only the text model, so it cannot read images or sound"
@@ -35,6 +36,12 @@ def text_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     children = [child for child in model.get_submodule(decoder_path(model)).children() if not _models_in(child)]
     reached = {part for root in (*children, model.get_output_embeddings()) for part in root.modules()}
     return {path: module for path, module in model.named_modules() if module in reached}
+
+
+def text_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The decoder's layers, by path."""
+    text = text_modules(model)
+    return {path: block for path, block in decoder_layers(model).items() if path in text}
 
 
 def towers(model: PreTrainedModel) -> list[str]:

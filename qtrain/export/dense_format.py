@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from qtrain.checkpoints.checkpoint import Checkpoint, FolderCheckpoint
 from qtrain.checkpoints.companions import set_everywhere, write_companions
 from qtrain.checkpoints.config import QUANTIZATION_KEYS
+from qtrain.checkpoints.conversions import convert, converters_of, reverted
 from qtrain.checkpoints.skeleton import is_set_aside, tensor_renamer
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.durable import write_json
@@ -23,7 +24,7 @@ def write_dense(dense: PreTrainedModel, base: Checkpoint, destination: Path) -> 
     for tied in dense.all_tied_weights_keys if dense.config.tie_word_embeddings else ():
         del tensors[tied]
     if isinstance(base, FolderCheckpoint):
-        tensors = _as_stored(tensors, dense, base.stored_tensors())
+        tensors = _as_stored(tensors, dense, base)
         write_companions(base.folder, destination, _changed_config(base, dense))
     else:
         write_json(destination / "config.json", _new_config(dense))
@@ -31,15 +32,19 @@ def write_dense(dense: PreTrainedModel, base: Checkpoint, destination: Path) -> 
     save_torch_state_dict(tensors, destination, metadata={"format": "pt"})
 
 
-def _as_stored(tensors: dict[str, Tensor], dense: PreTrainedModel, stored: Tensors) -> dict[str, Tensor]:
-    """Under the base's names, and with the parts that its config describes but a causal model does without."""
+def _as_stored(tensors: dict[str, Tensor], dense: PreTrainedModel, base: FolderCheckpoint) -> dict[str, Tensor]:
+    """Under the base's names, and with the parts that transformers does without."""
+    stored = base.stored_tensors()
     rename, names = tensor_renamer(dense), stored.remaining()
     weights = [f"{name.rpartition('.')[0]}.weight" for name in names]  # as a packed layer's would be named
     stored_names = {rename(name): name for name in (*weights, *names)}
+    renamed = Tensors.open(base.weight_files(), rename)
+    converted = {name: tensors.pop(name) for name in convert(renamed, dense, converters_of(dense)) & tensors.keys()}
     aside = {name: stored.take(name) for name in names if rename(name) not in tensors and is_set_aside(dense, name)}
     if packed := [name for name, tensor in aside.items() if tensor.itemsize == 1 or tensor.dtype == torch.int32]:
         raise QtrainError(f"{packed[0]} is quantized, in a part that qtrain does not load; merge with --format source")
-    return {stored_names.get(name, name): tensor for name, tensor in tensors.items()} | aside
+    own = {stored_names.get(name, name): tensor for name, tensor in tensors.items()}
+    return own | reverted(converted, dense) | aside
 
 
 def _changed_config(base: FolderCheckpoint, dense: PreTrainedModel) -> dict[str, Any]:

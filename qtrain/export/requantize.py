@@ -9,11 +9,11 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from qtrain.checkpoints.skeleton import linear_shapes, out_by_in, require_known_ids
+from qtrain.checkpoints.text_model import text_blocks
 from qtrain.errors import QtrainError
 from qtrain.export.merge import fill_merged, stays_tied
 from qtrain.formats.base import Weight
 from qtrain.layers.linear import QuantLinear, stored_weight
-from qtrain.model_parts import decoder_layers
 from qtrain.quantize.blockwise import Shell
 from qtrain.quantize.hessians import require_enough_tokens
 from qtrain.quantize.imitation import Matrix, aim, imitate
@@ -34,9 +34,7 @@ def requantize(
     model: PreTrainedModel, source: PreTrainedModel, windows: Tensor | None, device: torch.device, seed: int
 ) -> Merged:
     """`source` is in float32 on the CPU, and `model` is its untied skeleton. `windows` are ids to calibrate on."""
-    layers = quantized_layers(model, source)
-    decoder = set(model.get_decoder().modules())  # without any vision tower
-    blocks = {name: block for name, block in decoder_layers(model).items() if block in decoder}
+    layers, blocks = quantized_layers(model, source), text_blocks(model)
     if windows is not None:
         _check(model, blocks, layers, windows)
     random = torch.Generator(device).manual_seed(seed)
@@ -67,7 +65,8 @@ def requantize(
             block.to(device)
             if index == 0:
                 shell = Shell(model, list(blocks.values()), windows[0], device)
-                ideal, actual = shell.embed(windows), shell.embed(windows)
+                ideal = shell.embed(windows)
+                actual = [window.clone() for window in ideal]
             recoded |= imitate(shell.calls[index], name, matrices, ideal, actual)
         block.to("meta")
 

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from qtrain.checkpoints.bare_weights import needed_dense
 from qtrain.checkpoints.checkpoint import FolderCheckpoint
 from qtrain.checkpoints.companions import set_everywhere, write_companions
 from qtrain.checkpoints.config import SIDE_FILES
+from qtrain.checkpoints.conversions import convert, converters_of
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.rounding import rounded_config, rounded_tensors
 from qtrain.checkpoints.skeleton import tensor_renamer
@@ -20,6 +22,7 @@ from qtrain.export.merge import mergeable_model, untied_skeleton
 from qtrain.export.narrowing import narrowed
 from qtrain.export.requantize import Merged, quantized_layers, requantize
 from qtrain.export.shards import Replacements, copy_shards, index_name
+from qtrain.formats.base import decode_transposed
 from qtrain.layers.linear import stored_weight
 
 
@@ -48,6 +51,10 @@ def write_source_format(
     stem, rename = settings.file_stem if settings else "model", tensor_renamer(skeleton)
     stored = Tensors.open(paths := weight_files(folder, stem), rename)
     join_halves(whole := Tensors.open(paths, rename), merged.packed)
+    for name in convert(whole, skeleton, converters_of(skeleton)):
+        if name not in merged.dense or not torch.equal(merged.dense.pop(name), whole.peek(name).float()):
+            raise QtrainError(f"the base stores {name} in another form than the model has; merge with --format dense")
+    _leave_decoded_layers(merged, checkpoint, base)
     replacements = _dense_replacements(merged, stored, _table_names(skeleton))
     for module, weight in merged.packed.items():
         if settings is None:
@@ -64,6 +71,17 @@ def write_source_format(
     write_companions(folder, destination, config)
     for name, content in files.items():
         write_json(destination / name, content)
+
+
+def _leave_decoded_layers(merged: Merged, checkpoint: FolderCheckpoint, base: PreTrainedModel) -> None:
+    """Those that the checkpoint holds packed, and the model needs dense, keep their tensors."""
+    if not (checkpoint.is_quantized and needed_dense(base)):
+        return
+    packed, _ = checkpoint.read(untied_skeleton(base, torch.float32), torch.device("cpu"))
+    for name, weight in packed:
+        value = merged.dense.pop(f"{name}.weight", None)
+        if value is not None and not torch.equal(value, decode_transposed([weight], torch.float32).T):
+            raise QtrainError(f"{name} was trained in full, but is quantized in the base; merge with --format dense")
 
 
 def _dense_replacements(merged: Merged, stored: Tensors, tables: list[str]) -> Replacements:

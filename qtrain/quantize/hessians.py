@@ -9,16 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from qtrain.errors import QtrainError
-from qtrain.quantize.blockwise import BlockCall
+from qtrain.quantize.blockwise import BlockCall, Reached, Window
 
 DAMPING = 0.01
 
 
-class Reached(Exception):
-    """Ends a block's forward pass at the layer that is being watched."""
-
-
-def input_groups(call: BlockCall, layers: dict[str, nn.Module], hidden: Tensor) -> list[list[str]]:
+def input_groups(call: BlockCall, layers: dict[str, nn.Module], window: Window) -> list[list[str]]:
     """The layers' names, grouped by the tensor that they read, in the order in which the block reaches them."""
     groups: dict[Tensor, list[str]] = {}
 
@@ -28,7 +24,7 @@ def input_groups(call: BlockCall, layers: dict[str, nn.Module], hidden: Tensor) 
     with contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
-        call(hidden)
+        call(window)
     for name in layers:
         if (count := sum(group.count(name) for group in groups.values())) != 1:
             raise QtrainError(f"{name} runs {count} times in its block, not once; name it in keep_dense")
@@ -44,7 +40,7 @@ def require_enough_tokens(windows: Tensor, inputs_by_layer: dict[str, int]) -> N
         )
 
 
-def hessian_at(call: BlockCall, layer: nn.Module, windows: Sequence[Tensor]) -> Tensor:
+def hessian_at(call: BlockCall, layer: nn.Module, windows: Sequence[Window]) -> Tensor:
     """The mean of `outer(x, x)` over the layer's inputs, in float32."""
     total: Tensor | None = None
 
@@ -56,9 +52,9 @@ def hessian_at(call: BlockCall, layer: nn.Module, windows: Sequence[Tensor]) -> 
         raise Reached
 
     with layer.register_forward_pre_hook(add):
-        for hidden in windows:
+        for window in windows:
             with contextlib.suppress(Reached):
-                call(hidden)
+                call(window)
     assert total is not None
     if not total.diagonal().isfinite().all():
         raise QtrainError("its inputs hold NaN or infinity; if the checkpoint is sound, use dtype bfloat16 or float32")

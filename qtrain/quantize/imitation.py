@@ -17,15 +17,15 @@ from qtrain.checkpoints.skeleton import out_by_in
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight, decode_transposed
 from qtrain.formats.grid import Grid
-from qtrain.quantize.blockwise import BlockCall
-from qtrain.quantize.hessians import DAMPING, Reached, damped, input_groups
+from qtrain.quantize.blockwise import BlockCall, Reached, Window
+from qtrain.quantize.hessians import DAMPING, damped, input_groups
 from qtrain.quantize.recode import round_for_inputs
 
 Matrix = dict[str, Weight]  # the layers that read one stored matrix, by name
 
 
 def imitate(
-    dense: BlockCall, prefix: str, matrices: Sequence[Matrix], ideal: Sequence[Tensor], actual: Sequence[Tensor]
+    dense: BlockCall, prefix: str, matrices: Sequence[Matrix], ideal: Sequence[Window], actual: Sequence[Window]
 ) -> dict[str, Weight]:
     """Return the layers' new weights. `ideal` and `actual`, the two models' hidden states, pass through the block."""
     imitator = dense._replace(block=copy.deepcopy(dense.block))
@@ -36,8 +36,8 @@ def imitate(
         own, theirs = [layers[name] for name in group], [originals[name] for name in group]
         ends_block = group is groups[-1] and len(group) == 1 and _adds_to_output(imitator, own[0], actual[0])
         pairs = (
-            (_observe(imitator, own, hidden, ends_block), _observe(dense, theirs, wanted, ends_block)[1])
-            for wanted, hidden in zip(ideal, actual, strict=True)
+            (_observe(imitator, own, window, ends_block), _observe(dense, theirs, wanted, ends_block)[1])
+            for wanted, window in zip(ideal, actual, strict=True)
         )
         with located(group[0]):
             hessian, correction = _regress(pairs)
@@ -65,7 +65,7 @@ def aim(matrix: Matrix, wanted: Sequence[Tensor]) -> tuple[Grid, Tensor]:
     return grids[0], targets
 
 
-def _observe(call: BlockCall, layers: Sequence[nn.Module], hidden: Tensor, to_end: bool) -> tuple[Tensor, Tensor]:
+def _observe(call: BlockCall, layers: Sequence[nn.Module], window: Window, to_end: bool) -> tuple[Tensor, Tensor]:
     """The input that the layers share, and their outputs side by side, or with `to_end` the block's output."""
     seen = []
 
@@ -78,18 +78,18 @@ def _observe(call: BlockCall, layers: Sequence[nn.Module], hidden: Tensor, to_en
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(note))
         try:
-            outputs = call(hidden)
+            outputs = call(window)
         except Reached:
             outputs = torch.cat([output for _, output in seen], dim=-1)
     return seen[0][0].flatten(0, -2), outputs.flatten(0, -2)
 
 
-def _adds_to_output(call: BlockCall, layer: nn.Module, hidden: Tensor) -> bool:
+def _adds_to_output(call: BlockCall, layer: nn.Module, window: Window) -> bool:
     """Whether the layer writes straight to the residual stream, whose whole error it can then make up for."""
-    plain = call(hidden)
+    plain = call(window)
     shift = plain.abs().mean()
     with layer.register_forward_hook(lambda _, __, output: output + shift):
-        shifted = call(hidden)
+        shifted = call(window)
     has_its_width = len(out_by_in(layer, layer.get_parameter("weight"))) == plain.shape[-1]
     return has_its_width and bool((shifted - plain - shift).abs().mean() < 1e-3 * shift)
 

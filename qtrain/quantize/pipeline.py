@@ -18,7 +18,7 @@ from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.durable import write_json
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import decode_transposed
-from qtrain.quantize.blockwise import BlockCall, Shell
+from qtrain.quantize.blockwise import BlockCall, Shell, Window
 from qtrain.quantize.draft import Draft
 from qtrain.quantize.gptq import Gptq
 from qtrain.quantize.hessians import hessian_at, input_groups, require_enough_tokens
@@ -61,8 +61,8 @@ class Job:
 
         inputs, after = shell.embed(self.calibration), shell.embed(self.held_out)
         # The copies go through the dense blocks.
-        targets = [hidden.clone() for hidden in inputs] if self.tune_epochs else []
-        before = [hidden.clone() for hidden in after]
+        targets = [window.clone() for window in inputs] if self.tune_epochs else []
+        before = [window.clone() for window in after]
         for index, (name, call) in enumerate(zip(tqdm(shapes, unit="block"), shell.calls, strict=True)):
             source.read_block(name, self.device)
             call.advance([*before, *targets])
@@ -90,7 +90,7 @@ class Job:
         return report
 
     def _quantize_block(
-        self, index: int, call: BlockCall, shapes: Shapes, inputs: Sequence[Tensor], targets: Sequence[Tensor]
+        self, index: int, call: BlockCall, shapes: Shapes, inputs: Sequence[Window], targets: Sequence[Window]
     ) -> dict[str, Tensor]:
         """Return its layers' tensors, as the checkpoint will hold them."""
         layers = {name: self.source.model.get_submodule(name) for name in shapes}

@@ -5,14 +5,15 @@ from collections.abc import Container, Sequence
 import torch
 from torch import Tensor
 
+from qtrain.checkpoints.bare_weights import needed_dense
 from qtrain.checkpoints.config import read_config
+from qtrain.checkpoints.conversions import convert, converters_of, reverted
 from qtrain.checkpoints.dense import fill, read_dense, refuse_packed, refuse_unplaced
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes, tensor_renamer
 from qtrain.checkpoints.tensors import Shapes, Tensors, weight_files
-from qtrain.checkpoints.text_model import drop_absent_towers
+from qtrain.checkpoints.text_model import drop_absent_towers, text_blocks
 from qtrain.errors import QtrainError
-from qtrain.model_parts import decoder_layers
 from qtrain.rules import matches
 
 
@@ -23,13 +24,14 @@ class Source:
         if quantization:
             raise QtrainError("this checkpoint is quantized already; start from a dense one, as `qtrain merge` writes")
         self.model = build_skeleton(config, dtype).eval()
-        decoder = set(self.model.get_decoder().modules())  # without any vision tower
-        self.blocks = {name: block for name, block in decoder_layers(self.model).items() if block in decoder}
+        self.blocks = text_blocks(self.model)
         if not self.blocks:
             raise QtrainError(f"transformers does not name the blocks of a {config.model_type} model")
         self._files, self.rename = weight_files(self.folder), tensor_renamer(self.model)
         self._stored_names = {self.rename(name): name for name in Tensors.open(self._files).remaining()}
-        drop_absent_towers(self.model, self._stored_names)
+        self._converters = converters_of(self.model)
+        self._converted = convert(Tensors.open(self._files, self.rename), self.model, self._converters)
+        drop_absent_towers(self.model, self._open().remaining())
 
         # Checked now, and not after hours of work.
         tensors, self._names = self._open(), self.model.state_dict().keys()
@@ -51,12 +53,14 @@ class Source:
         """Each block's linear layers that are to be quantized, and those that are not."""
         linears = {name: linear_shapes(block, name) for name, block in self.blocks.items()}
         layers = [layer for shapes in linears.values() for layer in shapes]
-        dense: set[str] = set()
+        dense = needed_dense(self.model).intersection(layers)
         for pattern in keep_dense:
             if not (found := [layer for layer in layers if matches(pattern, layer)]):
                 kinds = ", ".join(sorted({layer.rpartition(".")[2] for layer in layers}))
                 raise QtrainError(f"keep_dense names {pattern}, but the blocks' linear layers are {kinds}")
             dense.update(found)
+        if unfit := [layer for layer in layers if layer not in dense and f"{layer}.weight" in self._converted]:
+            raise QtrainError(f"the checkpoint stores {unfit[0]} in another form than the model has; keep it dense")
         if len(dense) == len(layers):
             raise QtrainError("keep_dense leaves nothing to quantize")
         chosen = {name: {key: own[key] for key in own if key not in dense} for name, own in linears.items()}
@@ -82,7 +86,10 @@ class Source:
             layer, _, key = name.rpartition(".")
             return self._stored_names.get(name) or self._stored_names[f"{layer}.weight"].removesuffix("weight") + key
 
-        return {stored_name(name): tensor for name, tensor in tensors.items()}
+        converted = {name: tensor for name, tensor in tensors.items() if name in self._converted}
+        renamed = {stored_name(name): tensor for name, tensor in tensors.items() if name not in converted}
+        return renamed | reverted(converted, self.model)
 
     def _open(self) -> Tensors:
-        return Tensors.open(self._files, self.rename)
+        convert(tensors := Tensors.open(self._files, self.rename), self.model, self._converters)
+        return tensors

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from qtrain.checkpoints.skeleton import out_by_in
-from qtrain.quantize.blockwise import BlockCall
+from qtrain.quantize.blockwise import BlockCall, Window
 
 _LEARNING_RATE = 3e-3
 _CHECKED_EVERY = 8  # so many windows hold one that only judges
 
 
 def tune_signs(
-    call: BlockCall, layers: dict[str, nn.Module], inputs: Sequence[Tensor], targets: Sequence[Tensor], epochs: int
+    call: BlockCall, layers: dict[str, nn.Module], inputs: Sequence[Window], targets: Sequence[Window], epochs: int
 ) -> dict[str, Tensor]:
     """Return what to multiply each layer's SU and SV by. Tuning stops at the first epoch that does not help."""
     gains = {
@@ -51,10 +51,10 @@ def tune_signs(
     return best
 
 
-def _error(call: BlockCall, hidden: Tensor, target: Tensor) -> Tensor:
+def _error(call: BlockCall, window: Window, target: Window) -> Tensor:
     """Relative to each token's own size, as the next norm will see it: a few tokens are a thousand times the rest."""
-    target = target.to(call.device, torch.float32)
-    return ((call(hidden) - target).square().sum(-1) / target.square().sum(-1).clamp(min=1e-30)).sum()
+    wanted = target.hidden.to(call.device, torch.float32)
+    return ((call(window) - wanted).square().sum(-1) / wanted.square().sum(-1).clamp(min=1e-30)).sum()
 
 
 def _scale_input(gain: Tensor, _: nn.Module, args: tuple[Any, ...]) -> Tensor:

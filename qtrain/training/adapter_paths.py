@@ -35,16 +35,18 @@ def fit_paths(
         return config, weights
     require_quick_adapter_patterns(config, paths)
     moved = {name.replace(_PEFT_PREFIX + _ALONE, _PEFT_PREFIX + decoder, 1): own for name, own in weights.items()}
-    return _with_whole_paths(config, paths), moved
+    return _with_whole_paths(config, paths, moved), moved
 
 
-def _with_whole_paths(config: Any, paths: dict[str, str]) -> PeftConfig:
+def _with_whole_paths(config: Any, paths: dict[str, str], weights: dict[str, Tensor]) -> PeftConfig:
     """Less than a whole path could match in a tower too."""
     fields: dict[str, Any] = dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
     if getattr(config, "target_modules", None):
         fields["target_modules"] = {path for alone, path in paths.items() if check_target_module_exists(config, alone)}
     if saved := tuple(getattr(config, "modules_to_save", None) or ()):
-        fields["modules_to_save"] = [path for alone, path in paths.items() if alone.endswith(saved)]
+        # PEFT's releases differ on whether "norm" names `input_layernorm` too. The weights show what this one did.
+        named = [path for alone, path in paths.items() if alone.endswith(saved)]
+        fields["modules_to_save"] = [path for path in named if any(f"{path}." in name for name in weights)]
     for name in ("rank_pattern", "alpha_pattern"):
         if values := getattr(config, name, None):
             keys = {path: get_pattern_key(values, alone) for alone, path in paths.items()}

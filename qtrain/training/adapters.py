@@ -2,16 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
+from qtrain.checkpoints.bare_weights import needed_dense, offered_to_kernels
+from qtrain.checkpoints.messages import library_errors_as
 from qtrain.checkpoints.skeleton import require_known_ids
 from qtrain.checkpoints.text_model import text_modules, towers
 from qtrain.data.encoding import Example
@@ -36,6 +40,9 @@ def add_adapters(base: PreTrainedModel, settings: TrainSettings, token_ids: Sequ
     """To the text model only. `token_ids` are tokens whose embeddings are trained too."""
     modules, is_all = text_modules(base), settings.target_modules == ["all-linear"]
     targets = _all_linear(base, modules) if is_all else _paths_named(modules, settings, "target_modules")
+    if needed := sorted(needed_dense(base).intersection(targets)):
+        name = needed[0].rpartition(".")[2]
+        raise QtrainError(f"target_modules names {name}, whose weight the model reads itself, passing any adapter by")
     saved = _paths_named(modules, settings, "modules_to_save")
     for path in saved:
         if any(isinstance(part, Packed) for part in modules[path].modules()):
@@ -43,7 +50,8 @@ def add_adapters(base: PreTrainedModel, settings: TrainSettings, token_ids: Sequ
             raise QtrainError(f"modules_to_save names {name}, which is quantized and cannot be trained in full")
 
     rows = _token_rows(base, token_ids, settings)
-    if towers(base):  # whose layers PEFT would find too, by anything less than a whole path
+    # By anything less than whole paths, PEFT would find the layers that were left out too.
+    if towers(base) or (is_all and len(targets) < len(_linears(base, modules))):
         return _adapted(base, settings, _Places(targets, saved or None, rows))
     names = "all-linear" if is_all else settings.target_modules
     return _adapted(base, settings, _Places(names, settings.modules_to_save or None, rows))
@@ -114,8 +122,38 @@ def untrained_tokens(
 
 
 def _all_linear(base: PreTrainedModel, modules: dict[str, nn.Module]) -> list[str]:
+    """Those whose adapters text would reach, also in stock transformers with any kernels."""
+    linears, bare = _linears(base, modules), needed_dense(base) | offered_to_kernels(base)
+    # A recurrent layer's kernels may refuse a model that waits on the host, and such models have no idle layers.
+    is_recurrent = any(isinstance(module, nn.Conv1d) for module in modules.values())
+    idle = set() if is_recurrent else _idle_linears(base)
+    return [path for path, module in linears.items() if path not in bare and module not in idle]
+
+
+def _linears(base: PreTrainedModel, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
     head = base.get_output_embeddings()
-    return [path for path, module in modules.items() if isinstance(module, nn.Linear | Conv1D) and module is not head]
+    return {path: part for path, part in modules.items() if isinstance(part, nn.Linear | Conv1D) and part is not head}
+
+
+@torch.no_grad()
+def _idle_linears(base: PreTrainedModel) -> set[nn.Module]:
+    """Those that text does not call, such as cross-attention's. All give zeros in this pass, so it costs little."""
+    linears = [module for module in base.modules() if isinstance(module, nn.Linear | Conv1D)]
+    idle = set(linears)
+
+    def note(layer: Any, x: Tensor) -> Tensor:
+        idle.discard(layer)
+        return x.new_zeros(*x.shape[:-1], layer.nf if isinstance(layer, Conv1D) else layer.out_features)
+
+    for layer in linears:
+        vars(layer)["forward"] = partial(note, layer)
+    try:
+        with library_errors_as(f"{base.config.model_type} cannot run on text alone"):
+            base(input_ids=torch.ones(1, 4, dtype=torch.long, device=base.device), use_cache=False)
+    finally:
+        for layer in linears:
+            del layer.forward
+    return idle
 
 
 def _paths_named(modules: dict[str, nn.Module], settings: TrainSettings, setting: str) -> list[str]:
@@ -135,11 +173,12 @@ def _token_rows(base: PreTrainedModel, ids: Sequence[int], settings: TrainSettin
     embedding, head = names[base.get_input_embeddings()], names[base.get_output_embeddings()]
     trained = (*settings.modules_to_save, *settings.target_modules)
     untouched = [name for name in (embedding, head) if name not in trained]
-    if ids and base.config.tie_word_embeddings and untouched == [embedding]:
+    is_tied = getattr(base.config, "tie_word_embeddings", False)
+    if ids and is_tied and untouched == [embedding]:
         raise QtrainError(
             f"rows of {embedding} cannot be trained on their own while the tied {head} is; "
             f"add {embedding} to modules_to_save"
         )
-    if base.config.tie_word_embeddings:
+    if is_tied:
         untouched = [name for name in untouched if name != head]
     return {name: list(ids) for name in untouched if ids} or None

@@ -6,18 +6,20 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import qtrain
 from qtrain.quantize import draft, pipeline
 from qtrain.quantize.source import Source
-from support.cases import crossed
+from support.cases import SLOW, crossed
 from support.compare import relative_error
 from support.gptq import edited_json, edited_tensors
 from support.runs import qtrain_command, write_model, write_rows
 from support.tokenizer import tiny_tokenizer
+from support.wrappers import DECODERS, WRAPPERS, write_family
 
 LENGTH = 64
+QUICK = [("gemma4", 0), ("qwen3_5", 0), ("gemma4_text", 1)]
 
 
 def prose(characters, seed=0):
@@ -100,24 +102,27 @@ def test_the_folder_keeps_its_sources_names_and_tokens(quantize, tmp_path):
     assert "auto_map" not in (folder / "config.json").read_text()
 
 
-def test_a_vision_tower_stays_dense(quantize, tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
-    text, vision = sizes | {"vocab_size": 300, "head_dim": 16}, sizes | {"image_size": 28, "patch_size": 14}
-    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
-    folder, report = quantize()
-    assert report["perplexity_after"] == pytest.approx(
-        on_test_text(qtrain.load(folder, dtype="float32")).loss.exp().item(), rel=1e-4
-    )
-    assert {name.partition(".")[0] for name in stored_tensors(folder) if "qweight" in name} == {"language_model"}
-
-
-def test_blocks_that_read_the_tokens_themselves_are_refused(quantize, tmp_path):
-    sizes = {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 32, "global_head_dim": 32}
-    own_inputs = {"vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 16}
-    write_model(tmp_path / "model", "gemma4_text", gptq=False, **sizes, **own_inputs)
-    with pytest.raises(SystemExit, match="more of the text than the hidden states"):
-        quantize()
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        pytest.param(family, settings, marks=() if (family, index) in QUICK else SLOW, id=f"{family}-{index}")
+        for family in [*DECODERS, *WRAPPERS]
+        for index, settings in enumerate([{"bits": 8}, {"method": "quip", "tune_epochs": 1}])
+    ],
+)
+def test_each_block_is_calibrated_with_its_own_arguments(family, settings, quantize, tmp_path):
+    """The report comes from the blocks, run one at a time, so it is the whole model's only if their inputs are."""
+    (dense := write_family(tmp_path / family, family)).set_attn_implementation("eager")
+    own = {"keep_dense": "altup"} if family == "gemma3n_text" else {}
+    folder, report = quantize(model=tmp_path / family, windows=5, **settings, **own)
+    model = qtrain.load(folder, dtype="float32")
+    assert report["perplexity_before"] == pytest.approx(on_test_text(dense).loss.exp().item(), rel=1e-4)
+    assert report["perplexity_after"] == pytest.approx(on_test_text(model).loss.exp().item(), rel=1e-4)
+    assert "method" in settings or logit_error(folder, dense) < 2**-4
+    if family in WRAPPERS:
+        towers = (stored_tensors(path).items() for path in (folder, tmp_path / family))
+        towers = ({name: tensor for name, tensor in own if "vis" in name or "projector" in name} for own in towers)
+        torch.testing.assert_close(*towers, atol=0, rtol=0)
 
 
 def test_tuning_the_signs_brings_the_logits_nearer(quantize, dense):

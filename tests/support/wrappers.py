@@ -52,6 +52,7 @@ WRAPPERS = {
     "qwen3_5": (DECODERS["qwen3_5_text"], _QWEN | {"num_position_embeddings": 4}, {}),
     "mistral3": ({"model_type": "ministral3"}, _PATCHES | {"head_dim": 16}, {}),
     "qwen2_5_vl": ({"head_dim": 16} | _three_axes(4, 2, 2), _QWEN | {"fullatt_block_indexes": [0]}, {}),
+    "qianfan_ocr": ({"model_type": "qwen3"}, _PATCHES, {}),  # whose tower's q, k and v are stored as one
     "qwen3_vl": (_three_axes(8, 4, 4), _QWEN | {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}, {}),
 }
 
