@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,6 +10,7 @@ from support.cases import only
 from support.gptq import edited_tensors
 from support.loading import assert_has_its_tools_weights, assert_loads_as
 from support.models import random_ids
+from support.shared import fixture_folder
 from support.wrappers import DECODERS, WRAPPERS, in_tower, write_family
 
 
@@ -21,7 +24,7 @@ def test_a_familys_fixture_gives_its_tools_weights_and_logits(name, device):
     torch.testing.assert_close(model(ids).logits.cpu(), logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", only(["qwen2_5_vl", "mistral3", "qwen3_5"], WRAPPERS))
+@pytest.mark.parametrize("family", only(["qwen2_5_vl", "mistral3", "qianfan_ocr"], WRAPPERS))
 def test_a_wrapper_loads_whole_and_only_its_text_model_is_rounded(family, tmp_path):
     dense = write_family(tmp_path, family)
     model = assert_loads_as(tmp_path, dense)
@@ -82,3 +85,17 @@ def test_attention_scores_are_capped(tmp_path):
     for layer in dense.model.layers:
         layer.self_attn.attn_logit_softcapping = None
     assert (capped(ids).logits - dense(ids).logits).abs().max() > 0.01
+
+
+def test_a_model_that_needs_an_image_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "blip-2"}')
+    with pytest.raises(QtrainError, match=r"blip-2 cannot run on text alone.*pixel_values"):
+        qtrain.load(tmp_path, device="cpu")
+
+
+def test_halves_of_one_layer_must_order_their_inputs_alike(tmp_path):
+    folder = shutil.copytree(fixture_folder("family-phi3-gptq"), tmp_path / "base", copy_function=shutil.copyfile)
+    with edited_tensors(folder) as tensors:
+        tensors["model.layers.0.mlp.up_proj.g_idx"][0] = 1
+    with pytest.raises(QtrainError, match=r"up_proj\.g_idx are halves of one layer, but differ"):
+        qtrain.load(folder, device="cpu")

@@ -19,7 +19,7 @@ from support.tokenizer import tiny_tokenizer
 from support.wrappers import DECODERS, WRAPPERS, write_family
 
 LENGTH = 64
-QUICK = [("gemma4", 0), ("qwen3_5", 0), ("gemma4_text", 1)]
+QUICK = [("gemma4", 0), ("qwen3_5", 0)]
 
 
 def prose(characters, seed=0):
