@@ -18,3 +18,7 @@ def attach(module: nn.Module, state: State) -> State:
 
 def attached(module: nn.Module, kind: type[State]) -> State | None:
     return next((state for state in vars(module).get(_ATTRIBUTE, ()) if isinstance(state, kind)), None)
+
+
+def detach_all(module: nn.Module) -> None:
+    vars(module).pop(_ATTRIBUTE, None)

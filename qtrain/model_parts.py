@@ -1,11 +1,54 @@
 """Finds the way around a transformers model, inside any wrappers."""
 
 import inspect
+from typing import Any, NamedTuple, Self
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from qtrain.errors import QtrainError
+
+
+class ModelParts(NamedTuple):
+    """Of a causal language model, which may also have towers for images or sound."""
+
+    model: Any
+    backbones: tuple[Any, ...]  # the models inside it that text passes through, outermost first
+    layer_list: nn.ModuleList
+
+    @classmethod
+    def of(cls, adapted: nn.Module) -> Self:
+        model = language_model_of(adapted)
+        embedding = model.get_input_embeddings()
+        models = [part for part in model.modules() if isinstance(part, PreTrainedModel) and embedding in part.modules()]
+        towers = {part for part in models[-1].modules() if isinstance(part, PreTrainedModel)}.difference(models)
+        in_towers = {part for tower in towers for part in tower.modules()}
+        lists = [part for part in models[-1].modules() if isinstance(part, nn.ModuleList) and part not in in_towers]
+        if len(models) == 1 or not lists or model.get_output_embeddings() is None:
+            raise QtrainError(f"{type(model).__name__} is not a decoder with a list of layers and a head")
+        return cls(model, tuple(models[1:]), max(lists, key=lambda each: len(list(each.modules()))))
+
+    @property
+    def decoder(self) -> Any:
+        return self.backbones[-1]
+
+    @property
+    def layers(self) -> list[Any]:
+        return [without_checkpointing(layer) for layer in self.layer_list]
+
+    @property
+    def embedding(self) -> Any:
+        return self.model.get_input_embeddings()
+
+    @property
+    def head(self) -> Any:
+        return self.model.get_output_embeddings()
+
+
+def without_checkpointing(module: Any) -> Any:
+    """What torch's activation checkpointing and offloading have wrapped."""
+    inner = module._modules.get("_checkpoint_wrapped_module")
+    return module if inner is None else without_checkpointing(inner)
 
 
 def language_model_of(model: nn.Module) -> PreTrainedModel:

@@ -83,7 +83,7 @@ def dispatch(reference: Callable[..., Any]) -> Callable[[Operation], Operation]:
     return join
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, /, *args: Any, **options: Any) -> None:
     """Run `kernel` on the GPU that holds its first argument. Triton itself would take the current one."""
     if 0 in grid:
         return

@@ -1,5 +1,6 @@
 """Rounds a dense checkpoint's linear layers as they load, with no calibration, and stores the result."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -42,15 +43,18 @@ def rounded_weights(
     model: PreTrainedModel, tensors: Tensors, rules: Rules, device: torch.device
 ) -> Iterator[tuple[str, Weight]]:
     """The head is rounded only if a rule names it."""
-    needed = needed_dense(model)
+    needed, aliases = needed_dense(model), defaultdict(list)
+    for key, placeholder in model.named_parameters(remove_duplicate=False):
+        aliases[placeholder].append(key)
     for name, choice in _choices(model, rules).items():
         if choice == "none" or name in needed:
             continue
-        if (module := model.get_submodule(name)) is model.get_output_embeddings():
-            if not any(matches(pattern, name) for pattern in rules.choices if pattern != EVERY):
-                continue
-            # A tied head gets a rounded copy of the embedding, which stays dense.
-            tensors.tie([key for key, held in model.named_parameters(remove_duplicate=False) if held is module.weight])
+        is_head = (module := model.get_submodule(name)) is model.get_output_embeddings()
+        if is_head and not any(matches(pattern, name) for pattern in rules.choices if pattern != EVERY):
+            continue
+        # Each layer that shares a weight gets a rounded copy, as a tied head does of the embedding, which stays dense.
+        if len(sharers := aliases.pop(module.weight, [])) > 1:
+            tensors.tie(sharers)
         dense = tensors.take_floats(f"{name}.weight", module.weight.shape).to(device)
         with located(name):
             weight = ROUNDINGS[choice](out_by_in(module, dense))

@@ -14,7 +14,7 @@ from qtrain.data.batches import Batching
 from qtrain.data.encoding import Example
 from qtrain.data.examples import largest_id
 from qtrain.data.sources import may_have_splits, may_have_subsets
-from qtrain.engine.engine import engine_of
+from qtrain.engine.engine import packs
 from qtrain.engine.optimize import optimize
 from qtrain.errors import QtrainError
 from qtrain.settings import EvalSettings
@@ -32,7 +32,7 @@ def evaluate(settings: EvalSettings) -> None:
     model = optimize(inputs.load_for_inference(settings, settings.backend))
     require_known_ids(model, largest_id(examples))
     if (cache := inputs.load_cache(settings, model, exact_prompt=False)) is None:
-        total = summed_loss(model, examples, Batching(inputs.row_length(settings), packing=bool(engine_of(model))))
+        total = summed_loss(model, examples, Batching(inputs.row_length(settings), packing=packs(model)))
     else:
         _say_what_is_coded(examples, settings.kv_window)
         total = summed_loss_through(cache, model, examples)

@@ -1,10 +1,12 @@
 """What `qtrain generate` does: answers one prompt."""
 
+import warnings
+
 from accelerate.utils import set_seed
 
 from qtrain.checkpoints.skeleton import require_known_ids
 from qtrain.data.encoding import Encoder
-from qtrain.engine.optimize import optimize, why_not_optimized
+from qtrain.engine.optimize import optimize
 from qtrain.settings import GenerateSettings
 from qtrain.training import inputs
 from qtrain.training.inference import answer
@@ -19,7 +21,7 @@ def generate(settings: GenerateSettings) -> None:
     prompt = encoder.encode_prompt(settings.prompt) if _is_raw(settings) else encoder.encode_question(settings.prompt)
     model = inputs.load_for_inference(settings, settings.backend, settings.prefill)
     require_known_ids(model, max(prompt, default=0))
-    if not why_not_optimized(model):
+    with warnings.catch_warnings(action="ignore"):  # about packing and the loss
         optimize(model)
     cache = inputs.load_cache(settings, model)
     set_seed(settings.seed)

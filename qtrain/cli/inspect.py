@@ -1,8 +1,8 @@
-"""What `qtrain inspect` does: reads a checkpoint one layer at a time, and prints its formats and sizes."""
+"""What `qtrain inspect` does: reads a checkpoint one layer at a time, and prints its formats, sizes and fusion."""
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +13,10 @@ from qtrain.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from qtrain.checkpoints.dense import read_dense, refuse_unplaced
 from qtrain.checkpoints.messages import brief_errors
 from qtrain.checkpoints.skeleton import build_skeleton
-from qtrain.errors import located
+from qtrain.engine.engine import Engine
+from qtrain.engine.proof import prove
+from qtrain.errors import QtrainError, located
+from qtrain.model_parts import ModelParts
 from qtrain.settings import InspectSettings
 
 _HEADINGS = ("Layer", "Format", "Count", "Weights", "Size", "Bits a weight")
@@ -45,7 +48,32 @@ def inspect(settings: InspectSettings) -> None:
     packed = [stored for stored in everything if stored.is_packed]
     totals = [_row(title, "", members) for title, members in [("Quantized", packed), ("Total", everything)] if members]
     print(f"{settings.model}: {type(model).__name__}\n")
-    print(_table([_HEADINGS], rows, totals))
+    print(_table([_HEADINGS], rows, totals), _fusion(model), sep="\n\n")
+
+
+def _fusion(model: PreTrainedModel) -> str:
+    """What `optimize` would do. The proof needs no weights."""
+    try:
+        engine = Engine.install(parts := ModelParts.of(model), prove(model))
+    except QtrainError as reason:
+        return f"It runs on the plain path: {reason}."
+    counts: Counter[tuple[str, str]] = Counter()
+    for kind in engine.fusion.kinds:
+        for path, module in parts.layers[kind.indices[0]].named_modules():
+            if path in kind.leaves:
+                counts[path, kind.leaves[path].name] += len(kind.indices)
+            elif path in kind.unfused:
+                counts[path, f"not fused: {kind.unfused[path]}"] += len(kind.indices)
+            elif module._parameters and not module._modules and path.rpartition(".")[0] not in kind.leaves:
+                counts[path, "transformers' own code"] += len(kind.indices)
+    table = _table([("Module", "Runs as", "Layers")], [(*key, str(count)) for key, count in counts.items()])
+    unfused = engine.report().unfused
+    verdicts = {"attention": "Fused attention", "packing": "Packing", "loss": "Fused loss"}
+    lines = [
+        f"{title}: {f'no, because of {unfused[name]}' if name in unfused else 'yes'}."
+        for name, title in verdicts.items()
+    ]
+    return "\n".join([table, "", *lines])
 
 
 def _read(checkpoint: Checkpoint, model: PreTrainedModel) -> Iterator[Stored]:

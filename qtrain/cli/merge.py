@@ -25,7 +25,7 @@ from qtrain.data.encoding import Encoder, Example
 from qtrain.data.examples import end_to_end, largest_id
 from qtrain.data.store import lengths_of
 from qtrain.durable import staged, write_json
-from qtrain.engine.engine import engine_of
+from qtrain.engine.engine import packs
 from qtrain.engine.optimize import optimize
 from qtrain.errors import QtrainError
 from qtrain.export.dense_format import write_dense
@@ -208,7 +208,7 @@ def _loss(settings: MergeSettings, examples: Sequence[Example]) -> float:
     gc.collect()  # a quantized model refers to itself, through its `save_pretrained`
     model = optimize(inputs.load_adapted(settings))
     require_known_ids(model, largest_id(examples))
-    total = summed_loss(model, examples, Batching(inputs.row_length(settings), packing=bool(engine_of(model))))
+    total = summed_loss(model, examples, Batching(inputs.row_length(settings), packing=packs(model)))
     return total.item() / sum(example.targets for example in examples)
 
 

@@ -23,6 +23,10 @@ class Splittable:
 
     sequence_group: "SequenceGroup | None" = None
 
+    @property
+    def can_split(self) -> bool:
+        raise NotImplementedError
+
 
 def enable_sequence_parallel(model: Model, size: int | None = None, codec: str = "fp8") -> Model:
     """Split every row of a batch among `size` consecutive ranks. Changes `model` in place and returns it.
@@ -42,7 +46,7 @@ def enable_sequence_parallel(model: Model, size: int | None = None, codec: str =
     facts = {"the size": size, "the codec": codec, "being optimized": state is not None}
     require_same(facts, near=next(model.parameters(), None))
     check_codec(codec)
-    if state is None:
+    if state is None or (size != 1 and not state.can_split):
         raise QtrainError("sequence parallelism needs a Llama, Mistral, Qwen2 or Qwen3 model, after qtrain.optimize")
     if not isinstance(size, int) or size < 1 or world % size:
         raise QtrainError(f"{world} ranks cannot form sequence-parallel groups of {size!r}")

@@ -1,23 +1,24 @@
 """`compute="auto"`: tries one batch in both modes, and takes 8 bits if they are faster and keep the gradient."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from qtrain.distributed.units import with_unsharded
-from qtrain.fused.checks import running_layers
-from qtrain.fused.head import head_forward
-from qtrain.fused.leaves import LayerCall, run_norm, why_not_fused_norm
-from qtrain.fused.llama import second_half
-from qtrain.fused.model_inputs import ModelInputs
-from qtrain.fused.state import QUANT_DTYPES, ModelState, layer_state
+from qtrain.fused.head import summed_loss
+from qtrain.fused.leaf import Scope, hidden_of
+from qtrain.fused.linears import GatedMlp, Linear
+from qtrain.fused.model_pass import Pass
+from qtrain.fused.state import QUANT_DTYPES, LayerState, layer_state
 from qtrain.fused.stock import only_sharding_hooks
 from qtrain.ops.recompute import Conditions
+from qtrain_kernels.cross_entropy import IGNORED
 from qtrain_kernels.runtime import gpu_info, uses_triton
 
 LEAST_COSINE = 0.99
@@ -32,66 +33,102 @@ def why_not_compute(compute: str, device: torch.device) -> str | None:
     return None
 
 
-def choose_compute(state: ModelState, batch: ModelInputs, is_graphed: bool) -> tuple[str, str] | None:
-    """The mode and what spoke for it, or None if no rank's batch has targets. Every rank must call this."""
-    assert batch.target_count is not None
-    if not _over_ranks(batch.target_count.clone(), "SUM"):
+def choose_compute(run: Pass, decode: Callable[[], Any], is_graphed: bool) -> tuple[str, str] | None:
+    """The mode and what spoke for it, or None if no rank's batch has targets. Every rank must call this.
+
+    `decode` runs the decoder within `run`, which is ours to change.
+    """
+    assert run.targets is not None
+    model, layers = run.state.model, run.state.parts.layers
+    count = (run.targets != IGNORED).sum().to(model.device)
+    if not _over_ranks(count.clone(), "SUM"):
         return None
 
-    model, layers = state.model, state.model.model.layers
-    reason = why_not_compute("int8", model.device) if _trained(layers) else "no layer is being trained"
-    if _over_ranks(batch.target_count.new_tensor(int(reason is not None)), "SUM"):
+    reason = why_not_compute("int8", model.device) if any(map(_trained, layers)) else "no layer is being trained"
+    if _over_ranks(count.new_tensor(int(reason is not None)), "SUM"):
         return "exact", reason or "another rank's GPU has no 8-bit matmuls"
-    cosine = _gradient_cosine(state, batch)
-    timing = partial(int8_speedup, model, batch.hidden.shape[:2].numel(), is_graphed)
-    speedup = _over_ranks(torch.tensor(_with_unsharded(layers[0], batch.hidden, timing), device=model.device), "MIN")
+    cosine = _gradient_cosine(run, decode, _LOSS_SCALE / count.clamp(min=1))
+    timing = partial(int8_speedup, run, run.own_targets.numel(), is_graphed)
+    speedup = _over_ranks(
+        torch.tensor(_with_unsharded(run.state.parts.layer_list[0], count, timing), device=model.device), "MIN"
+    )
     pace = f"run an MLP at {speedup:.2f} times the speed" if speedup else "are fast only on a GPU"
     finding = f"the int8 gradient's cosine with the exact one is {cosine:.4f}, and 8 bits {pace}"
     return "int8" if cosine >= LEAST_COSINE and speedup > 1 else "exact", finding
 
 
-def _gradient_cosine(state: ModelState, batch: ModelInputs) -> float:
+class _Stage(NamedTuple):
+    module: nn.Module
+    forward: Callable[[Tensor], Any]
+    x: Tensor
+    conditions: Conditions
+
+
+def _gradient_cosine(run: Pass, decode: Callable[[], Any], scale: Tensor) -> float:
     """While B is zero A has no gradient, but B's passes through every matmul. An empty comparison gives NaN."""
     gradients = []
     for compute in ("exact", "int8"):
-        with _same_dropout(state.model):
-            gradients.append(_gradient(state, batch, compute))
+        with _same_dropout(run.state.model):
+            gradients.append(_gradient(_stages(run, decode, compute), list(run.state.parts.layer_list), scale))
     exact, rounded = gradients
     sums = torch.stack([(exact * rounded).sum(), exact.square().sum(), rounded.square().sum()])
     dot, exact_square, rounded_square = _over_ranks(sums, "SUM")
     return dot / math.sqrt(exact_square * rounded_square) if exact_square * rounded_square else math.nan
 
 
-def _gradient(state: ModelState, batch: ModelInputs, compute: str) -> Tensor:
-    """Of the layers' trained weights. Each module is differentiated on its own, while its weights are whole: FSDP2
-    and DeepSpeed would take a backward pass through the model for a part of the update."""
-    backbone, head, offload = state.model.model, state.model.lm_head, state.offload
-    norm, arguments = backbone.norm, batch.layer_arguments | {"compute": compute}
-    stages: list[Any] = [(layer, partial(layer.forward, **arguments)) for layer in running_layers(backbone)]
-    stages.append((norm, norm.forward if why_not_fused_norm(norm) else partial(run_norm, norm)))
-    stages.append((head, lambda x: head_forward(head, head.forward, x, targets=batch.targets)))
+def _stages(run: Pass, decode: Callable[[], Any], compute: str) -> list[_Stage]:
+    """The layers, what the decoder calls after them, and the loss, each with the input that it has in this mode."""
+    parts, layers, after = run.state.parts, list[_Stage](), list[_Stage]()
 
-    def output(forward: Any, x: Tensor) -> Tensor:
-        if offload:
-            offload.clear()
-        return forward(x.requires_grad_())
+    units = dict(zip(parts.layers, parts.layer_list, strict=True))  # a wrapper may be what is sharded
 
-    def gradients(module: nn.Module, forward: Any, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
-        return _backward(output(forward, x), [x] if module in (norm, head) else [x, *_trained(module)], grad)
+    def around_layer(layer: nn.Module, call: Callable[..., Any], hidden: Tensor) -> Any:
+        how = layer_state(layer).recomputation
+        kept = hidden.cpu() if how and how.offload else hidden
+        layers.append(_Stage(units[layer], partial(call, compute=compute), kept, Conditions(hidden)))
+        after.clear()
+        return call(hidden, compute)
 
-    x, saved = batch.hidden.detach(), []
-    for module, forward in stages:
-        how = layer_state(module).recomputation
-        saved.append((x.cpu() if how and how.offload else x, Conditions(x)))
-        x = _with_unsharded(module, x, partial(output, forward, x)).detach()
+    def note(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if layers and len(args) == 1:
+            after.append(_Stage(module, lambda x: module.forward(x), args[0], Conditions(args[0])))
 
-    assert batch.target_count is not None
-    grad, parts = _LOSS_SCALE / batch.target_count.clamp(min=1), []
-    for module, forward in reversed(stages):
-        x, conditions = saved.pop()
-        x = x.to(grad.device)
-        with conditions.same_random_numbers():
-            grad, *own = _with_unsharded(module, x, partial(gradients, module, forward, x, grad))
+    note.is_qtrain_hook = True  # type: ignore[attr-defined]
+    with contextlib.ExitStack() as undo, torch.no_grad():
+        for module in set(parts.decoder.children()).difference(parts.layers):
+            undo.enter_context(module.register_forward_pre_hook(note))
+        run.around_layer = around_layer
+        undo.callback(setattr, run, "around_layer", None)
+        hidden = decode()[0]
+
+    def loss(x: Tensor) -> Tensor:
+        return summed_loss(parts.head, parts.head.forward, x, run.own_targets.to(x.device), run.state.fusion.logits)
+
+    return [*layers, *after, _Stage(parts.head, loss, hidden, Conditions(hidden))]
+
+
+def _gradient(stages: list[_Stage], layers: list[nn.Module], grad: Tensor) -> Tensor:
+    """Of the layers' trained weights. Each stage is differentiated on its own, while its weights are whole: FSDP2 and
+    DeepSpeed would take a backward pass through the model for a part of the update. What the decoder does between
+    stages is left out, in both modes alike; where that merges streams, each gets the whole gradient."""
+
+    def gradients(stage: _Stage, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+        out = hidden_of(stage.forward(x.requires_grad_()))
+        trained = _trained(stage.module) if stage.module in layers else []
+        if out.shape != grad.shape:
+            axis = 0 if out.shape[1:] == grad.shape else -2
+            grad = (
+                grad.unsqueeze(axis).expand_as(out)
+                if out.ndim > grad.ndim
+                else grad.repeat(1, 1, out.shape[-1] // grad.shape[-1])
+            )
+        return _backward(out, [x, *trained], grad)
+
+    parts = []
+    while stages:
+        x = (stage := stages.pop()).x.detach().to(grad.device)
+        with stage.conditions.same_random_numbers():
+            grad, *own = _with_unsharded(stage.module, x, partial(gradients, stage, x, grad))
         parts += [part.flatten().float() for part in own]
     return torch.cat(parts)
 
@@ -105,24 +142,33 @@ def _trained(module: nn.Module) -> list[Tensor]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
-def int8_speedup(model: Any, tokens: int, is_graphed: bool) -> float:
-    """Of one MLP, forward and back, launched as the steps will be: short ones wait on Python unless replayed."""
+def int8_speedup(run: Pass, tokens: int, is_graphed: bool) -> float:
+    """Of the first layer's MLP, or else its widest linear, forward and back, launched as the steps will be: short ones
+    wait on Python unless replayed."""
+    model, layer = run.state.model, run.state.parts.layers[0]
     if not (model.device.type == "cuda" and uses_triton(model.device)):
         return 0.0
     from triton.testing import do_bench, do_bench_cudagraph
 
-    layer, bench = model.model.layers[0], do_bench_cudagraph if is_graphed else do_bench
+    own, bench = layer_state(layer), do_bench_cudagraph if is_graphed else do_bench
+    state = LayerState(own.leaves)
+    leaves: dict[Any, Any] = Scope.of(run, state, layer).leaves
+    linears = [module for module, leaf in leaves.items() if isinstance(leaf, Linear)]
+    if not linears:
+        return 0.0
+    module = widest = max(linears, key=lambda linear: linear.out_features)
+    module = next(
+        (part for part, leaf in leaves.items() if isinstance(leaf, GatedMlp) and widest in part.modules()), module
+    )
     with _same_dropout(model):
-        x = torch.randn(
-            min(tokens, _MOST_TIMED_TOKENS), model.config.hidden_size, dtype=model.dtype, device=model.device
-        )
+        x = torch.randn(1, min(tokens, _MOST_TIMED_TOKENS), widest.in_features, dtype=model.dtype, device=model.device)
 
-        def both_ways(call: LayerCall) -> None:
-            rows = x.detach().requires_grad_()
-            _backward(torch.add(*second_half(layer, call, rows)), [rows], x)
+        def both_ways(compute: str) -> None:
+            with Scope.of(run, state, layer, QUANT_DTYPES[compute]).entered():
+                out = module(rows := x.detach().requires_grad_())
+            _backward(out, [rows], out.detach())
 
-        calls = (LayerCall(layer_state(layer), QUANT_DTYPES[compute]) for compute in ("exact", "int8"))
-        exact, rounded = (bench(partial(both_ways, call), rep=10, return_mode="median") for call in calls)
+        exact, rounded = (bench(partial(both_ways, mode), rep=10, return_mode="median") for mode in ("exact", "int8"))
     return exact / rounded
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qtrain.engine.engine import engine_of
 from qtrain.engine.placement import hosted_layers, prefetchers_of
-from qtrain.fused.checks import unknown_attention_function, unknown_loss_function
+from qtrain.fused.checks import unknown_attention_function
 from qtrain.fused.head import is_frozen_linear
 from qtrain.fused.lora_modules import adapters_of
 from qtrain.fused.state import layer_state
@@ -54,13 +54,15 @@ def why_not_graphed(adapted: nn.Module, tokens: int) -> str | None:
         return reason
     if tokens > MOST_TOKENS:
         return "a batch this long does not wait on Python"
-    if not (engine := engine_of(model)) or engine.report().unfused_in_layers:
+    if not (engine := engine_of(model)) or not engine.is_llama:
+        return "only Llama, Mistral, Qwen2 and Qwen3 are replayed"
+    if not (report := engine.report()).is_all_llama:
         return "parts of the model are on the plain path"
     if type(model.model.embed_tokens) not in (nn.Embedding, QuantEmbedding) or not is_frozen_linear(model.lm_head):
         return "the embedding or the head is being trained"
     if reason := why_python_must_run(model):
         return reason
-    if reason := unknown_loss_function(model):
+    if reason := report.unfused.get("loss"):
         return f"the model has {reason}"
     if not has_flash_kernel(model.dtype, model.model.layers[0].self_attn.head_dim, model.device):
         return "packed attention has no kernel for this dtype and GPU"

@@ -1,22 +1,31 @@
 """The engine: all that qtrain knows of one optimized model, and all that it has decided for it."""
 
 import sys
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
-from qtrain.attachments import attached
+from qtrain.attachments import attach, attached
+from qtrain.distributed.units import gather_as_one_unit
 from qtrain.engine.autotune import choose_compute, why_not_compute
+from qtrain.engine.layer_bytes import measure_layers
 from qtrain.engine.memory_estimate import MemoryEstimate
-from qtrain.engine.memory_plan import MemoryPlan, choose_plan
+from qtrain.engine.memory_plan import Checkpointing, MemoryPlan, choose_plan
 from qtrain.engine.report import Report
 from qtrain.errors import QtrainError
-from qtrain.fused.model_inputs import ModelInputs
-from qtrain.fused.state import LayerState, ModelState, layer_state
+from qtrain.fused.causal_lm import backbone_forward, causal_lm_forward
+from qtrain.fused.checks import why_not_fused_loss
+from qtrain.fused.head import swap_head
+from qtrain.fused.layer import swap_layer
+from qtrain.fused.model_pass import Pass
+from qtrain.fused.state import Fusion, LayerState, ModelState, layer_state
+from qtrain.fused.swap import swap_forward
 from qtrain.layers.matmul.eight_bit import OutlierState
-from qtrain.model_parts import language_model_of
+from qtrain.model_parts import ModelParts, language_model_of
+from qtrain.ops.recompute import Recomputation
 
 
 @dataclass(eq=False, repr=False)
@@ -24,17 +33,33 @@ class Engine(ModelState):
     """`optimize` makes one, and `engine_of` finds it."""
 
     is_graphed: bool = False  # whether passes will be replayed as CUDA graphs, which autotuning's timing must know
+    _checkpointing: Checkpointing = field(default_factory=Checkpointing)
+
+    @classmethod
+    def install(cls, parts: ModelParts, fusion: Fusion) -> Self:
+        engine, layers = cls(parts, fusion), parts.layers
+        for module in (parts.model, *parts.backbones):
+            attach(module, engine)
+            swap_forward(module, causal_lm_forward if module is parts.model else backbone_forward)
+        swap_head(parts.head)
+        kinds = {index: kind for kind in fusion.kinds for index in kind.indices}
+        for index, layer in enumerate(layers):
+            attach(layer, LayerState(kinds[index].leaves, kinds[index].is_llama) if index in kinds else LayerState())
+            swap_layer(layer)
+        for unit in (*layers, parts.head):
+            gather_as_one_unit(unit)
+        return engine
 
     @property
     def layers(self) -> list[LayerState]:
-        return [layer_state(layer) for layer in self.model.model.layers]
+        return [layer_state(layer) for layer in self.parts.layers]
 
     @property
     def compute_setting(self) -> str:
         return self.compute or "auto"
 
     def report(self) -> Report:
-        return Report.of(self.model)
+        return Report.of(self)
 
     def set_compute(self, setting: str) -> None:
         """Checks it against the device that the model is on now."""
@@ -43,18 +68,23 @@ class Engine(ModelState):
             raise QtrainError(f"{reason}; use compute exact or auto")
         self.compute = compute
 
-    def autotune(self, inputs: ModelInputs) -> None:
-        if choice := choose_compute(self, inputs, self.is_graphed):
+    def autotune(self, run: Pass, decode: Callable[[], Any]) -> None:
+        if choice := choose_compute(run, decode, self.is_graphed):
             self.compute, finding = choice
             if not dist.is_initialized() or dist.get_rank() == 0:
                 print(f"Compute is {self.compute}: {finding}.", file=sys.stderr, flush=True)
+
+    def checkpointing(self, hidden: Tensor) -> Recomputation:
+        return self._checkpointing.choose(hidden, len(self.parts.layer_list))
+
+    def estimate_memory(self, tokens: int, longest: int = 0, gathered: int = 0) -> MemoryEstimate:
+        return MemoryEstimate.of(self.parts, measure_layers(self, longest), tokens, gathered)
 
     def plan_memory(
         self, tokens: int, longest: int, gathered: int, memory_gib: float | None, least: bool
     ) -> tuple[MemoryPlan, MemoryEstimate]:
         """Choose a plan and follow it. Every rank must call this."""
-        is_all_fused = not self.report().unfused_in_layers
-        estimate = MemoryEstimate.of(self.model, tokens, is_all_fused, gathered, longest, self.compute)
+        estimate = self.estimate_memory(tokens, longest, gathered)
         plan = choose_plan(self.model, estimate, memory_gib, least)
         plan.apply(self)
         return plan, estimate
@@ -86,3 +116,21 @@ class Engine(ModelState):
 def engine_of(model: nn.Module) -> Engine | None:
     """Inside any wrappers. None unless `optimize` has fused the model."""
     return attached(language_model_of(model), Engine)
+
+
+def packs(model: nn.Module) -> bool:
+    """Whether documents that share a row stay apart in it."""
+    return bool((engine := engine_of(model)) and engine.report().packs)
+
+
+def fuses_loss(model: nn.Module) -> bool:
+    return bool((engine := engine_of(model)) and not why_not_fused_loss(engine, {}))
+
+
+def require_next_token_loss(model: nn.Module) -> None:
+    """Our batches' labels are their inputs."""
+    if (engine := engine_of(model)) and not engine.fusion.shifts_labels:
+        raise QtrainError(
+            f"{type(engine.model).__name__} takes each label for its own position's target, not the next token's, so "
+            "it would learn to copy its input. Train it in a loop of your own, with shifted labels"
+        )

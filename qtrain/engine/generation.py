@@ -16,9 +16,10 @@ from transformers.cache_utils import Cache, StaticLayer
 
 from qtrain.distributed.units import is_sharded
 from qtrain.engine.cuda_graphs import run_and_capture, why_not_any_graph, why_python_must_run
-from qtrain.engine.optimize import why_not_optimized
+from qtrain.engine.optimize import learns_a_prompt
 from qtrain.engine.placement import hosted_layers
-from qtrain.model_parts import cache_argument, language_model_of
+from qtrain.fused import llama
+from qtrain.model_parts import cache_argument, decoder_layers, language_model_of
 
 
 def use_graph_in_generate(model: Any, is_on: bool) -> None:
@@ -42,7 +43,11 @@ def options_for_cache(model: Any, cache: Cache) -> dict[str, Any]:
 
 def _why_not_graphed(adapted: Any) -> str | None:
     model = language_model_of(adapted)
-    if reason := why_not_optimized(adapted) or why_not_any_graph(model) or why_python_must_run(model):
+    if learns_a_prompt(adapted):
+        return "it learns a prompt"
+    if any(type(layer).__name__ not in llama.LAYERS for layer in decoder_layers(model).values()):
+        return "only Llama, Mistral, Qwen2 and Qwen3 are replayed"
+    if reason := why_not_any_graph(model) or why_python_must_run(model):
         return reason
     if any(map(is_sharded, model.parameters())):
         return "a graph would not run the hooks that gather the weights"

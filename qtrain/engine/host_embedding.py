@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from qtrain.engine.free_memory import is_integrated
 from qtrain.fused.stock import plain_class
+from qtrain.model_parts import ModelParts
 
 
 class HostEmbedding(nn.Module):
@@ -23,7 +24,9 @@ class HostEmbedding(nn.Module):
 def can_move_embedding(model: Any) -> bool:
     if is_integrated(model.device):  # the host's memory is the same
         return False
-    embedding = model.model.embed_tokens
+    if ModelParts.of(model).backbones[1:]:  # a wrapper may read the table itself
+        return False
+    embedding = model.get_input_embeddings()
     if plain_class(embedding) is not nn.Embedding or embedding.weight.requires_grad:
         return False
-    return all(embedding.weight is not weight for weight in model.lm_head.parameters())
+    return all(embedding.weight is not weight for weight in model.get_output_embeddings().parameters())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from qtrain.distributed.agreement import from_every_rank
 from qtrain.distributed.units import held_bytes
@@ -19,6 +20,7 @@ from qtrain.ops.recompute import Recomputation
 GIB = 2**30
 # Each tile decodes the MLP's weights again, which 8,192 tokens hide. The smaller ones are a last resort.
 _TILES = (8192, 2048, 512)
+_LEAST_OFFLOADED = 2**24  # bytes of a layer's input; less spares little, and a pass that short waits on Python
 _USABLE = 0.9  # of the memory that tensors come and go in: the allocator loses some between its blocks
 
 
@@ -39,12 +41,12 @@ class MemoryPlan:
 
     def apply(self, state: ModelState) -> None:
         model = state.model
-        state.offload = offload = ActivationOffload(model.device) if self.offloaded else None
-        for index, layer in enumerate(model.model.layers):
+        offload = ActivationOffload(model.device) if self.offloaded else None
+        for index, layer in enumerate(state.parts.layers):
             how = Recomputation(self.tile, offload if index < self.offloaded else None, self.saves_attention)
             layer_state(layer).recomputation = how if index < self.offloaded + self.recomputed else None
         if self.is_lean and can_move_embedding(model):
-            model.model.embed_tokens = HostEmbedding(model.model.embed_tokens)
+            model.set_input_embeddings(HostEmbedding(model.get_input_embeddings()))
             torch.cuda.empty_cache()  # or small tensors would split its block, and pin it
 
     def describe(self, model: Any, estimate: MemoryEstimate) -> str:
@@ -62,9 +64,26 @@ class MemoryPlan:
             parts.append("attention is not repeated")
         if self.offloaded + self.recomputed and estimate.tokens > self.tile:
             parts.append(f"the MLP takes {self.tile} tokens at a time")
-        if isinstance(model.model.embed_tokens, HostEmbedding):
+        if isinstance(model.get_input_embeddings(), HostEmbedding):
             parts.append("the embedding is in host memory")
         return f"{'; '.join(parts)}; about {self.peak(estimate) / GIB:.1f} GiB at the peak"
+
+
+class Checkpointing:
+    """What transformers' gradient checkpointing means in a fused model: recomputing, from the host where that pays."""
+
+    def __init__(self) -> None:
+        self._offload: ActivationOffload | None = None
+        self._room: int | None = None  # as it first was, since buffers that last take some
+
+    def choose(self, hidden: Tensor, layers: int) -> Recomputation:
+        if hidden.nbytes >= _LEAST_OFFLOADED:
+            self._room = _room_to_offload(hidden.device) if self._room is None else self._room
+            if 4 * layers * hidden.nbytes <= self._room:  # with attention's results, and for two passes at once
+                if not self._offload or self._offload.device != hidden.device:
+                    self._offload = ActivationOffload(hidden.device)
+                return Recomputation(_TILES[0], self._offload, saves_attention=True)
+        return Recomputation(_TILES[0], None, saves_attention=False)
 
 
 def choose_plan(model: Any, estimate: MemoryEstimate, memory_gib: float | None, least: bool) -> MemoryPlan:
@@ -74,11 +93,9 @@ def choose_plan(model: Any, estimate: MemoryEstimate, memory_gib: float | None, 
     """
     free = _free_bytes(model, estimate.lasting)
     budget = free if memory_gib is None else min(free, memory_gib * GIB)
-    # The host's allocator rounds pinned buffers up to a power of two.
-    host = room_on_host() // 2 if model.device.type == "cuda" and not is_integrated(model.device) else 0
-    ranks = from_every_rank((budget, free, estimate, host))
+    ranks = from_every_rank((budget, free, estimate, _room_to_offload(model.device)))
     budget, free, estimate, _ = min(ranks, key=lambda rank: rank[0] - rank[2].resident)
-    plans = list(_fastest_first(len(model.model.layers), estimate, min(rank[3] for rank in ranks), least))
+    plans = list(_fastest_first(len(estimate.layers), estimate, min(rank[3] for rank in ranks), least))
     if plan := next((plan for plan in plans if plan.peak(estimate) <= budget), None):
         return plan
 
@@ -120,6 +137,11 @@ def _last_resorts(layers: int, offloadable: int, can_be_lean: bool) -> Iterator[
         yield MemoryPlan(offloadable, layers - offloadable, 0)
     for tile in _TILES:
         yield MemoryPlan(offloadable, layers - offloadable, 0, tile, can_be_lean)
+
+
+def _room_to_offload(device: torch.device) -> int:
+    """The host's allocator rounds pinned buffers up to a power of two."""
+    return room_on_host() // 2 if device.type == "cuda" and not is_integrated(device) else 0
 
 
 def _free_bytes(model: Any, lasting: int) -> float:

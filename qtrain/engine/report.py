@@ -1,46 +1,56 @@
 """What of an optimized model runs fused, and why the rest does not."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from qtrain.fused.checks import running_layers, unknown_loss_function, why_not_fused_layers, why_not_fused_loss
-from qtrain.fused.leaves import why_not_fused_mlp, why_not_fused_norm
-from qtrain.fused.lora_modules import why_not_fused
-from qtrain.fused.state import layer_state
+from qtrain.fused import llama
+from qtrain.fused.checks import why_not_attention, why_not_fused_loss, why_not_packed_by_masks
+from qtrain.fused.leaf import modules_at
+from qtrain.fused.state import ModelState, layer_state
 from qtrain.layers.matmul.base import Matmul
 
 
 class Report(NamedTuple):
-    """Parts have names such as "layers.0.mlp", "norm" and "loss". A call can step aside for its arguments too."""
+    """Parts have names such as "layers.0.mlp" and "norm", and there are "attention", "packing" and "loss". A call can
+    step aside for its arguments too."""
 
     fused: list[str]
     unfused: dict[str, str]  # each with the reason
     matmuls: dict[str, type[Matmul]]  # of each group that the last call ran fused, such as "layers.0.qkv"
+    is_all_llama: bool  # whether every layer runs whole
 
     @classmethod
-    def of(cls, model: Any) -> Self:
-        parts: dict[str, Any] = {}
+    def of(cls, state: ModelState) -> Self:
+        attention = why_not_attention(state, {})
+        parts = {
+            "attention": attention,
+            "packing": attention and why_not_packed_by_masks(state, {}),
+            "loss": why_not_fused_loss(state, {}),
+        }
         matmuls: dict[str, type[Matmul]] = {}
-        if reason := why_not_fused_layers(model.model, {}):
-            parts = dict.fromkeys(("layers", "norm", "loss"), f"every layer, because of {reason}")
-        for index, layer in enumerate(running_layers(model.model)):
-            parts |= {} if reason else {f"layers.{index}.{name}": why_not for name, why_not in _parts(layer)}
-            matmuls |= {f"layers.{index}.{group}": kind for group, kind in layer_state(layer).matmuls.items()}
-        loss = why_not_fused_loss(model, {}) or unknown_loss_function(model)
-        parts = {"norm": why_not_fused_norm(model.model.norm), "loss": loss} | parts
-        unfused = {name: why_not for name, why_not in parts.items() if why_not}
-        return cls([name for name in parts if name not in unfused], unfused, matmuls)
+        is_all_llama = not attention
+        for path, module in modules_at(state.parts.decoder, state.fusion.around_layers).items():
+            parts[path] = state.fusion.around_layers[path].why_not(module)
+        unproved = {index: kind.unfused for kind in state.fusion.kinds for index in kind.indices}
+        for index, layer in enumerate(state.parts.layers):
+            own = layer_state(layer)
+            modules = modules_at(layer, own.leaves)
+            reasons = {path: own.leaves[path].why_not(module) for path, module in modules.items()} | {
+                **unproved.get(index, {})
+            }
+            parts |= {f"layers.{index}.{path}": reason for path, reason in reasons.items()}
+            matmuls |= {f"layers.{index}.{group}": matmul for group, matmul in own.matmuls.items()}
+            leaves = {module: own.leaves[path] for path, module in modules.items()}
+            is_all_llama = is_all_llama and own.is_llama and llama.is_plain(layer, leaves, len(own.leaves))
+        unfused = {name: reason for name, reason in parts.items() if reason}
+        return cls([name for name in parts if name not in unfused], unfused, matmuls, is_all_llama)
 
     @property
-    def unfused_in_layers(self) -> list[str]:
-        """The reasons, each once."""
-        return sorted({reason for name, reason in self.unfused.items() if name.startswith("layers")})
+    def packs(self) -> bool:
+        return "packing" not in self.unfused
 
-
-def _parts(layer: Any) -> Iterator[tuple[str, str | None]]:
-    block = layer.self_attn
-    for group in (("q_proj", "k_proj", "v_proj"), ("o_proj",)):  # one linear takes its whole group with it
-        reasons = {f"self_attn.{name}": why_not_fused(getattr(block, name)) for name in group}
-        yield from ((name, own or next(filter(None, reasons.values()), None)) for name, own in reasons.items())
-    yield "mlp", why_not_fused_mlp(layer.mlp)
-    yield from ((name, why_not_fused_norm(part)) for name, part in layer.named_modules() if name.endswith("norm"))
+    @property
+    def shortfalls(self) -> list[str]:
+        """Each reason once."""
+        in_layers = {reason for name, reason in self.unfused.items() if name.startswith("layers")}
+        wholes = [name for name in ("attention", "packing", "loss") if name in self.unfused]
+        return [*(f"{name}, because of {self.unfused[name]}" for name in wholes), *sorted(in_layers)]

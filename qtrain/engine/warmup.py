@@ -1,38 +1,65 @@
-"""Compiles a run's kernels side by side. Met one at a time, they would take most of a cold start."""
+"""Tries a layer of each kind on a made-up batch. That compiles a run's kernels side by side, where met one at a time
+they would take most of a cold start."""
 
+import contextlib
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from qtrain.distributed.units import with_unsharded
 from qtrain.engine.autotune import why_not_compute
-from qtrain.fused.llama import run_layer
+from qtrain.engine.placement import device_of
+from qtrain.engine.report import Report
+from qtrain.fused.causal_lm import visit_layers
+from qtrain.fused.leaf import hidden_of, with_hidden
 from qtrain.fused.state import LayerState, ModelState, layer_state
-from qtrain.ops.attention import attend
-from qtrain.ops.documents import Documents
-from qtrain_kernels.runtime import compiling_only
+from qtrain_kernels.runtime import compiling_only, uses_triton
 
 _DOCUMENT_TOKENS = 255  # short, so attention costs little, and not round, so cuDNN plans nothing
 
 
 def warm_up(state: ModelState, rows: int, length: int) -> None:
-    """Take one layer forward and back without running its kernels."""
-    model, layer = state.model, state.model.model.layers[0]
-    computes = [state.compute] if state.compute else ["exact", "int8"]
-    positions = (torch.arange(length, device=model.device) % _DOCUMENT_TOKENS).repeat(rows, 1)
-    with torch.no_grad():
-        hidden = model.model.embed_tokens(torch.zeros_like(positions)).detach().requires_grad_()
-    documents = Documents.find(rows, length, positions, None)
-    assert documents is not None
-    rotation = model.model.rotary_emb(hidden, position_ids=positions)
-    scratch = LayerState(layer_state(layer).recomputation)  # since its outliers will be garbage
+    """Take each kind of layer forward and back without running its kernels."""
+    device, computes = state.model.device, [state.compute] if state.compute else ["exact", "int8"]
 
-    def both_ways() -> None:
-        with compiling_only(), torch.autograd.set_multithreading_enabled(False):
-            for compute in computes * 2:  # only a second pass decodes weights straight to codes
-                if not why_not_compute(compute, model.device):
-                    out = run_layer(layer, scratch, hidden, rotation, partial(attend, documents=documents), compute)
-                    with torch.autocast(model.device.type, enabled=False):
-                        torch.autograd.grad(out, hidden, torch.zeros_like(out))
+    def both_ways(layer: Any, call: Callable[..., Any], hidden: Tensor) -> Any:
+        for compute in computes * 2:  # only a second pass decodes weights straight to codes
+            if not why_not_compute(compute, device):
+                out = hidden_of(output := call(hidden, compute))
+                with torch.autocast(device.type, enabled=False):
+                    torch.autograd.grad(out, hidden, torch.zeros_like(out))
+        return output
 
-    with_unsharded(layer, hidden, both_ways)
+    try_each_kind(state, rows, length, both_ways, recomputes=True)
+
+
+def try_each_kind(state: ModelState, rows: int, length: int, work: Callable[..., Any], recomputes: bool) -> None:
+    """`work(layer, call, hidden)` returns an output of `call(hidden, compute)`, whose values on a GPU are garbage.
+
+    Every rank must call this, with any sharded root gathered.
+    """
+    layers, device = state.parts.layers, device_of(state.model)
+    firsts = {layers[index]: layers[kind.indices[0]] for kind in state.fusion.kinds for index in kind.indices}
+    outputs: dict[Any, Any] = {}
+
+    def around_layer(layer: Any, call: Callable[..., Any], hidden: Tensor) -> Any:
+        if (first := firsts[layer]) not in outputs:
+            own = layer_state(layer)  # whose outliers must not come from garbage
+            scratch = LayerState(own.leaves, own.is_llama, own.recomputation if recomputes else None)
+            with torch.enable_grad():
+                outputs[first] = with_hidden(
+                    hidden[:0], work(layer, partial(call, state=scratch), hidden.detach().requires_grad_())
+                )
+        return with_hidden(hidden, outputs[first])
+
+    positions = (torch.arange(length, device=device) % _DOCUMENT_TOKENS).repeat(rows, 1)
+    is_packed = length > _DOCUMENT_TOKENS and Report.of(state).packs
+    given = {"input_ids": torch.zeros_like(positions), "position_ids": positions if is_packed else None}
+    with (
+        compiling_only() if uses_triton(device) else contextlib.nullcontext(),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+    ):
+        visit_layers(state, around_layer, **given)

@@ -1,5 +1,6 @@
-"""The head's forward, which can return the loss in place of the logits."""
+"""The head, which in a call with labels computes the loss without ever holding all the logits."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from qtrain.formats.base import Weight
+from qtrain.fused.leaf import current_scope
 from qtrain.fused.lora_modules import adapters_of, base_of, why_not_fused
-from qtrain.fused.swap import Forward
+from qtrain.fused.swap import Forward, swap_forward
 from qtrain.layers.backends import SHARED
 from qtrain.layers.frozen import compute_dtype_of
 from qtrain.layers.linear import backend_of, stored_weight
@@ -21,14 +23,24 @@ GPU_CHUNK_TOKENS = 2048
 CPU_CHUNK_TOKENS = 256
 
 
-def head_forward(
-    head: nn.Module, stock_forward: Forward, hidden: Tensor, *args: Any, targets: Tensor | None = None, **kwargs: Any
-) -> Tensor:
-    """The logits, or with `targets` the summed loss. It runs as the head's forward because sharding fetches the
-    head's weight only for that call."""
-    if targets is None:
-        return stock_forward(hidden, *args, **kwargs)
+def swap_head(head: nn.Module) -> None:
+    swap_forward(head, _head_forward, __call__=_call_head)
 
+
+def _call_head(head: Any, *args: Any, **kwargs: Any) -> Any:
+    """Outside its hooks, since sharding must find the loss in what a call returns."""
+    call = partial(nn.Module.__call__, head)
+    if (scope := current_scope()) and scope.run.around_head and head is scope.run.state.parts.head:
+        return scope.run.around_head(call, *args, **kwargs)
+    return call(*args, **kwargs)
+
+
+def _head_forward(head: nn.Module, stock_forward: Forward, *args: Any, loss_of: Any = None, **kwargs: Any) -> Tensor:
+    """The logits, or with targets and a transform the summed loss. Sharding fetches the weight only for this call."""
+    return summed_loss(head, stock_forward, *args, *loss_of) if loss_of else stock_forward(*args, **kwargs)
+
+
+def summed_loss(head: nn.Module, forward: Forward, hidden: Tensor, targets: Tensor, logits: LogitTransform) -> Tensor:
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     if not hidden.is_cuda:  # on a GPU, counting the targets would stall the queue
         hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
@@ -38,12 +50,10 @@ def head_forward(
         needs_grad = torch.is_grad_enabled() and hidden.requires_grad
         form, tensors = stored_weight(base := base_of(head))
         weight = Weight(form, backend_of(base).fetch(tensors, hidden.device))
-        return LinearCrossEntropy.apply(
-            hidden.to(compute_dtype_of(hidden)), targets, weight, chunk, needs_grad, LogitTransform()
-        )
+        return LinearCrossEntropy.apply(hidden.to(compute_dtype_of(hidden)), targets, weight, chunk, needs_grad, logits)
 
     def chunk_loss(rows: Tensor, row_targets: Tensor) -> Tensor:
-        return F.cross_entropy(stock_forward(rows).float(), row_targets, reduction="sum")
+        return F.cross_entropy(logits(forward(rows).float()), row_targets, reduction="sum")
 
     chunks = zip(hidden.split(chunk), targets.split(chunk), strict=True)
     return torch.stack([checkpoint(chunk_loss, *pair, use_reentrant=False) for pair in chunks]).sum()

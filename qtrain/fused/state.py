@@ -2,46 +2,89 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qtrain.attachments import attached
 from qtrain.distributed.sequence import Splittable
-from qtrain.fused.model_inputs import ModelInputs
+from qtrain.fused.leaf import Leaf
 from qtrain.layers.matmul.base import Matmul
 from qtrain.layers.matmul.eight_bit import OutlierState
-from qtrain.ops.offload import ActivationOffload
+from qtrain.model_parts import ModelParts
+from qtrain.ops.cross_entropy import LogitTransform
 from qtrain.ops.recompute import Recomputation
+
+if TYPE_CHECKING:
+    from qtrain.fused.model_pass import Pass
 
 QUANT_DTYPES = {"exact": None, "int8": torch.int8, "fp8": torch.float8_e4m3fn}  # of each compute mode
 
 
+class LayerKind(NamedTuple):
+    """Layers that have the same modules and settings, and get the same mask."""
+
+    indices: tuple[int, ...]
+    leaves: Mapping[str, Leaf]  # by path
+    unfused: Mapping[str, str]  # the leaves that failed the proof, each with the reason
+    is_llama: bool = False  # whether `llama.py` may run it whole
+
+
+class Fusion(NamedTuple):
+    """What was recognised in a model, and proved. Each `why_not` is None if that part passed."""
+
+    kinds: tuple[LayerKind, ...]
+    around_layers: Mapping[str, Leaf]  # by path in the decoder
+    logits: LogitTransform
+    shifts_labels: bool  # where not, as in BART, a label is its own position's target
+    why_not_attention: str | None  # to our attention standing in for transformers' masks and function
+    why_not_packed_by_masks: str | None  # to documents staying apart without it
+    why_not_loss: str | None
+    mask_settings: Mapping[str, Any]  # the config's, at the time
+    loss_settings: Mapping[str, Any]  # the config's and the model's
+
+
 @dataclass
 class LayerState:
-    """Its groups of linears are "qkv", "o", "gate_up" and "down"."""
-
+    leaves: Mapping[str, Leaf] = field(default_factory=dict)
+    is_llama: bool = False
     recomputation: Recomputation | None = None  # unless it keeps its activations
-    outliers: defaultdict[str, OutlierState] = field(default_factory=lambda: defaultdict(OutlierState))
+    outliers: defaultdict[str, OutlierState] = field(default_factory=lambda: defaultdict(OutlierState))  # by group
     matmuls: dict[str, type[Matmul]] = field(default_factory=dict)  # of the groups that its last call ran fused
 
 
 @dataclass(eq=False, repr=False)
 class ModelState(Splittable, ABC):
-    """Attached to the model and to its backbone."""
+    """Attached to the model and to its backbones."""
 
-    model: Any
+    parts: ModelParts
+    fusion: Fusion
     compute: str | None = "exact"  # None until autotuning has chosen, and exact meanwhile
-    offload: ActivationOffload | None = None  # if any layer's recomputation uses one
+
+    @property
+    def model(self) -> Any:
+        return self.parts.model
+
+    @property
+    def is_llama(self) -> bool:
+        return all(kind.is_llama for kind in self.fusion.kinds)
+
+    @property
+    def can_split(self) -> bool:
+        return self.is_llama
 
     @abstractmethod
-    def autotune(self, inputs: ModelInputs) -> None:
-        """Called before each training pass while `compute` is None."""
+    def autotune(self, run: "Pass", decode: Callable[[], Any]) -> None:
+        """Called before each training pass while `compute` is None. `decode` runs the decoder on its batch."""
+
+    @abstractmethod
+    def checkpointing(self, hidden: Tensor) -> Recomputation:
+        """For a layer that has this input, and on which transformers' gradient checkpointing is on."""
 
 
 def layer_state(layer: nn.Module) -> LayerState:
     """A layer that came after `optimize` has none, and gets one that does not last."""
-    layer = layer._modules.get("_checkpoint_wrapped_module") or layer  # as torch's activation checkpointing wraps it
     return attached(layer, LayerState) or LayerState()

@@ -7,7 +7,7 @@ import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
@@ -17,8 +17,6 @@ from qtrain.fused.swap import Swapped
 
 Hook = Callable[..., Any]
 
-FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-
 _LIBRARIES = ("torch", "transformers", "kernels", "peft", "qtrain")  # transformers has `kernels` wrap its attention
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Left by transformers: one is idle unless its own backbone collects outputs, and the other only asks for a gradient.
@@ -26,6 +24,7 @@ _IDLE_HOOKS = {
     ("transformers.utils.output_capturing", "output_capturing_hook"),
     ("transformers.modeling_utils", "make_inputs_require_grads"),
 }
+_NO_SETTINGS = ("training", "gradient_checkpointing", "layer_idx")
 _SHARDING = ("torch.distributed.fsdp.", "deepspeed.")
 
 
@@ -33,15 +32,31 @@ class Unknown:
     """Stands for the class of a module that runs code from elsewhere."""
 
 
+class Snapshot(NamedTuple):
+    """A module as it was when it was recognised. Its weights may change, but not what it does with them."""
+
+    kind: Any  # its stock class
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        plain = {name: value for name, value in vars(module).items() if isinstance(value, int | float | str | None)}
+        settings = {name: value for name, value in plain.items() if name not in _NO_SETTINGS and name[0] != "_"}
+        return cls(stock_class(module.__class__), settings)
+
+    def why_not(self, module: nn.Module) -> str | None:
+        """Why it is no longer that module. Hooks are the caller's concern."""
+        if library_class(module) is not self.kind:
+            return described(module)
+        if self.settings.items() <= vars(module).items():
+            return None
+        changed = next(name for name, value in self.settings.items() if (name, value) not in vars(module).items())
+        return f"a {changed} that changed after optimize"
+
+
 def plain_class(module: nn.Module, may_be_sharded: bool = False) -> type:
     """The class whose forward is all that a call runs, but for sharding's hooks if the caller sees to those."""
     return Unknown if has_hooks(module, may_be_sharded) else library_class(module)
-
-
-def family_of(module: nn.Module, role: str, may_be_sharded: bool = False) -> str | None:
-    """If it is a fused family's own module in that role, such as "MLP", with nothing attached."""
-    family = plain_class(module, may_be_sharded).__name__.removesuffix(role)
-    return family if family in FAMILIES else None
 
 
 def library_class(module: nn.Module) -> type:

@@ -51,6 +51,7 @@ def run_block(
     block: Linear, x: Tensor, addend: Tensor | None, norm: Norm | None, tensors: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """Return `block(norm(x + addend))` and `x + addend`. Only a norm takes an addend."""
+    assert norm is None or (norm.weight is not None and not norm.offset), "only Llama's norm joins a block"
     rows = x.flatten(0, -2)
     if norm is None:
         out, _ = _NormAndBlock.apply(block, None, rows.to(block.group.dtype), None, None, *tensors)

@@ -13,6 +13,7 @@ from torch import Tensor
 from qtrain.layers.matmul.base import Operand
 from qtrain.ops.group import Backward, Forward, LinearGroup
 from qtrain.ops.linear import Grads, Linear, run_block
+from qtrain.ops.recompute import sparing_result
 from qtrain.ops.rms_norm import Norm
 from qtrain_kernels.eight_bit.glu import glu_and_quantize, glu_backward_and_quantize
 from qtrain_kernels.glu import ACTIVATIONS, glu, glu_backward
@@ -29,13 +30,15 @@ def gated_mlp(
     down: Linears,
     norm: Norm | None = None,
     addend: Tensor | None = None,
-    backward_only: bool = False,
     activation: str = "silu",
 ) -> tuple[Tensor, Tensor]:
-    """Return `mlp(norm(x + addend))` and `x + addend`. If `backward_only`, the first is zeros, which nothing may read:
-    its gradients are right, and its largest matmul is left out. `activation` is a key of `ACTIVATIONS`."""
-    block = _GatedMlp(gate_up[0], down[0], len(gate_up[1]), backward_only, activation)
-    return run_block(block, x, addend, norm, [*gate_up[1], *down[1]])
+    """Return `mlp(norm(x + addend))` and `x + addend`. `activation` is a key of `ACTIVATIONS`."""
+
+    def run(backward_only: bool) -> tuple[Tensor, Tensor]:
+        block = _GatedMlp(gate_up[0], down[0], len(gate_up[1]), backward_only, activation)
+        return run_block(block, x, addend, norm, [*gate_up[1], *down[1]])
+
+    return sparing_result(run)
 
 
 @dataclass
@@ -44,7 +47,7 @@ class _GatedMlp(Linear):
 
     down: LinearGroup
     first_count: int  # of the tensors, those that are gate's and up's
-    backward_only: bool
+    backward_only: bool  # its output is then zeros: its gradients are right, and its largest matmul is left out
     activation: str
 
     def forward(self, x: Operand, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:

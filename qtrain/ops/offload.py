@@ -1,64 +1,86 @@
 """Holds what layers save in pinned host memory between the two passes. The copies run beside the layers' own work."""
 
+import weakref
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from qtrain_kernels.sizes import next_power_of_2
+
 
 class ActivationOffload:
-    """A stack, for one pass at a time. Its host buffers last, since a CUDA graph replays their addresses."""
+    """Its host buffers last and are used again, since a CUDA graph replays their addresses."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._copies = device, torch.cuda.Stream(device)
-        self._buffers: dict[tuple[int, int], Tensor] = {}
-        self._offloaded: list[list[Tensor]] = []
-        self._leaving: Sequence[Tensor] = ()  # held until their copy is done, or their memory would be reused too soon
-        self._arriving: list[Tensor] = []
+        self.device, self._copies = device, torch.cuda.Stream(device)
+        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)  # by size
+        self._last: weakref.ref[Offloaded] | None = None
+        self._in_flight: Sequence[
+            Tensor
+        ] = ()  # held until their copy is done, or their memory would be reused too soon
 
-    def clear(self) -> None:
-        """Forget a pass that never ran backward."""
-        if self._offloaded:
-            self._join()
-        self._offloaded, self._arriving = [], []
+    def __deepcopy__(self, memo: object) -> Self:
+        return type(self)(self.device)
 
-    def offload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        self._offloaded.append([self._host_twin(slot, tensor) for slot, tensor in enumerate(tensors)])
-        self._start_copies(self._offloaded[-1], tensors)
-        self._leaving = tensors
-        return self._offloaded[-1]
+    def offload(self, tensors: Sequence[Tensor]) -> "Offloaded":
+        sizes = [next_power_of_2(tensor.nbytes) for tensor in tensors]  # as the host's allocator rounds them
+        buffers = [
+            self._free[size].pop() if self._free[size] else torch.empty(size, dtype=torch.uint8, pin_memory=True)
+            for size in sizes
+        ]
+        offloaded = Offloaded(self, list(map(_host_twin, buffers, tensors)), self._last)
+        weakref.finalize(offloaded, _give_back, self._free, buffers)
+        self._last = weakref.ref(offloaded)
+        self.start_copies(offloaded.on_host, tensors, tensors)
+        return offloaded
 
-    def fetch(self, offloaded: list[Tensor]) -> list[Tensor]:
-        """Return the last tensors offloaded, and start on those before."""
-        assert self._offloaded and self._offloaded[-1] is offloaded, "a later pass has taken this one's place"
-        tensors = self._arriving or self._start_fetch()
-        self._join()
-        self._offloaded.pop()
-        self._arriving = self._start_fetch() if self._offloaded else []
-        return tensors
-
-    def _host_twin(self, slot: int, tensor: Tensor) -> Tensor:
-        """With the same order in memory, on which attention's backward kernels count."""
-        place = len(self._offloaded), slot
-        if place not in self._buffers or len(self._buffers[place]) < tensor.nbytes:
-            self._buffers[place] = torch.empty(tensor.nbytes, dtype=torch.uint8, pin_memory=True)
-        strides = torch.empty_like(tensor, device="meta").stride()
-        return self._buffers[place][: tensor.nbytes].view(tensor.dtype).as_strided(tensor.shape, strides)
-
-    def _start_fetch(self) -> list[Tensor]:
-        tensors = [torch.empty_like(offloaded, device=self._device) for offloaded in self._offloaded[-1]]
-        self._start_copies(tensors, self._offloaded[-1])
-        return tensors
-
-    def _start_copies(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        self._join()
+    def start_copies(self, targets: Sequence[Tensor], sources: Sequence[Tensor], on_device: Sequence[Tensor]) -> None:
+        self.join()
         with torch.cuda.stream(self._copies):
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking=True)
+        self._in_flight = on_device
 
-    def _join(self) -> None:
+    def join(self) -> None:
         """Each stream waits for what the other has queued."""
-        work = torch.cuda.current_stream(self._device)
+        work = torch.cuda.current_stream(self.device)
         self._copies.wait_stream(work)
         work.wait_stream(self._copies)
-        self._leaving = ()
+        self._in_flight = ()
+
+
+class Offloaded:
+    def __init__(
+        self, offload: ActivationOffload, on_host: list[Tensor], previous: "weakref.ref[Offloaded] | None"
+    ) -> None:
+        self._offload, self.on_host, self._previous = offload, on_host, previous
+        self._arriving: list[Tensor] = []
+        self._was_fetched = False
+
+    def fetch(self) -> list[Tensor]:
+        """Return its tensors, and start on those that were offloaded before them, which are wanted next."""
+        tensors, self._arriving = self._arriving or self._start_fetch(), []
+        self._offload.join()
+        if (previous := self._previous and self._previous()) and not previous._was_fetched:
+            previous._arriving = previous._start_fetch()
+        return tensors
+
+    def _start_fetch(self) -> list[Tensor]:
+        self._was_fetched = True
+        tensors = [torch.empty_like(tensor, device=self._offload.device) for tensor in self.on_host]
+        self._offload.start_copies(tensors, self.on_host, tensors)
+        return tensors
+
+
+def _host_twin(buffer: Tensor, tensor: Tensor) -> Tensor:
+    """With the same order in memory, on which attention's backward kernels count."""
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return buffer[: tensor.nbytes].view(tensor.dtype).as_strided(tensor.shape, strides)
+
+
+def _give_back(free: defaultdict[int, list[Tensor]], buffers: list[Tensor]) -> None:
+    for buffer in buffers:
+        free[len(buffer)].append(buffer)

@@ -1,22 +1,26 @@
-"""A layer that saves little more than its input, and runs again in the backward pass.
+"""Work that saves little more than its input, and runs again in the backward pass.
 
-It does two things that torch's checkpointing cannot. The MLP goes forward and back a tile of tokens at a time, so its
-wide activations never exist for a whole long sequence. And its last matmul is not repeated: no gradient reads it.
+As in torch's non-reentrant checkpointing, the graph is the first run's, and the second only makes its saved tensors
+again. So gradients reach whatever the work read, such as another layer's keys. Unlike there, an MLP goes forward and
+back a tile of tokens at a time, a last matmul that no gradient reads is not repeated, and nor is a long attention.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from qtrain.errors import QtrainError
 from qtrain.ops.attention_memo import AttentionMemo
 from qtrain.ops.offload import ActivationOffload
 
-Half = Callable[..., tuple[Tensor, Tensor]]  # of a layer: returns the residual, and what is to be added to it
+Result = TypeVar("Result")
 
 
 class Recomputation(NamedTuple):
@@ -25,56 +29,156 @@ class Recomputation(NamedTuple):
     saves_attention: bool
 
 
-class Recomputed(torch.autograd.Function):
-    """The sum of `mlp(*attention(hidden))`. `trained` is every parameter that they train."""
+class _Run:
+    """Of recomputed work. It counts the tensors that are saved, and the blocks that could spare their result."""
 
+    def __init__(self, how: Recomputation | None, memo: AttentionMemo | None = None, unread: int | None = None) -> None:
+        self.how, self.memo, self.unread = how, memo, unread  # the block whose result nothing reads
+        self.shapes: list[torch.Size] = []
+        self.block_ends: list[int] = []
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _run.set(self)
+        try:
+            yield
+        finally:
+            _run.reset(token)
+
+
+_run: ContextVar[_Run | None] = ContextVar("run", default=None)
+
+
+def recomputed(
+    first: Callable[[Tensor], Result], again: Callable[[Tensor], Any], x: Tensor, how: Recomputation
+) -> Result:
+    """Return `first(x)`. The backward pass calls `again`, which must do the same work, and may not let it finish."""
+    frame = _Frame(again, x, how)
+    with frame.first.entered(), saved_tensors_hooks(frame.pack, frame.unpack):
+        result = first(x)
+    if frame.first.shapes:
+        frame.keep([x.detach(), *(memo.take_results() if (memo := frame.first.memo) else ())])
+    return result
+
+
+def current_memo() -> AttentionMemo | None:
+    return run.memo if (run := _run.get()) else None
+
+
+def sparing_result(block: Callable[[bool], Result]) -> Result:
+    """Return `block(backward_only)`. That is true in a second run if nothing after the block saved a tensor."""
+    if not (run := _run.get()):
+        return block(False)
+    result = block(len(run.block_ends) == run.unread)
+    run.block_ends.append(len(run.shapes))
+    return result
+
+
+def needs_tiles(x: Tensor) -> bool:
+    return bool((run := _run.get()) and run.how and x.shape[:-1].numel() > run.how.tile)
+
+
+def in_tiles(function: Callable[[Tensor], Tensor], x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    """`function(x)`, which takes each token alone and keeps its width. Its activations never exist for all of them."""
+    run, trained = _run.get(), [parameter for parameter in parameters if parameter.requires_grad]
+    assert run and run.how
+    tile = run.how.tile
+    return sparing_result(lambda backward_only: _Tiled.apply(function, tile, backward_only, x, *trained))
+
+
+class _AllSaved(Exception):
+    pass
+
+
+class _Frame:
+    """Only the graph's saved tensors hold it, so it goes when they have been used."""
+
+    def __init__(self, again: Callable[[Tensor], Any], x: Tensor, how: Recomputation) -> None:
+        self.first = _Run(how, AttentionMemo() if how.saves_attention else None)
+        self._again, self._offload, self._conditions, self._needs_grad = (
+            again,
+            how.offload,
+            Conditions(x),
+            x.requires_grad,
+        )
+        self._remade: dict[int, Tensor] = {}
+
+    def keep(self, tensors: list[Tensor]) -> None:
+        self._fetch = self._offload.offload(tensors).fetch if self._offload else tensors.copy
+
+    def pack(self, tensor: Tensor) -> int:
+        self.first.shapes.append(tensor.shape)
+        return len(self.first.shapes) - 1
+
+    def unpack(self, index: int) -> Tensor:
+        if index not in self._remade:
+            self._remade = dict(enumerate(self._run_again()))
+        return self._remade.pop(index)
+
+    def _run_again(self) -> list[Tensor]:
+        (x, *results), first = self._fetch(), self.first
+        total, saved = len(first.shapes), list[Tensor]()
+        run = _Run(first.how, first.memo, first.block_ends.index(total) if total in first.block_ends else None)
+        if run.memo:
+            run.memo.start_second_pass(results)
+
+        def pack(tensor: Tensor) -> None:
+            saved.append(tensor.detach())
+            if len(saved) == total:
+                raise _AllSaved
+
+        hooks = saved_tensors_hooks(pack, _never_unpacked)
+        with contextlib.suppress(_AllSaved), self._conditions.restored(), run.entered(), hooks:
+            self._again(x.detach().requires_grad_(self._needs_grad))
+        remade, saved[:] = saved[:], []  # a mapping may keep this run's graph, and so `pack`
+        if [tensor.shape for tensor in remade] != first.shapes:
+            raise QtrainError("a layer changed between its forward and backward passes, so it cannot be recomputed")
+        return remade
+
+
+def _never_unpacked(_: None) -> Tensor:
+    raise AssertionError("a second run's graph is only for its saved tensors")
+
+
+class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, attention: Half, mlp: Half, how: Recomputation, hidden: Tensor, *trained: Tensor) -> Tensor:
-        ctx.attention, ctx.mlp, ctx.how, ctx.trained = attention, mlp, how, trained
-        ctx.conditions, ctx.memo = Conditions(hidden), AttentionMemo() if how.saves_attention else None
-        halfway = attention(hidden, memo=ctx.memo)
-        saved = [hidden, *(ctx.memo.take_results() if ctx.memo else ())]
-        if how.offload:
-            ctx.offloaded = how.offload.offload(saved)
-        else:
-            ctx.save_for_backward(*saved)
-        return _join([torch.add(*mlp(*rows)) for rows in _tiles(halfway, how.tile)]).view(hidden.shape)
+    def forward(ctx: Any, function: Any, tile: int, backward_only: bool, x: Tensor, *trained: Tensor) -> Tensor:
+        ctx.function, ctx.tile, ctx.trained, ctx.conditions = function, tile, trained, Conditions(x)
+        ctx.save_for_backward(x)
+        if backward_only:
+            return x.new_zeros(()).expand(x.shape)
+        with _Run(None).entered():
+            return _joined(map(function, _tiles(x, tile)), x)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, *results = ctx.how.offload.fetch(ctx.offloaded) if ctx.how.offload else ctx.saved_tensors
-        hidden = hidden.detach().requires_grad_(ctx.needs_input_grad[3])
-        if ctx.memo:
-            ctx.memo.start_second_pass(results)
-        totals: list[Tensor | None] = [None] * len(ctx.trained)
+        (x,), totals = ctx.saved_tensors, list[Any]([None] * len(ctx.trained))
 
-        def back_through(addends: Sequence[Tensor], grad_sum: Tensor, x: Tensor) -> Any:
-            if not (addends := [addend for addend in addends if addend.requires_grad]):
-                return None
-            inputs = [*ctx.trained, x] if x.requires_grad else ctx.trained
-            grads = torch.autograd.grad(addends, inputs, [grad_sum] * len(addends), allow_unused=True)
-            for index, (total, part) in enumerate(zip(totals, grads, strict=False)):
-                if part is not None:
-                    totals[index] = part if total is None else total + part
-            return grads[-1] if x.requires_grad else None
-
-        def back_through_mlp(residual: Tensor, addend: Tensor, grad_rows: Tensor) -> Tensor:
-            addends = ctx.conditions.run(ctx.mlp, residual.requires_grad_(), addend=addend, backward_only=True)
-            return back_through(addends, grad_rows, residual)
+        def back_through(rows: Tensor, grad_rows: Tensor) -> Tensor:
+            with ctx.conditions.autocast(), _Run(None, unread=0).entered():
+                out = ctx.function(rows.requires_grad_())
+            grad_x, *grads = torch.autograd.grad(out, [rows, *ctx.trained], grad_rows, allow_unused=True)
+            totals[:] = [part if total is None else total + part for total, part in zip(totals, grads, strict=True)]
+            return grad_x
 
         with ctx.conditions.same_random_numbers():
-            halfway = ctx.conditions.run(ctx.attention, hidden, memo=ctx.memo)
-            grad_halfway = _join([back_through_mlp(*rows) for rows in _tiles([*halfway, grad], ctx.how.tile)])
-        return None, None, None, back_through(halfway, grad_halfway.view(grad.shape), hidden), *totals
+            grad_x = _joined(map(back_through, _tiles(x, ctx.tile), _tiles(grad, ctx.tile)), x)
+        return None, None, None, grad_x, *totals
 
 
-def _tiles(tensors: Sequence[Tensor], tile: int) -> Iterator[tuple[Tensor, ...]]:
-    return zip(*(tensor.detach().flatten(0, 1).split(tile) for tensor in tensors), strict=True)
+def _tiles(x: Tensor, tile: int) -> Sequence[Tensor]:
+    return x.detach().flatten(0, -2)[None].split(tile, dim=1)
 
 
-def _join(tiles: Sequence[Tensor]) -> Tensor:
-    return tiles[0] if len(tiles) == 1 else torch.cat(list(tiles))
+def _joined(tiles: Iterator[Tensor], like: Tensor) -> Tensor:
+    """Each is copied as it comes, or they would all exist twice."""
+    out, first = None, 0
+    for part in tiles:
+        out = part.new_empty(like.shape) if out is None else out
+        out.view(-1, like.shape[-1])[first : (first := first + part.shape[1])] = part[0]
+    assert out is not None
+    return out
 
 
 class Conditions:
@@ -87,9 +191,16 @@ class Conditions:
         is_captured = like.is_cuda and torch.cuda.is_current_stream_capturing()
         self._generators = None if is_captured else (torch.get_rng_state(), *get_device_states(like))
 
-    def run(self, function: Half, x: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with self.autocast(), self.same_random_numbers():
+            yield
+
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
+        """With gradients enabled."""
         with torch.enable_grad(), torch.autocast(self._kind, **self._autocast):  # type: ignore[arg-type]
-            return function(x, **options)
+            yield
 
     @contextlib.contextmanager
     def same_random_numbers(self) -> Iterator[None]:

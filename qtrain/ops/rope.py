@@ -44,11 +44,11 @@ class _Rotate(torch.autograd.Function):
 
 class SplitAndRotate(torch.autograd.Function):
     """Takes q, k and v out of `[B, S, heads, D]`, into memory of their own: a view would keep all of `qkv` until the
-    backward pass. The rotation is Llama's, whose tables have equal halves."""
+    backward pass. The rotation is Llama's."""
 
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        ctx.shape, ctx.heads, ctx.layout = qkv.shape, heads, RopeLayout(qkv.shape[3] // 2, "halves", "halves", "shared")
+        ctx.shape, ctx.heads, ctx.layout = qkv.shape, heads, RopeLayout(qkv.shape[3] // 2, "halves", "halves", "halves")
         ctx.save_for_backward(cos, sin)
         return _rotated(cos, sin, qkv.split_with_sizes(heads, 2), ctx.layout, 2)
 

@@ -127,6 +127,8 @@ def _all_linear(base: PreTrainedModel, modules: dict[str, nn.Module]) -> list[st
     # A recurrent layer's kernels may refuse a model that waits on the host, and such models have no idle layers.
     is_recurrent = any(isinstance(module, nn.Conv1d) for module in modules.values())
     idle = set() if is_recurrent else _idle_linears(base)
+    # llama.cpp applies no adapter to this one of Gemma 4's, so a run with it could not be a GGUF LoRA.
+    bare |= {path for path in linears if path.endswith(".per_layer_model_projection")}
     return [path for path, module in linears.items() if path not in bare and module not in idle]
 
 

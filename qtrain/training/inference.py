@@ -13,7 +13,7 @@ from transformers import Cache, LogitsProcessor, PreTrainedTokenizerBase
 from qtrain.checkpoints.record import stop_tokens_of
 from qtrain.data.batches import Batching
 from qtrain.data.encoding import Example
-from qtrain.engine.engine import engine_of
+from qtrain.engine.engine import fuses_loss, require_next_token_loss
 from qtrain.engine.generation import options_for_cache, options_for_graph
 from qtrain.errors import QtrainError
 from qtrain.model_parts import cache_argument, language_model_of
@@ -26,8 +26,9 @@ OVERFLOW_ADVICE = "If the adapter's run did not diverge, pass dtype bfloat16 or 
 
 def summed_loss(model: nn.Module, examples: Sequence[Example], batching: Batching) -> Tensor:
     """Over this rank's share of the examples' targets."""
+    require_next_token_loss(model)
     device = language_model_of(model).device
-    options = {"logits_to_keep": 1} if engine_of(model) else {}  # the fused loss does without them
+    options = {"logits_to_keep": 1} if fuses_loss(model) else {}  # the fused loss does without them
     total = torch.zeros((), dtype=torch.float64, device=device)
     with _evaluating(model):
         for rows in batching.arrange(examples):

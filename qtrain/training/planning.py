@@ -37,7 +37,12 @@ def prepare(
     gathered = _place(strategy, adapted, settings.backend)
     if engine:
         engine.set_compute(engine.compute_setting)  # only now can that ask the GPU what it has
-    plan, is_lean = _plan_memory(adapted, settings, rows * length, longest, gathered)
+    wrap = partial(strategy.wrap, adapted, partial(make_optimizer, settings))
+    if strategy.has_hooks:  # which gather the layers that planning measures
+        wrap()
+    unsharded = partial(with_unsharded, adapted, torch.empty(0, device=accelerator.device))
+    with accelerator.autocast():
+        plan, is_lean = unsharded(partial(_plan_memory, adapted, settings, rows * length, longest, gathered))
     reason = (
         "memory is too short"
         if is_lean
@@ -48,11 +53,12 @@ def prepare(
 
     if engine:
         engine.is_graphed = not reason
-    strategy.wrap(adapted, partial(make_optimizer, settings), is_graphed=not reason)
+    if not strategy.has_hooks:
+        wrap(is_graphed=not reason)
     if engine and uses_triton(accelerator.device):
         started = time.perf_counter()
         with accelerator.autocast():
-            with_unsharded(adapted, torch.empty(0, device=accelerator.device), partial(warm_up, engine, rows, length))
+            unsharded(partial(warm_up, engine, rows, length))
         logger.info(f"The kernels were ready in {time.perf_counter() - started:.1f} s.")
     return None if reason else TrainingGraph(strategy.model, rows, length)
 

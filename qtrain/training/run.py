@@ -21,7 +21,7 @@ from qtrain.data.batches import Batching, Step
 from qtrain.data.encoding import Example
 from qtrain.distributed.agreement import failing_together, from_every_rank
 from qtrain.distributed.sequence import enable_sequence_parallel
-from qtrain.engine.engine import engine_of
+from qtrain.engine.engine import engine_of, packs
 from qtrain.errors import QtrainError, allocating
 from qtrain.model_parts import language_model_of
 from qtrain.settings import TrainSettings
@@ -64,11 +64,11 @@ class Run:
 
         if settings.eval_steps and not self.held_out:
             logger.warning("eval_steps is set, but there is no eval_data, so nothing will be evaluated.")
-        if settings.packing and not engine:
-            logger.warning("Only fused models keep packed examples apart, so each row holds one example.")
+        if settings.packing and not packs(self.adapted):
+            logger.warning("This model would let packed examples see each other, so each row holds one example.")
         self.batching = Batching(
             inputs.row_length(settings),
-            settings.packing and engine is not None,
+            settings.packing and packs(self.adapted),
             settings.batch_size,
             settings.grad_accum,
             accelerator.process_index // group_size,

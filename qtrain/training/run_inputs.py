@@ -12,6 +12,7 @@ from qtrain.checkpoints.record import record_of, update_record
 from qtrain.data.encoding import Encoder
 from qtrain.data.examples import fingerprint
 from qtrain.distributed.agreement import require_same
+from qtrain.engine.engine import require_next_token_loss
 from qtrain.engine.optimize import optimize
 from qtrain.engine.placement import keeps_any_on_host
 from qtrain.errors import QtrainError
@@ -56,6 +57,7 @@ class RunInputs:
 
         started_in = origin.record.started_in if origin and origin.record else current_folder_from(folder)
         self.adapted = optimize(self._adapt(self._load_base(started_in)), settings.compute)
+        require_next_token_loss(self.adapted)
         if settings.kv_bits:
             kv_codebooks.check_run(self.adapted, self.examples, settings)
         trained = [weight for weight in self.adapted.parameters() if weight.requires_grad]

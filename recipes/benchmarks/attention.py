@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from timing import normal, seconds_per_call
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qtrain.ops.attention import attend, torch_attention, triton_attention
 from qtrain.ops.documents import Documents
 from qtrain_kernels.attention.reference import attention_backward_reference, attention_reference
+from timing import normal, seconds_per_call
 
 TOLERANCE, SETS = 0.01, 2
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from timing import HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY, Case, normal, print_rates
 from torch import Tensor
 
 from qtrain_kernels.cross_entropy import LogitTransform, cross_entropy
@@ -20,6 +19,7 @@ from qtrain_kernels.lora.backward import lora_backward
 from qtrain_kernels.lora.glu import glu_and_shrink, glu_and_shrink_backward
 from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
 from qtrain_kernels.rope import RopeLayout, rope
+from timing import HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY, Case, normal, print_rates
 
 RANK, PLAIN = 16, Scheme(torch.int8)
 hidden, product, gate_up, shrunk = (partial(normal, TOKENS, n) for n in (HIDDEN, INTERMEDIATE, 2 * INTERMEDIATE, RANK))

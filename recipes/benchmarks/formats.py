@@ -9,12 +9,10 @@ import json
 import sys
 from typing import Any
 
-import random_weights
 import torch
-from random_weights import BASES
-from timing import HIDDEN, INTERMEDIATE, Case, checked_tensors, normal, print_rates, seconds_per_call
 from torch import Tensor
 
+import random_weights
 from qtrain.formats.base import Weight
 from qtrain.formats.quip import Quip
 from qtrain_kernels.decode import TileDecoder, decode_tiles
@@ -23,6 +21,8 @@ from qtrain_kernels.eight_bit.decode import decode_and_quantize_tiles
 from qtrain_kernels.few_rows import few_rows_matmul
 from qtrain_kernels.quip import codebook
 from qtrain_kernels.runtime import references_only
+from random_weights import BASES
+from timing import HIDDEN, INTERMEDIATE, Case, checked_tensors, normal, print_rates, seconds_per_call
 
 K, N = HIDDEN, INTERMEDIATE
 

@@ -15,8 +15,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from random_models import SHAPES, VOCABULARY, filled, random_model
-from random_weights import BASES, normal
 from transformers import LlamaConfig
 
 import qtrain
@@ -24,6 +22,8 @@ from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
 from qtrain.settings import TrainSettings
 from qtrain.training.adapters import add_adapters
 from qtrain.training.inference import answer
+from random_models import SHAPES, VOCABULARY, filled, random_model
+from random_weights import BASES, normal
 
 PROMPT_TOKENS, NEW_TOKENS = 64, 256
 # It gives the ids back as they are, and has no token that could end an answer early.

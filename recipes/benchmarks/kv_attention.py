@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timing import Case, checked_tensors, copy_rate, normal, seconds_per_call
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -24,6 +23,7 @@ from qtrain_kernels.kv.attention import Exact, attend, attend_reference, restore
 from qtrain_kernels.kv.codes import Coded
 from qtrain_kernels.kv.decode import decode
 from qtrain_kernels.kv.rotation import Rotation
+from timing import Case, checked_tensors, copy_rate, normal, seconds_per_call
 
 QUERY_HEADS, HEADS, HEAD_SIZE, WINDOW, THETA = 32, 8, 128, 32, 500000.0
 SCALE, SETS = HEAD_SIZE**-0.5, 2

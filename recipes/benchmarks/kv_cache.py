@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from random_models import SHAPES, VOCABULARY, random_model
 from transformers import Cache, DynamicCache, LlamaConfig
 
 import qtrain
@@ -23,6 +22,7 @@ from qtrain.kv import CodebookCache
 from qtrain.kv.codebooks import Codebooks
 from qtrain.kv.geometry import Geometry
 from qtrain.model_parts import cache_argument
+from random_models import SHAPES, VOCABULARY, random_model
 
 STEPS = 32
 

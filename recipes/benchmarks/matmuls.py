@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from random_weights import random_fp8
-from timing import HIDDEN, INTERMEDIATE, TOKENS, Case, checked_tensors, normal, seconds_per_call
 from torch import Tensor
 
 from qtrain_kernels.block_fp8 import matmul as fp8
 from qtrain_kernels.eight_bit.matmul import matmul
 from qtrain_kernels.eight_bit.quantize import OUTLIERS, Scheme, quantize
+from random_weights import random_fp8
+from timing import HIDDEN, INTERMEDIATE, TOKENS, Case, checked_tensors, normal, seconds_per_call
 
 # Outputs, inputs, and the stacked adapters' rank.
 GROUPS = {

@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 
 import torch
-from random_models import SHAPES, write_random_checkpoint
 from transformers import LlamaConfig
 
 import qtrain
@@ -22,6 +21,7 @@ from qtrain.quantize.gptq import Gptq
 from qtrain.quantize.pipeline import Job
 from qtrain.quantize.quip import Quip
 from qtrain.quantize.source import Source
+from random_models import SHAPES, write_random_checkpoint
 
 METHODS: dict[str, Gptq | Quip] = {
     "gptq4": Gptq(4, 128, act_order=False, symmetric=False, damping=0.01),

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from timing import HIDDEN, INTERMEDIATE, TOKENS, Case, normal, print_rates
 
 from qtrain_kernels.quip import hadamard
+from timing import HIDDEN, INTERMEDIATE, TOKENS, Case, normal, print_rates
 
 WIDTHS = {HIDDEN: 1, INTERMEDIATE: 7, 8192: 1, 28672: 7}  # of 8B and 70B models, with their factors' orders
 _ROUNDED_THRICE = 0.01  # the kernel rounds each of its matmuls' operands, and the reference only its result

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import torch
-from random_weights import BASES, normal
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import LlamaConfig, PreTrainedModel
@@ -11,6 +10,7 @@ from transformers import LlamaConfig, PreTrainedModel
 from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear
+from random_weights import BASES, normal
 
 VOCABULARY = 128256
 _LLAMA_3 = {"num_key_value_heads": 8, "vocab_size": VOCABULARY, "max_position_embeddings": 131072, "rope_theta": 5e5}

@@ -23,7 +23,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from random_models import BASES, SHAPES, VOCABULARY, random_model
 from torch import Tensor, nn
 from transformers import LlamaConfig
 
@@ -38,6 +37,7 @@ from qtrain.training.launch import start
 from qtrain.training.planning import prepare
 from qtrain.training.step import Update, train_step
 from qtrain.training.strategies.base import Strategy
+from random_models import BASES, SHAPES, VOCABULARY, random_model
 
 SETTINGS = TrainSettings(dtype="bfloat16", learning_rate=1e-5)
 WARMUP, TIMED = 3, 6

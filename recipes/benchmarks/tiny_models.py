@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 HIDDEN, HEADS, HEAD, VOCABULARY, WINDOW = 64, 4, 16, 320, 5
-WRAPPERS = ("gemma3", "gemma4", "qwen3_5", "mistral3", "qwen2_5_vl", "qwen3_vl", "lfm2_vl")
+WRAPPERS = ("gemma3", "gemma4", "qwen3_5", "mistral3", "qwen2_5_vl", "qwen3_vl", "lfm2_vl", "emu3", "mllama")
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_blocks", "decoder_layers", "depth")
 
 # Each size, with the names that families give it. A field that defaults to None or 0 keeps that.
@@ -62,10 +62,12 @@ SHARED_KV = _stack(SLIDING, FULL, SLIDING, FULL) | {"num_kv_shared_layers": 2}
 GEMMA4 = {"global_head_dim": 2 * HEAD, "final_logit_softcapping": 30.0}
 # What the rules cannot know, by `model_type`: defaults that leave out a kind of layer, or that build no model.
 EXCEPTIONS: dict[str, dict[str, Any]] = {
+    "emu3": {"vocabulary_map": {"<image>": VOCABULARY - 1, "<|extra_200|>": VOCABULARY - 2}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 2], "codebook_size": 64},
     "bamba": {"attn_layer_indices": [1]},
     "cohere_compass_text": _stack(SLIDING, FULL) | {"rope_parameters": {SLIDING: _three_axes(3, 3, 2), FULL: None}},
     "deepseek_v2": {"num_experts_per_tok": 2},
-    "dory": _stack(SLIDING, FULL, SLIDING) | {"n_input_layers": 1, "n_output_layers": 1},
+    "dory": _stack(SLIDING, FULL, SLIDING) | {"n_input_layers": 1, "n_output_layers": 1, "n_recurrent_loops": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "gemma3n_text": SHARED_KV | {"intermediate_size": 2 * HIDDEN, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
     "gemma4_text": GEMMA4 | SHARED_KV | {"use_double_wide_mlp": True},

@@ -8,7 +8,6 @@ Every case encodes 256 MiB of bfloat16, or decodes to that.
 from collections.abc import Callable, Iterator
 
 import torch
-from timing import Case, normal, print_rates
 from torch import Tensor
 
 from qtrain.distributed import (
@@ -18,6 +17,7 @@ from qtrain.distributed import (
     qkv_permute_quant_fp8,
 )
 from qtrain_kernels import wire
+from timing import Case, normal, print_rates
 
 VALUES, BATCH, RANKS, HEAD_SIZE = 2**27, 2, 8, 128
 Codec = Callable[[Tensor], Tensor]

@@ -11,9 +11,21 @@ from support.runs import qtrain_command
 from support.shared import fixture_folder
 
 
-def inspected(model, capsys):
+def inspected(model, capsys, section=1):
     qtrain_command("inspect", model=model)
-    return [re.split(r"\s{2,}", line) for line in capsys.readouterr().out.splitlines()]
+    return [re.split(r"\s{2,}", line) for line in capsys.readouterr().out.split("\n\n")[section].splitlines()]
+
+
+def test_it_says_what_is_fused_and_why_the_rest_is_not(tmp_path, capsys):
+    tiny_model("starcoder2", attention_dropout=0.1).save_pretrained(tmp_path)
+    rows = inspected(tmp_path, capsys, section=2)
+    assert ["self_attn.k_proj", "linear, in a group of 3", "2"] in rows
+    assert ["input_layernorm", "transformers' own code", "2"] in rows
+    assert inspected(tmp_path, capsys, section=3) == [
+        ["Fused attention: no, because of attention dropout."],
+        ["Packing: yes."],
+        ["Fused loss: yes."],
+    ]
 
 
 def test_rows_by_kind_and_format_with_a_tied_head_counted_once(tmp_path, capsys):

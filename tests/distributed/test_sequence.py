@@ -144,7 +144,7 @@ def check_outputs(folder):
     for parameter, twin in zip(*([p for p in m.parameters() if p.requires_grad] for m in (model, dense)), strict=True):
         dist.all_reduce(parameter.grad)
         assert relative_error(parameter.grad / 2, twin.grad) < 1e-4
-    with pytest.warns(UserWarning, match="splitting of rows"):
+    with pytest.warns(UserWarning, match="splits no rows"):
         assert_same_gradients(averaged(model, input_ids=ids, use_cache=True), loss_and_gradients(dense, input_ids=ids))
 
 

@@ -52,10 +52,11 @@ def test_the_report_names_each_unfused_part_with_its_reason(models):
     assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
 
     report = engine_of(model).report()
-    assert set(report.unfused) == {*(f"layers.0.self_attn.{name}_proj" for name in "qkv"), "layers.0.mlp"}
+    assert set(report.unfused) == {"layers.0.self_attn.k_proj", "layers.0.mlp", "layers.0.mlp.down_proj"}
     assert report.unfused["layers.0.mlp"] == "QuantLinear with hooks or a forward of its own"
     assert "layers.0.self_attn.o_proj" in report.fused
-    assert first_layers_matmuls(model) == [None, Dequantized, None, None]
+    groups = {name.removeprefix("layers.0.") for name in report.matmuls if name.startswith("layers.0.")}
+    assert groups == {"self_attn.q_proj", "self_attn.o_proj", "mlp.gate_proj"}
 
 
 def test_the_report_covers_the_last_norm_and_the_loss(models):
@@ -64,7 +65,7 @@ def test_the_report_covers_the_last_norm_and_the_loss(models):
     model.lm_head.register_forward_hook(lambda *_: None)
     report = engine_of(model).report()
     assert report.unfused == {"norm": "trained norms", "loss": "Linear with hooks or a forward of its own in the head"}
-    assert not report.unfused_in_layers
+    assert report.is_all_llama
 
 
 @pytest.mark.parametrize("compute", ["exact", "int8"])
@@ -79,11 +80,11 @@ def test_a_hook_may_detach_attention(compute, models, monkeypatch):
     assert relative_error(*gradients) < 2e-5
 
 
-def test_a_call_that_steps_aside_reports_no_matmuls(models):
+def test_a_prompt_that_fills_a_cache_runs_leaf_by_leaf(models):
     model, ids = qtrain.optimize(models[0]).eval(), random_ids()
     model(ids)
     model(ids, use_cache=True)
-    assert not engine_of(model).report().matmuls
+    assert first_layers_matmuls(model) == [None] * 4 and "layers.0.mlp.down" in engine_of(model).report().matmuls
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 import qtrain
 from qtrain import QtrainError
 from qtrain.engine import free_memory
-from qtrain.engine.memory_estimate import MemoryEstimate
+from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import GIB, choose_plan
 from support.models import tiny_model
 
@@ -86,7 +86,7 @@ def test_the_ranks_of_a_host_share_it(host, monkeypatch):
 
 def test_a_plan_for_the_cpu_stops_at_the_limit(host):
     model = qtrain.optimize(tiny_model())
-    estimate = MemoryEstimate.of(model, 2**20, is_all_fused=True)
+    estimate = engine_of(model).estimate_memory(2**20)
     assert choose_plan(model, estimate, None, least=False).kept == 2
     host("0::/", {"": v2(2 * GIB, GIB)})
     with pytest.raises(QtrainError, match=r"only 0\.90 GiB is free"):
@@ -95,7 +95,7 @@ def test_a_plan_for_the_cpu_stops_at_the_limit(host):
 
 def test_offload_stops_at_the_limit(host, monkeypatch):
     model = on_a_gpu(monkeypatch, is_integrated=0, unused_gib=60)
-    estimate = MemoryEstimate.of(model, 2**20, is_all_fused=True)  # a layer offloads a quarter of a GiB
+    estimate = engine_of(model).estimate_memory(2**20)  # a layer offloads a quarter of a GiB
     assert choose_plan(model, estimate, None, least=True).offloaded == 2
     host("0::/", {"": v2(GIB, GIB // 4)})
     assert choose_plan(model, estimate, None, least=True).offloaded == 1
@@ -103,7 +103,7 @@ def test_offload_stops_at_the_limit(host, monkeypatch):
 
 def test_in_one_pool_the_page_cache_is_free_and_the_host_is_no_refuge(host, monkeypatch):
     model = on_a_gpu(monkeypatch, is_integrated=1, unused_gib=0.5)
-    estimate = MemoryEstimate.of(model, 2**20, is_all_fused=True)
+    estimate = engine_of(model).estimate_memory(2**20)
     assert choose_plan(model, estimate, None, least=False).kept == 2
     assert choose_plan(model, estimate, None, least=True).offloaded == 0
     assert estimate.spare == 0  # the embedding stays

@@ -9,11 +9,12 @@ import qtrain
 from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
 from qtrain.engine import memory_plan
 from qtrain.engine.engine import engine_of
+from qtrain.engine.layer_bytes import LayerBytes, measure_layers
 from qtrain.engine.memory_estimate import MemoryEstimate
 from qtrain.engine.memory_plan import GIB, MemoryPlan, choose_plan
 from qtrain.errors import QtrainError
 from qtrain.formats.quip import quip_weight, side
-from qtrain.model_parts import language_model_of
+from qtrain.model_parts import ModelParts, language_model_of
 from qtrain.ops import attention
 from qtrain_kernels.quip.codebook import Codes
 from support.cases import crossed, slow
@@ -23,6 +24,7 @@ from support.models import (
     assert_same_gradients,
     joined,
     loss_and_gradients,
+    quip_twins,
     random_ids,
     tiny_model,
     twins,
@@ -42,6 +44,15 @@ def pretend_gpu(monkeypatch, model, gib, host_gib):
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: gib / 80)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(is_integrated=0))
     monkeypatch.setattr(memory_plan, "room_on_host", lambda: host_gib * GIB)
+
+
+def widened(hidden, longest, folder, make=twins, heads=4):
+    """A layer with Llama 3's proportions, measured narrow and scaled up."""
+    sizes = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": heads, "head_dim": 256 // heads}
+    pair = make(folder, dtype=torch.bfloat16, num_key_value_heads=1, num_hidden_layers=1, **sizes)
+    (layer,) = measure_layers(engine_of(qtrain.optimize(with_adapters(*pair, r=1)[0])), longest)
+    *per_token, weights = layer
+    return LayerBytes(*(size * hidden // 256 for size in per_token), weights * (hidden // 256) ** 2)
 
 
 class Calls(torch.utils._python_dispatch.TorchDispatchMode):
@@ -158,15 +169,18 @@ def test_attention_over_short_documents_is_repeated(tmp_path):
         (32768, 0, 34, False, 0, False),
     ],
 )
-def test_long_rows_save_attention_where_there_is_room(length, host_gib, gpu_gib, least, offloaded, saves, monkeypatch):
+def test_long_rows_save_attention_where_there_is_room(
+    length, host_gib, gpu_gib, least, offloaded, saves, monkeypatch, tmp_path
+):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     model = build_skeleton(LlamaConfig(**sizes, num_hidden_layers=32), torch.bfloat16).to(torch.bfloat16)
-    pretend_gpu(monkeypatch, qtrain.optimize(model.requires_grad_(False)), gpu_gib, host_gib)
-    plan = choose_plan(model, MemoryEstimate.of(model, 32768, True, longest=length), None, least)
+    layer = widened(4096, length, tmp_path)
+    pretend_gpu(monkeypatch, model.requires_grad_(False), gpu_gib, host_gib)
+    plan = choose_plan(model, MemoryEstimate.of(ModelParts.of(model), [layer] * 32, 32768), None, least)
     assert (plan.offloaded, plan.saves_attention) == (offloaded, saves)
 
 
-@pytest.mark.parametrize(("family", "compute"), crossed(["llama", "qwen3"], ["int8", "exact"]))
+@pytest.mark.parametrize(("family", "compute"), crossed(["llama", "qwen3", "olmo2", "glm4"], ["int8", "exact"]))
 def test_the_estimate_bounds_what_a_layer_saves(family, compute, tmp_path):
     def saved_bytes(layers, tokens):
         model = with_adapters(*twins(tmp_path, family, num_hidden_layers=layers, intermediate_size=256), r=1)[0]
@@ -179,17 +193,17 @@ def test_the_estimate_bounds_what_a_layer_saves(family, compute, tmp_path):
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             output = qtrain.optimize(model, compute)(input_ids=random_ids(1, tokens))
         assert output.logits.requires_grad
-        return sum(storages.values()), MemoryEstimate.of(language_model_of(model), tokens, True, compute=compute)
+        return sum(storages.values()), engine_of(model).estimate_memory(tokens)
 
-    sizes = {(layers, tokens): saved_bytes(layers, tokens)[0] for layers in (1, 2) for tokens in (8, 16)}
-    per_token = (sizes[2, 16] - sizes[1, 16] - sizes[2, 8] + sizes[1, 8]) / 8
-    estimate = saved_bytes(1, 8)[1]
-    assert 0.8 < per_token / (estimate.attention_saved + estimate.mlp_saved) < 1.02
+    sizes = {(layers, tokens): saved_bytes(layers, tokens)[0] for layers in (1, 2) for tokens in (40, 48)}
+    per_token = (sizes[2, 48] - sizes[1, 48] - sizes[2, 40] + sizes[1, 40]) / 8
+    (layer,) = saved_bytes(1, 8)[1].layers
+    assert 0.8 < per_token / (layer.whole_saved + layer.tile_saved) < 1.02
 
 
 def test_a_shrinking_budget_gives_ever_leaner_plans_and_then_advice(device, tmp_path):
     base = language_model_of(qtrain.optimize(with_adapters(*twins(tmp_path, device=device, num_hidden_layers=6))[0]))
-    estimate = MemoryEstimate.of(base, 16384, is_all_fused=True)
+    estimate = engine_of(base).estimate_memory(16384)
     plans = [choose_plan(base, estimate, None, least=False)]
     with pytest.raises(QtrainError, match=r"16384 tokens needs at least .* memory_gib is .* Lower batch_size"):
         while True:
@@ -218,7 +232,7 @@ def test_a_lean_plan_moves_only_a_frozen_embedding_of_its_own(tied, options, mov
     assert torch.equal(model.generate(ids.to(device), max_new_tokens=3), expected)
 
 
-def test_the_plan_for_a_70b_model_at_2_bits_under_a_cap_of_23_gib(monkeypatch):
+def test_the_plan_for_a_70b_model_at_2_bits_under_a_cap_of_23_gib(monkeypatch, tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     model = build_skeleton(LlamaConfig(**sizes, num_hidden_layers=80, vocab_size=128256), torch.bfloat16)
     with torch.device("meta"):
@@ -226,10 +240,11 @@ def test_the_plan_for_a_70b_model_at_2_bits_under_a_cap_of_23_gib(monkeypatch):
             inputs, outputs = (side(torch.empty(width), width, None) for width in (columns, rows))
             weight = quip_weight(inputs, Codes(torch.empty(rows, columns // 8, dtype=torch.int16)), outputs)
             model.model.set_submodule(name, qtrain.QuantLinear(weight, None, torch.bfloat16))
-        qtrain.optimize(peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")))
+        peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
 
+    layer = widened(8192, 2048, tmp_path, quip_twins, heads=8)
     pretend_gpu(monkeypatch, model, gib=23, host_gib=16)
-    estimate = MemoryEstimate.of(model, 2048, is_all_fused=True)
+    estimate = MemoryEstimate.of(ModelParts.of(model), [layer] * 80, 2048)
     plan = choose_plan(model, estimate, None, least=False)
     assert plan == MemoryPlan(80, 0, 0, is_lean=True)
     assert (estimate.resident - estimate.spare) / GIB == pytest.approx(21.0, abs=0.1)
@@ -239,7 +254,7 @@ def test_the_plan_for_a_70b_model_at_2_bits_under_a_cap_of_23_gib(monkeypatch):
 @pytest.mark.parametrize(("window", "is_counted"), [(4096, False), (8192, True), (None, True)])
 def test_a_short_sliding_window_saves_no_attention(window, is_counted):
     model = qtrain.optimize(tiny_model("mistral", sliding_window=window).requires_grad_(False))
-    assert bool(MemoryEstimate.of(model, 32768, True, longest=32768).attention_result) == is_counted
+    assert bool(engine_of(model).estimate_memory(32768, longest=32768).attention_result) == is_counted
 
 
 @pytest.mark.gpu
@@ -247,7 +262,7 @@ def test_a_plan_counts_two_of_the_streamed_layers(tmp_path):
     model = qtrain.optimize(twins(tmp_path, device="cuda", num_hidden_layers=5)[0])
     layer = sum(tensor.nbytes for tensor in model.model.layers[0].parameters() if not tensor.is_floating_point())
     resident, streamed = (
-        MemoryEstimate.of(qtrain.set_phase(model, "train", backend=name), 64, True).resident
+        engine_of(qtrain.set_phase(model, "train", backend=name)).estimate_memory(64).resident
         for name in ("auto", "stream")
     )
     assert resident - streamed == 3 * layer

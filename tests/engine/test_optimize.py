@@ -9,7 +9,7 @@ import torch
 
 import qtrain
 from qtrain import QtrainError
-from support.models import assert_same_gradients, loss_and_gradients, random_ids, tiny_model, twins, with_adapters
+from support.models import assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
 
 
 @pytest.fixture
@@ -117,10 +117,20 @@ def test_what_stays_unfused_is_said_once(tmp_path):
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("option", [{"attention_dropout": 0.1}, {"hidden_act": "gelu"}])
-def test_a_llama_that_computes_something_else_is_left_alone(option):
-    with pytest.warns(UserWarning, match="plain path"):
-        qtrain.optimize(tiny_model(**option))
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+def test_a_llama_with_another_activation(activation, tmp_path):
+    (model, dense), ids = with_adapters(*twins(tmp_path, hidden_act=activation)), random_ids()
+    assert_same_gradients(*(loss_and_gradients(each, input_ids=ids) for each in (qtrain.optimize(model), dense)))
+
+
+def test_attention_dropout_is_left_to_transformers(tmp_path):
+    (model, dense), ids, results = with_adapters(*twins(tmp_path, attention_dropout=0.5)), random_ids(), []
+    with pytest.warns(UserWarning, match="plain path: attention, because of attention dropout"):
+        qtrain.optimize(model)
+    for each in (model, dense):
+        torch.manual_seed(1)
+        results.append(loss_and_gradients(each, input_ids=ids))
+    assert_same_gradients(*results)
 
 
 def test_bad_arguments_are_refused(models):

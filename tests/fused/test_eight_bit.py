@@ -1,5 +1,6 @@
 """8-bit gradients, against plain PEFT over a dense float32 model with the same weights."""
 
+import peft
 import pytest
 import torch
 
@@ -153,8 +154,9 @@ def test_a_groups_weight_decodes_straight_to_codes(dtype, codes, backward, layou
 
 
 def test_8_bits_are_refused_where_they_cannot_run(monkeypatch):
-    with pytest.raises(QtrainError, match="needs a fused model, but GPT2LMHeadModel"):
-        qtrain.optimize(tiny_model("gpt2"), "int8")
+    with pytest.raises(QtrainError, match="needs a fused model, but it learns a prompt"):
+        prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        qtrain.optimize(peft.get_peft_model(tiny_model(), prompt), "int8")
     monkeypatch.setattr(autotune, "gpu_info", lambda device: GpuInfo((8, 0), 108))
     assert autotune.why_not_compute("int8", torch.device("cuda")) is None
     assert "8.9, and this GPU has 8.0" in autotune.why_not_compute("fp8", torch.device("cuda"))

@@ -15,6 +15,7 @@ from qtrain.training.planning import set_checkpointing
 from qtrain_kernels.lora.spare_columns import SPARE_COLUMNS
 from support.cases import SLOW_TO_INTERPRET, crossed, only, slow
 from support.compare import relative_error
+from support.fusing import only_fused
 from support.models import (
     FUSED_FAMILIES,
     MIXED_GROUP,
@@ -160,11 +161,9 @@ def test_16_bits_are_no_worse_than_the_plain_path(family, dtype, autocast, devic
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma"])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_other_architectures_train_on_the_plain_path(family, device, tmp_path):
+def test_older_architectures(family, device, tmp_path):
     tiny_model(family).save_pretrained(tmp_path)
     base = qtrain.load(tmp_path, "int4", torch.float32, device)
     model, dense = with_adapters(base, qtrain.merge(base).cpu())
-    with pytest.warns(UserWarning, match="left this model on the plain path") as caught:
-        qtrain.optimize(model)
-    assert len(caught) == 1
-    assert_follows(model, dense)
+    with only_fused(qtrain.optimize(model)):
+        assert_follows(model, dense)

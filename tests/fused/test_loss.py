@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 import qtrain
 from qtrain.fused import head
+from qtrain.ops.cross_entropy import LogitTransform
 from support.models import (
     VOCABULARY,
     assert_same_gradients,
@@ -62,6 +63,6 @@ def test_a_loss_scale_beyond_float16_does_not_overflow(device, tmp_path):
     model = qtrain.optimize(twins(tmp_path, device=device, dtype=torch.float16)[0])
     model.lm_head.weight.data *= 0.01
     hidden = torch.randn(4, 64, device=device, dtype=torch.float16, requires_grad=True)
-    total = model.lm_head(hidden, targets=torch.arange(4, device=device))
+    total = model.lm_head(hidden, loss_of=(torch.arange(4, device=device), LogitTransform()))
     plain, scaled = (torch.autograd.grad(total * scale, hidden, retain_graph=True)[0] for scale in (1, 2**17))
     assert torch.equal(scaled.float(), plain.float() * 2**17)

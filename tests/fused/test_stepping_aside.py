@@ -26,12 +26,10 @@ from support.cases import slow
 from support.compare import relative_error
 from support.fusing import only_fused
 from support.models import (
-    FUSED_FAMILIES,
     VOCABULARY,
     assert_same_gradients,
     loss_and_gradients,
     random_ids,
-    tiny_model,
     twins,
     with_adapters,
 )
@@ -288,7 +286,7 @@ def test_packed_documents_that_cannot_stay_apart_are_refused(options, cause, mod
 
 
 def test_a_training_call_that_steps_aside_names_the_cause(models):
-    with pytest.warns(UserWarning, match="own layers.*the argument novel"):
+    with pytest.warns(UserWarning, match="own attention.*the argument novel"):
         loss_and_gradients(models[0], input_ids=random_ids(), novel=1)
     with pytest.warns(UserWarning, match="all its logits.*ignore_index"):
         loss_and_gradients(
@@ -332,22 +330,6 @@ def test_no_graph_is_recorded_over_code_that_a_replay_would_skip(case, models, m
     assert replay.why_not_graphed(model, 512) is None and generation.options_for_graph(model, 8)
     with changed(model, CHANGES[case]):
         assert replay.why_not_graphed(model, 512) and not generation.options_for_graph(model, 8)
-
-
-@pytest.mark.parametrize("family", FUSED_FAMILIES)
-def test_transformers_reads_no_setting_that_the_fused_pass_has_not_heard_of(family):
-    """A release that reads another must have it followed, or listed in fused/checks.py."""
-    known = {"_attn_implementation", "_attn_implementation_internal", "attribute_map", "return_dict", "use_cache"}
-    known |= {"is_causal", "num_hidden_layers", "layer_types", "sliding_window", "vocab_size"}
-    known |= {"output_attentions", "_output_attentions", "output_hidden_states", "tie_last_hidden_states"}
-    known |= {"vision_feature_layer", "vision_feature_select_strategy", "vision_aspect_ratio"}
-    model, ids, read = tiny_model(family).train(), random_ids(), set()
-    look_up = type(model.config).__getattribute__
-    with mock.patch.object(
-        type(model.config), "__getattribute__", lambda it, name: read.add(name) or look_up(it, name)
-    ):
-        model(ids, labels=ids, use_cache=False, output_hidden_states=True)
-    assert "num_hidden_layers" in read and {name for name in read if not name.startswith("__")} <= known
 
 
 def with_trainer(model, folder):

@@ -11,7 +11,7 @@ from qtrain.ops import cross_entropy
 def assert_ran_fused(model):
     """Every group of linears, in the last call."""
     engine = engine_of(model)
-    assert len(engine.report().matmuls) == 4 * len(engine.layers)
+    assert all(len(layer.matmuls) == 4 if layer.is_llama else layer.matmuls for layer in engine.layers)
 
 
 @contextlib.contextmanager

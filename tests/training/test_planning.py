@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 
-from qtrain.engine import autotune, engine, memory_estimate
+from qtrain.engine import autotune, engine, layer_bytes
 from qtrain.training import run
 from support.graphs import graphs_on_the_cpu
 from support.runs import metrics, sums, write_model, write_rows
@@ -74,7 +74,7 @@ def test_a_resumed_run_keeps_autos_choice_and_the_outlier_channels(train, tolera
 
 @pytest.mark.parametrize(("least_span", "saves"), [(1, True), (200, False)])
 def test_the_examples_and_not_the_packed_rows_decide_on_saving_attention(least_span, saves, train, monkeypatch):
-    monkeypatch.setattr(memory_estimate, "LEAST_SPAN", least_span)
+    monkeypatch.setattr(layer_bytes, "LEAST_SPAN", least_span)
     monkeypatch.setattr(engine, "choose_plan", choose := mock.Mock(wraps=engine.choose_plan))
     train("run", max_length=256, max_steps=1)
     assert bool(choose.call_args.args[1].attention_result) == saves
@@ -86,10 +86,10 @@ def test_a_run_that_cannot_fit_stops_before_it_writes(train, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_budget_needs_a_fused_model(train, tmp_path):
+def test_a_budget_holds_for_any_family(train, tmp_path):
     write_model(tmp_path / "gemma", "gemma")
-    with pytest.raises(SystemExit, match="memory_gib needs a fused model"):
-        train("run", model=tmp_path / "gemma", memory_gib=1)
+    with pytest.raises(SystemExit, match="but memory_gib is 1e-06"):
+        train("run", model=tmp_path / "gemma", memory_gib=1e-6)
 
 
 def test_running_out_of_memory_says_what_to_lower(train, monkeypatch):

@@ -90,7 +90,7 @@ OTHER_MODELS = {
     "saved modules": ("llama", {}, {"modules_to_save": "embed_tokens,lm_head,norm"}),
     "tied and rounded": ("llama", {"tie_word_embeddings": True, "gptq": False}, {"gradient_checkpointing": True}),
     "dora": ("qwen3", {"tie_word_embeddings": True}, {"dora": True}),
-    "plain path": ("gemma", {}, {"gradient_checkpointing": True}),
+    "leaf by leaf": ("gemma", {}, {"gradient_checkpointing": True}),
 }
 
 

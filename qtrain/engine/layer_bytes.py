@@ -1,0 +1,107 @@
+"""Measures what a layer of each kind saves for its backward pass, on a small batch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from qtrain.engine.autotune import why_not_compute
+from qtrain.engine.warmup import try_each_kind
+from qtrain.fused.attention import Attention
+from qtrain.fused.leaf import modules_at
+from qtrain.fused.linears import GatedMlp, Linear
+from qtrain.fused.lora_modules import base_of
+from qtrain.fused.state import ModelState, layer_state
+from qtrain.layers.linear import QuantLinear, backend_of
+from qtrain.layers.matmul.choice import can_share
+from qtrain.ops.attention_memo import LEAST_SPAN
+
+_MEASURED_TOKENS = 64  # and twice that; recurrent kernels work in chunks of as many
+_SCRATCH = (
+    1.45  # of what a module saves, the most that its backward pass needs besides; as measured on Llama's attention
+)
+
+
+class LayerBytes(NamedTuple):
+    """For one token, but for the last."""
+
+    hidden: int
+    whole_saved: int  # what exists for all tokens at once, even when the layer is recomputed
+    whole_scratch: int
+    tile_saved: int  # the MLP's
+    tile_scratch: int
+    attention_result: int  # 0 where documents or windows are too short for saving it to pay
+    weight_scratch: int
+
+
+def measure_layers(state: ModelState, longest: int = 0) -> list[LayerBytes]:
+    """No document exceeds `longest`. Every rank must call this, with any sharded root gathered."""
+    small, large = (_measure(state, length) for length in (_MEASURED_TOKENS, 2 * _MEASURED_TOKENS))
+    by_index: dict[int, LayerBytes] = {}
+    for kind in state.fusion.kinds:
+        layer = state.parts.layers[kind.indices[0]]
+        hidden, saved = ((b - a) // _MEASURED_TOKENS for a, b in zip(small[layer], large[layer], strict=True))
+        by_index |= dict.fromkeys(kind.indices, _layer_bytes(state, layer, hidden, saved, longest))
+    return [by_index[index] for index in sorted(by_index)]
+
+
+def _measure(state: ModelState, length: int) -> dict[Any, tuple[int, int]]:
+    """For a layer of each kind, the bytes of its input and of all that it saves."""
+    # Until autotuning has chosen, the mode that saves more.
+    sizes, compute = {}, state.compute or ("exact" if why_not_compute("int8", state.model.device) else "int8")
+
+    def work(layer: Any, call: Callable[..., Any], hidden: Tensor) -> Any:
+        storages = {}  # held, or two could have one address
+
+        def pack(tensor: Tensor) -> None:
+            storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
+
+        with saved_tensors_hooks(pack, lambda _: hidden):
+            output = call(hidden, compute)
+        sizes[layer] = hidden.nbytes, sum(storage.nbytes() for storage in storages.values())
+        storages.clear()
+        return output
+
+    try_each_kind(state, 1, length, work, recomputes=False)
+    return sizes
+
+
+def _layer_bytes(state: ModelState, layer: Any, hidden: int, saved: int, longest: int) -> LayerBytes:
+    leaves, size = layer_state(layer).leaves, state.model.dtype.itemsize
+    modules = modules_at(layer, leaves)
+    window = min(longest, getattr(state.parts.decoder.config, "sliding_window", None) or longest)
+    result = tile_saved = tile_scratch = weights = 0
+    for path, module in modules.items():
+        leaf = leaves[path]
+        if isinstance(leaf, Attention) and (window if leaf.has_window else longest) >= LEAST_SPAN:
+            result += leaf.heads * (leaf.value_size * size + 4)
+        elif isinstance(leaf, Linear):
+            weights = max(
+                weights, size * _decoded_together([base_of(modules[each]) for each in leaf.group if each in modules])
+            )
+        elif isinstance(leaf, GatedMlp) and not leaf.why_not(module):
+            *first, down = map(base_of, modules_at(module, leaf.linears).values())
+            inner = down.in_features * size
+            tile_saved += hidden + 2 * inner
+            tile_scratch = hidden + 3 * inner
+            if not _can_share(first[0]):  # one matrix's rows, between their two transforms
+                tile_scratch += hidden + _decoded_together(first) // down.out_features * size
+            elif state.compute != "exact":  # the product's codes, and the input's in place of it
+                tile_saved += (inner - hidden) // 2
+    whole_saved = saved - tile_saved
+    return LayerBytes(
+        hidden, whole_saved, int(_SCRATCH * (whole_saved - hidden)), tile_saved, tile_scratch, result, weights
+    )
+
+
+def _can_share(linear: Any) -> bool:
+    return not isinstance(linear, QuantLinear) or can_share(linear.format, backend_of(linear).name)
+
+
+def _decoded_together(group: list[Any]) -> int:
+    """How many weights. Linears that cannot share a matmul may still be parts of one matrix."""
+    together = [
+        each for each in group if _can_share(group[0]) or getattr(each, "first_tensor", 0) is group[0].first_tensor
+    ]
+    return sum(each.out_features * each.in_features for each in together)

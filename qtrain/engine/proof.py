@@ -1,0 +1,288 @@
+"""Proves a fusion on a stand-in: against transformers' own code, on small batches, outputs and gradients alike."""
+
+import contextlib
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from qtrain.engine.engine import Engine
+from qtrain.engine.recognition import recognize
+from qtrain.engine.stand_in import StandIn, unwrapped
+from qtrain.errors import QtrainError, first_line
+from qtrain.fused import llama
+from qtrain.fused.attention import Attention
+from qtrain.fused.checks import settings_of
+from qtrain.fused.leaf import is_close, wide_values
+from qtrain.fused.linears import Linear
+from qtrain.fused.state import Fusion, LayerKind, layer_state
+from qtrain.fused.stock import Snapshot, has_hooks, stock_class
+from qtrain.model_parts import ModelParts
+from qtrain.ops.cross_entropy import LogitTransform
+from qtrain.ops.recompute import Recomputation
+from qtrain_kernels.cross_entropy import IGNORED
+from qtrain_kernels.runtime import references_only
+
+TOLERANCE = 1e-4  # of each tensor's norm; float32's own rounding gives about 1e-6
+_ROWS = ((5, 12), (9, 8))  # their documents' lengths
+_MASK_SETTINGS = ("sliding_window", "layer_types", "attention_chunk_size")
+_UNTRIED = "untried"
+
+Outcome = dict[str, Tensor]  # the output, and each adapter's gradients
+
+_proved: dict[Any, Fusion] = {}
+
+
+def prove(model: nn.Module) -> Fusion:
+    """What may be fused in it. Raises `QtrainError` if not even its layers can be taken over."""
+    parts = ModelParts.of(model)
+    key = parts.model.config.to_json_string(use_diff=False), has_hooks(nn.Identity()), *_description(parts.model)
+    if key not in _proved:
+        with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes, such as autocast
+            _proved[key] = thread.submit(_prove, parts).result()
+    return _proved[key]
+
+
+def _prove(parts: ModelParts) -> Fusion:
+    with _leaving_no_trace(parts.model):
+        return _Proof(parts).fusion()
+
+
+class _Proof:
+    def __init__(self, parts: ModelParts) -> None:
+        self._settings, self._is_loss_stock = settings_of(parts), parts.model.loss_function is ForCausalLMLoss
+        words = torch.randint(3, min(256, parts.decoder.config.vocab_size), (len(_ROWS), sum(_ROWS[0])))
+        mask = torch.ones_like(words)
+        mask[0, :3] = mask[1, -2:] = 0
+        positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in _ROWS])
+        self._padded, self._packed = (
+            {"input_ids": words, "attention_mask": mask},
+            {"input_ids": words, "position_ids": positions},
+        )
+        if reason := _failure(lambda: self._run_stock(parts.model)):
+            raise QtrainError(f"its own forward {reason}")
+
+    def _run_stock(self, model: nn.Module) -> None:
+        stand_in = StandIn(model)
+        self._parts = ModelParts.of(stand_in.model)
+        with self._without_head():
+            self._kinds, self._around_layers, self._mixers = recognize(stand_in, self._padded)
+        stand_in.stop_dropout()
+        for kind in self._kinds:
+            paths = [path for path, leaf in kind.leaves.items() if isinstance(leaf, Linear)]
+            stand_in.adapt(self._parts.layers[kind.indices[0]], paths)
+        # Which also keeps the loss from decoding the head.
+        stand_in.adapt(
+            stand_in.model, [path for path, part in stand_in.model.named_modules() if part is self._parts.head]
+        )
+        self._expected_padded = self._outcome(self._padded, self._padded["attention_mask"] != 0)
+
+        documents = self._packed["input_ids"].flatten().split([length for row in _ROWS for length in row])
+        rows = nn.utils.rnn.pad_sequence(list(documents), batch_first=True, padding_value=1)
+        self._expected_packed = self._outcome({"input_ids": rows}, rows != 1)
+        self._logits, self._shifts_labels = LogitTransform(), True
+        self._why_not_loss = _failure(self._recognize_loss) if self._is_loss_stock else "is a custom loss_function"
+
+    def fusion(self) -> Fusion:
+        read = inspect.unwrap(stock_class(self._parts.model.__class__).forward).__code__.co_names
+        numbers = [name for name in read if isinstance(self._settings.get(name, ""), int | float | None)]
+        names = [name for name in numbers if not name.endswith(("vocab_size", "_id", "training", "return_dict"))]
+        fusion = Fusion(
+            self._kinds,
+            self._around_layers,
+            self._logits,
+            self._shifts_labels,
+            why_not_attention=_UNTRIED,
+            why_not_packed_by_masks=None,
+            why_not_loss=None,
+            mask_settings={name: _copied(self._settings.get(name)) for name in _MASK_SETTINGS},
+            loss_settings={name: self._settings.get(name) for name in (*names, "_loss_function", "loss_type")},
+        )
+        fusion = self._with_packing(self._with_proved_leaves(fusion))
+        whole = fusion._replace(kinds=tuple(map(self._as_llama, fusion.kinds)))
+        if not fusion.why_not_attention and whole.kinds != fusion.kinds and not self._why_not_packed(whole):
+            fusion = whole
+        reason = self._why_not_loss or _failure(lambda: self._check_loss(fusion))
+        return fusion._replace(why_not_loss=reason and f"a loss that {reason}")
+
+    def _with_proved_leaves(self, fusion: Fusion) -> Fusion:
+        """All of them, or else each that passes together with those before it."""
+        if not self._why_not_padded(fusion):
+            return fusion
+        kinds = [kind._replace(leaves={}) for kind in fusion.kinds]
+        if reason := self._why_not_padded(fusion._replace(kinds=tuple(kinds))):
+            raise QtrainError(f"a recomputed layer {reason}")
+        for index, kind in enumerate(fusion.kinds):
+            for path, leaf in kind.leaves.items():
+                before = kinds[index]
+                kinds[index] = before._replace(leaves={**before.leaves, path: leaf})
+                if reason := self._why_not_padded(fusion._replace(kinds=tuple(kinds))):
+                    kinds[index] = before._replace(unfused={**before.unfused, path: f"a fused {leaf.name} {reason}"})
+        return fusion._replace(kinds=tuple(kinds))
+
+    def _with_packing(self, fusion: Fusion) -> Fusion:
+        """As it is, or else with its recurrent modules a document at a time, or else with its attention too."""
+        tried: list[Fusion] = []
+        for reads_mask in ((), (False,), (False, True)):
+            kinds = tuple(
+                kind._replace(leaves={**kind.leaves, **{p: m for p, m in mixers.items() if m.reads_mask in reads_mask}})
+                for kind, mixers in zip(fusion.kinds, self._mixers, strict=True)
+            )
+            if not tried or kinds != tried[-1].kinds:
+                tried.append(last := self._with_verdicts(fusion._replace(kinds=kinds)))
+                if not (last.why_not_attention and last.why_not_packed_by_masks):
+                    return last
+        return tried[0]
+
+    def _with_verdicts(self, fusion: Fusion) -> Fusion:
+        """On packed rows with our attention, and with transformers' masks."""
+        leaves = [leaf for kind in fusion.kinds for leaf in kind.leaves.values()]
+        ours = fusion._replace(why_not_attention=None)
+        why_not_attention: str | None = "attention dropout"
+        if not any(isinstance(leaf, Attention) and leaf.has_dropout for leaf in leaves):
+            reason = self._why_not_padded(ours) or self._why_not_packed(ours)
+            why_not_attention = reason and f"a model that without its masks {reason}"
+        reason = self._why_not_packed(fusion)
+        by_masks = reason and f"a model that on packed rows {reason}"
+        return fusion._replace(why_not_attention=why_not_attention, why_not_packed_by_masks=by_masks)
+
+    def _as_llama(self, kind: LayerKind) -> LayerKind:
+        layer = self._parts.layers[kind.indices[0]]
+        needed = {path for path, _ in layer.named_modules() if path.endswith(("norm", "proj", "self_attn", "mlp"))}
+        return kind._replace(is_llama=type(layer).__name__ in llama.LAYERS and needed == kind.leaves.keys())
+
+    def _why_not_padded(self, fusion: Fusion) -> str | None:
+        return self._why_not(fusion, self._padded, self._padded["attention_mask"] != 0, self._expected_padded)
+
+    def _why_not_packed(self, fusion: Fusion) -> str | None:
+        return self._why_not(fusion, self._packed, self._packed["input_ids"] > 0, self._expected_packed)
+
+    def _why_not(self, fusion: Fusion, inputs: dict[str, Tensor], real: Tensor, expected: Outcome) -> str | None:
+        self._install(fusion)
+        return _failure(lambda: _compare(self._outcome(inputs, real), expected))
+
+    def _install(self, fusion: Fusion) -> None:
+        """Snapshots are of the real model, whose windows and dropout the stand-in lacks."""
+        kinds = []
+        for kind in fusion.kinds:
+            layer = self._parts.layers[kind.indices[0]]
+            leaves = {path: leaf.as_found_in(layer.get_submodule(path)) for path, leaf in kind.leaves.items()}
+            kinds.append(kind._replace(indices=kind.indices[:1], leaves=leaves))
+        Engine.install(self._parts, fusion._replace(kinds=tuple(kinds), mask_settings={}, loss_settings={}))
+        for layer in self._parts.layers:
+            layer_state(layer).recomputation = Recomputation(2 * sum(_ROWS[0]), None, False)
+
+    def _outcome(self, inputs: dict[str, Tensor], real: Tensor) -> Outcome:
+        with self._without_head():
+            output = self._parts.model(**inputs, use_cache=False).logits[real]
+        direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+        return {"output": output.detach()} | self._gradients((output * direction).sum())
+
+    def _gradients(self, loss: Tensor) -> Outcome:
+        trained = {name: weight for name, weight in self._parts.model.named_parameters() if weight.requires_grad}
+        gradients = torch.autograd.grad(loss, list(trained.values()), allow_unused=True)
+        named = zip(trained, gradients, strict=True)
+        return {
+            f"gradient at {name.removesuffix('.default.weight')}": value for name, value in named if value is not None
+        }
+
+    def _without_head(self) -> Any:
+        """Its input serves as well as the logits, and is far smaller."""
+        return mock.patch.dict(vars(self._parts.head), forward=lambda hidden: hidden)
+
+    @property
+    def _labelled(self) -> dict[str, Any]:
+        """It ends in padding that has a label, which some families' losses leave out."""
+        inputs = {name: tensor[1:, -7:-1] for name, tensor in self._padded.items()}
+        return inputs | {"labels": inputs["input_ids"].index_fill(1, torch.tensor(2), IGNORED), "use_cache": False}
+
+    def _recognize_loss(self) -> None:
+        inputs, small, large = self._labelled, 2.0**-10, 2.0**30
+        scores = wide_values(*inputs["labels"].shape, self._parts.head.out_features)
+        scores[0, -1, :2] = torch.tensor([small, large])  # where nothing is predicted
+        with self._parts.head.register_forward_hook(lambda *_: scores.clone()), torch.no_grad():
+            output = self._parts.model(**inputs)
+        slope, bound = (float(f"{value:.6g}") for value in (output.logits[0, -1, 0] / small, output.logits[0, -1, 1]))
+        self._logits = LogitTransform(slope, bound if bound < slope * large / 2 else None)
+        logits = self._logits(scores)
+        if not is_close(output.logits, logits):
+            raise _Differs("changes the logits by more than a scale and a cap")
+        if is_close(output.loss, F.cross_entropy(output.logits[0], inputs["labels"][0])):
+            self._shifts_labels = False
+        if not is_close(output.loss, F.cross_entropy(logits[0, :-1], inputs["labels"][0, 1:])):
+            raise _Differs("is not the next token's cross entropy")
+        self._expected_loss = self._loss_outcome()
+
+    def _check_loss(self, fusion: Fusion) -> None:
+        self._install(fusion)
+        _compare(self._loss_outcome(), self._expected_loss)
+
+    def _loss_outcome(self) -> Outcome:
+        loss = self._parts.model(**self._labelled).loss
+        return {"loss": loss.detach()} | self._gradients(loss)
+
+
+class _Differs(Exception):
+    pass
+
+
+def _compare(actual: Outcome, expected: Outcome) -> None:
+    """A gradient may be zero but for rounding."""
+    floor = 0.01 * max(float(value.norm()) for name, value in expected.items() if name.startswith("gradient"))
+    for name, value in expected.items():
+        size = max(float(value.norm()), floor if name.startswith("gradient") else 0)
+        if not (error := float((actual.get(name, 0) - value).norm()) / size) <= TOLERANCE:
+            raise _Differs(f"gives another {name} ({error:.1e} apart)")
+
+
+def _failure(work: Callable[[], Any]) -> str | None:
+    """What went wrong, as the end of a sentence."""
+    try:
+        work()
+    except _Differs as difference:
+        return str(difference)
+    except Exception as error:  # noqa: BLE001  any family's code may raise anything
+        return f"raises {type(error).__name__}: {first_line(error).rstrip('.')}"
+    return None
+
+
+def _copied(value: Any) -> Any:
+    return list(value) if isinstance(value, list) else value
+
+
+def _description(module: nn.Module) -> Iterator[Any]:
+    """All that a proof depends on besides the config. Linears and embeddings are replaced, whatever they are."""
+    if isinstance(module := unwrapped(module), nn.Linear | nn.Embedding):
+        yield tuple(module.weight.shape), getattr(module, "bias", None) is None
+        return
+    kind, settings = Snapshot.of(module)
+    yield kind, kind.forward, vars(module).get("_loss_function"), *settings.items()
+    for name, child in module.named_children():
+        yield name
+        yield from _description(child)
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for mode in (torch.random.fork_rng([]), references_only(), warnings.catch_warnings(action="ignore")):
+            stack.enter_context(mode)
+        warnings.filterwarnings("error", "This training call")  # a pass that stepped aside has proved nothing
+        stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        transformers.logging.set_verbosity_error()
+        torch.default_generator.manual_seed(0)
+        # With a kernel package installed, transformers 5.17 calls it even on the CPU.
+        for home in {sys.modules.get(type(module).__module__) for module in model.modules()}:
+            for name, value in list(vars(home).items()) if home else ():
+                if inspect.isfunction(value) and "torch_function" in value.__code__.co_freevars:
+                    stack.enter_context(mock.patch.object(home, name, inspect.unwrap(value)))
+        yield

@@ -1,0 +1,72 @@
+"""A decoder layer's forward: transformers' own over fused leaves, kept or recomputed."""
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GradientCheckpointingLayer
+
+from qtrain.fused import llama
+from qtrain.fused.causal_lm import PASS
+from qtrain.fused.leaf import CHECKPOINTS, Scope, current_scope, leaf_forward, swap_in
+from qtrain.fused.model_pass import Pass, is_no_mask
+from qtrain.fused.state import QUANT_DTYPES, LayerState, layer_state
+from qtrain.fused.swap import Forward
+from qtrain.ops.recompute import recomputed
+
+
+def swap_layer(layer: Any) -> None:
+    swap_in(layer, _layer_forward)
+    for part in layer.modules():  # transformers would recompute one of these outside the layer's scope
+        if isinstance(part, GradientCheckpointingLayer):
+            swap_in(part, leaf_forward)
+
+
+def _layer_forward(layer: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    scope = current_scope()
+    if not (run := kwargs.pop(PASS, None) or (scope and scope.run)):
+        return stock_forward(*args, **kwargs)
+    hidden, *rest = (None if is_no_mask(value) else value for value in args or [kwargs.pop("hidden_states")])
+    kwargs = {name: None if is_no_mask(value) else value for name, value in kwargs.items()}
+    if run.split:
+        kwargs["position_embeddings"] = tuple(map(run.split.part, kwargs["position_embeddings"]))
+    call = partial(_run_layer, run, layer, stock_forward, rest, kwargs)
+    return run.around_layer(layer, call, hidden) if run.around_layer else call(hidden)
+
+
+def _run_layer(
+    run: Pass,
+    layer: Any,
+    stock_forward: Forward,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    hidden: Any,
+    compute: str | None = None,
+    state: LayerState | None = None,
+) -> Any:
+    state = state or layer_state(layer)
+    # Evaluation stays exact: it should measure the model that will be served.
+    quant_dtype = QUANT_DTYPES[compute or run.compute] if layer.training or torch.is_grad_enabled() else None
+
+    def forward(kwargs: dict[str, Any], hidden: Tensor) -> Any:
+        state.matmuls.clear()
+        scope = Scope.of(run, state, layer, quant_dtype)
+        if state.is_llama and not args and (attend := llama.attention_if_plain(scope, layer, hidden, kwargs)):
+            return llama.run_layer(scope, layer, hidden, kwargs["position_embeddings"], attend)
+        with scope.entered():
+            return stock_forward(hidden, *args, **kwargs)
+
+    if not (layer.training and torch.is_grad_enabled()) or run.has_cache:
+        return forward(kwargs, hidden)
+    if not (how := state.recomputation or (vars(layer).get(CHECKPOINTS) and run.state.checkpointing(hidden))):
+        return forward(kwargs, hidden)
+    before = _with_own_mappings(kwargs)
+    return recomputed(partial(forward, kwargs), lambda x: forward(_with_own_mappings(before), x), hidden, how)
+
+
+def _with_own_mappings(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Layers share keys and values through one. A second run must find it as the first did, and leave it alone."""
+    return {name: copy.copy(value) if isinstance(value, Mapping) else value for name, value in kwargs.items()}

@@ -1,0 +1,137 @@
+"""One call of an optimized model: its documents, its targets, and how much of it is fused."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache
+
+from qtrain.distributed.sequence import SequenceGroup
+from qtrain.errors import QtrainError
+from qtrain.fused.checks import REPEATS_POSITIONS, why_not_attention, why_not_packed_by_masks
+from qtrain.fused.state import ModelState
+from qtrain.ops.attention import attend
+from qtrain.ops.documents import Documents
+from qtrain.ops.recompute import current_memo
+from qtrain_kernels.cross_entropy import IGNORED
+
+_SAME_ON_EVERY_RANK = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
+
+
+@dataclass(eq=False, repr=False)
+class Pass:
+    """It is no tree of tensors, so wrappers that rebuild a layer's arguments leave it alone."""
+
+    state: ModelState
+    compute: str
+    shape: tuple[int, int] = (0, 0)  # batch and length
+    documents: Documents | None = None  # that recurrent modules must keep apart; None with a cache or an odd mask
+    knows_attention: bool = False  # whether it computes what was proved
+    takes_attention: bool = False  # and so layers get no masks
+    has_cache: bool = False
+    split: SequenceGroup | None = None
+    labels: Tensor | None = None  # less each document's first token, which nothing predicts
+    targets: Tensor | None = None  # what each position of a whole row must predict
+    wants_whole_rows: bool = True  # of the decoder, where they are split
+    around_layer: Callable[..., Any] | None = None  # is given each layer, its call as a function, and its input
+    around_head: Callable[..., Any] | None = None  # is given its call as a function, and its input
+
+    @classmethod
+    def start(cls, state: ModelState, given: dict[str, Any], may_split: bool = True) -> Self:
+        """`given` is the call's arguments by name, which this changes to what the stock forward is to get."""
+        run, documents = cls(state, state.compute or "exact"), given.pop("documents", None)
+        inputs = [given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None]
+        is_continued = any(isinstance(value, Cache) for value in given.values())
+        run.has_cache = is_continued or bool(given.get("use_cache"))
+        given["use_cache"] = given.get("use_cache") if run.has_cache else False
+        if len(inputs) == 1 and inputs[0].ndim > 1 and not is_continued:
+            run.shape = len(inputs[0]), inputs[0].shape[1]
+            documents = documents or _documents(run.shape, given)
+        if documents is not None and given.get("position_ids") is not None:
+            given.update(dict.fromkeys(given.keys() & REPEATS_POSITIONS))
+
+        reason = why_not_attention(state, given)
+        run.knows_attention = not reason
+        reason = reason or ("a cache" if is_continued else "use_cache" if run.has_cache else None)
+        reason = reason or (None if documents else "a mask that is more than padding")
+        if reason and reason != state.fusion.why_not_attention:  # which `optimize` has said
+            warn(state, "runs transformers' own attention, and splits no rows", reason)
+        run._find_targets(given, documents and documents.starts)
+
+        if not reason:
+            run.split = state.sequence_group if may_split else None
+            run._take_attention(documents, given, inputs[0].device)
+        elif documents and _is_packed(documents, given):
+            if clash := why_not_packed_by_masks(state, given):
+                raise QtrainError(
+                    f"packed sequences would see each other: {reason} needs transformers' own attention, and then "
+                    f"they do not stay apart under {clash}. Give each sequence a row of its own"
+                )
+            run.documents, given["attention_mask"] = documents, None  # only so does transformers read positions
+        elif documents and not run.has_cache:
+            run.documents = Documents.bounded(*run.shape, None)  # the mask sees to padding
+        return run
+
+    @property
+    def attend(self) -> Callable[..., Tensor]:
+        """From q, k and v as `[B, S, heads, D]`, `scale` and `window`."""
+        assert self.documents
+        attention = partial(attend, documents=self.documents, memo=current_memo())
+        if self.split:
+            return partial(self.split.attend, attention, self.shape[1], self.is_training)
+        return attention
+
+    @property
+    def own_targets(self) -> Tensor:
+        assert self.targets is not None
+        return self.split.part(self.targets, IGNORED) if self.split else self.targets
+
+    @property
+    def is_training(self) -> bool:
+        return bool(self.state.model.training) or torch.is_grad_enabled()
+
+    def _take_attention(self, documents: Documents, given: dict[str, Any], device: torch.device) -> None:
+        self.documents, self.takes_attention = documents, True
+        if self.split:
+            self.split.require_same_batch({name: given.get(name) for name in _SAME_ON_EVERY_RANK})
+        # transformers passes a mask of four axes on as it is, and builds none. Any use of this one fails.
+        given["attention_mask"] = torch.empty(self.shape[0], 1, 0, 0, dtype=torch.bool, device=device)
+
+    def _find_targets(self, given: dict[str, Any], starts: Tensor | None) -> None:
+        if (labels := given.get("labels")) is None:
+            return
+        if (shifted := given.get("shift_labels")) is None:
+            if starts is not None and self.state.fusion.shifts_labels:
+                ignored = IGNORED if given.get("ignore_index") is None else given["ignore_index"]
+                labels = labels.masked_fill(starts.to(labels.device), ignored)
+            shifted = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
+        self.labels, self.targets = labels, shifted
+
+
+def is_no_mask(value: Any) -> bool:
+    """Whether it is what a pass gives transformers in place of a mask."""
+    return isinstance(value, Tensor) and value.shape[1:] == (1, 0, 0)
+
+
+def warn(state: ModelState, effect: str, cause: str) -> None:
+    if state.model.training and torch.is_grad_enabled():
+        warnings.warn(f"This training call {effect}. The cause is {cause}.", stacklevel=2)
+
+
+def _documents(shape: tuple[int, int], given: dict[str, Any]) -> Documents | None:
+    positions, mask = given.get("position_ids"), given.get("attention_mask")
+    if isinstance(mask, dict) or (positions is not None and positions.ndim != 2):  # three axes place an image
+        return None
+    return Documents.find(*shape, positions, mask)
+
+
+def _is_packed(documents: Documents, given: dict[str, Any]) -> bool:
+    """Whether a document follows another, and not only padding."""
+    if documents.starts is None or (mask := given.get("attention_mask")) is None:
+        return documents.cu_seqlens is not None
+    return bool((documents.starts[:, 1:] & (mask[:, :-1] != 0)).any())

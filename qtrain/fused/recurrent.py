@@ -1,0 +1,71 @@
+"""Gated DeltaNet and short convolutions, whose PyTorch code in transformers runs across packed documents."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from qtrain.fused.leaf import Leaf, Scope
+from qtrain.fused.stock import Snapshot
+from qtrain.fused.swap import Forward, globals_named_in, with_globals
+from qtrain.ops.causal_conv import causal_conv
+from qtrain.ops.delta_rule import gated_delta_rule
+from qtrain.ops.documents import Documents
+
+
+@dataclass(frozen=True)
+class Recurrent(Leaf):
+    """It keeps its own forward, in which the convolution and the delta rule are ours for that call."""
+
+    functions: tuple[str, ...]
+
+    @classmethod
+    def recognize(cls, original: nn.Module) -> Self | None:
+        snapshot = Snapshot.of(original)
+        functions = tuple(name for name in _FUNCTIONS if name in globals_named_in(snapshot.kind.forward))
+        return cls(snapshot, functions) if functions else None
+
+    @property
+    def name(self) -> str:
+        return " and ".join(sorted({"delta rule" if "delta" in name else "convolution" for name in self.functions}))
+
+    def forward(self, scope: Scope, module: Any, stock_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if (documents := scope.run.documents) is None or self.why_not(module):
+            return stock_forward(*args, **kwargs)
+        ours = {name: partial(_FUNCTIONS[name], documents) for name in self.functions}
+        return with_globals(self.snapshot.kind.forward, ours)(module, *args, **kwargs)
+
+
+def _conv(
+    documents: Documents,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    **_: Any,
+) -> Tensor:
+    """transformers has the channels before the tokens."""
+    return causal_conv(x.transpose(1, 2), weight, bias, documents, activation).transpose(1, 2)
+
+
+def _conv_of_module(
+    documents: Documents, conv: nn.Conv1d, x: Tensor, cache: None, index: int, activation: str | None = None, **_: Any
+) -> Tensor:
+    return _conv(documents, x, conv.weight.squeeze(1), conv.bias, activation)
+
+
+def _delta_rule(
+    documents: Documents, *qkv: Tensor, g: Tensor, beta: Tensor, use_qk_l2norm_in_kernel: bool = False, **_: Any
+) -> tuple[Tensor, None]:
+    q, k, v = qkv
+    return gated_delta_rule(q, k, v, g, beta, documents, use_qk_l2norm_in_kernel), None
+
+
+# By the names under which transformers lets kernel packages replace them.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "causal_conv1d_fn": _conv,
+    "causal_conv1d_forward": _conv_of_module,
+    "torch_chunk_gated_delta_rule": _delta_rule,
+}

@@ -1,0 +1,157 @@
+"""Trains every dense causal family that transformers can make tiny, and checks it against stock PEFT over a dense twin.
+
+    python recipes/benchmarks/sweep_models.py [FAMILY ...] > table.md
+
+It prints the table of docs/models.md, and exits with 1 if any gradient is wrong or any document leaks.
+"""
+
+import argparse
+import sys
+import tempfile
+import warnings
+from typing import Any, NamedTuple
+
+import peft
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+import qtrain
+from qtrain.checkpoints.skeleton import out_by_in, refuse_experts
+from qtrain.engine.engine import engine_of
+from qtrain.engine.memory_plan import MemoryPlan
+from qtrain.errors import first_line
+from qtrain.layers.matmul.eight_bit import Rotated8Bit
+from tiny_models import WRAPPERS, causal_families, tiny_config
+
+TOLERANCE = 2e-4  # of each adapter's gradient, in float32
+LENGTHS = ((11, 3, 10), (7, 17))  # of the documents in each packed row; not the proof's own
+
+
+class Finding(NamedTuple):
+    error: float  # the worst adapter's, over every batch that it accepted
+    packs: bool
+    cosine: float | None  # of the int8 gradient, if the linears ran in 8 bits
+    has_attention: bool
+    has_loss: bool
+    shortfalls: list[str]
+
+
+def dense_model(family: str) -> Any:
+    """With random norms and biases, since ones and zeros would hide mistakes."""
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForImageTextToText if family in WRAPPERS else transformers.AutoModelForCausalLM
+    model = auto.from_config(tiny_config(family), dtype=torch.float32, attn_implementation="eager")
+    for parameter in model.parameters():
+        spread = 0.2 * min(1.0, float(parameter.data.abs().max()) or 1.0) if parameter.ndim == 1 else 0.05
+        parameter.data += spread * torch.randn_like(parameter)
+    return model
+
+
+def twins(dense: Any, **options: Any) -> tuple[Any, Any]:
+    """The model as qtrain rounds and loads it, and the stock one with those weights. Both get the same adapters."""
+    with tempfile.TemporaryDirectory() as folder:
+        dense.save_pretrained(folder)
+        model = qtrain.load(folder, quantize="int4", **{"device": "cpu"} | options)
+    paths = [path for path, module in model.named_modules() if isinstance(module, qtrain.QuantLinear)]
+    for path in paths:
+        linear = dense.get_submodule(path)
+        out_by_in(linear, linear.weight.data).copy_(model.get_submodule(path).dequantize(torch.float32))
+    targets = [path for path in paths if not path.endswith(("mixer.out_proj", "mamba.out_proj"))]  # PEFT refuses those
+    model, dense = (peft.get_peft_model(each, peft.LoraConfig(r=4, target_modules=targets)) for each in (model, dense))
+    for name, weight in trained(dense).items():
+        weight.data += 0.05 * torch.randn_like(weight)
+        model.get_parameter(name).data.copy_(weight)
+    return model.train(), dense.train()
+
+
+def trained(model: nn.Module) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def gradients(model: nn.Module, *batches: dict[str, Tensor], shift: int = 1) -> dict[str, Tensor]:
+    """Of the mean loss over all their targets."""
+    model.zero_grad()
+    counts = [int((batch["labels"][:, shift:] >= 0).sum()) for batch in batches]
+    for batch, count in zip(batches, counts, strict=True):
+        (model(**batch, use_cache=False).loss * count / sum(counts)).backward()
+    return {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in trained(model).items()}
+
+
+def worst_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
+    floor = 1e-3 * max(float(each.norm()) for each in expected.values())
+    errors = [(actual[name] - each).norm() / each.norm().clamp(min=floor) for name, each in expected.items()]
+    return float(torch.stack(errors).max())
+
+
+def examine(stock: Any) -> Finding:
+    model, dense = twins(stock)
+    ids = torch.randint(10, 250, (len(LENGTHS), sum(LENGTHS[0])))
+    mask = torch.ones_like(ids)
+    mask[0, -5:] = 0
+    padded = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in LENGTHS])
+    packed = {"input_ids": ids, "position_ids": positions, "labels": ids}
+    documents = ids.view(1, -1).split([length for row in LENGTHS for length in row], dim=1)
+
+    expected = gradients(dense, padded)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        qtrain.optimize(model)
+    errors = [worst_error(gradients(model, padded), expected)]
+    if not (engine := engine_of(model)):
+        return Finding(errors[0], False, None, False, False, [str(warning.message) for warning in said])
+    report = engine.report()
+    MemoryPlan(0, len(engine.layers), 0, tile=20).apply(engine)
+    errors.append(worst_error(gradients(model, padded), expected))
+    try:
+        actual = gradients(model, packed)
+    except qtrain.QtrainError:
+        assert not report.packs
+    else:
+        alone = [{"input_ids": document, "labels": document} for document in documents]
+        errors.append(worst_error(actual, gradients(dense, *alone, shift=int(engine.fusion.shifts_labels))))
+
+    rounded = gradients(qtrain.optimize(model, "int8"), padded)
+    first, second = (torch.cat([part.flatten() for part in each.values()]) for each in (rounded, expected))
+    cosine = F.cosine_similarity(first, second, dim=0)
+    is_8_bit = Rotated8Bit in engine.report().matmuls.values()
+    traits = ("attention" in report.fused, "loss" in report.fused)
+    return Finding(max(errors), report.packs, float(cosine) if is_8_bit else None, *traits, report.shortfalls)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", default=causal_families())
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    findings, others = {}, {}
+    for family in parser.parse_args().families:
+        try:
+            refuse_experts(stock := dense_model(family))
+            ids = torch.randint(10, 250, (2, 8))
+            stock(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids, use_cache=False).loss.backward()
+        except Exception as error:  # noqa: BLE001  it has experts, or is no text decoder, or cannot be made tiny
+            print(f"{family}: left out: {first_line(error)}", file=sys.stderr)
+            continue
+        try:
+            findings[family] = examine(stock)
+        except Exception as error:  # noqa: BLE001
+            others[family] = f"{type(error).__name__}: {first_line(error)}"
+        print(f"{family}: {findings.get(family) or others[family]}", file=sys.stderr, flush=True)
+
+    rows: dict[tuple[bool, ...], list[str]] = {}
+    for family, found in findings.items():
+        rows.setdefault((found.packs, found.cosine is not None, found.has_attention, found.has_loss), []).append(family)
+    print("| Packs | 8 bits | Our attention | Fused loss | Families |\n|---|---|---|---|---|")
+    for traits, families in sorted(rows.items(), reverse=True):
+        print("|", " | ".join("Yes" if trait else "No" for trait in traits), "|", ", ".join(families), "|")
+    wrong = [family for family, found in findings.items() if not found.error < TOLERANCE]
+    both = sum(found.packs and found.cosine is not None for found in findings.values())
+    print(f"\n{both} of {len(findings) + len(others)} pack and multiply in 8 bits. Wrong: {wrong}. Raised: {others}.")
+    return bool(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
