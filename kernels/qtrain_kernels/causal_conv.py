@@ -189,7 +189,7 @@ def _run(
 ) -> Tensor:
     B, S, C = inputs[-1].shape
     out = inputs[-1].new_empty(B, S, C)
-    strided = [each for rows in map(with_dense_rows, inputs) for each in (rows, *rows.stride()[:2])]
+    strided: list[Pointer] = [each for rows in map(with_dense_rows, inputs) for each in (rows, *rows.stride()[:2])]
     filters = weight.contiguous(), None if bias is None else bias.contiguous()
     grid = (B * ceil_div(S, _TILES["BLOCK_S"]) * ceil_div(C, _TILES["BLOCK_C"]),)
     launch(kernel, grid, *strided, *filters, positions, out, S, C, weight.shape[1], silu, **_TILES)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
@@ -34,6 +34,8 @@ Operation = TypeVar("Operation", bound=Callable[..., Any])
 TRITON_DEVICES = ("cuda",)
 
 _compiling: ContextVar[list[Any] | None] = ContextVar("compiling", default=None)
+_launched: dict[Any, tuple[Any, list[str]]] = {}  # a launch's binary, and the arguments that it had as keywords
+_MOST_REMEMBERED = 8192  # sizes count among the traits, and vary from batch to batch
 _references_only = ContextVar("references_only", default=False)
 
 
@@ -88,11 +90,40 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, /, *args: An
     if 0 in grid:
         return
     options.setdefault("enable_fp_fusion", True)  # the kernels count on fused multiply-adds, which 3.10 makes opt-in
-    with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
-        if (binaries := _compiling.get()) is None:
-            kernel[grid](first, *args, **options)
+    device, args = first.device, (first, *args)
+    if first.is_cuda and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            launch(kernel, grid, *args, **options)
+    elif (binaries := _compiling.get()) is not None:
+        binaries.append(kernel.warmup(*args, grid=grid, **options))
+    elif not (first.is_cuda and torch.version.cuda) or IS_INTERPRETED:  # on ROCm, a tensor's size is a trait too
+        kernel[grid](*args, **options)
+    elif found := _launched.get(key := (id(kernel), device.index, _traits(args), *options, _traits(options.values()))):
+        binary, names = found
+        binary[(*grid, 1, 1)](*args, *[options[name] for name in names])
+    else:
+        binary, names = kernel[grid](*args, **options), kernel.arg_names[len(args) :]
+        if len(_launched) >= _MOST_REMEMBERED:
+            _launched.clear()
+        if options.keys() >= set(names):  # or one has a default
+            _launched[key] = binary, names
+
+
+def _traits(values: Iterable[Any]) -> tuple[Any, ...]:
+    """All that Triton could specialize a kernel on. Its own search for the binary takes twice as long."""
+    traits: list[Any] = []
+    for value in values:
+        if (kind := type(value)) is int or value is None:
+            traits.append(value)
+        elif isinstance(value, torch.Tensor):
+            traits += value.dtype, value.data_ptr() % 16
+        elif isinstance(value, tuple):
+            traits.append(_traits(value))
+        elif kind is TensorDescriptor:
+            traits += kind, value.base.dtype, *value.block_shape
         else:
-            binaries.append(kernel.warmup(first, *args, grid=grid, **options))
+            traits += kind, id(value) if kind is triton.JITFunction else value
+    return tuple(traits)
 
 
 @contextlib.contextmanager

@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -46,10 +47,22 @@ def test_a_kernel_is_launched_on_its_tensors_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", lambda device: mock.patch.object(gpus, "current", device))
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(gpus, "current", device))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: gpus.current.index)
+    monkeypatch.setattr(torch.version, "cuda", None)
     for index in (1, 0):
         runtime.launch(Kernel(), (1,), SimpleNamespace(is_cuda=True, device=torch.device("cuda", index)))
         assert gpus.current.index == 0
     assert launched_on == [1, 0]
+
+
+@pytest.mark.gpu
+def test_a_repeated_launch_never_takes_a_binary_that_was_specialized_for_another():
+    values = torch.randn(4 * 64 + 1, device="cuda")
+    for _ in range(2):
+        for dtype, first, width, activation in itertools.product(
+            (torch.float32, torch.bfloat16), (0, 1), (2, 34, 64), ("silu", "gelu")
+        ):
+            gate_up = values.to(dtype)[first : first + 4 * width].view(4, width)
+            torch.testing.assert_close(glu.glu(gate_up, activation), glu.glu_reference(gate_up, activation))
 
 
 @pytest.mark.gpu

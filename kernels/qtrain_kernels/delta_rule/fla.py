@@ -104,7 +104,8 @@ class _Steps:
             arguments |= tiles
             bare = kernel.fn.fn  # inside its heuristics and its autotuner
             options = {"num_warps": tiles["num_warps"], "num_stages": tiles["num_stages"]}
-            launch(bare, grid(tiles), *(arguments[name] for name in kernel.arg_names), **options)
+            values: list[Any] = [arguments[name] for name in kernel.arg_names]
+            launch(bare, grid(tiles), *values, **options)
         else:
             with torch.cuda.device_of(self.like):
                 kernel[grid](**{name: arguments[name] for name in kernel.arg_names if name in arguments})
