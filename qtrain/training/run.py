@@ -21,7 +21,7 @@ from qtrain.data.batches import Batching, Step
 from qtrain.data.encoding import Example
 from qtrain.distributed.agreement import failing_together, from_every_rank
 from qtrain.distributed.sequence import enable_sequence_parallel
-from qtrain.engine.engine import engine_of, packs
+from qtrain.engine.engine import engine_of
 from qtrain.errors import QtrainError, allocating
 from qtrain.model_parts import language_model_of
 from qtrain.settings import TrainSettings
@@ -64,11 +64,12 @@ class Run:
 
         if settings.eval_steps and not self.held_out:
             logger.warning("eval_steps is set, but there is no eval_data, so nothing will be evaluated.")
-        if settings.packing and not packs(self.adapted):
-            logger.warning("This model would let packed examples see each other, so each row holds one example.")
+        if settings.packing and not given.packs:
+            cause = "The run began unpacked" if given.state else "Packed examples would see each other in this model"
+            logger.warning(f"{cause}, so each row holds one example.")
         self.batching = Batching(
             inputs.row_length(settings),
-            settings.packing and packs(self.adapted),
+            settings.packing and given.packs,
             settings.batch_size,
             settings.grad_accum,
             accelerator.process_index // group_size,
@@ -180,7 +181,7 @@ class Run:
     def snapshot(self, done: int) -> Snapshot:
         """Its `fill` may run in another thread during a pass, so it must read none of the model's tensors."""
         weights, state = capture_state(
-            self.strategy, self.adapted, done, self._inputs.data_fingerprint, self._peak_bytes()
+            self.strategy, self.adapted, done, self._inputs.data_fingerprint, self._peak_bytes(), self._inputs.packs
         )
 
         def fill(checkpoint: Path) -> None:

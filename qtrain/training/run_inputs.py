@@ -12,7 +12,7 @@ from qtrain.checkpoints.record import record_of, update_record
 from qtrain.data.encoding import Encoder
 from qtrain.data.examples import fingerprint
 from qtrain.distributed.agreement import require_same
-from qtrain.engine.engine import require_next_token_loss
+from qtrain.engine.engine import packs, require_next_token_loss
 from qtrain.engine.optimize import optimize
 from qtrain.engine.placement import keeps_any_on_host
 from qtrain.errors import QtrainError
@@ -25,7 +25,7 @@ from qtrain.training.inference import stop_tokens
 from qtrain.training.origins import PATH_SETTINGS, Origin, as_resumed, as_typed, current_folder_from
 from qtrain.training.output.run_folder import last_checkpoint
 from qtrain.training.output.settings_file import check_same_run
-from qtrain.training.output.state import check_state, read_state
+from qtrain.training.output.state import check_state, could_pack, read_state
 from qtrain.training.sample_prompt import sample_prompt
 from qtrain.training.strategies.base import Strategy
 from qtrain.training.tokenizer import load_tokenizer
@@ -62,9 +62,16 @@ class RunInputs:
             kv_codebooks.check_run(self.adapted, self.examples, settings)
         trained = [weight for weight in self.adapted.parameters() if weight.requires_grad]
         self.trained_size = sum(weight.numel() for weight in trained)
+        self.packs = packs(self.adapted)
         if checkpoint and self.state:
             data = None if settings.allow_other_data else self.data_fingerprint
             check_state(self.state, checkpoint, data, strategy.accelerator.num_processes, trained)
+            if settings.packing and could_pack(self.state) and not self.packs:
+                raise QtrainError(
+                    f"cannot resume {checkpoint}: its rows were packed, and this release of transformers would let "
+                    "their examples see each other. Install the release that began the run"
+                )
+            self.packs = could_pack(self.state)  # or the batches would not be those that the run was making
             restore_adapter(self.adapted, checkpoint)  # while the model is still whole
 
     def require_same_on_every_rank(self) -> None:

@@ -117,8 +117,9 @@ def test_large_gradients_are_read_once(any_device, tmp_path, monkeypatch):
         "rank_pattern": {"v_proj": 7, "up_proj": 17},
     }
     model, dense = with_adapters(*twins(tmp_path, device=any_device, num_hidden_layers=1), **options)
+    qtrain.optimize(model)
     monkeypatch.setattr(lora, "lora_backward", both_at_once := mock.Mock(wraps=lora.lora_backward))
-    assert_follows(qtrain.optimize(model), dense)
+    assert_follows(model, dense)
     assert both_at_once.call_count == 2  # q and v; up's rank is too high for that kernel, and takes gate with it
 
 

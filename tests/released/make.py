@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import GemmaConfig, GemmaForCausalLM, LlamaConfig, LlamaForCausalLM
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -61,3 +61,13 @@ if __name__ == "__main__":
     scored = ["--adapter run", "--adapter run --kv_codebook run/kv_codebook.safetensors --kv_window 4", "--model gptq"]
     losses = {flags: json.loads(qtrain(f"eval --data data.jsonl {flags}"))["loss"] for flags in scored}
     Path("losses.json").write_text(json.dumps(losses, indent=2) + "\n")
+
+    # A family that this release left on the plain path.
+    config = GemmaConfig(**sizes, num_key_value_heads=1, head_dim=32, vocab_size=260, initializer_range=0.2)
+    GemmaForCausalLM(config).bfloat16().save_pretrained("gemma")
+    write_tokenizer(Path("gemma"))
+    train = train.replace("--model base", "--model gemma")
+    qtrain(f"{train} --max_steps 2 --output_dir gemma-run")
+    qtrain(f"{train} --max_steps 4 --output_dir unbroken")
+    shutil.copyfile("unbroken/adapter_model.safetensors", "gemma-adapter-at-step-4.safetensors")
+    shutil.rmtree("unbroken")

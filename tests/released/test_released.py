@@ -58,3 +58,12 @@ def test_its_base_is_known_by_the_samples_in_its_checkpoint(command):
     flags = {"train": "--resume --output_dir run --data data.jsonl", "merge": "--adapter run --output_dir merged"}
     with pytest.raises(SystemExit, match="its files are others"):
         qtrain_command(command, *flags[command].split(), model="base")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the unbroken run was a CPU's")
+def test_a_run_that_began_on_the_plain_path_goes_on_unpacked(capsys):
+    for steps in (3, 4):
+        qtrain_command("train", "--resume", output_dir="gemma-run", model="gemma", data="data.jsonl", max_steps=steps)
+        assert "The run began unpacked" in capsys.readouterr().err
+    adapters = map(load_file, ("gemma-run/adapter_model.safetensors", "gemma-adapter-at-step-4.safetensors"))
+    torch.testing.assert_close(*adapters, rtol=0, atol=1e-4)

@@ -45,6 +45,9 @@ def tiny_model(family="llama", **options):
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide mistakes
             parameter.data += 0.2 * torch.randn_like(parameter)
+    if family == "gemma4_text":  # whose queries' norm is their only scale; at 1, float32 itself loses five digits
+        for layer in model.model.layers:
+            layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
     return model.eval()
 
 

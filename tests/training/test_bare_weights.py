@@ -26,7 +26,7 @@ def kinds(names):
 @pytest.mark.parametrize(
     ("build", "dense", "unadapted"),
     [
-        (lambda: tiny_family("gemma3n_text"), {"prediction_coefs", "correction_coefs"}, set()),
+        (lambda: tiny_family("gemma3n_text"), {"prediction_coefs", "correction_coefs"}, {"per_layer_model_projection"}),
         (lambda: tiny_model("mamba", **MAMBA), {"dt_proj"}, {"x_proj", "out_proj"}),
         (lambda: tiny_family("nemotron_h"), set(), {"out_proj"}),
         (lambda: tiny_model("bart", **BART), set(), {"q_proj", "k_proj", "v_proj", "out_proj"}),

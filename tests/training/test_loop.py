@@ -90,12 +90,18 @@ def test_schedules(train, schedule, expected):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma"])
-def test_other_architectures_train_without_packing(train, family, tmp_path, capsys):
+def test_other_architectures_train_packed(train, family, tmp_path, capsys):
     write_model(tmp_path / family, family, gptq=False)
     folder = train("run", model=tmp_path / family, eval_data=tmp_path / "data.jsonl", batch_size=2)
     first, last = metrics(folder, "eval_loss").values()
-    assert last < first and len(metrics(folder)) == 5
-    assert "each row holds one example" in capsys.readouterr().err
+    assert last < first and len(metrics(folder)) == 3
+    assert "each row holds one example" not in capsys.readouterr().err
+
+
+def test_a_model_whose_documents_would_leak_trains_unpacked(train, tmp_path, capsys):
+    write_model(tmp_path / "base", "roberta", gptq=False, is_decoder=True, pad_token_id=1)
+    assert len(metrics(train("run", model=tmp_path / "base", batch_size=2))) == 5
+    assert "would see each other in this model, so each row holds one example" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.gpu)])

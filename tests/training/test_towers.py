@@ -56,7 +56,7 @@ def test_all_that_is_trained_is_reached_by_text_and_loads_in_stock_peft(build, s
     assert all(parameter.grad is not None for parameter in trained(model).values())
     if not settings:
         linears = [part for part in build().model.language_model.modules() if isinstance(part, torch.nn.Linear)]
-        assert len(trained(model)) == 2 * len(linears)
+        assert len(trained(model)) == 2 * (len(linears) - (build is gemma4))  # less per_layer_model_projection
 
     model.save_pretrained(tmp_path / "adapter")
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")

@@ -27,7 +27,7 @@ _MISSHAPEN = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def capture_state(
-    strategy: Strategy, model: nn.Module, step: int, data: str, peak_bytes: int
+    strategy: Strategy, model: nn.Module, step: int, data: str, peak_bytes: int, packs: bool
 ) -> tuple[dict[str, Tensor], dict]:
     """The trained weights and the rest, as copies. Every rank must call this. The examples' order and the rate follow
     from `step`."""
@@ -44,6 +44,7 @@ def capture_state(
         "generators": from_every_rank(generators),
         "compute": _of_every_rank(engine.state_dict()) if (engine := engine_of(model)) else None,
         "peak_bytes": peak_bytes,
+        "packs": packs,
     }
 
 
@@ -102,6 +103,11 @@ def check_state(state: dict, checkpoint: Path, data: str | None, processes: int,
             raise _damaged(path)
 
 
+def could_pack(state: dict) -> bool:
+    """Whether its model could when the run began. A state that does not say is from when all fused models could."""
+    return bool(state.get("packs", state["compute"] is not None))
+
+
 def sampled_base_of(adapter: Path) -> str | None:
     """The `sampled_digest` of its base, which is all that a run from before qtrain.json knows of that."""
     path = (last_checkpoint(adapter) or adapter) / STATE_FILE
@@ -116,8 +122,10 @@ def restore_state(strategy: Strategy, model: nn.Module, state: dict, checkpoint:
         strategy.load_optimizer_state(state["optimizer"])
         if accelerator.scaler and state["scaler"]:
             accelerator.scaler.load_state_dict(state["scaler"])
-        if state["compute"] and (engine := engine_of(model)):
+        if (engine := engine_of(model)) and state["compute"]:
             engine.load_state_dict(state["compute"][accelerator.process_index])
+        elif engine:  # it began on the plain path
+            engine.set_compute("exact")
         generators: dict[str, Tensor] = state["generators"][accelerator.process_index]
         torch.set_rng_state(generators["cpu"])
         if accelerator.device.type == "cuda" and "cuda" in generators:
