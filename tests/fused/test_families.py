@@ -170,13 +170,12 @@ def test_auto_finds_nearly_the_true_cosine_and_leaves_no_trace(family, monkeypat
     assert abs(found - true) < 0.5 * (1 - true) + 1e-4
 
 
-@pytest.mark.filterwarnings("ignore:qtrain.optimize left these on the plain path. attention")
 @pytest.mark.parametrize("family", ["opt", "bloom", slow("mpt"), slow("recurrent_gemma")])
 def test_older_attention_packs_by_its_masks_or_a_document_at_a_time(family):
     (model, dense), (packed, padded) = pair(family), packed_and_padded()
-    assert_same_gradients(
-        loss_and_gradients(qtrain.optimize(model), **packed), loss_and_gradients(dense, **padded), 1e-4
-    )
+    with pytest.warns(UserWarning, match="plain path: attention, because[^;]*$"):
+        qtrain.optimize(model)
+    assert_same_gradients(loss_and_gradients(model, **packed), loss_and_gradients(dense, **padded), 1e-4)
 
 
 def test_a_changed_recurrent_module_refuses_packed_rows():
