@@ -16,7 +16,7 @@ from qtrain_kernels.silu import silu_and_slope
 from qtrain_kernels.sizes import ceil_div, with_dense_rows
 
 # A thread holds four channels of a run of tokens, so neighbours in time meet in its registers.
-_TILES = {"BLOCK_S": 16, "BLOCK_C": 512, "num_warps": 4}
+_TILES = {"BLOCK_S": 8, "BLOCK_C": 512, "num_warps": 4}
 
 
 def _within_reach(x: Tensor, positions: Tensor | None, lag: int) -> Tensor:

@@ -98,14 +98,15 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, /, *args: An
         binaries.append(kernel.warmup(*args, grid=grid, **options))
     elif not (first.is_cuda and torch.version.cuda) or IS_INTERPRETED:  # on ROCm, a tensor's size is a trait too
         kernel[grid](*args, **options)
-    elif found := _launched.get(key := (id(kernel), device.index, _traits(args), *options, _traits(options.values()))):
+    elif found := _launched.get(key := (id(kernel), device.index, _traits(args), *options.items())):
         binary, names = found
         binary[(*grid, 1, 1)](*args, *[options[name] for name in names])
     else:
         binary, names = kernel[grid](*args, **options), kernel.arg_names[len(args) :]
         if len(_launched) >= _MOST_REMEMBERED:
             _launched.clear()
-        if options.keys() >= set(names):  # or one has a default
+        # Not if an argument took its default, or if the key would keep a tensor.
+        if options.keys() >= set(names) and not any(map(torch.is_tensor, options.values())):
             _launched[key] = binary, names
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qtrain.errors import QtrainError
-from qtrain.fused.leaf import Call, Leaf, Scope, is_close
+from qtrain.fused.leaf import Call, Leaf, Scope, in_own_memory, is_close
 from qtrain.fused.stock import Snapshot, is_library_code
 from qtrain.fused.swap import Forward, globals_named_in, with_globals
 from qtrain.layers.frozen import compute_dtype_of
@@ -143,7 +143,5 @@ def _attention(
             raise QtrainError(f"{type(module).__name__} gives attention a {name}")
     dtype = compute_dtype_of(v)
     q, k, v = (x.transpose(1, 2).to(dtype) for x in (q, k, v))
-    if torch.is_grad_enabled() and v.untyped_storage().nbytes() > 2 * v.nbytes:
-        v = v.contiguous()  # or it would keep its whole group's output until the backward pass
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    return attend(q, k, v, scale=scale, window=sliding_window, softcap=softcap, sinks=s_aux), None
+    return attend(q, k, in_own_memory(v), scale=scale, window=sliding_window, softcap=softcap, sinks=s_aux), None

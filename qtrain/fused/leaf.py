@@ -139,6 +139,11 @@ def with_hidden(hidden: Tensor, like: Any) -> Any:
     return type(like)([hidden, *like[1:]]) if isinstance(like, tuple | list) else hidden
 
 
+def in_own_memory(x: Tensor) -> Tensor:
+    """For a part of a group's output that will be saved, and would keep all the rest."""
+    return x.contiguous() if x.requires_grad and x.untyped_storage().nbytes() >= 1.5 * x.nbytes else x
+
+
 def is_close(actual: Any, expected: Tensor) -> bool:
     """Value by value, to float32's rounding. That tells GELU from its approximation by tanh."""
     is_alike = torch.is_tensor(actual) and actual.shape == expected.shape

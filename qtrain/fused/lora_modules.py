@@ -36,9 +36,7 @@ def read_group(
     matmul = choose_matmul([weight.format for weight in weights], backends, x, eight_bits)
     slices, factors = _lora_slices(linears)
     stored = [tensor for weight in weights for tensor in weight.tensors]
-    if eight_bits:
-        eight_bits.outliers.follow(stored)
-    return LinearGroup(matmul, slices, dtype, one_token), [_joint_bias(bases, x, dtype), *factors, *stored]
+    return LinearGroup(matmul, stored, slices, dtype, one_token), [_joint_bias(bases, x, dtype), *factors]
 
 
 def base_of(module: nn.Module) -> nn.Linear:

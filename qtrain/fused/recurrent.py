@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from qtrain.fused.leaf import Leaf, Scope
+from qtrain.fused.leaf import Leaf, Scope, in_own_memory
 from qtrain.fused.stock import Snapshot
 from qtrain.fused.swap import Forward, globals_named_in, with_globals
 from qtrain.ops.causal_conv import causal_conv
@@ -34,7 +34,8 @@ class Recurrent(Leaf):
     def forward(self, scope: Scope, module: Any, stock_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if (documents := scope.run.documents) is None or self.why_not(module):
             return stock_forward(*args, **kwargs)
-        ours = {name: partial(_FUNCTIONS[name], documents) for name in self.functions}
+        key_heads = vars(module).get("num_k_heads")
+        ours = {name: partial(_FUNCTIONS[name], documents, key_heads=key_heads) for name in self.functions}
         return with_globals(self.snapshot.kind.forward, ours)(module, *args, **kwargs)
 
 
@@ -47,7 +48,7 @@ def _conv(
     **_: Any,
 ) -> Tensor:
     """transformers has the channels before the tokens."""
-    return causal_conv(x.transpose(1, 2), weight, bias, documents, activation).transpose(1, 2)
+    return causal_conv(in_own_memory(x.transpose(1, 2)), weight, bias, documents, activation).transpose(1, 2)
 
 
 def _conv_of_module(
@@ -57,9 +58,17 @@ def _conv_of_module(
 
 
 def _delta_rule(
-    documents: Documents, *qkv: Tensor, g: Tensor, beta: Tensor, use_qk_l2norm_in_kernel: bool = False, **_: Any
+    documents: Documents,
+    *qkv: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    key_heads: int | None,
+    use_qk_l2norm_in_kernel: bool = False,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = qkv
+    if key_heads and (copies := q.shape[2] // key_heads) > 1:  # transformers 5.17 repeats them, which fla does not need
+        q, k = q[:, :, ::copies], k[:, :, ::copies]
     return gated_delta_rule(q, k, v, g, beta, documents, use_qk_l2norm_in_kernel), None
 
 

@@ -14,7 +14,7 @@ from qtrain.ops.attention_memo import LEAST_SPAN, AttentionMemo
 from qtrain.ops.documents import Documents
 from qtrain_kernels.attention.backward import attention_backward
 from qtrain_kernels.attention.forward import attention
-from qtrain_kernels.runtime import gpu_info
+from qtrain_kernels.runtime import gpu_info, uses_triton
 
 # torch 2.11 has no such argument, and passes grouped queries to the same kernel unasked.
 _GROUPED_QUERIES: dict[str, Any] = (
@@ -48,13 +48,26 @@ def attend(
         window = None
 
     def compute(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        if softcap is None and sinks is None and q.shape[-1] == v.shape[-1] <= _WIDEST_FOR_TORCH:
+        is_plain = softcap is None and sinks is None and q.shape[-1] == v.shape[-1] <= _WIDEST_FOR_TORCH
+        if is_plain and not _beats_flash(q, documents, window):
             return torch_attention(q, k, v, documents, scale, window)
         return triton_attention(q, k, v, documents, scale, window, softcap, sinks)
 
     if memo and (window or documents.max_seqlen) >= LEAST_SPAN:
         return memo.run(compute, q, k, v, sinks)
     return compute(q, k, v, sinks)
+
+
+def _beats_flash(q: Tensor, documents: Documents, window: int | None) -> bool:
+    """On Hopper, qtrain's kernels take two thirds of FlashAttention 2's time on wide heads, and as long as cuDNN."""
+    if q.shape[-1] <= 128 or q.element_size() != 2 or not (q.is_cuda and gpu_info(q.device).has_descriptors):
+        return False
+    return uses_triton(q.device) and not (documents.cu_seqlens is None and window is None and _suits_cudnn(q))
+
+
+def _suits_cudnn(q: Tensor) -> bool:
+    """It is the fastest but plans anew for every length, so it gets only round ones, which tend to recur."""
+    return q.is_cuda and q.shape[1] % 256 == 0
 
 
 def has_flash_kernel(dtype: torch.dtype, head_size: int, device: torch.device) -> bool:
@@ -76,7 +89,7 @@ def triton_attention(
     """By qtrain's own kernels, which serve every case, or on a CPU by their reference."""
     if torch.is_autocast_enabled(q.device.type):
         q, k, v = (tensor.to(torch.get_autocast_dtype(q.device.type)) for tensor in (q, k, v))
-    return _FlashAttention.apply(q, k, v, _first_keys(q, documents, window), sinks, scale, softcap)
+    return _FlashAttention.apply(q, k, v, documents.first_keys(q, window), sinks, scale, softcap)
 
 
 # An operator, because `AttentionMemo` sees only those.
@@ -115,16 +128,6 @@ class _FlashAttention(torch.autograd.Function):
         return *grads, None, grad_sinks, None, None
 
 
-def _first_keys(q: Tensor, documents: Documents, window: int | None) -> Tensor:
-    """For each token, the place in its row of the first token that it sees."""
-    batch, length = q.shape[:2]
-    tokens = torch.arange(batch * length, dtype=torch.int32, device=q.device).view(batch, length)
-    first = tokens - ((window or length) - 1)
-    if (cu_seqlens := documents.cu_seqlens) is not None:
-        first.clamp_(min=cu_seqlens[torch.searchsorted(cu_seqlens[1:], tokens, right=True)])
-    return first.sub_(tokens[:, :1]).clamp_(min=0)
-
-
 def torch_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None) -> Tensor:
     """By cuDNN or FlashAttention 2 where they serve, and else a document at a time."""
     if documents.cu_seqlens is None and window is None:
@@ -154,8 +157,7 @@ def _attend_rows(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | No
         # The one fused kernel left takes no grouped queries; without it the whole score matrix is stored.
         k, v = (tensor.repeat_interleave(q.shape[2] // tensor.shape[2], dim=2) for tensor in (k, v))
 
-    # cuDNN is the fastest but plans anew for every length, so it gets only round ones, which tend to recur.
-    with sdpa_kernel(_CUDNN_FIRST if q.is_cuda and length % 256 == 0 else _FLASH_FIRST, set_priority=True):
+    with sdpa_kernel(_CUDNN_FIRST if _suits_cudnn(q) else _FLASH_FIRST, set_priority=True):
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
     return out.transpose(1, 2)

@@ -46,6 +46,14 @@ class Documents:
             self._tables[key] = places.view(x.shape[:2])
         return self._tables[key]
 
+    def first_keys(self, x: Tensor, window: int | None) -> Tensor:
+        """int32 `[B, S]`: for each token, the place in its row of the first token that it sees."""
+        if (key := ("first keys", x.device, x.shape[:2], window)) not in self._tables:
+            places = torch.arange(x.shape[1], dtype=torch.int32, device=x.device).expand(x.shape[:2])
+            seen = places if (positions := self.positions(x)) is None else positions  # before it, in its document
+            self._tables[key] = (places - seen.clamp(max=(window or x.shape[1]) - 1)).contiguous()
+        return self._tables[key]
+
     def chunks(self, x: Tensor) -> Chunks:
         """For x `[B, S, ...]`. Where only the device knows the lengths, as many as any lengths could need."""
         if (key := ("chunks", x.device)) not in self._tables:

@@ -12,9 +12,10 @@ from qtrain_kernels.eight_bit.quantize import Rotated, Scheme
 
 
 class LinearGroup(NamedTuple):
-    """It holds no tensor. Those pass through autograd in one list: the bias, each slice's A and B, the weights'."""
+    """For one call. What may be trained passes through autograd in one list: the bias, and each slice's A and B."""
 
     matmul: Matmul
+    stored: Sequence[Tensor]  # each weight's tensors in turn: the Parameters themselves, which sharding refills
     slices: Sequence[LoraSlice]
     dtype: torch.dtype
     is_one_token: bool
@@ -30,11 +31,6 @@ class LinearGroup(NamedTuple):
     @property
     def is_8_bit(self) -> bool:
         return self.matmul.grad_scheme is not None
-
-    @property
-    def saved_count(self) -> int:
-        """Of the tensors that a forward pass leaves for the backward one."""
-        return len(Saved._fields) + sum(len(form.tensor_names) for form in self.matmul.formats)
 
     def input_scheme(self, device: torch.device, sample: Callable[[], Tensor]) -> Scheme | None:
         """If its input need exist only as codes, how to write them. Dropout has to mask single values."""
@@ -59,12 +55,11 @@ class Forward:
     """Building it starts to decode the weights, unless the output's values will not be read."""
 
     def __init__(self, group: LinearGroup, tensors: Sequence[Tensor], like: Operand, backward_only: bool = False):
-        first_stored = 1 + 2 * len(group.slices)
-        self._group, self._bias, self._stored = group, tensors[0], tensors[first_stored:]
-        self._base = None if backward_only else group.matmul.start(self._stored, like, False, group.rank)
+        self._group, self._bias = group, tensors[0]
+        self._base = None if backward_only else group.matmul.start(group.stored, like, False, group.rank)
         self.lora = None
         if group.slices:
-            self.lora = StackedLora.stack(group.slices, tensors[1:first_stored], group.matmul.out_features, group.dtype)
+            self.lora = StackedLora.stack(group.slices, tensors[1:], group.matmul.out_features, group.dtype)
 
     def __call__(self, x: Operand, shrunk: Tensor | None = None, saves_x: bool = True) -> tuple[Tensor, list[Any]]:
         """Return the output, and the tensors that `Backward` takes. `shrunk` is `x @ A.T`, if the caller has it."""
@@ -74,19 +69,18 @@ class Forward:
             forms = (None, x.codes, x.scales, x.outliers, x.scheme.channels) if isinstance(x, Rotated) else (x,)
             saved = Saved(lora.A, lora.B, lora.seeds, low_rank[0], *(forms if saves_x else ()))
         if self._base:
-            return self._base(x, low_rank, self._bias), [*saved, *self._stored]
+            return self._base(x, low_rank, self._bias), list(saved)
         rows = x.codes if isinstance(x, Rotated) else x
         unread = rows.new_zeros((), dtype=self._group.dtype).expand(len(rows), self._group.matmul.out_features)
-        return unread, [*saved, *self._stored]
+        return unread, list(saved)
 
 
 class Backward:
     """Building it starts to decode the weights, if the input needs a gradient, and finds the gradients of B."""
 
     def __init__(self, group: LinearGroup, tensors: Sequence[Any], grad: Any, x_needs_grad: bool = True) -> None:
-        saved, stored = Saved(*tensors[: len(Saved._fields)]), tensors[len(Saved._fields) :]
-        self._saved, self._grad, self._stored_count = saved, grad, len(stored)
-        self.base: Any = group.matmul.start(stored, grad, True, group.rank) if x_needs_grad else None
+        self._saved, self._grad = (saved := Saved(*tensors)), grad
+        self.base: Any = group.matmul.start(group.stored, grad, True, group.rank) if x_needs_grad else None
         self.lora = StackedLora(group.slices, saved.A, saved.B, saved.seeds) if group.slices else None
         if self.lora:
             self.grad_shrunk, self._grad_Bs = self.lora.grad_shrunk_and_Bs(saved.shrunk, grad)
@@ -100,9 +94,10 @@ class Backward:
             return None
         if x is None and (x := (saved := self._saved).x) is None:
             x = Rotated(saved.codes, saved.scales, saved.outliers, Scheme(saved.codes.dtype, saved.channels))
+        self._saved = Saved()  # so that the input can go before its gradient comes
         return self.lora.grad_A(x, self.grad_shrunk)
 
     def grads(self, grad_A: Any, bias_needs_grad: bool) -> list[Tensor | None]:
         """Of the group's tensors."""
         factors = self.lora.grad_factors(grad_A, self._grad_Bs) if self.lora else []
-        return [self._grad.sum(0) if bias_needs_grad else None, *factors, *[None] * self._stored_count]
+        return [self._grad.sum(0) if bias_needs_grad else None, *factors]

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from qtrain.layers.matmul.base import Operand
-from qtrain.ops.group import Backward, Forward, LinearGroup
+from qtrain.ops.group import Backward, Forward, LinearGroup, Saved
 from qtrain.ops.linear import Grads, Linear, run_block
 from qtrain.ops.recompute import sparing_result
 from qtrain.ops.rms_norm import Norm
@@ -58,9 +59,10 @@ class _GatedMlp(Linear):
     def backward(
         self, grad: Operand, saved: list[Any], x_needs_grad: bool, needs_grad: Sequence[bool]
     ) -> tuple[Tensor | None, Grads]:
-        boundary = self.group.saved_count
-        grad, down_grads = self._backward_down(grad, saved.pop(), saved[boundary:], needs_grad)
-        del saved[boundary:]
+        gate_up, down = saved.pop(), Backward(self.down, saved[len(Saved._fields) :], grad)
+        del saved[len(Saved._fields) :]
+        grad, down_grads = self._backward_down(down, grad, gate_up, needs_grad)
+        del gate_up, down
         grad_x, first_grads = super().backward(grad, saved, x_needs_grad, needs_grad)
         return grad_x, first_grads + down_grads
 
@@ -79,10 +81,9 @@ class _GatedMlp(Linear):
         return down(glu(gate_up, self.activation), saves_x=False)
 
     def _backward_down(
-        self, grad: Operand, gate_up: Tensor, saved: list[Any], needs_grad: Sequence[bool]
+        self, down: Backward, grad: Operand, gate_up: Tensor, needs_grad: Sequence[bool]
     ) -> tuple[Operand, Grads]:
         """Return the gradients of `gate_up` and of the last linear's tensors."""
-        down = Backward(self.down, saved, grad)
         grad_gate_up: Operand
         if self.down.is_8_bit:
             grad_A, grad_x = down.grad_A(), down.grad_x()
@@ -91,8 +92,9 @@ class _GatedMlp(Linear):
             else:
                 grad_gate_up, _ = glu_backward(grad_x, gate_up, self.activation)
         elif down.lora and self._shrinks_in_glu:
+            in_place = not torch._C._autograd._get_current_graph_task_keep_graph()
             grad_gate_up, grad_A = glu_and_shrink_backward(
-                down.base(grad), down.grad_shrunk, gate_up, down.lora.A, self.activation
+                down.base(grad), down.grad_shrunk, gate_up, down.lora.A, self.activation, in_place
             )
         else:
             grad_gate_up, x = glu_backward(down.grad_x(), gate_up, self.activation)

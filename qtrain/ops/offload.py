@@ -61,12 +61,14 @@ class Offloaded:
         self._was_fetched = False
 
     def fetch(self) -> list[Tensor]:
-        """Return its tensors, and start on those that were offloaded before them, which are wanted next."""
         tensors, self._arriving = self._arriving or self._start_fetch(), []
         self._offload.join()
+        return tensors
+
+    def prefetch_previous(self) -> None:
+        """Start on what was offloaded before it, which is wanted next."""
         if (previous := self._previous and self._previous()) and not previous._was_fetched:
             previous._arriving = previous._start_fetch()
-        return tensors
 
     def _start_fetch(self) -> list[Tensor]:
         self._was_fetched = True

@@ -104,7 +104,8 @@ class _Frame:
         self._remade: dict[int, Tensor] = {}
 
     def keep(self, tensors: list[Tensor]) -> None:
-        self._fetch = self._offload.offload(tensors).fetch if self._offload else tensors.copy
+        self._offloaded = self._offload and self._offload.offload(tensors)
+        self._fetch = self._offloaded.fetch if self._offloaded else tensors.copy
 
     def pack(self, tensor: Tensor) -> int:
         self.first.shapes.append(tensor.shape)
@@ -113,6 +114,8 @@ class _Frame:
     def unpack(self, index: int) -> Tensor:
         if index not in self._remade:
             self._remade = dict(enumerate(self._run_again()))
+        if self._offloaded and index < len(self.first.shapes) / 2:  # by now the MLP has had its peak
+            self._offloaded.prefetch_previous()
         return self._remade.pop(index)
 
     def _run_again(self) -> list[Tensor]:

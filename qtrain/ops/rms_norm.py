@@ -24,13 +24,13 @@ class Norm(NamedTuple):
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
-        weight, eps, ctx.offset = norm
-        normed, x, inv_rms = rms_norm(x, None, weight, eps, dtype, offset=ctx.offset)
-        ctx.save_for_backward(x, weight, inv_rms)
+        weight, eps, offset = ctx.norm = norm
+        normed, x, inv_rms = rms_norm(x, None, weight, eps, dtype, offset=offset)
+        ctx.save_for_backward(x, inv_rms)
         return normed
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        x, weight, inv_rms = ctx.saved_tensors
-        return rms_norm_backward(grad, None, x, weight, inv_rms, offset=ctx.offset), None, None
+        (x, inv_rms), (weight, _, offset) = ctx.saved_tensors, ctx.norm
+        return rms_norm_backward(grad, None, x, weight, inv_rms, offset=offset), None, None

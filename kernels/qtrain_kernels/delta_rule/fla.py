@@ -41,11 +41,11 @@ HOPPER_TILES = {
     "invert": {"BK": 64, "num_warps": 1, "num_stages": 2},
     "solve": {"BK": 64, "BV": 64, "num_warps": 2, "num_stages": 2},
     "states": {"BV": 64, "num_warps": 4, "num_stages": 2},
-    "read": {"BK": 64, "BV": 64, "num_warps": 4, "num_stages": 3},
+    "read": {"BK": 64, "BV": 128, "num_warps": 4, "num_stages": 2},
     "solve_again": {"num_warps": 4, "num_stages": 3},
     "read_backward": {"num_warps": 4, "num_stages": 3},
-    "states_backward": {"BV": 64, "num_warps": 4, "num_stages": 2},
-    "solve_backward": {"BK": 128, "BV": 64, "num_warps": 4, "num_stages": 2},  # BK must not be 64
+    "states_backward": {"BV": 32, "num_warps": 4, "num_stages": 2},
+    "solve_backward": {"BK": 128, "BV": 64, "num_warps": 8, "num_stages": 2},  # BK must not be 64
 }
 _UNTUNED_TILES = {"BK": 64, "BV": 64}  # of the kernels whose autotuner chooses only warps and stages
 _OPTIONS = {

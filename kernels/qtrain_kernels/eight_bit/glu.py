@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from qtrain_kernels.eight_bit.quantize import (
@@ -92,9 +93,12 @@ def glu_backward_and_quantize(grad: Tensor, gate_up: Tensor, activation: str, sc
     if K > WIDEST_TILE or K % ORDER:  # too wide for the registers, or a run would span both halves
         return quantize(glu_backward(grad, gate_up, activation)[0], scheme)
 
-    out, tiling = Rotated.empty(grad, 2 * K, scheme, grad.dtype), row_tiling(K)
+    grad, tiling = grad.contiguous(), row_tiling(K)
+    # In 16 bits, a row of `grad` has the bytes of its codes, and is read whole before their scale is known.
+    codes = grad.view(scheme.dtype) if grad.element_size() == 2 else grad.new_empty(M, 2 * K, dtype=scheme.dtype)
+    out = Rotated(codes, grad.new_empty(M, dtype=torch.float32), None, scheme)
     tiling["num_warps"] *= 2  # it holds two tiles
-    tensors = (grad.contiguous(), gate_up.contiguous(), out.codes, out.scales, hadamard(grad.device, gate_up.dtype))
+    tensors = (grad, gate_up.contiguous(), out.codes, out.scales, hadamard(grad.device, gate_up.dtype))
     # The widest row fills a processor's registers, so the next one is fetched into shared memory, if that has room.
     gpu = gpu_info(grad.device)
     programs = min(M, gpu.processors * WIDEST_TILE // (tiling["RUNS"] * ORDER))

@@ -29,9 +29,9 @@ def glu_and_shrink_reference(gate_up: Tensor, A: Tensor, activation: str) -> tup
 
 
 def glu_and_shrink_backward_reference(
-    grad: Tensor, grad_shrunk: Tensor, gate_up: Tensor, A: Tensor, activation: str
+    grad: Tensor, grad_shrunk: Tensor, gate_up: Tensor, A: Tensor, activation: str, in_place: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradient of `gate_up`, and in float32 that of `A`."""
+    """Return the gradient of `gate_up`, and in float32 that of `A`. The first may be made `in_place`."""
     grad_product = grad.float().addmm(grad_shrunk.float(), A.float())
     grad_gate_up, product = glu_backward_reference(grad_product, gate_up, activation)
     return grad_gate_up, grad_shrunk.float().T @ product.to(gate_up.dtype).float()
@@ -125,10 +125,11 @@ def glu_and_shrink(gate_up: Tensor, A: Tensor, activation: str) -> tuple[Tensor,
 
 @dispatch(glu_and_shrink_backward_reference)
 def glu_and_shrink_backward(
-    grad: Tensor, grad_shrunk: Tensor, gate_up: Tensor, A: Tensor, activation: str
+    grad: Tensor, grad_shrunk: Tensor, gate_up: Tensor, A: Tensor, activation: str, in_place: bool = False
 ) -> tuple[Tensor, Tensor]:
     M, (R, K), tiling = len(gate_up), A.shape, _tiling(A)
-    out, parts = empty_with_spare_columns(A, M, 2 * K), A.new_empty(ceil_div(M, _STRETCH), R, K, dtype=torch.float32)
+    out = gate_up if in_place and gate_up.is_contiguous() else empty_with_spare_columns(A, M, 2 * K)
+    parts = A.new_empty(ceil_div(M, _STRETCH), R, K, dtype=torch.float32)
     tensors = (*(tensor.contiguous() for tensor in (grad, grad_shrunk, gate_up, A)), out, parts)
     grid = ceil_div(K, _BLOCK_K), len(parts)
     launch(_glu_and_shrink_backward_kernel, grid, *tensors, out.stride(0), M, K, R, activation, **tiling)

@@ -24,13 +24,6 @@ class OutlierState:
         self.channels = channels
         self._schemes: dict[tuple[torch.dtype, torch.device], Scheme] = {}
         self._row_constants: dict[bool, tuple[Any, Tensor, Tensor | None]] = {}
-        self._weights: list[tuple[int, int]] = []
-
-    def follow(self, stored: Sequence[Tensor]) -> None:
-        """Given the layers' own tensors, before each forward pass: a backward pass may see only aliases of them."""
-        # Scales that outlived their weight would overflow its codes. Loading a state dict changes the versions.
-        if (weights := [(id(tensor), tensor._version) for tensor in stored]) != self._weights:
-            self._weights, self._row_constants = weights, {}
 
     def input_scheme(
         self, quant_dtype: torch.dtype, width: int, device: torch.device, sample: Callable[[], Tensor]
@@ -45,10 +38,16 @@ class OutlierState:
             self._schemes[quant_dtype, device] = Scheme(quant_dtype).with_outliers(self.channels.to(device), width)
         return self._schemes[quant_dtype, device]
 
-    def quantize_weight(self, weights: Sequence[Weight], scheme: Scheme, dtype: torch.dtype, backward: bool) -> Rotated:
-        """The rows of the group's `W`, or of `W.T` if `backward`. Use them and let them go."""
+    def quantize_weight(
+        self, weights: Sequence[Weight], stored: Sequence[Tensor], scheme: Scheme, dtype: torch.dtype, backward: bool
+    ) -> Rotated:
+        """The rows of the group's `W`, or of `W.T` if `backward`. Use them and let them go.
+
+        `stored` is the layers' own tensors, of which `weights` may hold passing copies.
+        """
         device = weights[0].tensors[0].device
-        identity = scheme.dtype, dtype, device, [weight.format for weight in weights]
+        # Scales that outlived their weight would overflow its codes. Loading a state dict changes the versions.
+        identity = (scheme.dtype, dtype, device, [(id(tensor), tensor._version) for tensor in stored])
         if backward in self._row_constants and self._row_constants[backward][0] == identity:
             _, scales, outliers = self._row_constants[backward]
             return Rotated(_decode_and_quantize(weights, scales, scheme, dtype, backward), scales, outliers, scheme)
@@ -88,7 +87,7 @@ class Rotated8Bit(Matmul):
         else:
             scheme = self.grad_scheme if backward else self.input_scheme(like.device, lambda: like)
         weights, (_, dtype, outliers) = self.weights(stored, like.device), self.bits
-        weight = on_side_stream(like.device, lambda: outliers.quantize_weight(weights, scheme, dtype, backward))
+        weight = on_side_stream(like.device, lambda: outliers.quantize_weight(weights, stored, scheme, dtype, backward))
 
         def finish(x: Operand, low_rank: LowRank | None = None, bias: Tensor | None = None) -> Tensor:
             return matmul(x if isinstance(x, Rotated) else quantize(x, scheme), weight(), dtype, low_rank, bias)
