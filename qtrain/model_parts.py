@@ -14,7 +14,7 @@ class ModelParts(NamedTuple):
 
     model: Any
     backbones: tuple[Any, ...]  # the models inside it that text passes through, outermost first
-    layer_list: nn.ModuleList
+    layers_path: str  # in the decoder
 
     @classmethod
     def of(cls, adapted: nn.Module) -> Self:
@@ -23,14 +23,19 @@ class ModelParts(NamedTuple):
         models = [part for part in model.modules() if isinstance(part, PreTrainedModel) and embedding in part.modules()]
         towers = {part for part in models[-1].modules() if isinstance(part, PreTrainedModel)}.difference(models)
         in_towers = {part for tower in towers for part in tower.modules()}
-        lists = [part for part in models[-1].modules() if isinstance(part, nn.ModuleList) and part not in in_towers]
+        named = models[-1].named_modules()
+        lists = {path: part for path, part in named if isinstance(part, nn.ModuleList) and part not in in_towers}
         if len(models) == 1 or not lists or model.get_output_embeddings() is None:
             raise QtrainError(f"{type(model).__name__} is not a decoder with a list of layers and a head")
-        return cls(model, tuple(models[1:]), max(lists, key=lambda each: len(list(each.modules()))))
+        return cls(model, tuple(models[1:]), max(lists, key=lambda path: len(list(lists[path].modules()))))
 
     @property
     def decoder(self) -> Any:
         return self.backbones[-1]
+
+    @property
+    def layer_list(self) -> Any:
+        return self.decoder.get_submodule(self.layers_path)
 
     @property
     def layers(self) -> list[Any]:

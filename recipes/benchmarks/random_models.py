@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import LlamaConfig, PreTrainedModel
+from transformers import LlamaConfig, PreTrainedConfig, PreTrainedModel
 
 from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
 from qtrain.layers.embedding import QuantEmbedding
@@ -22,7 +22,7 @@ SHAPES = {
 }
 
 
-def random_model(config: LlamaConfig, base: str) -> PreTrainedModel:
+def random_model(config: PreTrainedConfig, base: str) -> PreTrainedModel:
     """On the GPU. "gguf" is like Q4_K_M: the head and half the v and down projections are Q6_K, and the rest Q4_K."""
     model = build_skeleton(config, torch.bfloat16)
     for name, shape in linear_shapes(model).items():
@@ -38,8 +38,10 @@ def random_model(config: LlamaConfig, base: str) -> PreTrainedModel:
 def filled(model: PreTrainedModel) -> PreTrainedModel:
     """Give whatever is still empty its dense values."""
     for module in model.modules():
-        if (empty := module._parameters.get("weight")) is not None and empty.is_meta:
-            module.weight = nn.Parameter(_dense_like(empty), requires_grad=False)
+        for name, empty in list(module.named_parameters(recurse=False)):
+            if empty.is_meta:
+                setattr(module, name, nn.Parameter(_dense_like(empty), requires_grad=False))
+    model.tie_weights()
     return model.cuda().eval()
 
 
@@ -50,4 +52,4 @@ def write_random_checkpoint(folder: Path, config: LlamaConfig) -> None:
 
 
 def _dense_like(empty: Tensor) -> Tensor:
-    return normal(*empty.shape) if empty.ndim == 2 else torch.ones_like(empty, dtype=torch.bfloat16, device="cuda")
+    return normal(*empty.shape) if empty.ndim > 1 else torch.ones_like(empty, dtype=torch.bfloat16, device="cuda")

@@ -50,27 +50,28 @@ def random_step(batch: int, length: int) -> Step:
     return Batching(length, packing=True, batch_size=batch).step([[Example(row, row >= 0)] for row in ids])
 
 
-def cosine_with_plain_path(model: nn.Module, depth: int | None) -> float:
-    """Of the gradient, with the model cut to `depth` layers. Asking for a cache selects the plain path."""
-    inputs, gradients = random_step(1, 256).batches[0].on(torch.device("cuda")), []
+def gradient(model: nn.Module, inputs: dict[str, Tensor], depth: int | None) -> Tensor:
+    """With the model cut to `depth` layers."""
     backbone = language_model_of(model).model
     layers, backbone.layers = backbone.layers, backbone.layers[:depth]
     try:
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        for use_cache in (True, False):
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = model(**inputs, use_cache=use_cache).loss
-            gradients.append(torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)]))
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(**inputs, use_cache=False).loss
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, trained)])
     finally:
         backbone.layers = layers
-    return torch.cosine_similarity(gradients[0], gradients[1], dim=0).item()
 
 
-def check_gradient(model: nn.Module, compute: str, backend: str) -> None:
-    shallow, whole = (cosine_with_plain_path(model, depth) for depth in (2, None))
-    print(f"{compute} gradient's cosine: {shallow:.5f} over two layers, {whole:.5f} over all", file=sys.stderr)
-    if not shallow > LEAST_COSINE["fp8" if backend == "fp8" else compute]:
-        sys.exit("the fused gradient is wrong")
+def optimize_and_check(model: nn.Module, computes: list[str], backend: str) -> None:
+    inputs = random_step(1, 256).batches[0].on(torch.device("cuda"))
+    plain = {depth: gradient(model, inputs, depth) for depth in (2, None)}
+    for compute in computes:
+        qtrain.optimize(model, compute)
+        shallow, whole = (torch.cosine_similarity(gradient(model, inputs, n), plain[n], dim=0).item() for n in plain)
+        print(f"{compute} gradient's cosine: {shallow:.5f} over two layers, {whole:.5f} over all", file=sys.stderr)
+        if not shallow > LEAST_COSINE["fp8" if backend == "fp8" else compute]:
+            sys.exit("the fused gradient is wrong")
 
 
 def measure(update: Callable[[Step], Update], batch: int, length: int) -> dict[str, Any]:
@@ -147,9 +148,10 @@ def run_base(strategy: Strategy, base: str, arguments: argparse.Namespace) -> No
     cap_allocator(arguments.cap_gib)
     adapted = add_adapters(random_model(LlamaConfig(**SHAPES[arguments.shape]), base), SETTINGS)
     qtrain.set_phase(adapted, "train", backend=arguments.backend)
+    cap_allocator(None)  # the plain path needs more
+    optimize_and_check(adapted, arguments.compute, arguments.backend)
     for compute in arguments.compute:
-        cap_allocator(None)  # the plain path needs more
-        check_gradient(qtrain.optimize(adapted, compute), compute, arguments.backend)
+        qtrain.optimize(adapted, compute)
         cap_allocator(arguments.cap_gib)
         for workload in arguments.workloads:
             run_workload(strategy, adapted, workload, f"qtrain-{base}-{compute}", arguments)

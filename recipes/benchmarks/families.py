@@ -1,0 +1,85 @@
+"""Time a step of a user's own loop, over random weights in the shapes of other families.
+
+    python recipes/benchmarks/families.py gemma4-e4b --paths plain exact int8
+    python recipes/benchmarks/families.py llama-8b --paths exact int8 --keep --leaf_by_leaf
+
+The base is in `int4`, with rank-16 adapters on every projection in the layers. The step is forward, backward and fused
+AdamW on 4x2048 tokens, with gradient checkpointing unless `--keep`. `plain` is before `optimize`.
+"""
+
+import argparse
+import json
+import sys
+from functools import partial
+
+import peft
+import torch
+from torch import nn
+from transformers import AutoConfig
+
+import qtrain
+from qtrain.data.batches import Step
+from qtrain.engine.engine import engine_of
+from qtrain.training.step import Update
+from random_models import SHAPES, random_model
+from step import measure, print_profile, random_step
+
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+
+
+def _shape(model_type: str, *sizes: int, **others: object) -> dict[str, object]:
+    return {"model_type": model_type, "head_dim": 256, **dict(zip(_SIZES, sizes, strict=True)), **others}
+
+
+FAMILIES = {
+    "llama-8b": {"model_type": "llama", **SHAPES["8b"]},
+    "gemma3-4b": _shape("gemma3_text", 2560, 10240, 34, 8, 4, vocab_size=262208, sliding_window=1024),
+    "qwen3.5-9b": _shape("qwen3_5_text", 4096, 12288, 32, 16, 4, vocab_size=248320),
+    "gemma4-e4b": _shape("gemma4_text", 2560, 10240, 42, 8, 2, num_kv_shared_layers=18, final_logit_softcapping=30.0),
+}
+TARGETS = r".*layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)"
+
+
+def update(model: nn.Module, optimizer: torch.optim.Optimizer, step: Step) -> Update:
+    ids = step.batches[0].inputs["input_ids"].cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return Update(loss.item(), None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=list(FAMILIES))
+    parser.add_argument("--paths", nargs="+", choices=["plain", "exact", "int8"], default=["exact", "int8"])
+    parser.add_argument("--keep", action="store_true", help="store activations")
+    parser.add_argument("--leaf_by_leaf", action="store_true", help="also time Llama's layers like any other's")
+    parser.add_argument("--profile", action="store_true", help="also list one step's kernels by time")
+    arguments = parser.parse_args()
+
+    base = random_model(AutoConfig.for_model(**FAMILIES[arguments.shape]), "gptq4-g32")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules=TARGETS)).train()
+    if not arguments.keep:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    # A rate of 0, so that every path has the same adapters.
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 0, fused=True)
+    step, sample = partial(update, model, optimizer), random_step(1, 256)
+    plain_loss = step(sample).loss
+
+    for path in sorted(arguments.paths, key="plain".__ne__):
+        engine = None if path == "plain" else engine_of(qtrain.optimize(model, path))
+        for runs_whole in (True, False) if engine and arguments.leaf_by_leaf else (None,):
+            for layer in engine.layers if engine and runs_whole is not None else ():
+                layer.is_llama = bool(runs_whole)
+            if not abs((loss := step(sample).loss) - plain_loss) < 0.01 * plain_loss:
+                sys.exit(f"the loss is {loss}, and on the plain path {plain_loss}")
+            names = {"shape": arguments.shape, "path": path, "whole_layers": runs_whole}
+            print(json.dumps(names | measure(step, 4, 2048)), flush=True)
+            if arguments.profile:
+                print_profile(step, random_step(4, 2048))
+
+
+if __name__ == "__main__":
+    main()
