@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qtrain.distributed.units import with_unsharded
+from qtrain.engine.stand_in import unwrapped
 from qtrain.fused.head import summed_loss
 from qtrain.fused.leaf import Scope, hidden_of
 from qtrain.fused.linears import GatedMlp, Linear
@@ -47,7 +48,10 @@ def choose_compute(run: Pass, decode: Callable[[], Any], is_graphed: bool) -> tu
     reason = why_not_compute("int8", model.device) if any(map(_trained, layers)) else "no layer is being trained"
     if _over_ranks(count.new_tensor(int(reason is not None)), "SUM"):
         return "exact", reason or "another rank's GPU has no 8-bit matmuls"
-    cosine = _gradient_cosine(run, decode, _LOSS_SCALE / count.clamp(min=1))
+    try:
+        cosine = _gradient_cosine(run, decode, _LOSS_SCALE / count.clamp(min=1))
+    except _NoChain:
+        return "exact", "this model's layers are no simple chain, so 8 bits were not tried; compute int8 takes them"
     timing = partial(int8_speedup, run, run.own_targets.numel(), is_graphed)
     speedup = _over_ranks(
         torch.tensor(_with_unsharded(run.state.parts.layer_list[0], count, timing), device=model.device), "MIN"
@@ -55,6 +59,10 @@ def choose_compute(run: Pass, decode: Callable[[], Any], is_graphed: bool) -> tu
     pace = f"run an MLP at {speedup:.2f} times the speed" if speedup else "are fast only on a GPU"
     finding = f"the int8 gradient's cosine with the exact one is {cosine:.4f}, and 8 bits {pace}"
     return "int8" if cosine >= LEAST_COSINE and speedup > 1 else "exact", finding
+
+
+class _NoChain(Exception):
+    pass
 
 
 class _Stage(NamedTuple):
@@ -78,8 +86,9 @@ def _gradient_cosine(run: Pass, decode: Callable[[], Any], scale: Tensor) -> flo
 
 def _stages(run: Pass, decode: Callable[[], Any], compute: str) -> list[_Stage]:
     """The layers, what the decoder calls after them, and the loss, each with the input that it has in this mode."""
-    parts, layers, after = run.state.parts, list[_Stage](), list[_Stage]()
+    parts, layers, after = run.state.parts, list[_Stage](), list[Any]()
 
+    shapes: list[torch.Size] = []
     units = dict(zip(parts.layers, parts.layer_list, strict=True))  # a wrapper may be what is sharded
 
     def around_layer(layer: nn.Module, call: Callable[..., Any], hidden: Tensor) -> Any:
@@ -87,19 +96,23 @@ def _stages(run: Pass, decode: Callable[[], Any], compute: str) -> list[_Stage]:
         kept = hidden.cpu() if how and how.offload else hidden
         layers.append(_Stage(units[layer], partial(call, compute=compute), kept, Conditions(hidden)))
         after.clear()
-        return call(hidden, compute)
+        shapes.extend((hidden.shape, hidden_of(output := call(hidden, compute)).shape))
+        return output
 
-    def note(module: nn.Module, args: tuple[Any, ...]) -> None:
-        if layers and len(args) == 1:
-            after.append(_Stage(module, lambda x: module.forward(x), args[0], Conditions(args[0])))
+    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        is_simple = len(args) == 1 and torch.is_tensor(args[0]) and not kwargs
+        after.append(_Stage(module, lambda x: module.forward(x), args[0], Conditions(args[0])) if is_simple else None)
 
     note.is_qtrain_hook = True  # type: ignore[attr-defined]
     with contextlib.ExitStack() as undo, torch.no_grad():
         for module in set(parts.decoder.children()).difference(parts.layers):
-            undo.enter_context(module.register_forward_pre_hook(note))
+            undo.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
         run.around_layer = around_layer
         undo.callback(setattr, run, "around_layer", None)
         hidden = decode()[0]
+    inputs = {*shapes, hidden.shape, *(stage and stage.x.shape for stage in after)}
+    if inputs != {(*run.own_targets.shape, unwrapped(parts.head).in_features)}:
+        raise _NoChain
 
     def loss(x: Tensor) -> Tensor:
         return summed_loss(parts.head, parts.head.forward, x, run.own_targets.to(x.device), run.state.fusion.logits)
@@ -110,18 +123,11 @@ def _stages(run: Pass, decode: Callable[[], Any], compute: str) -> list[_Stage]:
 def _gradient(stages: list[_Stage], layers: list[nn.Module], grad: Tensor) -> Tensor:
     """Of the layers' trained weights. Each stage is differentiated on its own, while its weights are whole: FSDP2 and
     DeepSpeed would take a backward pass through the model for a part of the update. What the decoder does between
-    stages is left out, in both modes alike; where that merges streams, each gets the whole gradient."""
+    stages is left out, in both modes alike."""
 
     def gradients(stage: _Stage, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
         out = hidden_of(stage.forward(x.requires_grad_()))
         trained = _trained(stage.module) if stage.module in layers else []
-        if out.shape != grad.shape:
-            axis = 0 if out.shape[1:] == grad.shape else -2
-            grad = (
-                grad.unsqueeze(axis).expand_as(out)
-                if out.ndim > grad.ndim
-                else grad.repeat(1, 1, out.shape[-1] // grad.shape[-1])
-            )
         return _backward(out, [x, *trained], grad)
 
     parts = []
@@ -153,15 +159,17 @@ def int8_speedup(run: Pass, tokens: int, is_graphed: bool) -> float:
     own, bench = layer_state(layer), do_bench_cudagraph if is_graphed else do_bench
     state = LayerState(own.leaves)
     leaves: dict[Any, Any] = Scope.of(run, state, layer).leaves
-    linears = [module for module, leaf in leaves.items() if isinstance(leaf, Linear)]
-    if not linears:
+    fused = [
+        module for module, leaf in leaves.items() if isinstance(leaf, GatedMlp | Linear) and not leaf.why_not(module)
+    ]
+    if not fused:
         return 0.0
-    module = widest = max(linears, key=lambda linear: linear.out_features)
-    module = next(
-        (part for part, leaf in leaves.items() if isinstance(leaf, GatedMlp) and widest in part.modules()), module
-    )
+    module = max(fused, key=lambda part: (isinstance(leaves[part], GatedMlp), getattr(part, "out_features", 0)))
+    width = (
+        module.get_submodule(leaves[module].linears[0]) if isinstance(leaves[module], GatedMlp) else module
+    ).in_features
     with _same_dropout(model):
-        x = torch.randn(1, min(tokens, _MOST_TIMED_TOKENS), widest.in_features, dtype=model.dtype, device=model.device)
+        x = torch.randn(1, min(tokens, _MOST_TIMED_TOKENS), width, dtype=model.dtype, device=model.device)
 
         def both_ways(compute: str) -> None:
             with Scope.of(run, state, layer, QUANT_DTYPES[compute]).entered():

@@ -77,20 +77,21 @@ class Engine(ModelState):
     def checkpointing(self, hidden: Tensor) -> Recomputation:
         return self._checkpointing.choose(hidden, len(self.parts.layer_list))
 
-    def estimate_memory(self, tokens: int, longest: int = 0, gathered: int = 0) -> MemoryEstimate:
-        return MemoryEstimate.of(self.parts, measure_layers(self, longest), tokens, gathered)
+    def estimate_memory(self, tokens: int, longest: int = 0, gathered: int = 0, length: int = 0) -> MemoryEstimate:
+        return MemoryEstimate.of(self.parts, measure_layers(self, longest, length), tokens, gathered)
 
     def plan_memory(
-        self, tokens: int, longest: int, gathered: int, memory_gib: float | None, least: bool
+        self, rows: int, length: int, longest: int, gathered: int, memory_gib: float | None, least: bool
     ) -> tuple[MemoryPlan, MemoryEstimate]:
         """Choose a plan and follow it. Every rank must call this."""
-        estimate = self.estimate_memory(tokens, longest, gathered)
+        estimate = self.estimate_memory(rows * length, longest, gathered, length)
         plan = choose_plan(self.model, estimate, memory_gib, least)
         plan.apply(self)
         return plan, estimate
 
     def release_constants(self) -> None:
-        """Free what the 8-bit matmuls hold on the device. Their outlier channels stay the same."""
+        """Free what the 8-bit matmuls hold on the device, and offloading on the host. Outliers stay the same."""
+        self._checkpointing = Checkpointing()
         self._load_outliers(self._outliers())
 
     def state_dict(self) -> dict[str, Any]:

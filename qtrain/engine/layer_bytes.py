@@ -17,7 +17,7 @@ from qtrain.layers.linear import QuantLinear, backend_of
 from qtrain.layers.matmul.choice import can_share
 from qtrain.ops.attention_memo import LEAST_SPAN
 
-_MEASURED_TOKENS = 64  # and twice that; recurrent kernels work in chunks of as many
+_LEAST_STEP = 64  # between the lengths measured: whole chunks of a recurrent module
 _SCRATCH = (
     1.45  # of what a module saves, the most that its backward pass needs besides; as measured on Llama's attention
 )
@@ -35,14 +35,21 @@ class LayerBytes(NamedTuple):
     weight_scratch: int
 
 
-def measure_layers(state: ModelState, longest: int = 0) -> list[LayerBytes]:
-    """No document exceeds `longest`. Every rank must call this, with any sharded root gathered."""
-    small, large = (_measure(state, length) for length in (_MEASURED_TOKENS, 2 * _MEASURED_TOKENS))
+def measure_layers(state: ModelState, longest: int = 0, length: int = 0) -> list[LayerBytes]:
+    """For rows of `length` tokens, in which no document exceeds `longest`.
+
+    Every rank must call this, with any sharded root gathered.
+    """
+    settings = vars(state.parts.decoder.config)
+    step = max(_LEAST_STEP, settings.get("chunk_size") or 0, settings.get("mamba_chunk_size") or 0)
+    samples = [_measure(state, count * step) for count in (1, 2, 3)]
     by_index: dict[int, LayerBytes] = {}
     for kind in state.fusion.kinds:
         layer = state.parts.layers[kind.indices[0]]
-        hidden, saved = ((b - a) // _MEASURED_TOKENS for a, b in zip(small[layer], large[layer], strict=True))
-        by_index |= dict.fromkeys(kind.indices, _layer_bytes(state, layer, hidden, saved, longest))
+        (hidden, first), (_, second), (_, third) = (sample[layer] for sample in samples)
+        square = max(0, first - 2 * second + third) / (2 * step**2)  # as where attention holds its scores
+        saved = (second - first) / step + square * (max(length, longest) - 3 * step)
+        by_index |= dict.fromkeys(kind.indices, _layer_bytes(state, layer, hidden // step, int(saved), longest))
     return [by_index[index] for index in sorted(by_index)]
 
 
@@ -63,7 +70,7 @@ def _measure(state: ModelState, length: int) -> dict[Any, tuple[int, int]]:
         storages.clear()
         return output
 
-    try_each_kind(state, 1, length, work, recomputes=False)
+    try_each_kind(state, 1, length, work, as_planned=False)
     return sizes
 
 
@@ -76,9 +83,17 @@ def _layer_bytes(state: ModelState, layer: Any, hidden: int, saved: int, longest
         leaf = leaves[path]
         if isinstance(leaf, Attention) and (window if leaf.has_window else longest) >= LEAST_SPAN:
             result += leaf.heads * (leaf.value_size * size + 4)
-        elif isinstance(leaf, Linear):
+        elif isinstance(leaf, Linear) and not leaf.why_not(module):
             weights = max(
-                weights, size * _decoded_together([base_of(modules[each]) for each in leaf.group if each in modules])
+                weights,
+                size
+                * _decoded_together(
+                    [
+                        base_of(modules[each])
+                        for each in leaf.group
+                        if each in modules and not leaf.why_not(modules[each])
+                    ]
+                ),
             )
         elif isinstance(leaf, GatedMlp) and not leaf.why_not(module):
             *first, down = map(base_of, modules_at(module, leaf.linears).values())

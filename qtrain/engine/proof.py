@@ -21,6 +21,7 @@ from qtrain.engine.stand_in import StandIn, unwrapped
 from qtrain.errors import QtrainError, first_line
 from qtrain.fused import llama
 from qtrain.fused.attention import Attention
+from qtrain.fused.causal_lm import visit_layers
 from qtrain.fused.checks import settings_of
 from qtrain.fused.leaf import is_close, wide_values
 from qtrain.fused.linears import Linear
@@ -108,6 +109,11 @@ class _Proof:
             loss_settings={name: self._settings.get(name) for name in (*names, "_loss_function", "loss_type")},
         )
         fusion = self._with_packing(self._with_proved_leaves(fusion))
+        engine = self._install(fusion)  # the memory plan and autotuning call the decoder
+        if reason := _failure(
+            lambda: visit_layers(engine, lambda _, call, x: call(x), input_ids=self._packed["input_ids"])
+        ):
+            raise QtrainError(f"its decoder on its own {reason}")
         whole = fusion._replace(kinds=tuple(map(self._as_llama, fusion.kinds)))
         if not fusion.why_not_attention and whole.kinds != fusion.kinds and not self._why_not_packed(whole):
             fusion = whole
@@ -132,9 +138,9 @@ class _Proof:
     def _with_packing(self, fusion: Fusion) -> Fusion:
         """As it is, or else with its recurrent modules a document at a time, or else with its attention too."""
         tried: list[Fusion] = []
-        for reads_mask in ((), (False,), (False, True)):
+        for is_chosen in (lambda mixer: False, lambda mixer: not mixer.reads_mask, lambda mixer: True):
             kinds = tuple(
-                kind._replace(leaves={**kind.leaves, **{p: m for p, m in mixers.items() if m.reads_mask in reads_mask}})
+                kind._replace(leaves={**kind.leaves, **{p: m for p, m in mixers.items() if is_chosen(m)}})
                 for kind, mixers in zip(fusion.kinds, self._mixers, strict=True)
             )
             if not tried or kinds != tried[-1].kinds:
@@ -170,16 +176,17 @@ class _Proof:
         self._install(fusion)
         return _failure(lambda: _compare(self._outcome(inputs, real), expected))
 
-    def _install(self, fusion: Fusion) -> None:
+    def _install(self, fusion: Fusion) -> Engine:
         """Snapshots are of the real model, whose windows and dropout the stand-in lacks."""
         kinds = []
         for kind in fusion.kinds:
             layer = self._parts.layers[kind.indices[0]]
             leaves = {path: leaf.as_found_in(layer.get_submodule(path)) for path, leaf in kind.leaves.items()}
             kinds.append(kind._replace(indices=kind.indices[:1], leaves=leaves))
-        Engine.install(self._parts, fusion._replace(kinds=tuple(kinds), mask_settings={}, loss_settings={}))
+        engine = Engine.install(self._parts, fusion._replace(kinds=tuple(kinds), mask_settings={}, loss_settings={}))
         for layer in self._parts.layers:
             layer_state(layer).recomputation = Recomputation(2 * sum(_ROWS[0]), None, False)
+        return engine
 
     def _outcome(self, inputs: dict[str, Tensor], real: Tensor) -> Outcome:
         with self._without_head():
@@ -280,6 +287,10 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
         stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
         transformers.logging.set_verbosity_error()
         torch.default_generator.manual_seed(0)
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False  # or `set_float32_matmul_precision` could have it round to 16 bits
         # With a kernel package installed, transformers 5.17 calls it even on the CPU.
         for home in {sys.modules.get(type(module).__module__) for module in model.modules()}:
             for name, value in list(vars(home).items()) if home else ():

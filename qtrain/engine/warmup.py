@@ -32,12 +32,13 @@ def warm_up(state: ModelState, rows: int, length: int) -> None:
                     torch.autograd.grad(out, hidden, torch.zeros_like(out))
         return output
 
-    try_each_kind(state, rows, length, both_ways, recomputes=True)
+    try_each_kind(state, rows, length, both_ways, as_planned=True)
 
 
-def try_each_kind(state: ModelState, rows: int, length: int, work: Callable[..., Any], recomputes: bool) -> None:
+def try_each_kind(state: ModelState, rows: int, length: int, work: Callable[..., Any], as_planned: bool) -> None:
     """`work(layer, call, hidden)` returns an output of `call(hidden, compute)`, whose values on a GPU are garbage.
 
+    Unless `as_planned`, each row is one document, and nothing is recomputed.
     Every rank must call this, with any sharded root gathered.
     """
     layers, device = state.parts.layers, device_of(state.model)
@@ -47,7 +48,7 @@ def try_each_kind(state: ModelState, rows: int, length: int, work: Callable[...,
     def around_layer(layer: Any, call: Callable[..., Any], hidden: Tensor) -> Any:
         if (first := firsts[layer]) not in outputs:
             own = layer_state(layer)  # whose outliers must not come from garbage
-            scratch = LayerState(own.leaves, own.is_llama, own.recomputation if recomputes else None)
+            scratch = LayerState(own.leaves, own.is_llama, own.recomputation if as_planned else None)
             with torch.enable_grad():
                 outputs[first] = with_hidden(
                     hidden[:0], work(layer, partial(call, state=scratch), hidden.detach().requires_grad_())
@@ -55,7 +56,7 @@ def try_each_kind(state: ModelState, rows: int, length: int, work: Callable[...,
         return with_hidden(hidden, outputs[first])
 
     positions = (torch.arange(length, device=device) % _DOCUMENT_TOKENS).repeat(rows, 1)
-    is_packed = length > _DOCUMENT_TOKENS and Report.of(state).packs
+    is_packed = as_planned and length > _DOCUMENT_TOKENS and Report.of(state).packs
     given = {"input_ids": torch.zeros_like(positions), "position_ids": positions if is_packed else None}
     with (
         compiling_only() if uses_triton(device) else contextlib.nullcontext(),

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qtrain.errors import QtrainError
+from qtrain.fused import arguments
 from qtrain.fused.leaf import Call, Leaf, Scope, in_own_memory, is_close
 from qtrain.fused.stock import Snapshot, is_library_code
 from qtrain.fused.swap import Forward, globals_named_in, with_globals
@@ -18,7 +19,6 @@ from qtrain.layers.frozen import compute_dtype_of
 from qtrain.ops.rope import RopeLayout, rotate
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
-_UNREAD = ("position_ids", "cache_position", "labels", "num_items_in_batch", "token_type_ids", "logits_to_keep")
 
 
 class Rope(NamedTuple):
@@ -139,8 +139,10 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """With the arguments of transformers' flash attention, which gets no mask either."""
     for name, value in {"mask of its own": attention_mask, **others}.items():
-        if torch.is_tensor(value) and name not in _UNREAD:  # a small batch might not show what it does
+        if torch.is_tensor(value) and name not in arguments.KNOWN:  # a small batch might not show what it does
             raise QtrainError(f"{type(module).__name__} gives attention a {name}")
+    if q.shape[2] != k.shape[2]:
+        raise QtrainError(f"{type(module).__name__} has {q.shape[2]} queries for {k.shape[2]} keys")
     dtype = compute_dtype_of(v)
     q, k, v = (x.transpose(1, 2).to(dtype) for x in (q, k, v))
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling

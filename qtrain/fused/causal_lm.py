@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from qtrain.attachments import attached
-from qtrain.fused.checks import LOSS_ARGUMENTS, option, why_not_fused_loss
+from qtrain.fused import arguments
+from qtrain.fused.checks import option, why_not_fused_loss
 from qtrain.fused.head import swap_head
 from qtrain.fused.leaf import Scope, current_scope
 from qtrain.fused.model_pass import Pass, warn
@@ -78,7 +79,7 @@ def _with_fused_loss(model: Any, stock_forward: Forward, scope: Scope, given: di
     run.around_head = around_head
     try:
         with scope.entered():
-            output = _call(stock_forward, given | dict.fromkeys(LOSS_ARGUMENTS) | {"return_dict": True})
+            output = _call(stock_forward, given | dict.fromkeys(arguments.OF_THE_LOSS) | {"return_dict": True})
     finally:
         run.around_head = None  # or the graph would hold the pass, and the pass the graph
 
@@ -93,6 +94,8 @@ def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, An
     state, split, is_dict = run.state, run.split, option(decoder, given, "return_dict")
     if _signature(decoder.__class__)[1]:
         given[PASS] = run
+    if run.takes_attention:  # or Gemma 4 would keep only the last queries in the layers that share keys
+        given.pop("logits_to_keep", None)
     if split:
         # Positions stay whole, since some kinds of RoPE scaling depend on the last. Each layer splits the tables.
         name = "inputs_embeds" if given.get("input_ids") is None else "input_ids"
@@ -144,5 +147,5 @@ def _call(stock_forward: Forward, given: dict[str, Any]) -> Any:
 @functools.lru_cache(256)
 def _signature(kind: Any) -> tuple[list[str], bool]:
     """Its forward's positional arguments, and whether it takes any keyword."""
-    arguments = inspect.getfullargspec(inspect.unwrap(kind.forward))
-    return arguments.args[1:], arguments.varkw is not None
+    spec = inspect.getfullargspec(inspect.unwrap(kind.forward))
+    return spec.args[1:], spec.varkw is not None

@@ -13,7 +13,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from qtrain.attachments import attached
-from qtrain.fused import stock
+from qtrain.fused import arguments, stock
 from qtrain.fused.attention import Attention
 from qtrain.fused.by_document import ByDocument
 from qtrain.fused.leaf import modules_at
@@ -24,16 +24,7 @@ from qtrain.layers.linear import QuantLinear
 from qtrain.model_parts import ModelParts
 from qtrain_kernels.cross_entropy import IGNORED
 
-LOSS_ARGUMENTS = ("labels", "shift_labels", "num_items_in_batch", "ignore_index", "logits_to_keep")
-REPEATS_POSITIONS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-
 _STATEFUL = Recurrent | ByDocument  # leaves that documents would leak through, whatever the mask
-_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "cache_position")
-_KNOWN_ARGUMENTS = {*_INPUTS, *LOSS_ARGUMENTS, "return_dict", "output_router_logits"}
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # where an image's tokens may see each other
-# An argument or else the config sets these. Each has the values that fused attention serves.
-_OPTIONS = {"is_causal": (True,), "output_attentions": (False,)}
-_ONLY_COLLECTED = ("output_hidden_states", "tie_last_hidden_states")
 _ATTENTIONS = ("sdpa_attention_forward", "flash_attention_forward", "flex_attention_forward")
 
 
@@ -68,10 +59,11 @@ def why_not_packed_by_masks(state: ModelState, given: dict[str, Any]) -> str | N
         return "is_causal=False"
     if (mask := given.get("attention_mask")) is not None and not mask.all():
         return "padding"
-    if reason := state.fusion.why_not_packed_by_masks or unknown_attention_function(state.parts.decoder):
-        return reason
-    is_hybrid = any(isinstance(leaf, _STATEFUL) for kind in state.fusion.kinds for leaf in kind.leaves.values())
-    return _why_not_mixers(state.parts, _STATEFUL, sees_masks=False) if is_hybrid else None
+    return (
+        state.fusion.why_not_packed_by_masks
+        or unknown_attention_function(state.parts.decoder)
+        or why_not_recurrent(state)
+    )
 
 
 def why_not_fused_loss(state: ModelState, given: dict[str, Any]) -> str | None:
@@ -114,17 +106,27 @@ def _changed(proved: Mapping[str, Any], parts: ModelParts) -> str | None:
 
 
 def _unknown_argument(state: ModelState, given: dict[str, Any]) -> str | None:
-    for name in sorted(given.keys() - _KNOWN_ARGUMENTS - _OPTIONS.keys() - {*_ONLY_COLLECTED}):
-        if isinstance(value := given[name], Cache):
+    for name, value in given.items():
+        if isinstance(value, Cache):
             if not stock.is_library_code(type(value).update):
                 return f"{type(value).__name__} as the cache"
-        elif value is not None and not (name in _TOKEN_TYPES and not value.any()):
+        elif value is not None and (name not in arguments.KNOWN or (name in arguments.TOKEN_TYPES and value.any())):
             return f"the argument {name}"
-    for name, served in _OPTIONS.items():
-        value = option(state.parts.decoder, given, name)
-        if value is not None and not (isinstance(value, bool) and value in served):
+    for name, known in arguments.OPTIONS.items():
+        if (value := option(state.parts.decoder, given, name)) is not None and value is not known:
             return f"{name}={value}"
+    is_unplaced = given.get("inputs_embeds") is not None and given.get("position_ids") is None
+    if is_unplaced and any(vars(backbone).get("rope_deltas") is not None for backbone in state.parts.backbones):
+        return "positions that come from the mask"  # as Qwen's wrappers make them once they have generated
     return None
+
+
+def why_not_recurrent(state: ModelState, has_cache: bool = False) -> str | None:
+    """Why a module that mixes tokens without a mask would not keep documents apart."""
+    is_hybrid = any(isinstance(leaf, _STATEFUL) for kind in state.fusion.kinds for leaf in kind.leaves.values())
+    if not is_hybrid:
+        return None
+    return "use_cache" if has_cache else _why_not_mixers(state.parts, _STATEFUL, sees_masks=False)
 
 
 def _why_not_mixers(parts: ModelParts, kinds: Any, sees_masks: bool) -> str | None:

@@ -13,14 +13,13 @@ from transformers import Cache
 
 from qtrain.distributed.sequence import SequenceGroup
 from qtrain.errors import QtrainError
-from qtrain.fused.checks import REPEATS_POSITIONS, why_not_attention, why_not_packed_by_masks
+from qtrain.fused import arguments
+from qtrain.fused.checks import why_not_attention, why_not_packed_by_masks, why_not_recurrent
 from qtrain.fused.state import ModelState
 from qtrain.ops.attention import attend
 from qtrain.ops.documents import Documents
 from qtrain.ops.recompute import current_memo
 from qtrain_kernels.cross_entropy import IGNORED
-
-_SAME_ON_EVERY_RANK = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels")
 
 
 @dataclass(eq=False, repr=False)
@@ -51,30 +50,18 @@ class Pass:
         given["use_cache"] = given.get("use_cache") if run.has_cache else False
         if len(inputs) == 1 and inputs[0].ndim > 1 and not is_continued:
             run.shape = len(inputs[0]), inputs[0].shape[1]
-            documents = documents or _documents(run.shape, given)
-        if documents is not None and given.get("position_ids") is not None:
-            given.update(dict.fromkeys(given.keys() & REPEATS_POSITIONS))
-
-        reason = why_not_attention(state, given)
-        run.knows_attention = not reason
-        reason = reason or ("a cache" if is_continued else "use_cache" if run.has_cache else None)
-        reason = reason or (None if documents else "a mask that is more than padding")
-        if reason and reason != state.fusion.why_not_attention:  # which `optimize` has said
-            warn(state, "runs transformers' own attention, and splits no rows", reason)
+            documents = documents or _documents(run.shape, given, given.get("attention_mask"))
+        if documents and given.get("position_ids") is not None:
+            given.update(dict.fromkeys(given.keys() & arguments.REPEAT_POSITIONS))
         run._find_targets(given, documents and documents.starts)
 
-        if not reason:
-            run.split = state.sequence_group if may_split else None
-            run._take_attention(documents, given, inputs[0].device)
-        elif documents and _is_packed(documents, given):
-            if clash := why_not_packed_by_masks(state, given):
-                raise QtrainError(
-                    f"packed sequences would see each other: {reason} needs transformers' own attention, and then "
-                    f"they do not stay apart under {clash}. Give each sequence a row of its own"
-                )
-            run.documents, given["attention_mask"] = documents, None  # only so does transformers read positions
-        elif documents and not run.has_cache:
-            run.documents = Documents.bounded(*run.shape, None)  # the mask sees to padding
+        unknown = why_not_attention(state, given)
+        run.knows_attention = not unknown
+        if documents and not (unknown or run.has_cache):
+            run._take_attention(documents, given, inputs[0].device, may_split)
+        else:
+            reason = unknown or ("a cache" if run.has_cache else "a mask that is more than padding")
+            run._leave_attention(documents, given, reason)
         return run
 
     @property
@@ -95,12 +82,35 @@ class Pass:
     def is_training(self) -> bool:
         return bool(self.state.model.training) or torch.is_grad_enabled()
 
-    def _take_attention(self, documents: Documents, given: dict[str, Any], device: torch.device) -> None:
+    def _take_attention(
+        self, documents: Documents, given: dict[str, Any], device: torch.device, may_split: bool
+    ) -> None:
         self.documents, self.takes_attention = documents, True
-        if self.split:
-            self.split.require_same_batch({name: given.get(name) for name in _SAME_ON_EVERY_RANK})
+        if may_split and (split := self.state.sequence_group):
+            split.require_same_batch({name: given.get(name) for name in arguments.TENSORS})
+            self.split = split
         # transformers passes a mask of four axes on as it is, and builds none. Any use of this one fails.
         given["attention_mask"] = torch.empty(self.shape[0], 1, 0, 0, dtype=torch.bool, device=device)
+
+    def _leave_attention(self, documents: Documents | None, given: dict[str, Any], reason: str) -> None:
+        """To transformers. Recurrent modules must still know of packed documents."""
+        state, mask = self.state, given.get("attention_mask")
+        if reason != state.fusion.why_not_attention:  # which `optimize` has said
+            warn(state, "runs transformers' own attention, and splits no rows", reason)
+        clash = None
+        if documents and _is_packed(documents, given):
+            clash = why_not_packed_by_masks(state, given)
+            self.documents, given["attention_mask"] = documents, None  # only so does transformers read positions
+        elif self.shape[1] and (isinstance(mask, dict) or getattr(mask, "ndim", None) == 4):  # the caller's own
+            if (by_positions := _documents(self.shape, given, None)) and by_positions.cu_seqlens is not None:
+                self.documents, clash = by_positions, why_not_recurrent(state, self.has_cache)
+        elif documents and not self.has_cache:
+            self.documents = Documents.bounded(*self.shape, None)  # the mask sees to padding
+        if clash:
+            raise QtrainError(
+                f"packed sequences would see each other: {reason} needs transformers' own attention, and then they "
+                f"do not stay apart under {clash}. Give each sequence a row of its own"
+            )
 
     def _find_targets(self, given: dict[str, Any], starts: Tensor | None) -> None:
         if (labels := given.get("labels")) is None:
@@ -123,11 +133,11 @@ def warn(state: ModelState, effect: str, cause: str) -> None:
         warnings.warn(f"This training call {effect}. The cause is {cause}.", stacklevel=2)
 
 
-def _documents(shape: tuple[int, int], given: dict[str, Any]) -> Documents | None:
-    positions, mask = given.get("position_ids"), given.get("attention_mask")
-    if isinstance(mask, dict) or (positions is not None and positions.ndim != 2):  # three axes place an image
-        return None
-    return Documents.find(*shape, positions, mask)
+def _documents(shape: tuple[int, int], given: dict[str, Any], mask: Any) -> Documents | None:
+    positions = given.get("position_ids")
+    if positions is not None and positions.ndim == 3:  # an image's three axes, which the text's own may precede
+        positions = positions[0] if len(positions) == 4 else None
+    return None if isinstance(mask, dict) else Documents.find(*shape, positions, mask)
 
 
 def _is_packed(documents: Documents, given: dict[str, Any]) -> bool:

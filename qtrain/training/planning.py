@@ -42,7 +42,7 @@ def prepare(
         wrap()
     unsharded = partial(with_unsharded, adapted, torch.empty(0, device=accelerator.device))
     with accelerator.autocast():
-        plan, is_lean = unsharded(partial(_plan_memory, adapted, settings, rows * length, longest, gathered))
+        plan, is_lean = unsharded(partial(_plan_memory, adapted, settings, rows, length, longest, gathered))
     reason = (
         "memory is too short"
         if is_lean
@@ -89,12 +89,12 @@ def _why_not_graphed(
 
 
 def _plan_memory(
-    adapted: nn.Module, settings: TrainSettings, tokens: int, longest: int, gathered: int
+    adapted: nn.Module, settings: TrainSettings, rows: int, length: int, longest: int, gathered: int
 ) -> tuple[str, bool]:
     """Return the plan in words, and whether it is a lean one."""
     if engine := engine_of(adapted):
         plan, estimate = engine.plan_memory(
-            tokens, longest, gathered, settings.memory_gib, settings.gradient_checkpointing
+            rows, length, longest, gathered, settings.memory_gib, settings.gradient_checkpointing
         )
         return plan.describe(engine.model, estimate), plan.is_lean
     if settings.memory_gib is not None:

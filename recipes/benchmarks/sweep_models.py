@@ -6,6 +6,8 @@ It prints the table of docs/models.md, and exits with 1 if any gradient is wrong
 """
 
 import argparse
+import contextlib
+import io
 import sys
 import tempfile
 import warnings
@@ -111,6 +113,10 @@ def examine(stock: Any) -> Finding:
     else:
         alone = [{"input_ids": document, "labels": document} for document in documents]
         errors.append(worst_error(actual, gradients(dense, *alone, shift=int(engine.fusion.shifts_labels))))
+
+    with contextlib.redirect_stderr(io.StringIO()):  # what the trainer does besides must not fail
+        engine.estimate_memory(1024, 1024)
+        errors.append(worst_error(gradients(qtrain.optimize(model, "auto"), padded), expected))
 
     rounded = gradients(qtrain.optimize(model, "int8"), padded)
     first, second = (torch.cat([part.flatten() for part in each.values()]) for each in (rounded, expected))

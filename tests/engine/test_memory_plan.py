@@ -6,6 +6,7 @@ import torch
 from transformers import LlamaConfig
 
 import qtrain
+import sweep_models
 from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
 from qtrain.engine import memory_plan
 from qtrain.engine.engine import engine_of
@@ -199,6 +200,23 @@ def test_the_estimate_bounds_what_a_layer_saves(family, compute, tmp_path):
     per_token = (sizes[2, 48] - sizes[1, 48] - sizes[2, 40] + sizes[1, 40]) / 8
     (layer,) = saved_bytes(1, 8)[1].layers
     assert 0.8 < per_token / (layer.whole_saved + layer.tile_saved) < 1.02
+
+
+@pytest.mark.filterwarnings("ignore:qtrain.optimize left")
+@pytest.mark.parametrize("family", ["bloom", "nemotron_h", "qwen3_5_text"])
+def test_a_measured_layer_predicts_long_rows(family):
+    """Bloom's attention holds its scores, and Mamba works in chunks."""
+    stock = sweep_models.dense_model(family)
+    stock.config.chunk_size = 128
+    engine, storages = engine_of(qtrain.optimize(sweep_models.twins(stock)[0])), {}
+
+    def note(tensor):
+        storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
+        engine.parts.decoder(input_ids=random_ids(1, 1024))
+    planned_bytes = 1024 * sum(layer.whole_saved + layer.tile_saved for layer in measure_layers(engine, 1024))
+    assert planned_bytes == pytest.approx(sum(storage.nbytes() for storage in storages.values()), rel=0.15)
 
 
 def test_a_shrinking_budget_gives_ever_leaner_plans_and_then_advice(device, tmp_path):

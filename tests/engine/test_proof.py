@@ -159,6 +159,21 @@ def test_a_window_that_only_the_mask_knows_keeps_the_mask():
     assert not fusion.why_not_packed_by_masks
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_torchs_global_settings_do_not_sway_it(dtype):
+    model = dense_model("olmo2")
+    model.config.rms_norm_eps *= dtype.itemsize  # so that no other test has proved it
+    try:
+        torch.set_default_dtype(dtype)
+        torch.set_float32_matmul_precision("medium")
+        fusion = prove(model)
+        assert (torch.get_default_dtype(), torch.get_float32_matmul_precision()) == (dtype, "medium")
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.set_float32_matmul_precision("highest")
+    assert not (fusion.why_not_attention or fusion.kinds[0].unfused) and "mlp" in fusion.kinds[0].leaves
+
+
 def test_the_proof_leaves_no_trace():
     model, calls = dense_model("olmo3").to(torch.bfloat16), []
     model.config.rms_norm_eps *= 1.5  # so that no other test has proved it

@@ -156,7 +156,7 @@ def test_images_give_the_stock_loss_and_gradients_of_a_towers_adapters_too(famil
     assert any(".tower." in name for name in actual[1])
 
 
-@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5", slow("gemma3n_text"), slow("nemotron_h")])
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5", slow("nemotron_h")])
 def test_auto_finds_nearly_the_true_cosine_and_leaves_no_trace(family, monkeypatch, capsys):
     monkeypatch.setattr(autotune, "int8_speedup", lambda *_: 0.5)
     model, ids = pair(family)[0], random_ids(4, 32)
@@ -176,6 +176,41 @@ def test_older_attention_packs_by_its_masks_or_a_document_at_a_time(family):
     with pytest.warns(UserWarning, match="plain path: attention, because[^;]*$"):
         qtrain.optimize(model)
     assert_same_gradients(loss_and_gradients(model, **packed), loss_and_gradients(dense, **padded), 1e-4)
+
+
+def test_auto_says_so_where_it_cannot_follow_the_layers(capsys):
+    loss_and_gradients(qtrain.optimize(pair("gemma3n_text")[0], "auto"), input_ids=random_ids())
+    assert "Compute is exact: this model's layers are no simple chain" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [{"logits_to_keep": 3}, {"mm_token_type_ids": torch.zeros(2, 4, dtype=torch.long)}])
+def test_arguments_that_reach_attention(options):
+    (model, dense), ids = pair("gemma4_text"), random_ids(2, 4)
+    actual, expected = (
+        each(input_ids=ids, use_cache=False, **options).logits for each in (qtrain.optimize(model), dense)
+    )
+    assert relative_error(actual, expected) < 1e-4
+
+
+@pytest.mark.parametrize("form", ["four axes of positions", "a mask of one's own"])
+def test_a_hybrid_keeps_documents_apart_however_they_are_given(form):
+    (model, dense), ids, positions = pair("qwen3_5_text"), random_ids(2, 6), torch.arange(6).repeat(1, 2)
+    mask = torch.block_diag(*[torch.ones(6, 6).tril()] * 2).bool()[None, None]
+    given = (
+        {"position_ids": positions, "attention_mask": mask}
+        if "mask" in form
+        else {"position_ids": positions.expand(4, 1, 12)}
+    )
+    logits = qtrain.optimize(model).eval()(input_ids=ids.view(1, 12), **given).logits
+    assert relative_error(logits.view(2, 6, -1), dense(input_ids=ids, use_cache=False).logits) < 1e-4
+
+
+def test_embeddings_after_generating():
+    (model, dense), ids, logits = pair("qwen3_5"), random_ids(2, 5), []
+    for each in (qtrain.optimize(model), dense):
+        each.eval().generate(input_ids=ids, max_new_tokens=1, pad_token_id=0)
+        logits.append(each(inputs_embeds=dense.get_input_embeddings()(ids), use_cache=False).logits)
+    assert relative_error(*logits) < 1e-4
 
 
 def test_a_changed_recurrent_module_refuses_packed_rows():
