@@ -39,7 +39,7 @@ class ModelParts(NamedTuple):
 
     @property
     def layers(self) -> list[Any]:
-        return [without_checkpointing(layer) for layer in self.layer_list]
+        return [unwrapped(layer) for layer in self.layer_list]
 
     @property
     def embedding(self) -> Any:
@@ -50,10 +50,12 @@ class ModelParts(NamedTuple):
         return self.model.get_output_embeddings()
 
 
-def without_checkpointing(module: Any) -> Any:
-    """What torch's activation checkpointing and offloading have wrapped."""
-    inner = module._modules.get("_checkpoint_wrapped_module")
-    return module if inner is None else without_checkpointing(inner)
+def unwrapped(module: Any) -> Any:
+    """What PEFT, or torch's activation checkpointing or offloading, has wrapped."""
+    for name in ("base_layer", "original_module", "token_adapter", "_checkpoint_wrapped_module"):
+        if (inner := module._modules.get(name)) is not None:
+            return unwrapped(inner)
+    return module
 
 
 def language_model_of(model: nn.Module) -> PreTrainedModel:

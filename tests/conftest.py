@@ -48,6 +48,16 @@ def default_log_level():
 
 
 @pytest.fixture
+def stock_qwen3_5_on_the_cpu():
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    from qtrain.engine.proof import without_kernel_packages
+
+    with without_kernel_packages([modeling_qwen3_5.__name__]):
+        yield
+
+
+@pytest.fixture
 def own_accelerate_state():
     """A Trainer leaves its device and precision in Accelerate's globals and the environment."""
     from accelerate.state import AcceleratorState

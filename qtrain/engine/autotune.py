@@ -11,13 +11,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qtrain.distributed.units import with_unsharded
-from qtrain.engine.stand_in import unwrapped
 from qtrain.fused.head import summed_loss
 from qtrain.fused.leaf import Scope, hidden_of
 from qtrain.fused.linears import GatedMlp, Linear
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import QUANT_DTYPES, LayerState, layer_state
 from qtrain.fused.stock import only_sharding_hooks
+from qtrain.model_parts import unwrapped
 from qtrain.ops.recompute import Conditions
 from qtrain_kernels.cross_entropy import IGNORED
 from qtrain_kernels.runtime import gpu_info, uses_triton

@@ -42,6 +42,7 @@ def measure_layers(state: ModelState, longest: int = 0, length: int = 0) -> list
     """
     settings = vars(state.parts.decoder.config)
     step = max(_LEAST_STEP, settings.get("chunk_size") or 0, settings.get("mamba_chunk_size") or 0)
+    step = min(step, (settings.get("max_position_embeddings") or 3 * step) // 3) or step
     samples = [_measure(state, count * step) for count in (1, 2, 3)]
     by_index: dict[int, LayerBytes] = {}
     for kind in state.fusion.kinds:

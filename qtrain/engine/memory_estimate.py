@@ -10,10 +10,9 @@ from qtrain.distributed.units import held_bytes
 from qtrain.engine.host_embedding import can_move_embedding
 from qtrain.engine.layer_bytes import LayerBytes
 from qtrain.engine.placement import hosted_tensors
-from qtrain.engine.stand_in import unwrapped
-from qtrain.fused.head import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
+from qtrain.fused.head import chunk_tokens
 from qtrain.layers.linear import QuantLinear
-from qtrain.model_parts import ModelParts
+from qtrain.model_parts import ModelParts, unwrapped
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class MemoryEstimate:
     def of(cls, parts: ModelParts, layers: Sequence[LayerBytes], tokens: int, gathered: int = 0) -> Self:
         """A sharded model holds up to `gathered` bytes of other ranks' weights."""
         model, head, size = parts.model, unwrapped(parts.head), parts.model.dtype.itemsize
-        logits = min(tokens, GPU_CHUNK_TOKENS if model.device.type == "cuda" else CPU_CHUNK_TOKENS) * head.out_features
+        logits = min(tokens, chunk_tokens(head.out_features, model.device)) * head.out_features
         is_trained = any(parameter.requires_grad for parameter in parts.head.parameters())
         copies = isinstance(head, QuantLinear) + 2 * is_trained
         held = sum(held_bytes(weight) * (5 if weight.requires_grad else 1) for weight in model.parameters())

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
@@ -17,7 +17,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from qtrain.engine.engine import Engine
 from qtrain.engine.recognition import recognize
-from qtrain.engine.stand_in import StandIn, unwrapped
+from qtrain.engine.stand_in import StandIn
 from qtrain.errors import QtrainError, first_line
 from qtrain.fused import llama
 from qtrain.fused.attention import Attention
@@ -27,7 +27,7 @@ from qtrain.fused.leaf import is_close, wide_values
 from qtrain.fused.linears import Linear
 from qtrain.fused.state import Fusion, LayerKind, layer_state
 from qtrain.fused.stock import Snapshot, has_hooks, stock_class
-from qtrain.model_parts import ModelParts
+from qtrain.model_parts import ModelParts, unwrapped
 from qtrain.ops.cross_entropy import LogitTransform
 from qtrain.ops.recompute import Recomputation
 from qtrain_kernels.cross_entropy import IGNORED
@@ -291,9 +291,16 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
         torch.backends.mkldnn.enabled = False  # or `set_float32_matmul_precision` could have it round to 16 bits
-        # With a kernel package installed, transformers 5.17 calls it even on the CPU.
-        for home in {sys.modules.get(type(module).__module__) for module in model.modules()}:
-            for name, value in list(vars(home).items()) if home else ():
+        stack.enter_context(without_kernel_packages({type(module).__module__ for module in model.modules()}))
+        yield
+
+
+@contextlib.contextmanager
+def without_kernel_packages(homes: Iterable[str]) -> Iterator[None]:
+    """In these Python modules. With one installed, such as fla, transformers 5.17 calls it even on the CPU."""
+    with contextlib.ExitStack() as stack:
+        for home in filter(None, map(sys.modules.get, homes)):
+            for name, value in list(vars(home).items()):
                 if inspect.isfunction(value) and "torch_function" in value.__code__.co_freevars:
                     stack.enter_context(mock.patch.object(home, name, inspect.unwrap(value)))
         yield

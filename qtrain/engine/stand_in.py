@@ -13,8 +13,6 @@ from typing import Any
 import torch
 from peft import LoraConfig
 from peft.tuners import lora
-from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
@@ -24,7 +22,7 @@ from qtrain.checkpoints.bare_weights import bypass_fused_kernels
 from qtrain.formats.base import Format, NativeMatmul, Weight, add_into
 from qtrain.fused.stock import stock_class
 from qtrain.layers.linear import QuantLinear
-from qtrain.model_parts import without_checkpointing
+from qtrain.model_parts import unwrapped
 
 _MOST_DENSE = 2**22  # weights in a linear; larger ones stand in as a product of thin matrices
 _RANK = 64
@@ -143,12 +141,3 @@ class StandIn:
         if start + size > len(self._values):
             self._values = torch.randn(2 * (start + size))
         return (spread * self._values[start : start + size]).as_strided(shape, strides)
-
-
-def unwrapped(module: Any) -> Any:
-    """What PEFT or torch's activation checkpointing has wrapped."""
-    if isinstance(module, BaseTunerLayer):
-        return module.get_base_layer()
-    if isinstance(module, AuxiliaryTrainingWrapper):
-        return unwrapped(module.original_module)
-    return without_checkpointing(module)

@@ -15,12 +15,18 @@ from qtrain.fused.swap import Forward, swap_forward
 from qtrain.layers.backends import SHARED
 from qtrain.layers.frozen import compute_dtype_of
 from qtrain.layers.linear import backend_of, stored_weight
+from qtrain.model_parts import unwrapped
 from qtrain.ops.cross_entropy import LinearCrossEntropy, LogitTransform
 from qtrain_kernels.cross_entropy import IGNORED
 
 # Each chunk reads the whole head again, which a GPU hides only behind about 2,000 rows.
-GPU_CHUNK_TOKENS = 2048
-CPU_CHUNK_TOKENS = 256
+_GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 2048, 256
+_MOST_LOGITS = 3 * 2**27  # in a chunk; with more, the largest vocabularies would set a recomputed step's peak
+
+
+def chunk_tokens(vocabulary: int, device: torch.device) -> int:
+    fitting = max(1, _MOST_LOGITS // vocabulary // _CPU_CHUNK_TOKENS) * _CPU_CHUNK_TOKENS
+    return min(_GPU_CHUNK_TOKENS, fitting) if device.type == "cuda" else _CPU_CHUNK_TOKENS
 
 
 def swap_head(head: nn.Module) -> None:
@@ -44,7 +50,7 @@ def summed_loss(head: nn.Module, forward: Forward, hidden: Tensor, targets: Tens
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     if not hidden.is_cuda:  # on a GPU, counting the targets would stall the queue
         hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
-    chunk = GPU_CHUNK_TOKENS if hidden.is_cuda else CPU_CHUNK_TOKENS
+    chunk = chunk_tokens(unwrapped(head).out_features, hidden.device)
 
     if is_frozen_linear(head):
         needs_grad = torch.is_grad_enabled() and hidden.requires_grad

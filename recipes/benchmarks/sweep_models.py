@@ -2,7 +2,7 @@
 
     python recipes/benchmarks/sweep_models.py [FAMILY ...] > table.md
 
-It prints the table of docs/models.md, and exits with 1 if any gradient is wrong or any document leaks.
+It ends with the table of docs/models.md, and exits with 1 if any gradient is wrong or any document leaks.
 """
 
 import argparse

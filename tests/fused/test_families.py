@@ -19,7 +19,10 @@ from support.models import assert_same_gradients, joined, loss_and_gradients, ra
 from support.watched import round_nothing
 from sweep_models import dense_model, twins
 
-pytestmark = pytest.mark.filterwarnings("error:qtrain.optimize left", "error:This training call")
+pytestmark = [
+    pytest.mark.filterwarnings("error:qtrain.optimize left", "error:This training call"),
+    pytest.mark.usefixtures("stock_qwen3_5_on_the_cpu"),
+]
 
 FAMILIES = [
     *("gemma2", "gemma3", "gemma4_text", "qwen3_5_text", "phi3", "granite"),

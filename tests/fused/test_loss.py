@@ -19,8 +19,7 @@ from support.models import (
 
 @pytest.fixture(params=[[], ["lm_head"]], ids=["frozen head", "trained head"])
 def models(request, device, tmp_path, monkeypatch):
-    monkeypatch.setattr(head, "CPU_CHUNK_TOKENS", 7)
-    monkeypatch.setattr(head, "GPU_CHUNK_TOKENS", 7)
+    monkeypatch.setattr(head, "chunk_tokens", lambda *_: 7)
     model, dense = with_adapters(*twins(tmp_path, device=device), modules_to_save=request.param)
     return qtrain.optimize(model), dense
 
