@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import json
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -36,6 +37,7 @@ from qtrain_kernels.runtime import references_only
 TOLERANCE = 1e-4  # of each tensor's norm; float32's own rounding gives about 1e-6
 _ROWS = ((5, 12), (9, 8))  # their documents' lengths
 _MASK_SETTINGS = ("sliding_window", "layer_types", "attention_chunk_size")
+_NOT_IN_A_STAND_IN = ("_name_or_path", "quantization_config", "dtype")
 _UNTRIED = "untried"
 
 Outcome = dict[str, Tensor]  # the output, and each adapter's gradients
@@ -46,7 +48,8 @@ _proved: dict[Any, Fusion] = {}
 def prove(model: nn.Module) -> Fusion:
     """What may be fused in it. Raises `QtrainError` if not even its layers can be taken over."""
     parts = ModelParts.of(model)
-    key = parts.model.config.to_json_string(use_diff=False), has_hooks(nn.Identity()), *_description(parts.model)
+    config = json.dumps(parts.model.config.to_dict() | dict.fromkeys(_NOT_IN_A_STAND_IN), sort_keys=True, default=str)
+    key = config, has_hooks(nn.Identity()), *_description(parts.model)
     if key not in _proved:
         with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes, such as autocast
             _proved[key] = thread.submit(_prove, parts).result()
@@ -290,7 +293,8 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        torch.backends.mkldnn.enabled = False  # or `set_float32_matmul_precision` could have it round to 16 bits
+        # Or `set_float32_matmul_precision` could have it round to 16 bits.
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         stack.enter_context(without_kernel_packages({type(module).__module__ for module in model.modules()}))
         yield
 

@@ -24,7 +24,7 @@ _IDLE_HOOKS = {
     ("transformers.utils.output_capturing", "output_capturing_hook"),
     ("transformers.modeling_utils", "make_inputs_require_grads"),
 }
-_NO_SETTINGS = ("training", "gradient_checkpointing", "layer_idx")
+_NO_SETTINGS = ("training", "gradient_checkpointing", "layer_idx", "name_or_path")
 _SHARDING = ("torch.distributed.fsdp.", "deepspeed.")
 
 
