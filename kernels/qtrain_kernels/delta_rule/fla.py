@@ -62,7 +62,7 @@ _OPTIONS = {
 @functools.cache
 def installed_version() -> str | None:
     try:
-        return importlib.import_module("fla").__version__
+        return getattr(importlib.import_module("fla"), "__version__", None)  # any folder of that name imports
     except ModuleNotFoundError:
         return None
 
