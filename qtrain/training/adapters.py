@@ -129,6 +129,8 @@ def _all_linear(base: PreTrainedModel, modules: dict[str, nn.Module]) -> list[st
     idle = set() if is_recurrent else _idle_linears(base)
     # llama.cpp applies no adapter to this one of Gemma 4's, so a run with it could not be a GGUF LoRA.
     bare |= {path for path in linears if path.endswith(".per_layer_model_projection")}
+    if "mamba" in base.config.model_type:  # PEFT refuses it there, even where no kernel would take it
+        bare |= {path for path in linears if path.endswith(".out_proj")}
     return [path for path, module in linears.items() if path not in bare and module not in idle]
 
 

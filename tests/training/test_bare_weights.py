@@ -28,11 +28,12 @@ def kinds(names):
     [
         (lambda: tiny_family("gemma3n_text"), {"prediction_coefs", "correction_coefs"}, {"per_layer_model_projection"}),
         (lambda: tiny_model("mamba", **MAMBA), {"dt_proj"}, {"x_proj", "out_proj"}),
+        (lambda: tiny_model("falcon_mamba", **MAMBA), {"dt_proj"}, {"out_proj"}),
         (lambda: tiny_family("nemotron_h"), set(), {"out_proj"}),
         (lambda: tiny_model("bart", **BART), set(), {"q_proj", "k_proj", "v_proj", "out_proj"}),
         (lambda: tiny_model("bloom"), set(), set()),
     ],
-    ids=["gemma3n", "mamba", "nemotron_h", "cross-attention", "bloom"],
+    ids=["gemma3n", "mamba", "falcon_mamba", "nemotron_h", "cross-attention", "bloom"],
 )
 def test_all_linear_trains_every_adapter_that_it_adds(build, dense, unadapted, tmp_path):
     build().save_pretrained(tmp_path)
