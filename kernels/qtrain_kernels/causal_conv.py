@@ -11,8 +11,8 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor
 
+from qtrain_kernels.glu import activate
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, launch, tl
-from qtrain_kernels.silu import silu_and_slope
 from qtrain_kernels.sizes import ceil_div, with_dense_rows
 
 # A thread holds four channels of a run of tokens, so neighbours in time meet in its registers.
@@ -138,7 +138,7 @@ def _causal_conv_kernel(
     for i in tl.static_range(BLOCK_S):
         out = _convolve(x, weights, bias, positions, i, W)
         if SILU:
-            out, _ = silu_and_slope(out)
+            out, _ = activate(out, "silu")
         tl.store(out_ptr + i * C, out, mask=_inside(first + i, S, c, C))
 
 
@@ -173,7 +173,7 @@ def _causal_conv_backward_kernel(
     for i in tl.static_range(BLOCK_S + W - 1):
         grad = grads[i].to(tl.float32)
         if SILU:
-            _, slope = silu_and_slope(_convolve(x, weights, bias, positions, i, W))
+            _, slope = activate(_convolve(x, weights, bias, positions, i, W), "silu")
             grad *= slope
         grad_sums += (grad,)
 

@@ -12,8 +12,8 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
+from qtrain_kernels.glu import activate
 from qtrain_kernels.runtime import Block, Index, Pointer, dispatch, jit, launch, tl
-from qtrain_kernels.silu import silu_and_slope
 from qtrain_kernels.sizes import ceil_div, next_power_of_2, with_dense_rows
 
 _TILE = 2048  # values to a program
@@ -65,7 +65,7 @@ def _gated_norm_kernel(
     weight = tl.load(weight_ptr + d, mask=d < D, other=0.0).to(tl.float32)
 
     inv_rms = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / D + eps)
-    silu, _ = silu_and_slope(gate)
+    silu, _ = activate(gate, "silu")
     tl.store(out_ptr + offset, x * inv_rms * weight * silu, mask=inside)
 
 
@@ -91,7 +91,7 @@ def _gated_norm_backward_kernel(
     grad = _load_heads(grad_source, m, d, inside, heads) * weight
 
     inv_rms = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / D + eps)
-    silu, slope = silu_and_slope(gate)
+    silu, slope = activate(gate, "silu")
     unit, grad_unit = x * inv_rms, grad * silu
     grad_x = (grad_unit - unit * (tl.sum(grad_unit * unit, axis=1, keep_dims=True) / D)) * inv_rms
     tl.store(grad_x_ptr + offset, grad_x, mask=inside)

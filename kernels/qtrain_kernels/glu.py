@@ -50,7 +50,7 @@ def _sigmoid(x: Block) -> Block:
 
 
 @jit
-def _activate(x: Block, ACTIVATION: tl.constexpr) -> Block:
+def activate(x: Block, ACTIVATION: tl.constexpr) -> Block:
     """Return the value and the slope. Each activation is `x` times a share that rises from 0 to 1."""
     if ACTIVATION == "silu":
         share = _sigmoid(x)
@@ -74,7 +74,7 @@ def _activate(x: Block, ACTIVATION: tl.constexpr) -> Block:
 def product_at(gate_up_ptr: Pointer, m: Block, k: Block, K: Index, inside: Block, ACTIVATION: tl.constexpr) -> Block:
     gate = tl.load(gate_up_ptr + 2 * m * K + k, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gate_up_ptr + (2 * m + 1) * K + k, mask=inside, other=0.0).to(tl.float32)
-    activated, _ = _activate(gate, ACTIVATION)
+    activated, _ = activate(gate, ACTIVATION)
     return activated * up
 
 
@@ -83,7 +83,7 @@ def factors_at(gate_ptr: Pointer, up_ptr: Pointer, inside: Block, ACTIVATION: tl
     """Return up, f(gate) and its slope. Callers share these offsets with their stores, or registers would spill."""
     gate = tl.load(gate_ptr, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(up_ptr, mask=inside, other=0.0).to(tl.float32)
-    activated, slope = _activate(gate, ACTIVATION)
+    activated, slope = activate(gate, ACTIVATION)
     return up, activated, slope
 
 

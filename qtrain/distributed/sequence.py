@@ -1,5 +1,6 @@
 """Ulysses sequence parallelism: a rank holds a part of each row's tokens, and in attention a part of the heads."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -18,14 +19,14 @@ from qtrain_kernels.sizes import ceil_div
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class Splittable:
+class Splittable(ABC):
     """The attached state of a model whose forward can split its rows."""
 
     sequence_group: "SequenceGroup | None" = None
 
     @property
-    def can_split(self) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def can_split(self) -> bool: ...
 
 
 def enable_sequence_parallel(model: Model, size: int | None = None, codec: str = "fp8") -> Model:
@@ -42,7 +43,8 @@ def enable_sequence_parallel(model: Model, size: int | None = None, codec: str =
     """
     world = size_of(None)
     size = world if size is None else size
-    state = next(filter(None, (attached(module, Splittable) for module in model.modules())), None)
+    states = (attached(module, Splittable) for module in model.modules())  # type: ignore[type-abstract]
+    state = next(filter(None, states), None)
     facts = {"the size": size, "the codec": codec, "being optimized": state is not None}
     require_same(facts, near=next(model.parameters(), None))
     check_codec(codec)

@@ -18,9 +18,7 @@ from qtrain.layers.matmul.choice import can_share
 from qtrain.ops.attention_memo import LEAST_SPAN
 
 _LEAST_STEP = 64  # between the lengths measured: whole chunks of a recurrent module
-_SCRATCH = (
-    1.45  # of what a module saves, the most that its backward pass needs besides; as measured on Llama's attention
-)
+_SCRATCH = 1.45  # of what a module saves, the most that its backward pass needs besides; measured on Llama's attention
 
 
 class LayerBytes(NamedTuple):
@@ -85,17 +83,8 @@ def _layer_bytes(state: ModelState, layer: Any, hidden: int, saved: int, longest
         if isinstance(leaf, Attention) and (window if leaf.has_window else longest) >= LEAST_SPAN:
             result += leaf.heads * (leaf.value_size * size + 4)
         elif isinstance(leaf, Linear) and not leaf.why_not(module):
-            weights = max(
-                weights,
-                size
-                * _decoded_together(
-                    [
-                        base_of(modules[each])
-                        for each in leaf.group
-                        if each in modules and not leaf.why_not(modules[each])
-                    ]
-                ),
-            )
+            group = [base_of(each) for each in modules_at(layer, leaf.group).values() if not leaf.why_not(each)]
+            weights = max(weights, size * _decoded_together(group))
         elif isinstance(leaf, GatedMlp) and not leaf.why_not(module):
             *first, down = map(base_of, modules_at(module, leaf.linears).values())
             inner = down.in_features * size

@@ -34,9 +34,8 @@ class Report(NamedTuple):
         for index, layer in enumerate(state.parts.layers):
             own = layer_state(layer)
             modules = modules_at(layer, own.leaves)
-            reasons = {path: own.leaves[path].why_not(module) for path, module in modules.items()} | {
-                **unproved.get(index, {})
-            }
+            reasons = {path: own.leaves[path].why_not(module) for path, module in modules.items()}
+            reasons |= unproved.get(index, {})
             parts |= {f"layers.{index}.{path}": reason for path, reason in reasons.items()}
             matmuls |= {f"layers.{index}.{group}": matmul for group, matmul in own.matmuls.items()}
             leaves = {module: own.leaves[path] for path, module in modules.items()}

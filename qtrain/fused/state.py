@@ -1,6 +1,6 @@
 """What the swapped forwards read. The engine sets it."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -57,7 +57,7 @@ class LayerState:
 
 
 @dataclass(eq=False, repr=False)
-class ModelState(Splittable, ABC):
+class ModelState(Splittable):
     """Attached to the model and to its backbones."""
 
     parts: ModelParts

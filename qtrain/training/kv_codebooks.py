@@ -30,9 +30,8 @@ def check_run(adapted: nn.Module, examples: Sequence[Example], settings: TrainSe
         own = _settings_after(Path(), settings)
         calibration.check_model(adapted, own.bits)
         windows = windows_of(examples, own)
-        if not (
-            (engine := engine_of(adapted)) and engine.is_llama
-        ):  # those are known, and a sharded base is still on the host
+        engine = engine_of(adapted)
+        if not (engine and engine.is_llama):  # those are known, and a sharded base is still on the host
             calibration.check_rotation(adapted, windows[0][:1])
 
 
