@@ -75,3 +75,9 @@ def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
     """By transformers' own list of the blocks that must stay in one piece."""
     kinds = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     return {name: module for name, module in model.named_modules() if type(module).__name__ in kinds}
+
+
+def untied_tables(model: Any) -> list[nn.Module]:
+    """The embedding and the head, unless they share a weight, which cannot be in two units."""
+    tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+    return [] if set(tables[0].parameters()) & set(tables[1].parameters()) else tables

@@ -16,7 +16,7 @@ from qtrain.fused.checks import unknown_attention_function
 from qtrain.fused.head import is_frozen_linear
 from qtrain.fused.lora_modules import adapters_of
 from qtrain.fused.state import layer_state
-from qtrain.fused.stock import Unknown, described, plain_class
+from qtrain.fused.stock import described, first_unknown
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import backend_of
 from qtrain.model_parts import language_model_of
@@ -42,7 +42,7 @@ def why_not_any_graph(model: Any) -> str | None:
 
 def why_python_must_run(model: nn.Module) -> str | None:
     """A replay runs none, so it would miss whatever a hook or an unknown module does besides launching kernels."""
-    if (part := next((part for part in model.modules() if plain_class(part) is Unknown), None)) is not None:
+    if (part := first_unknown(model)) is not None:
         return f"a graph would not call {described(part)}"
     reason = unknown_attention_function(model)
     return reason and f"a graph would not call {reason}"
@@ -79,7 +79,10 @@ class TrainingGraph:
     """
 
     def __init__(self, model: nn.Module, rows: int, length: int) -> None:
-        self._model, self._shape, self._prefetchers = model, (rows, length), prefetchers_of(model)
+        engine = engine_of(model)
+        assert engine
+        engine.is_graphed = True
+        self._model, self._engine, self._shape, self._prefetchers = model, engine, (rows, length), prefetchers_of(model)
         self._trained = trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         sizes = [parameter.numel() for parameter in trained]
         self.gradients = trained[0].new_zeros(sum(sizes))
@@ -106,13 +109,17 @@ class TrainingGraph:
             inputs["cu_seqlens"] = torch.tensor([0, *sizes, *spare]).cumsum(0, dtype=torch.int32)
         inputs["weight"] = weight
 
+        if self._engine.is_trial_due:  # it needs the graph's memory, and may choose other matmuls
+            self.release()
         if self._replay is None:
             self._inputs = {name: tensor.to(self.gradients.device, copy=True) for name, tensor in inputs.items()}
             loss, self._replay = run_and_capture(self._pass, self.gradients.device)
-            return loss
-        for name, tensor in inputs.items():
-            self._inputs[name].copy_(tensor, non_blocking=True)
-        return self._replay()
+        else:
+            for name, tensor in inputs.items():
+                self._inputs[name].copy_(tensor, non_blocking=True)
+            loss = self._replay()
+        self._engine.tuner.count_pass()
+        return loss
 
     def release(self) -> None:
         """Give back the graph's memory, which nothing else can use. The next batch records it again."""

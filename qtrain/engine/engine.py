@@ -7,11 +7,13 @@ from typing import Any, Self
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from qtrain.attachments import attach, attached
 from qtrain.distributed.units import gather_as_one_unit
-from qtrain.engine.autotune import choose_compute, why_not_compute
-from qtrain.engine.layer_bytes import measure_layers
+from qtrain.engine.autotune import Tuner, why_not_compute
+from qtrain.engine.budget import Budget
+from qtrain.engine.layer_bytes import LayerSamples
 from qtrain.engine.memory_estimate import MemoryEstimate
 from qtrain.engine.memory_plan import Checkpointing, MemoryPlan, choose_plan
 from qtrain.engine.report import Report
@@ -20,6 +22,7 @@ from qtrain.fused.causal_lm import backbone_forward, causal_lm_forward
 from qtrain.fused.checks import why_not_fused_loss
 from qtrain.fused.head import swap_head
 from qtrain.fused.layer import swap_layer
+from qtrain.fused.mix import Mix
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import Fusion, LayerState, ModelState, layer_state
 from qtrain.fused.swap import swap_forward
@@ -33,6 +36,8 @@ class Engine(ModelState):
     """`optimize` makes one, and `engine_of` finds it."""
 
     is_graphed: bool = False  # whether passes will be replayed as CUDA graphs, which autotuning's timing must know
+    tuner: Tuner = field(default_factory=Tuner)
+    _budget: Budget | None = None
     _checkpointing: Checkpointing = field(default_factory=Checkpointing)
 
     @classmethod
@@ -44,7 +49,8 @@ class Engine(ModelState):
         swap_head(parts.head)
         kinds = {index: kind for kind in fusion.kinds for index in kind.indices}
         for index, layer in enumerate(layers):
-            attach(layer, LayerState(kinds[index].leaves, kinds[index].is_llama) if index in kinds else LayerState())
+            kind = kinds.get(index)
+            attach(layer, LayerState(kind.leaves, kind.is_llama, index) if kind else LayerState())
             swap_layer(layer)
         for unit in (*layers, parts.head):
             gather_as_one_unit(unit)
@@ -55,30 +61,47 @@ class Engine(ModelState):
         return [layer_state(layer) for layer in self.parts.layers]
 
     @property
-    def compute_setting(self) -> str:
-        return self.compute or "auto"
+    def mix(self) -> Mix:
+        return self.tuner.mix if self.compute == "auto" else Mix(self.compute)
+
+    @property
+    def is_trial_due(self) -> bool:
+        return self.compute == "auto" and self.tuner.is_due
 
     def report(self) -> Report:
         return Report.of(self)
 
-    def set_compute(self, setting: str) -> None:
-        """Checks it against the device that the model is on now."""
-        compute = None if setting == "auto" else setting
-        if reason := compute and why_not_compute(compute, self.model.device):
+    def set_compute(self, compute: str) -> None:
+        """Checks it against the device that the model is on now. "auto" starts afresh."""
+        if reason := why_not_compute(compute, self.model.device):
             raise QtrainError(f"{reason}; use compute exact or auto")
-        self.compute = compute
+        self.compute, self.tuner = compute, Tuner()
 
     def autotune(self, run: Pass, decode: Callable[[], Any]) -> None:
-        if choice := choose_compute(run, decode, self.is_graphed):
-            self.compute, finding = choice
-            if not dist.is_initialized() or dist.get_rank() == 0:
-                print(f"Compute is {self.compute}: {finding}.", file=sys.stderr, flush=True)
+        before = self.mix if self.tuner.speedup else None
+        if self.is_trial_due and (choice := self.tuner.tune(run, decode, self.is_graphed)):
+            if self.mix != before and (not dist.is_initialized() or dist.get_rank() == 0):
+                moment = f"After {self.tuner.passes} passes, compute" if before else "Compute"
+                tqdm.write(f"{moment} is {choice}.", sys.stderr)  # clear of any progress bar
+            if self.tuner.has_given_up:
+                self.compute = "exact"
+        if not self.is_graphed:  # a graph counts its own, since a replay does not come here and a capture is no pass
+            self.tuner.count_pass()
 
-    def checkpointing(self, hidden: Tensor) -> Recomputation:
-        return self._checkpointing.choose(hidden, len(self.parts.layer_list))
+    def set_budget(self, memory_gib: float | None) -> None:
+        if self._budget:
+            MemoryPlan(0, 0, len(self.layers)).apply(self)
+        self._budget = None if memory_gib is None else Budget(self, memory_gib)
+
+    def plan_pass(self, run: Pass) -> None:
+        if self._budget:
+            self._budget.follow(run)
+
+    def checkpointing(self, hidden: Tensor) -> Recomputation | None:
+        return None if self._budget else self._checkpointing.choose(hidden, len(self.parts.layer_list))
 
     def estimate_memory(self, tokens: int, longest: int = 0, gathered: int = 0, length: int = 0) -> MemoryEstimate:
-        return MemoryEstimate.of(self.parts, measure_layers(self, longest, length), tokens, gathered)
+        return MemoryEstimate.of(self.parts, LayerSamples(self).layers(longest, length), tokens, gathered)
 
     def plan_memory(
         self, rows: int, length: int, longest: int, gathered: int, memory_gib: float | None, least: bool
@@ -96,10 +119,13 @@ class Engine(ModelState):
 
     def state_dict(self) -> dict[str, Any]:
         """What training has settled, and a resumed run must keep."""
-        return {"compute": self.compute_setting, "kept_channels": self._outliers()}
+        return {"compute": self.compute, "kept_channels": self._outliers(), "tuner": self.tuner.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The first checkpoints of version 1 have no tuner, and hold its one choice as `compute`."""
         self.set_compute(state["compute"])
+        if "tuner" in state:
+            self.tuner = Tuner.from_state_dict(state["tuner"])
         self._load_outliers(state["kept_channels"])
 
     def _outliers(self) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from qtrain.fused.attention import Attention
 from qtrain.fused.leaf import modules_at
 from qtrain.fused.linears import GatedMlp, Linear
 from qtrain.fused.lora_modules import base_of
+from qtrain.fused.mix import EXACT
 from qtrain.fused.state import ModelState, layer_state
 from qtrain.layers.linear import QuantLinear, backend_of
 from qtrain.layers.matmul.choice import can_share
@@ -33,29 +34,30 @@ class LayerBytes(NamedTuple):
     weight_scratch: int
 
 
-def measure_layers(state: ModelState, longest: int = 0, length: int = 0) -> list[LayerBytes]:
-    """For rows of `length` tokens, in which no document exceeds `longest`.
+class LayerSamples:
+    """Every rank must build one, with any sharded root gathered."""
 
-    Every rank must call this, with any sharded root gathered.
-    """
-    settings = vars(state.parts.decoder.config)
-    step = max(_LEAST_STEP, settings.get("chunk_size") or 0, settings.get("mamba_chunk_size") or 0)
-    step = min(step, (settings.get("max_position_embeddings") or 3 * step) // 3) or step
-    samples = [_measure(state, count * step) for count in (1, 2, 3)]
-    by_index: dict[int, LayerBytes] = {}
-    for kind in state.fusion.kinds:
-        layer = state.parts.layers[kind.indices[0]]
-        (hidden, first), (_, second), (_, third) = (sample[layer] for sample in samples)
-        square = max(0, first - 2 * second + third) / (2 * step**2)  # as where attention holds its scores
-        saved = (second - first) / step + square * (max(length, longest) - 3 * step)
-        by_index |= dict.fromkeys(kind.indices, _layer_bytes(state, layer, hidden // step, int(saved), longest))
-    return [by_index[index] for index in sorted(by_index)]
+    def __init__(self, state: ModelState) -> None:
+        settings = vars(state.parts.decoder.config)
+        step = max(_LEAST_STEP, settings.get("chunk_size") or 0, settings.get("mamba_chunk_size") or 0)
+        self._state, self._step = state, min(step, (settings.get("max_position_embeddings") or 3 * step) // 3) or step
+        self._samples = [_measure(state, count * self._step) for count in (1, 2, 3)]
+
+    def layers(self, longest: int = 0, length: int = 0) -> list[LayerBytes]:
+        """For rows of `length` tokens, in which no document exceeds `longest`."""
+        state, step, by_index = self._state, self._step, dict[int, LayerBytes]()
+        for kind in state.fusion.kinds:
+            layer = state.parts.layers[kind.indices[0]]
+            (hidden, first), (_, second), (_, third) = (sample[layer] for sample in self._samples)
+            square = max(0, first - 2 * second + third) / (2 * step**2)  # as where attention holds its scores
+            saved = (second - first) / step + square * (max(length, longest) - 3 * step)
+            by_index |= dict.fromkeys(kind.indices, _layer_bytes(state, layer, hidden // step, int(saved), longest))
+        return [by_index[index] for index in sorted(by_index)]
 
 
 def _measure(state: ModelState, length: int) -> dict[Any, tuple[int, int]]:
     """For a layer of each kind, the bytes of its input and of all that it saves."""
-    # Until autotuning has chosen, the mode that saves more.
-    sizes, compute = {}, state.compute or ("exact" if why_not_compute("int8", state.model.device) else "int8")
+    sizes, mix = {}, EXACT if state.compute == "auto" else state.mix
 
     def work(layer: Any, call: Callable[..., Any], hidden: Tensor) -> Any:
         storages = {}  # held, or two could have one address
@@ -64,7 +66,7 @@ def _measure(state: ModelState, length: int) -> dict[Any, tuple[int, int]]:
             storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
 
         with saved_tensors_hooks(pack, lambda _: hidden):
-            output = call(hidden, compute)
+            output = call(hidden, mix)
         sizes[layer] = hidden.nbytes, sum(storage.nbytes() for storage in storages.values())
         storages.clear()
         return output
@@ -92,6 +94,9 @@ def _layer_bytes(state: ModelState, layer: Any, hidden: int, saved: int, longest
             tile_scratch = hidden + 3 * inner
             if not _can_share(first[0]):  # one matrix's rows, between their two transforms
                 tile_scratch += hidden + _decoded_together(first) // down.out_features * size
+            elif state.compute == "auto":  # a mix may save both the exact input and the product's codes
+                codes = 0 if why_not_compute("int8", state.model.device) else down.in_features
+                tile_saved, saved = tile_saved + codes, saved + codes
             elif state.compute != "exact":  # the product's codes, and the input's in place of it
                 tile_saved += (inner - hidden) // 2
     whole_saved = saved - tile_saved

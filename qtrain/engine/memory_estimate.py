@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch.distributed as dist
+from torch import nn
 
 from qtrain.distributed.units import held_bytes
 from qtrain.engine.host_embedding import can_move_embedding
@@ -12,7 +13,7 @@ from qtrain.engine.layer_bytes import LayerBytes
 from qtrain.engine.placement import hosted_tensors
 from qtrain.fused.head import chunk_tokens
 from qtrain.layers.linear import QuantLinear
-from qtrain.model_parts import ModelParts, unwrapped
+from qtrain.model_parts import ModelParts, decoder_layers, untied_tables, unwrapped
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,19 @@ class MemoryEstimate:
         waiting = self.layers[offloaded : offloaded + recomputed]
         inputs = tokens * sum(layer.hidden + saves_attention * layer.attention_result for layer in waiting)
         return self.resident + inputs + max(peaks)
+
+
+def gathered_bytes(model: nn.Module) -> int:
+    """What sharding will add: a table and two layers, since the next arrives while one works. Each arrives in a buffer
+    and is copied out."""
+    layers = [_parameter_bytes(layer) for layer in decoder_layers(model).values()]
+    tables = [_parameter_bytes(table) for table in untied_tables(model)]
+    rest = _parameter_bytes(model) - sum(layers) - sum(tables)
+    return 2 * (rest + max(tables, default=0) + 2 * max(layers, default=0))
+
+
+def _parameter_bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
 
 
 def _bytes_on_host(parts: ModelParts) -> int:

@@ -78,7 +78,7 @@ class Checkpointing:
 
     def choose(self, hidden: Tensor, layers: int) -> Recomputation:
         if hidden.nbytes >= _LEAST_OFFLOADED:
-            self._room = _room_to_offload(hidden.device) if self._room is None else self._room
+            self._room = room_to_offload(hidden.device) if self._room is None else self._room
             if 4 * layers * hidden.nbytes <= self._room:  # with attention's results, and for two passes at once
                 if not self._offload or self._offload.device != hidden.device:
                     self._offload = ActivationOffload(hidden.device)
@@ -91,11 +91,11 @@ def choose_plan(model: Any, estimate: MemoryEstimate, memory_gib: float | None, 
 
     Every rank must call this, and all get one plan: a layer that is recomputed repeats its collectives.
     """
-    free = _free_bytes(model, estimate.lasting)
+    free = free_bytes(model, estimate.lasting)
     budget = free if memory_gib is None else min(free, memory_gib * GIB)
-    ranks = from_every_rank((budget, free, estimate, _room_to_offload(model.device)))
+    ranks = from_every_rank((budget, free, estimate, room_to_offload(model.device)))
     budget, free, estimate, _ = min(ranks, key=lambda rank: rank[0] - rank[2].resident)
-    plans = list(_fastest_first(len(estimate.layers), estimate, min(rank[3] for rank in ranks), least))
+    plans = list(fastest_first(estimate, min(rank[3] for rank in ranks), least))
     if plan := next((plan for plan in plans if plan.peak(estimate) <= budget), None):
         return plan
 
@@ -109,8 +109,9 @@ def choose_plan(model: Any, estimate: MemoryEstimate, memory_gib: float | None, 
     raise QtrainError(f"{need} GiB, but {limit}. Lower {remedy}")
 
 
-def _fastest_first(layers: int, estimate: MemoryEstimate, host: int, least: bool) -> Iterator[MemoryPlan]:
+def fastest_first(estimate: MemoryEstimate, host: int, least: bool) -> Iterator[MemoryPlan]:
     """`host` bytes can be offloaded. A long attention's result spares more time than as many other bytes."""
+    layers = len(estimate.layers)
     if estimate.attention_result:
         offloadable = min(layers, host // estimate.saved_to_recompute(saves_attention=True))
         if not least:
@@ -139,12 +140,12 @@ def _last_resorts(layers: int, offloadable: int, can_be_lean: bool) -> Iterator[
         yield MemoryPlan(offloadable, layers - offloadable, 0, tile, can_be_lean)
 
 
-def _room_to_offload(device: torch.device) -> int:
+def room_to_offload(device: torch.device) -> int:
     """The host's allocator rounds pinned buffers up to a power of two."""
     return room_on_host() // 2 if device.type == "cuda" and not is_integrated(device) else 0
 
 
-def _free_bytes(model: Any, lasting: int) -> float:
+def free_bytes(model: Any, lasting: int) -> float:
     """Counting what the model already holds. `lasting` bytes are allocated once, and leave no gaps."""
     if model.device.type == "cuda":
         room = room_on_gpu(model.device)

@@ -12,13 +12,13 @@ from qtrain.checkpoints.skeleton import refuse_experts
 from qtrain.engine.engine import Engine, engine_of
 from qtrain.engine.proof import prove
 from qtrain.errors import QtrainError
-from qtrain.fused.state import QUANT_DTYPES
+from qtrain.fused.mix import QUANT_DTYPES
 from qtrain.model_parts import ModelParts, language_model_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def optimize(model: Model, compute: str = "exact") -> Model:
+def optimize(model: Model, compute: str = "exact", memory_gib: float | None = None) -> Model:
     """Run a decoder on fused kernels. Changes `model` in place and returns it.
 
     Call it after PEFT has wrapped the model and before sharding it. Parameters keep their names. It recognises modules
@@ -32,11 +32,15 @@ def optimize(model: Model, compute: str = "exact") -> Model:
 
     Args:
         model: a PEFT model, or a transformers causal language model.
-        compute: "exact" multiplies in the model's dtype, "int8" and "fp8" in 8 bits while training. "auto" tries the
-            first batch that has labels, prints what it finds, and takes "int8" if that is faster and accurate.
+        compute: "exact" multiplies in the model's dtype, "int8" and "fp8" in 8 bits while training. "auto" tries a
+            batch now and then, and takes as much of "int8" as is faster and keeps the gradient. It prints its choice.
+        memory_gib: the most that training may hold, or `math.inf` for all that is free. Each batch then recomputes as
+            few layers as fit, whether gradient checkpointing is on or off.
     """
     if compute not in (*QUANT_DTYPES, "auto"):
         raise QtrainError(f"compute is {compute!r}, but must be 'exact', 'int8', 'fp8' or 'auto'")
+    if memory_gib is not None and not (isinstance(memory_gib, int | float) and memory_gib > 0):
+        raise QtrainError(f"memory_gib is {memory_gib!r}, but must be a positive number")
     language_model = language_model_of(model)
     refuse_experts(language_model)
     attach_record(language_model)  # under ZeRO-3, `Trainer` saves without asking the model for its state
@@ -48,10 +52,13 @@ def optimize(model: Model, compute: str = "exact") -> Model:
     except QtrainError as reason:
         if QUANT_DTYPES.get(compute):
             raise QtrainError(f"compute is {compute!r}, which needs a fused model, but {reason}") from None
+        if memory_gib is not None:
+            raise QtrainError(f"memory_gib needs a fused model, but {reason}") from None
         warnings.warn(f"qtrain.optimize left this model on the plain path: {reason}.", stacklevel=2)
         return model
 
     engine.set_compute(compute)
+    engine.set_budget(memory_gib)
     if unfused := engine.report().shortfalls:
         warnings.warn(f"qtrain.optimize left these on the plain path: {'; '.join(unfused)}.", stacklevel=2)
     return model

@@ -120,6 +120,8 @@ class _Proof:
         whole = fusion._replace(kinds=tuple(map(self._as_llama, fusion.kinds)))
         if not fusion.why_not_attention and whole.kinds != fusion.kinds and not self._why_not_packed(whole):
             fusion = whole
+        if not (fusion.why_not_attention or self._why_not_padded(flat := fusion._replace(drops_padding=True))):
+            fusion = flat
         reason = self._why_not_loss or _failure(lambda: self._check_loss(fusion))
         return fusion._replace(why_not_loss=reason and f"a loss that {reason}")
 

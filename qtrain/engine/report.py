@@ -37,7 +37,7 @@ class Report(NamedTuple):
             reasons = {path: own.leaves[path].why_not(module) for path, module in modules.items()}
             reasons |= unproved.get(index, {})
             parts |= {f"layers.{index}.{path}": reason for path, reason in reasons.items()}
-            matmuls |= {f"layers.{index}.{group}": matmul for group, matmul in own.matmuls.items()}
+            matmuls |= {f"layers.{index}.{group}": type(matmul) for group, matmul in own.matmuls.items()}
             leaves = {module: own.leaves[path] for path, module in modules.items()}
             is_all_llama = is_all_llama and own.is_llama and llama.is_plain(layer, leaves, len(own.leaves))
         unfused = {name: reason for name, reason in parts.items() if reason}

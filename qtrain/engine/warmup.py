@@ -14,6 +14,7 @@ from qtrain.engine.placement import device_of
 from qtrain.engine.report import Report
 from qtrain.fused.causal_lm import visit_layers
 from qtrain.fused.leaf import hidden_of, with_hidden
+from qtrain.fused.mix import EXACT, INT8
 from qtrain.fused.state import LayerState, ModelState, layer_state
 from qtrain_kernels.runtime import compiling_only, uses_triton
 
@@ -22,12 +23,12 @@ _DOCUMENT_TOKENS = 255  # short, so attention costs little, and not round, so cu
 
 def warm_up(state: ModelState, rows: int, length: int) -> None:
     """Take each kind of layer forward and back without running its kernels."""
-    device, computes = state.model.device, [state.compute] if state.compute else ["exact", "int8"]
+    device, mixes = state.model.device, [EXACT, INT8] if state.compute == "auto" else [state.mix]
 
     def both_ways(layer: Any, call: Callable[..., Any], hidden: Tensor) -> Any:
-        for compute in computes * 2:  # only a second pass decodes weights straight to codes
-            if not why_not_compute(compute, device):
-                out = hidden_of(output := call(hidden, compute))
+        for mix in mixes * 2:  # only a second pass decodes weights straight to codes
+            if not why_not_compute(mix.mode, device):
+                out = hidden_of(output := call(hidden, mix))
                 with torch.autocast(device.type, enabled=False):
                     torch.autograd.grad(out, hidden, torch.zeros_like(out))
         return output
@@ -36,7 +37,7 @@ def warm_up(state: ModelState, rows: int, length: int) -> None:
 
 
 def try_each_kind(state: ModelState, rows: int, length: int, work: Callable[..., Any], as_planned: bool) -> None:
-    """`work(layer, call, hidden)` returns an output of `call(hidden, compute)`, whose values on a GPU are garbage.
+    """`work(layer, call, hidden)` returns an output of `call(hidden, mix)`, whose values on a GPU are garbage.
 
     Unless `as_planned`, each row is one document, and nothing is recomputed.
     Every rank must call this, with any sharded root gathered.
@@ -48,7 +49,7 @@ def try_each_kind(state: ModelState, rows: int, length: int, work: Callable[...,
     def around_layer(layer: Any, call: Callable[..., Any], hidden: Tensor) -> Any:
         if (first := firsts[layer]) not in outputs:
             own = layer_state(layer)  # whose outliers must not come from garbage
-            scratch = LayerState(own.leaves, own.is_llama, own.recomputation if as_planned else None)
+            scratch = LayerState(own.leaves, own.is_llama, own.index, own.recomputation if as_planned else None)
             with torch.enable_grad():
                 outputs[first] = with_hidden(
                     hidden[:0], work(layer, partial(call, state=scratch), hidden.detach().requires_grad_())

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from qtrain.fused.model_pass import Pass, warn
 from qtrain.fused.state import LayerState, ModelState
 from qtrain.fused.stock import has_hooks
 from qtrain.fused.swap import Forward
+from qtrain.fused.unpadded import Unpadded
 from qtrain_kernels.cross_entropy import IGNORED
 
 PASS = "qtrain_pass"  # the keyword that brings it to the layers, even when a wrapper calls one again to recompute it
@@ -43,7 +45,7 @@ def backbone_forward(backbone: Any, stock_forward: Forward, *args: Any, **kwargs
     state, given = _state_of(backbone), _by_name(backbone, args, kwargs)
     if not (scope := current_scope()) or scope.run.state is not state:
         own_labels = given.get("labels")
-        if state.compute is None and own_labels is None:  # the caller keeps them, so autotuning predicts every token
+        if state.compute == "auto" and own_labels is None:  # the caller keeps them, so a trial predicts every token
             given["labels"] = _real_tokens(given)
         scope = _scope_around_layers(Pass.start(state, given))
         given["labels"] = own_labels
@@ -92,6 +94,11 @@ def _with_fused_loss(model: Any, stock_forward: Forward, scope: Scope, given: di
 
 def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
     state, split, is_dict = run.state, run.split, option(decoder, given, "return_dict")
+    if row := Unpadded.of(run, given):
+        with _scope_around_layers(row.run).entered():
+            output = _decode(decoder, stock_forward, row.run, row.given | {"return_dict": True})
+        return _restored(output, row.padded, True, is_dict)
+
     if _signature(decoder.__class__)[1]:
         given[PASS] = run
     if run.takes_attention:  # or Gemma 4 would keep only the last queries in the layers that share keys
@@ -103,20 +110,27 @@ def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, An
             given["position_ids"] = torch.arange(run.shape[1], device=given[name].device)[None]
         given |= {name: split.part(given[name]), "return_dict": True}
     is_training = state.model.training and torch.is_grad_enabled() and not run.has_cache
-    if state.compute is None and run.targets is not None and is_training:
+    if is_training:
+        state.plan_pass(run)
+    if state.compute == "auto" and run.targets is not None and is_training:
         trial = replace(run, around_head=None, wants_whole_rows=False)
         with _scope_around_layers(trial).entered():
             state.autotune(trial, functools.partial(_call, stock_forward, given | {PASS: None}))
-        run.compute = state.compute or "exact"
+        run.mix = state.mix
 
     output = _call(stock_forward, given)
     if not split:
         return output
     whole = functools.partial(split.whole, length=run.shape[1])
-    if run.wants_whole_rows:
-        output.last_hidden_state = whole(output.last_hidden_state)
+    return _restored(output, whole, run.wants_whole_rows, is_dict)
+
+
+def _restored(output: Any, restore: Callable[[Tensor], Tensor], wants_last: bool, is_dict: bool) -> Any:
+    """The decoder's output, with hidden states in the shape of the caller's batch."""
+    if wants_last:
+        output.last_hidden_state = restore(output.last_hidden_state)
     if output.hidden_states:
-        output.hidden_states = tuple(None if part is None else whole(part) for part in output.hidden_states)
+        output.hidden_states = tuple(None if part is None else restore(part) for part in output.hidden_states)
     return output if is_dict else output.to_tuple()
 
 

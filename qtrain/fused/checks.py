@@ -77,9 +77,8 @@ def why_not_fused_loss(state: ModelState, given: dict[str, Any]) -> str | None:
     # The head is called, so sharding gathers it. But it returns no logits.
     if (kind := stock.library_class(head)) not in (nn.Linear, QuantLinear) and not kind.__module__.startswith("peft."):
         return f"{stock.described(head)} as the head"
-    for part in head.modules():
-        if stock.plain_class(part, may_be_sharded=True) is stock.Unknown:
-            return f"{stock.described(part)} in the head"
+    if (part := stock.first_unknown(head, may_be_sharded=True)) is not None:
+        return f"{stock.described(part)} in the head"
 
     if given.get("ignore_index") not in (None, IGNORED):
         return "the argument ignore_index"

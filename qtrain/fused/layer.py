@@ -12,10 +12,11 @@ from transformers import GradientCheckpointingLayer
 from qtrain.fused import llama
 from qtrain.fused.causal_lm import PASS
 from qtrain.fused.leaf import CHECKPOINTS, Scope, current_scope, leaf_forward, swap_in
+from qtrain.fused.mix import EXACT, Mix
 from qtrain.fused.model_pass import Pass, is_no_mask
-from qtrain.fused.state import QUANT_DTYPES, LayerState, layer_state
+from qtrain.fused.state import LayerState, layer_state
 from qtrain.fused.swap import Forward
-from qtrain.ops.recompute import recomputed
+from qtrain.ops.recompute import Recomputation, recomputed
 
 
 def swap_layer(layer: Any) -> None:
@@ -44,16 +45,16 @@ def _run_layer(
     args: list[Any],
     kwargs: dict[str, Any],
     hidden: Any,
-    compute: str | None = None,
+    mix: Mix | None = None,
     state: LayerState | None = None,
 ) -> Any:
     state = state or layer_state(layer)
     # Evaluation stays exact: it should measure the model that will be served.
-    quant_dtype = QUANT_DTYPES[compute or run.compute] if layer.training or torch.is_grad_enabled() else None
+    mix = (mix or run.mix) if layer.training or torch.is_grad_enabled() else EXACT
 
     def forward(kwargs: dict[str, Any], hidden: Tensor) -> Any:
         state.matmuls.clear()
-        scope = Scope.of(run, state, layer, quant_dtype)
+        scope = Scope.of(run, state, layer, mix)
         if state.is_llama and not args and (attend := llama.attention_if_plain(scope, layer, hidden, kwargs)):
             return llama.run_layer(scope, layer, hidden, kwargs["position_embeddings"], attend)
         with scope.entered():
@@ -61,10 +62,15 @@ def _run_layer(
 
     if not (layer.training and torch.is_grad_enabled()) or run.has_cache:
         return forward(kwargs, hidden)
-    if not (how := state.recomputation or (vars(layer).get(CHECKPOINTS) and run.state.checkpointing(hidden))):
+    if not (how := recomputation_of(run, layer, state, hidden)):
         return forward(kwargs, hidden)
     before = _with_own_mappings(kwargs)
     return recomputed(partial(forward, kwargs), lambda x: forward(_with_own_mappings(before), x), hidden, how)
+
+
+def recomputation_of(run: Pass, layer: Any, state: LayerState, hidden: Tensor) -> Recomputation | None:
+    """As planned, or else as transformers' gradient checkpointing asks."""
+    return state.recomputation or (run.state.checkpointing(hidden) if vars(layer).get(CHECKPOINTS) else None)
 
 
 def _with_own_mappings(kwargs: dict[str, Any]) -> dict[str, Any]:

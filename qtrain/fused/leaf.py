@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qtrain.fused.lora_modules import read_group
+from qtrain.fused.mix import EXACT, QUANT_DTYPES, Mix
 from qtrain.fused.stock import Snapshot
 from qtrain.fused.swap import Forward, swap_forward
 from qtrain.layers.frozen import compute_dtype_of
@@ -65,13 +66,13 @@ class Scope:
     state: "LayerState"
     modules: dict[str, Any]  # by path
     leaves: dict[nn.Module, Leaf]
-    quant_dtype: torch.dtype | None = None
+    mix: Mix = EXACT
     computed: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)  # with their group: input, output
 
     @classmethod
-    def of(cls, run: "Pass", state: "LayerState", root: nn.Module, quant_dtype: torch.dtype | None = None) -> "Scope":
+    def of(cls, run: "Pass", state: "LayerState", root: nn.Module, mix: Mix = EXACT) -> "Scope":
         modules = modules_at(root, state.leaves)
-        return cls(run, state, modules, {modules[path]: state.leaves[path] for path in modules}, quant_dtype)
+        return cls(run, state, modules, {modules[path]: state.leaves[path] for path in modules}, mix)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -86,10 +87,11 @@ class Scope:
     def read(self, name: str, linears: Sequence[nn.Module], x: Tensor, is_exact: bool = False) -> Linears:
         """`name` is the group's within the layer. A run's state stores its outliers under it."""
         bits = None
-        if self.quant_dtype and not is_exact:
-            bits = EightBits(self.quant_dtype, compute_dtype_of(x), self.state.outliers[name])
+        if (quant_dtype := QUANT_DTYPES[self.mix.mode]) and not is_exact:
+            rounds_forward = (self.state.index, name) not in self.mix.exact_forwards
+            bits = EightBits(quant_dtype, compute_dtype_of(x), self.state.outliers[name], rounds_forward)
         group, tensors = read_group(linears, x, bits)
-        self.state.matmuls[name] = type(group.matmul)
+        self.state.matmuls[name] = group.matmul
         return group, tensors
 
 

@@ -15,6 +15,7 @@ from qtrain.distributed.sequence import SequenceGroup
 from qtrain.errors import QtrainError
 from qtrain.fused import arguments
 from qtrain.fused.checks import why_not_attention, why_not_packed_by_masks, why_not_recurrent
+from qtrain.fused.mix import Mix
 from qtrain.fused.state import ModelState
 from qtrain.ops.attention import attend
 from qtrain.ops.documents import Documents
@@ -27,11 +28,12 @@ class Pass:
     """It is no tree of tensors, so wrappers that rebuild a layer's arguments leave it alone."""
 
     state: ModelState
-    compute: str
+    mix: Mix  # which a recomputed layer must find as it was
     shape: tuple[int, int] = (0, 0)  # batch and length
     documents: Documents | None = None  # that recurrent modules must keep apart; None with a cache or an odd mask
     knows_attention: bool = False  # whether it computes what was proved
     takes_attention: bool = False  # and so layers get no masks
+    padding_mask: Tensor | None = None  # the caller's, where padding may be dropped
     has_cache: bool = False
     split: SequenceGroup | None = None
     labels: Tensor | None = None  # less each document's first token, which nothing predicts
@@ -43,7 +45,7 @@ class Pass:
     @classmethod
     def start(cls, state: ModelState, given: dict[str, Any], may_split: bool = True) -> Self:
         """`given` is the call's arguments by name, which this changes to what the stock forward is to get."""
-        run, documents = cls(state, state.compute or "exact"), given.pop("documents", None)
+        run, documents = cls(state, state.mix), given.pop("documents", None)
         inputs = [given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None]
         is_continued = any(isinstance(value, Cache) for value in given.values())
         run.has_cache = is_continued or bool(given.get("use_cache"))
@@ -89,6 +91,8 @@ class Pass:
         if may_split and (split := self.state.sequence_group):
             split.require_same_batch({name: given.get(name) for name in arguments.TENSORS})
             self.split = split
+        elif self.state.fusion.drops_padding:
+            self.padding_mask = given.get("attention_mask")
         # transformers passes a mask of four axes on as it is, and builds none. Any use of this one fails.
         given["attention_mask"] = torch.empty(self.shape[0], 1, 0, 0, dtype=torch.bool, device=device)
 

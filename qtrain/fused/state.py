@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from qtrain.attachments import attached
 from qtrain.distributed.sequence import Splittable
 from qtrain.fused.leaf import Leaf
+from qtrain.fused.mix import Mix
 from qtrain.layers.matmul.base import Matmul
 from qtrain.layers.matmul.eight_bit import OutlierState
 from qtrain.model_parts import ModelParts
@@ -20,8 +20,6 @@ from qtrain.ops.recompute import Recomputation
 
 if TYPE_CHECKING:
     from qtrain.fused.model_pass import Pass
-
-QUANT_DTYPES = {"exact": None, "int8": torch.int8, "fp8": torch.float8_e4m3fn}  # of each compute mode
 
 
 class LayerKind(NamedTuple):
@@ -45,15 +43,17 @@ class Fusion(NamedTuple):
     why_not_loss: str | None
     mask_settings: Mapping[str, Any]  # the config's, at the time
     loss_settings: Mapping[str, Any]  # the config's and the model's
+    drops_padding: bool = False
 
 
 @dataclass
 class LayerState:
     leaves: Mapping[str, Leaf] = field(default_factory=dict)
     is_llama: bool = False
+    index: int = -1  # among the decoder's layers
     recomputation: Recomputation | None = None  # unless it keeps its activations
     outliers: defaultdict[str, OutlierState] = field(default_factory=lambda: defaultdict(OutlierState))  # by group
-    matmuls: dict[str, type[Matmul]] = field(default_factory=dict)  # of the groups that its last call ran fused
+    matmuls: dict[str, Matmul] = field(default_factory=dict)  # of the groups that its last call ran fused
 
 
 @dataclass(eq=False, repr=False)
@@ -62,7 +62,7 @@ class ModelState(Splittable):
 
     parts: ModelParts
     fusion: Fusion
-    compute: str | None = "exact"  # None until autotuning has chosen, and exact meanwhile
+    compute: str = "exact"  # a mode, or "auto" for as long as that may choose again
 
     @property
     def model(self) -> Any:
@@ -76,12 +76,21 @@ class ModelState(Splittable):
     def can_split(self) -> bool:
         return self.is_llama
 
+    @property
     @abstractmethod
-    def autotune(self, run: "Pass", decode: Callable[[], Any]) -> None:
-        """Called before each training pass while `compute` is None. `decode` runs the decoder on its batch."""
+    def mix(self) -> Mix:
+        """For the next pass."""
 
     @abstractmethod
-    def checkpointing(self, hidden: Tensor) -> Recomputation:
+    def autotune(self, run: "Pass", decode: Callable[[], Any]) -> None:
+        """Called before each training pass under "auto". `decode` runs the decoder on its batch."""
+
+    @abstractmethod
+    def plan_pass(self, run: "Pass") -> None:
+        """Called before each training pass. It may set the layers' `recomputation`."""
+
+    @abstractmethod
+    def checkpointing(self, hidden: Tensor) -> Recomputation | None:
         """For a layer that has this input, and on which transformers' gradient checkpointing is on."""
 
 

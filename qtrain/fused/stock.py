@@ -59,6 +59,16 @@ def plain_class(module: nn.Module, may_be_sharded: bool = False) -> type:
     return Unknown if has_hooks(module, may_be_sharded) else library_class(module)
 
 
+def first_unknown(root: nn.Module, may_be_sharded: bool = False) -> nn.Module | None:
+    """Of it and all the modules in it. Through `_modules`, since this is asked at every call."""
+    modules: list[Any] = [root]
+    for module in modules:
+        if plain_class(module, may_be_sharded) is Unknown:
+            return module
+        modules += [child for child in module._modules.values() if child is not None]
+    return None
+
+
 def library_class(module: nn.Module) -> type:
     """Its stock class, unless its forward was written outside the libraries."""
     swapped: Any = type(module)

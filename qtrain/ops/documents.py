@@ -90,12 +90,21 @@ class Documents:
             starts[:, 1:] = (starts[:, 1:] & real[:, 1:]) | padding_ends
         if not starts.any():
             return whole_rows
+        return cls._starting_at(starts, given.device)
 
+    def only(self, tokens: Tensor, device: torch.device) -> Self:
+        """In one row of just those, which are indices into the flattened batch, in order and on the CPU."""
+        owners = torch.repeat_interleave(torch.tensor(self.sizes()))[tokens]
+        if owners[0] == owners[-1]:
+            return self.bounded(1, len(tokens), None)
+        return self._starting_at(F.pad(owners.diff() > 0, (1, 0))[None], device)
+
+    @classmethod
+    def _starting_at(cls, starts: Tensor, device: torch.device) -> Self:
         starts[:, 0] = True
-        cu_seqlens = [*starts.flatten().nonzero()[:, 0].tolist(), batch * length]
+        cu_seqlens = [*starts.flatten().nonzero()[:, 0].tolist(), starts.numel()]
         lengths = [end - start for start, end in itertools.pairwise(cu_seqlens)]
-        on_device = starts.to(given.device), torch.tensor(cu_seqlens, dtype=torch.int32, device=given.device)
-        return cls(lengths, max(lengths), *on_device)
+        return cls(lengths, max(lengths), starts.to(device), torch.tensor(cu_seqlens, dtype=torch.int32, device=device))
 
 
 def _locate(bounds: Tensor, count: int) -> tuple[Tensor, Tensor]:

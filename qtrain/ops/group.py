@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qtrain.layers.matmul.base import Matmul, Operand
+from qtrain.layers.matmul.eight_bit import Rotated8Bit
 from qtrain.ops.lora import LoraSlice, StackedLora
 from qtrain_kernels.eight_bit.quantize import Rotated, Scheme
 
@@ -30,7 +31,8 @@ class LinearGroup(NamedTuple):
 
     @property
     def is_8_bit(self) -> bool:
-        return self.matmul.grad_scheme is not None
+        """In the forward pass, which decides what is saved."""
+        return isinstance(self.matmul, Rotated8Bit)
 
     def input_scheme(self, device: torch.device, sample: Callable[[], Tensor]) -> Scheme | None:
         """If its input need exist only as codes, how to write them. Dropout has to mask single values."""

@@ -65,7 +65,7 @@ class TrainSettings(DataSettings):
     """For the adapters' first values, the order of the data and dropout."""
 
     compute: Literal["auto", "exact", "int8", "fp8"] = "auto"
-    """The matmuls' precision. auto: int8 where the first batch shows it to be faster and accurate, else exact."""
+    """The matmuls' precision. auto: as much of int8 as is faster and keeps the gradient, checked now and then."""
     backend: str = "auto"
     """How quantized layers multiply: auto, decode, fused, fp8, stream, cpu, torch, or rules such as mlp=stream,auto.
     stream keeps them in the host's memory, for a model larger than the GPU's."""

@@ -36,7 +36,7 @@ def prepare(
     length = ceil_div(length, settings.sequence_parallel)
     gathered = _place(strategy, adapted, settings.backend)
     if engine:
-        engine.set_compute(engine.compute_setting)  # only now can that ask the GPU what it has
+        engine.set_compute(engine.compute)  # only now can that ask the GPU what it has
     wrap = partial(strategy.wrap, adapted, partial(make_optimizer, settings))
     if strategy.has_hooks:  # which gather the layers that planning measures
         wrap()
@@ -51,8 +51,6 @@ def prepare(
     reason = next(filter(None, from_every_rank(reason)), None)
     logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {reason}' if reason else 'on'}.")
 
-    if engine:
-        engine.is_graphed = not reason
     if not strategy.has_hooks:
         wrap(is_graphed=not reason)
     if engine and uses_triton(accelerator.device):

@@ -209,7 +209,7 @@ class Run:
         if self._split:
             sent, saved = (tqdm.format_sizeof(count, "B") for count in self._bytes_logged)
             logger.info(f"Each rank's attention sent {sent}; the codec {self.settings.sp_codec} saved {saved}.")
-        compute = self._engine.compute_setting if self._engine else "exact"
+        compute = self._engine.mix.mode if self._engine else "exact"
         facts = {
             "Examples": f"{len(self.examples):,}",
             "Trained parameters": f"{self._inputs.trained_size:,}",

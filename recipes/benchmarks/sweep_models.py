@@ -12,6 +12,7 @@ import sys
 import tempfile
 import warnings
 from typing import Any, NamedTuple
+from unittest import mock
 
 import peft
 import torch
@@ -37,6 +38,7 @@ class Finding(NamedTuple):
     cosine: float | None  # of the int8 gradient, if the linears ran in 8 bits
     has_attention: bool
     has_loss: bool
+    drops_padding: bool
     shortfalls: list[str]
 
 
@@ -91,7 +93,7 @@ def examine(stock: Any) -> Finding:
     model, dense = twins(stock)
     ids = torch.randint(10, 250, (len(LENGTHS), sum(LENGTHS[0])))
     mask = torch.ones_like(ids)
-    mask[0, -5:] = 0
+    mask[0, -mask.shape[1] // 3 :] = 0  # enough to be dropped
     padded = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
     positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in LENGTHS])
     packed = {"input_ids": ids, "position_ids": positions, "labels": ids}
@@ -102,10 +104,12 @@ def examine(stock: Any) -> Finding:
         qtrain.optimize(model)
     errors = [worst_error(gradients(model, padded), expected)]
     if not (engine := engine_of(model)):
-        return Finding(errors[0], False, None, False, False, [str(warning.message) for warning in said])
+        return Finding(errors[0], False, None, False, False, False, [str(warning.message) for warning in said])
     report = engine.report()
     MemoryPlan(0, len(engine.layers), 0, tile=20).apply(engine)
     errors.append(worst_error(gradients(model, padded), expected))
+    with mock.patch.object(engine, "fusion", engine.fusion._replace(drops_padding=False)):
+        errors.append(worst_error(gradients(model, padded), expected))
     try:
         actual = gradients(model, packed)
     except qtrain.QtrainError:
@@ -122,7 +126,7 @@ def examine(stock: Any) -> Finding:
     first, second = (torch.cat([part.flatten() for part in each.values()]) for each in (rounded, expected))
     cosine = F.cosine_similarity(first, second, dim=0)
     is_8_bit = Rotated8Bit in engine.report().matmuls.values()
-    traits = ("attention" in report.fused, "loss" in report.fused)
+    traits = ("attention" in report.fused, "loss" in report.fused, engine.fusion.drops_padding)
     return Finding(max(errors), report.packs, float(cosine) if is_8_bit else None, *traits, report.shortfalls)
 
 
@@ -156,6 +160,8 @@ def main() -> int:
     wrong = [family for family, found in findings.items() if not found.error < TOLERANCE]
     both = sum(found.packs and found.cosine is not None for found in findings.values())
     print(f"\n{both} of {len(findings) + len(others)} pack and multiply in 8 bits. Wrong: {wrong}. Raised: {others}.")
+    padded = [family for family, found in findings.items() if found.has_attention and not found.drops_padding]
+    print(f"With our attention, these keep their padding: {padded}.")
     return bool(wrong)
 
 

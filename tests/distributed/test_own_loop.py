@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 import qtrain
 from qtrain.checkpoints.load import default_device
 from qtrain.distributed import enable_sequence_parallel
-from qtrain.engine import autotune
+from qtrain.engine import autotune, budget
 from qtrain.engine.engine import engine_of
 from qtrain.layers.matmul.eight_bit import Rotated8Bit
 from support.fusing import only_fused
@@ -41,10 +41,11 @@ def accelerator_that_shards_on_cpus():
 
 def own_loop(folder, splits):
     round_nothing()
-    autotune.int8_speedup = lambda *_: 2.0
+    autotune.int8_speedup, autotune.TRIALS = lambda *_: 2.0, (0, 2)
     model, dense = with_adapters(*twins(folder / os.environ["RANK"], layouts=MIXED_GROUP))
     accelerator = accelerator_that_shards_on_cpus()
-    enable_sequence_parallel(qtrain.optimize(model, "auto"), 2 if splits else 1, "none")
+    budget.free_bytes = lambda *_: (2**40, 1)[dist.get_rank()]
+    enable_sequence_parallel(qtrain.optimize(model, "auto", memory_gib=1), 2 if splits else 1, "none")
     optimizer, dense_optimizer = (torch.optim.SGD(trained(each).values(), 0.05) for each in (model, dense))
     heads = model.lm_head, dense.lm_head
     model, optimizer = accelerator.prepare(model, optimizer)
@@ -62,6 +63,7 @@ def own_loop(folder, splits):
             each.step()
             each.zero_grad()
         torch.testing.assert_close(accelerator.reduce(loss.detach(), "mean"), expected.detach(), rtol=1e-5, atol=0)
+    assert all(layer.recomputation for layer in engine_of(model).layers)
     assert set(engine_of(model).report().matmuls.values()) == {Rotated8Bit}
     return "FSDPModule" if isinstance(model, FSDPModule) else type(model).__name__
 

@@ -10,7 +10,7 @@ import sweep_models
 from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
 from qtrain.engine import memory_plan
 from qtrain.engine.engine import engine_of
-from qtrain.engine.layer_bytes import LayerBytes, measure_layers
+from qtrain.engine.layer_bytes import LayerBytes, LayerSamples
 from qtrain.engine.memory_estimate import MemoryEstimate
 from qtrain.engine.memory_plan import GIB, MemoryPlan, choose_plan
 from qtrain.errors import QtrainError
@@ -51,7 +51,7 @@ def widened(hidden, longest, folder, make=twins, heads=4):
     """A layer with Llama 3's proportions, measured narrow and scaled up."""
     sizes = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": heads, "head_dim": 256 // heads}
     pair = make(folder, dtype=torch.bfloat16, num_key_value_heads=1, num_hidden_layers=1, **sizes)
-    (layer,) = measure_layers(engine_of(qtrain.optimize(with_adapters(*pair, r=1)[0])), longest)
+    (layer,) = LayerSamples(engine_of(qtrain.optimize(with_adapters(*pair, r=1)[0]))).layers(longest)
     *per_token, weights = layer
     return LayerBytes(*(size * hidden // 256 for size in per_token), weights * (hidden // 256) ** 2)
 
@@ -215,7 +215,7 @@ def test_a_measured_layer_predicts_long_rows(family):
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
         engine.parts.decoder(input_ids=random_ids(1, 1024))
-    planned_bytes = 1024 * sum(layer.whole_saved + layer.tile_saved for layer in measure_layers(engine, 1024))
+    planned_bytes = 1024 * sum(layer.whole_saved + layer.tile_saved for layer in LayerSamples(engine).layers(1024))
     assert planned_bytes == pytest.approx(sum(storage.nbytes() for storage in storages.values()), rel=0.15)
 
 

@@ -1,5 +1,7 @@
 """8-bit gradients, against plain PEFT over a dense float32 model with the same weights."""
 
+import itertools
+
 import peft
 import pytest
 import torch
@@ -10,7 +12,7 @@ from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.errors import QtrainError
 from qtrain.formats.base import decode_transposed
-from qtrain.fused.state import QUANT_DTYPES
+from qtrain.fused.mix import QUANT_DTYPES, Mix
 from qtrain.layers.linear import stored_weight
 from qtrain.layers.matmul.eight_bit import OutlierState
 from qtrain.model_parts import language_model_of
@@ -18,7 +20,14 @@ from qtrain.training.planning import set_checkpointing
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
 from qtrain_kernels.runtime import GpuInfo
 from support.compare import relative_error
-from support.eight_bit import MODES, assert_is_quantized_from, round_projections, scheme_for, skip_unless_it_runs
+from support.eight_bit import (
+    MODES,
+    assert_is_quantized_from,
+    follow,
+    round_projections,
+    scheme_for,
+    skip_unless_it_runs,
+)
 from support.gptq import Gptq
 from support.models import (
     FUSED_FAMILIES,
@@ -26,6 +35,7 @@ from support.models import (
     assert_same_gradients,
     joined,
     loss_and_gradients,
+    quip_twins,
     random_ids,
     tiny_model,
     twins,
@@ -42,17 +52,23 @@ def where(request, monkeypatch):
     return torch.device(request.param.replace("lossless", "cpu"))
 
 
-def assert_earns_its_error(model, dense, compute="int8", ids=None):
+LINEARS_OF = {"qkv": ("q_", "k_", "v_"), "o": ("o_",), "gate_up": ("gate_", "up_"), "down": ("down_",)}
+MIXES = [["qkv", "down"], ["o", "gate_up"], list(LINEARS_OF)]
+
+
+def assert_earns_its_error(model, dense, compute="int8", ids=None, exact_forwards=()):
     """Tiny random models amplify rounding, so the measure is the error that a plain emulation makes on the same one.
     The second pass has the weights' scales cached."""
     ids, codes = random_ids() if ids is None else ids, QUANT_DTYPES[compute]
     expected = loss_and_gradients(dense, input_ids=ids)
-    results = [loss_and_gradients(qtrain.optimize(model, compute), 1024, input_ids=ids) for _ in range(2)]
+    follow(model, Mix(compute, frozenset(itertools.product(range(2), exact_forwards))))
+    results = [loss_and_gradients(model, 1024, input_ids=ids) for _ in range(2)]
     if codes == torch.float32:
         assert_same_gradients(results[1], expected)
         return
 
-    emulated = loss_and_gradients(round_projections(dense, codes), input_ids=ids)[1]
+    exact_linears = [f".{start}proj" for group in exact_forwards for start in LINEARS_OF[group]]
+    emulated = loss_and_gradients(round_projections(dense, codes, exact_linears), input_ids=ids)[1]
     worst = max(relative_error(emulated[name], gradient) for name, gradient in expected[1].items())
     whole = relative_error(joined(emulated), joined(expected[1]))
     for actual in results:
@@ -67,10 +83,28 @@ def test_each_family(family, where, tmp_path):
     )
 
 
+@pytest.mark.parametrize("exact_forwards", MIXES, ids=str)
+def test_a_mix(exact_forwards, where, tmp_path):
+    model, dense = with_adapters(*twins(tmp_path, device=where, intermediate_size=128))
+    set_checkpointing(model, "o" in exact_forwards)
+    assert_earns_its_error(model, dense, exact_forwards=exact_forwards)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("write", [twins, quip_twins])
+def test_with_every_forward_matmul_exact_so_is_the_loss(family, write, tmp_path):
+    model, ids = with_adapters(*write(tmp_path, family=family))[0], random_ids()
+    loss, gradients = loss_and_gradients(qtrain.optimize(model), input_ids=ids)
+    sites = frozenset((layer.index, name) for layer in engine_of(model).layers for name in layer.matmuls)
+    own_loss, own = loss_and_gradients(follow(model, Mix("int8", sites)), input_ids=ids)
+    assert own_loss == loss and 1e-3 < relative_error(joined(own), joined(gradients)) < 0.03
+
+
 @pytest.mark.slow
-def test_on_the_kernels(triton_device, tmp_path):
+@pytest.mark.parametrize("exact_forwards", [[], *MIXES], ids=str)
+def test_on_the_kernels(exact_forwards, triton_device, tmp_path):
     pair = twins(tmp_path, device=triton_device, num_hidden_layers=1, intermediate_size=64)
-    assert_earns_its_error(*with_adapters(*pair), ids=random_ids(1, 6))
+    assert_earns_its_error(*with_adapters(*pair), ids=random_ids(1, 36), exact_forwards=exact_forwards)
 
 
 @pytest.mark.parametrize("compute", ["int8", "fp8"])

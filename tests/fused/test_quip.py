@@ -7,7 +7,7 @@ import qtrain
 from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.formats import quip_matmul
-from qtrain.fused.state import QUANT_DTYPES
+from qtrain.fused.mix import QUANT_DTYPES
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
 from qtrain_kernels.quip import codebook
 from support.cases import SLOW_TO_INTERPRET, crossed

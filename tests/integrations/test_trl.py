@@ -1,5 +1,7 @@
 """TRL's SFTTrainer over a qtrain model, judged by the same trainer over a dense float32 model with the same weights."""
 
+from unittest import mock
+
 import peft
 import pytest
 import torch
@@ -124,7 +126,15 @@ def test_trls_default_precision_keeps_adapters_in_float32(compute, device, tmp_p
     model = qtrain.optimize(model, compute) if compute else model
     assert cosine(outcome(trainer_for(model, tmp_path, device, bf16=None)), expected) > 0.99
     assert {tensor.dtype for tensor in trained(model).values()} == {torch.float32}
-    assert not compute or engine_of(model).compute is not None
+    assert not compute or not engine_of(model).is_trial_due
+
+
+def test_a_budget_overrules_trls_default_checkpointing(device, tmp_path):
+    model, dense = with_adapters(*twins(tmp_path, device=device))
+    expected = outcome(trainer_for(dense, tmp_path, device))
+    trainer = trainer_for(qtrain.optimize(model, memory_gib=1), tmp_path, device, gradient_checkpointing=True)
+    with mock.patch("qtrain.fused.layer.recomputed", side_effect=AssertionError):
+        assert_same_outcome(outcome(trainer), expected)
 
 
 def test_a_rounded_head(device, tmp_path):

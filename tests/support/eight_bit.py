@@ -1,9 +1,14 @@
 """An independent float64 account of the 8-bit quantization."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+import qtrain
+from qtrain.engine.autotune import Tuner
+from qtrain.engine.engine import engine_of
 from qtrain_kernels import runtime
 from qtrain_kernels.eight_bit.quantize import Scheme
 
@@ -16,6 +21,12 @@ def skip_unless_it_runs(device, dtype, codes):
         pytest.skip("the interpreter can neither multiply bfloat16 nor round to e4m3")
     if device.type == "cuda" and codes == FP8 and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no e4m3")
+
+
+def follow(model, mix):
+    """As if `auto` had just chosen it."""
+    engine_of(qtrain.optimize(model, "auto")).tuner = Tuner(mix, is_due=False)
+    return model
 
 
 def scheme_for(codes, width, device, keeps=True):
@@ -48,8 +59,9 @@ def assert_is_quantized_from(actual, exact, dtype):
     assert ((actual.codes.double() - steps).abs() <= half_step + largest * eps).all()
 
 
-def round_projections(dense, codes):
-    """Make a stock model's projections round and rotate both operands in both directions, and keep no channels."""
+def round_projections(dense, codes, exact_forwards=()):
+    """Make a stock model's projections round and rotate both operands in both directions, and keep no channels.
+    Those with any of `exact_forwards` in their names round only in the backward pass."""
 
     def rounded(x):
         rotated = rotate(x.flatten(0, -2))
@@ -59,15 +71,18 @@ def round_projections(dense, codes):
 
     class Matmul(torch.autograd.Function):
         @staticmethod
-        def forward(ctx, x, weight):
+        def forward(ctx, x, weight, is_exact):
             ctx.weight = weight
-            return rounded(x) @ rounded(weight).T
+            return x @ weight.T if is_exact else rounded(x) @ rounded(weight).T
 
         @staticmethod
         def backward(ctx, grad):
-            return rounded(grad) @ rounded(ctx.weight.T).T, None
+            return rounded(grad) @ rounded(ctx.weight.T).T, None, None
+
+    def forward(layer, is_exact, x):
+        return Matmul.apply(x, layer.weight, is_exact) + (0 if layer.bias is None else layer.bias)
 
     for name, layer in dense.named_modules():
         if name.endswith(("_proj", "_proj.base_layer")) and type(layer) is torch.nn.Linear:
-            layer.forward = lambda x, it=layer: Matmul.apply(x, it.weight) + (0 if it.bias is None else it.bias)
+            layer.forward = partial(forward, layer, any(part in name for part in exact_forwards))
     return dense

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 import qtrain
-from qtrain.fused.state import QUANT_DTYPES
+from qtrain.fused.mix import QUANT_DTYPES
 from qtrain.training import run
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
 from support.ranks import launcher_variables, run_ranks

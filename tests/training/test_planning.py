@@ -1,3 +1,4 @@
+import re
 from functools import partial
 from unittest import mock
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 from qtrain.engine import autotune, engine, layer_bytes
+from qtrain.fused.mix import Mix
 from qtrain.training import run
 from support.graphs import graphs_on_the_cpu
 from support.runs import metrics, sums, write_model, write_rows
@@ -55,20 +57,28 @@ def test_auto_times_and_records_a_run_with_offloaded_layers(train, capsys):
     assert losses[12] < losses[1] - 1
 
 
+@pytest.mark.parametrize("is_replayed", [False, True])
 @with_two_layers
-def test_a_resumed_run_keeps_autos_choice_and_the_outlier_channels(train, tolerance, monkeypatch, capsys):
+def test_a_resumed_run_repeats_autos_choices(is_replayed, train, tolerance, monkeypatch, capsys):
+    if is_replayed:
+        graphs_on_the_cpu(monkeypatch.setattr)
     train = partial(train, compute="auto")
+    monkeypatch.setattr(autotune, "TRIALS", (0, 3))
+    monkeypatch.setattr(autotune, "_fastest_mix", scripted := mock.Mock())
+    first, second = ((Mix("int8", frozenset({(index, "down")})), 1.0) for index in range(2))
+    scripted.side_effect = [first, second] * 2
     monkeypatch.setattr(autotune, "int8_speedup", lambda *_: 2.0)
-    unbroken = train("unbroken", max_steps=4)
+    unbroken = train("unbroken", max_steps=5)
     train("broken", max_steps=2)
-    assert capsys.readouterr().err.count("Compute is int8") == 2
+    assert capsys.readouterr().err.count("Compute is mixed") == 2
     monkeypatch.setattr(autotune, "int8_speedup", lambda *_: 0.5)
-    resumed = train("broken", "--resume", max_steps=4)
+    resumed = train("broken", "--resume", max_steps=5)
 
-    assert "Compute is" not in capsys.readouterr().err
+    assert re.findall(r"([^\r\n]*)ompute is", capsys.readouterr().err) == ["After 3 passes, c"]
     assert metrics(resumed) == pytest.approx(metrics(unbroken), rel=10 * tolerance, abs=0)
-    (state,), (expected,) = (torch.load(out / "checkpoint-4" / "state.pt")["compute"] for out in (resumed, unbroken))
-    assert state["compute"] == "int8" and state["kept_channels"][1].keys() == {"qkv", "o", "gate_up", "down"}
+    (state,), (expected,) = (torch.load(out / "checkpoint-5" / "state.pt")["compute"] for out in (resumed, unbroken))
+    assert state["tuner"] == expected["tuner"] and state["tuner"]["mix"] == ("int8", [(1, "down")])
+    assert state["kept_channels"][1].keys() == {"qkv", "o", "gate_up", "down"}
     torch.testing.assert_close(state["kept_channels"], expected["kept_channels"])
 
 

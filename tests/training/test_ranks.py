@@ -189,7 +189,7 @@ def test_ranks_settle_auto_alike(config, slowest, compute, settings, tmp_path):
         config, prelude=partial(pretend_speedups, 2.0, slowest), **settings, max_steps=1, output_dir=tmp_path / "two"
     )
     ranks = torch.load(tmp_path / "two" / "checkpoint-1" / "state.pt")["compute"]
-    assert [each["compute"] for each in ranks] == [compute, compute]
+    assert ranks[0]["tuner"] == ranks[1]["tuner"] and ranks[0]["tuner"]["mix"] == (compute, [])
 
 
 @pytest.mark.gpu

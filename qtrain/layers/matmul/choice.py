@@ -14,6 +14,7 @@ from qtrain.layers.matmul import per_weight
 from qtrain.layers.matmul.base import Matmul
 from qtrain.layers.matmul.dequantized import Dequantized
 from qtrain.layers.matmul.eight_bit import EightBits, Rotated8Bit
+from qtrain.layers.matmul.exact_forward import ExactForward
 from qtrain.layers.matmul.per_weight import OneMatmul, PerWeight, Run
 from qtrain_kernels.few_rows import MOST_ROWS
 from qtrain_kernels.runtime import references_only
@@ -23,6 +24,10 @@ def choose_matmul(
     formats: Sequence[Format], backends: Sequence[Backend], like: Tensor, eight_bits: EightBits | None = None
 ) -> Matmul:
     """For weights that share an input, which has the leading sizes of `like`. Without `eight_bits` it is exact."""
+    if eight_bits and not eight_bits.rounds_forward:
+        rounded = choose_matmul(formats, backends, like, eight_bits._replace(rounds_forward=True))
+        return ExactForward(formats, backends, choose_matmul(formats, backends, like), rounded)
+
     names = [backend.name for backend in backends]
     is_few = like.shape[:-1].numel() <= MOST_ROWS
     if all(map(can_share, formats, names)):

@@ -65,6 +65,7 @@ class EightBits(NamedTuple):
     dtype: torch.dtype  # of the codes
     out_dtype: torch.dtype
     outliers: OutlierState
+    rounds_forward: bool = True
 
 
 @dataclass
@@ -86,7 +87,7 @@ class Rotated8Bit(Matmul):
             scheme = like.scheme
         else:
             scheme = self.grad_scheme if backward else self.input_scheme(like.device, lambda: like)
-        weights, (_, dtype, outliers) = self.weights(stored, like.device), self.bits
+        weights, dtype, outliers = self.weights(stored, like.device), self.bits.out_dtype, self.bits.outliers
         weight = on_side_stream(like.device, lambda: outliers.quantize_weight(weights, stored, scheme, dtype, backward))
 
         def finish(x: Operand, low_rank: LowRank | None = None, bias: Tensor | None = None) -> Tensor:

@@ -9,8 +9,6 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from qtrain.model_parts import decoder_layers
-
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 MOMENTS = ("exp_avg", "exp_avg_sq")  # in AdamW's state, each shaped as its parameter
@@ -105,21 +103,3 @@ class Strategy:
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor
-
-
-def untied_tables(model: Any) -> list[nn.Module]:
-    """The embedding and the head, unless they share a weight, which cannot be in two units."""
-    tables = [model.get_input_embeddings(), model.get_output_embeddings()]
-    return [] if set(tables[0].parameters()) & set(tables[1].parameters()) else tables
-
-
-def gathered_bytes(model: nn.Module) -> int:
-    """A table and two layers, since the next arrives while one works. Each arrives in a buffer and is copied out."""
-    layers = [_parameter_bytes(layer) for layer in decoder_layers(model).values()]
-    tables = [_parameter_bytes(table) for table in untied_tables(model)]
-    rest = _parameter_bytes(model) - sum(layers) - sum(tables)
-    return 2 * (rest + max(tables, default=0) + 2 * max(layers, default=0))
-
-
-def _parameter_bytes(module: nn.Module) -> int:
-    return sum(parameter.nbytes for parameter in module.parameters())

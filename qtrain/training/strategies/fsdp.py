@@ -15,9 +15,10 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 from torch.overrides import TorchFunctionMode
 
+from qtrain.engine.memory_estimate import gathered_bytes
 from qtrain.errors import QtrainError
-from qtrain.model_parts import decoder_layers
-from qtrain.training.strategies.base import Strategy, gathered_bytes, untied_tables
+from qtrain.model_parts import decoder_layers, untied_tables
+from qtrain.training.strategies.base import Strategy
 from qtrain_kernels.sizes import ceil_div
 
 

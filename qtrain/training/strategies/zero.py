@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from qtrain.engine.memory_estimate import gathered_bytes
 from qtrain.errors import QtrainError
-from qtrain.training.strategies.base import MOMENTS, MakeOptimizer, Strategy, gathered_bytes
+from qtrain.training.strategies.base import MOMENTS, MakeOptimizer, Strategy
 from qtrain.training.strategies.zero_config import blaming_the_config, launched_config
 
 

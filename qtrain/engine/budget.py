@@ -1,0 +1,70 @@
+"""A memory budget in any loop. Its batches are known only as they come, so each size gets its own plan."""
+
+import warnings
+from dataclasses import replace
+
+from qtrain.distributed.agreement import largest_of
+from qtrain.distributed.units import is_sharded
+from qtrain.engine.layer_bytes import LayerSamples
+from qtrain.engine.memory_estimate import MemoryEstimate, gathered_bytes
+from qtrain.engine.memory_plan import GIB, MemoryPlan, fastest_first, free_bytes, room_to_offload
+from qtrain.fused.model_pass import Pass
+from qtrain.fused.state import ModelState
+from qtrain_kernels.sizes import ceil_div
+
+
+class Budget:
+    """Make it before the model is sharded."""
+
+    def __init__(self, state: ModelState, gib: float) -> None:
+        self._state, self._gib, self._gathered = state, gib, gathered_bytes(state.model)
+        self._samples: LayerSamples | None = None
+        self._plans: dict[tuple[int, int, int], MemoryPlan] = {}
+        self._followed: MemoryPlan | None = None
+        self._was_exceeded = False
+
+    def follow(self, run: Pass) -> None:
+        """Every rank must make the first call. Later ones send nothing, yet ranks that share a batch plan alike."""
+        rows, length = run.shape
+        longest = run.documents.max_seqlen if run.documents else length
+        size = rows, _rounded_up(ceil_div(length, run.split.size if run.split else 1)), _rounded_up(longest)
+        if size not in self._plans:
+            self._plans[size] = self._plan(*size)
+        if self._plans[size] != self._followed:
+            self._followed = self._plans[size]
+            self._followed.apply(self._state)
+
+    def _plan(self, rows: int, length: int, longest: int) -> MemoryPlan:
+        samples = self._samples = self._samples or self._measure()
+        estimate = MemoryEstimate.of(self._state.parts, samples.layers(longest, length), rows * length)
+        estimate = replace(estimate, resident=self._resident, spare=0)  # the embedding is not ours to move
+        for plan in fastest_first(estimate, self._host, least=False):
+            if plan.peak(estimate) <= min(self._gib * GIB, self._free):
+                return plan
+
+        if not self._was_exceeded:  # an estimate is no reason to end a run that may have gone far
+            is_gib = self._gib * GIB < self._free
+            limit = f"memory_gib is {self._gib}" if is_gib else f"only {self._free / GIB:.2f} GiB is free"
+            warnings.warn(
+                f"A batch of about {estimate.tokens} tokens needs {plan.peak(estimate) / GIB:.2f} GiB, but {limit}. It "
+                "runs in as little as it can; lower the batch size or the length.",
+                stacklevel=2,
+            )
+        self._was_exceeded = True
+        return plan
+
+    def _measure(self) -> LayerSamples:
+        """The layers, and the memory of the ranks that are worst off."""
+        samples, model = LayerSamples(self._state), self._state.model
+        gathered = self._gathered * any(map(is_sharded, model.parameters()))
+        resident = MemoryEstimate.of(self._state.parts, samples.layers(), 0, gathered).resident
+        own = [resident, -free_bytes(model, resident), -room_to_offload(model.device)]
+        self._resident, self._free, host = (abs(int(size)) for size in largest_of(own, model.device))
+        self._host = host // 2  # since buffers of each smaller size stay too
+        return samples
+
+
+def _rounded_up(size: int) -> int:
+    """By at most a sixteenth, so that few sizes are planned."""
+    step = 1 << max(0, size.bit_length() - 5)
+    return ceil_div(size, step) * step
