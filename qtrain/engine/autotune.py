@@ -1,6 +1,7 @@
 """`compute="auto"`: now and then tries a batch, and takes the fastest mix that keeps its gradient."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +22,7 @@ LEAST_COSINE = 0.99
 # The passes before which it tries; then as often as the last. The gradient shrinks fastest at the start.
 TRIALS = (0, 64, 256, 512)
 _AIM = 0.8  # of the error that is allowed, since harms only estimate it
-_MOST_GUESSES = 3
+_MOST_GUESSES = 3  # before the last resort, which rounds no forward matmul
 _LEAST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
 _MOST_TIMED_TOKENS = 8192
 
@@ -59,12 +60,14 @@ class Tuner:
         model, parts = run.state.model, run.state.parts
         count = (run.targets != IGNORED).sum().to(model.device)
         reason = why_not_compute("int8", model.device)
-        facts = torch.stack([count, count.new_tensor(any(map(trained, parts.layers))), count.new_tensor(bool(reason))])
-        has_targets, is_trained, is_refused = over_ranks(facts, "SUM")
-        if not (has_targets and is_trained):
+        facts = count.new_tensor([bool(trained(model)), any(map(trained, parts.layers)), bool(reason)])
+        has_targets, is_trained, are_layers_trained, is_refused = over_ranks(torch.cat([count[None], facts]), "SUM")
+        if not (has_targets and is_trained):  # nothing is, for a while, under `disable_adapter()`
             return None
 
         self.is_due = False
+        if not are_layers_trained:
+            return self._give_up("no layer is trained")
         if is_refused:
             return self._give_up(reason or "another rank's GPU has no 8-bit matmuls")
         try:
@@ -102,21 +105,24 @@ class Tuner:
         return replace(cls(**state), mix=Mix(mode, frozenset(sites)))
 
 
-def _fastest_mix(trial: Trial, cosine: float, sizes: dict[Site, int]) -> tuple[Mix, float]:
-    """`cosine` is that of all 8 bits. Forward matmuls become exact, those first that harm most for their size."""
-    if not cosine < LEAST_COSINE:
-        return INT8 if cosine >= LEAST_COSINE else EXACT, cosine  # NaN proves nothing
-    harms = trial.harms("int8", list(sizes))
+def _fastest_mix(trial: Trial, int8_cosine: float, sizes: dict[Site, int]) -> tuple[Mix, float]:
+    """With its cosine. Forward matmuls become exact, those first that harm most for their size."""
+    if int8_cosine >= LEAST_COSINE:
+        return INT8, int8_cosine
+    if math.isnan(int8_cosine):
+        return EXACT, 1.0
+
+    harms, cosine = trial.harms("int8", list(sizes)), int8_cosine
     rounded = sorted(sizes, key=lambda site: harms[site] / sizes[site])
-    for guesses_left in reversed(range(_MOST_GUESSES + 1)):
-        # Independent errors add up in one less the cosine. The last resort rounds only the backward pass.
+    for guess in itertools.count():
+        # Independent errors add up in one less the cosine.
         sums = list(itertools.accumulate(harms[site] for site in rounded))
-        allowed = sums[-1] * _AIM * (1 - LEAST_COSINE) / (1 - cosine)
-        rounded = rounded[: sum(total < allowed for total in sums) if guesses_left else 0]
+        allowed = sums[-1] * _AIM * (1 - LEAST_COSINE) / (1 - cosine) if guess < _MOST_GUESSES else 0
+        rounded = [site for site, total in zip(rounded, sums, strict=True) if total < allowed]
         mix = Mix("int8", frozenset(sizes).difference(rounded))
         if (cosine := trial.cosine(mix)) >= LEAST_COSINE:
             return mix, cosine
-        if not rounded:
+        if not rounded:  # not even the backward pass alone
             break
     return EXACT, 1.0
 
@@ -126,7 +132,7 @@ def _sizes(state: ModelState) -> dict[Site, int]:
     return {
         (index, name): matmul.formats[0].in_features * matmul.out_features
         for index, layer in enumerate(state.parts.layers)
-        for name, matmul in layer_state(layer).matmuls.items()
+        for name, matmul in sorted(layer_state(layer).matmuls.items())
     }
 
 

@@ -2,9 +2,13 @@
 
 import warnings
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
 
 from qtrain.distributed.agreement import largest_of
-from qtrain.distributed.units import is_sharded
+from qtrain.distributed.units import held_bytes, is_sharded
 from qtrain.engine.layer_bytes import LayerSamples
 from qtrain.engine.memory_estimate import MemoryEstimate, gathered_bytes
 from qtrain.engine.memory_plan import GIB, MemoryPlan, fastest_first, free_bytes, room_to_offload
@@ -18,7 +22,6 @@ class Budget:
 
     def __init__(self, state: ModelState, gib: float) -> None:
         self._state, self._gib, self._gathered = state, gib, gathered_bytes(state.model)
-        self._samples: LayerSamples | None = None
         self._plans: dict[tuple[int, int, int], MemoryPlan] = {}
         self._followed: MemoryPlan | None = None
         self._was_exceeded = False
@@ -34,17 +37,21 @@ class Budget:
             self._followed = self._plans[size]
             self._followed.apply(self._state)
 
+    def release(self) -> None:
+        """Leave the plan, and with it any buffers on the host. The next pass takes one up again."""
+        self._followed = None
+        MemoryPlan(0, 0, len(self._state.parts.layers)).apply(self._state)
+
     def _plan(self, rows: int, length: int, longest: int) -> MemoryPlan:
-        samples = self._samples = self._samples or self._measure()
+        samples, resident, free, host = self._measured
         estimate = MemoryEstimate.of(self._state.parts, samples.layers(longest, length), rows * length)
-        estimate = replace(estimate, resident=self._resident, spare=0)  # the embedding is not ours to move
-        for plan in fastest_first(estimate, self._host, least=False):
-            if plan.peak(estimate) <= min(self._gib * GIB, self._free):
+        estimate = replace(estimate, resident=resident, spare=0)  # the embedding is not ours to move
+        for plan in fastest_first(estimate, host, least=False):
+            if plan.peak(estimate) <= min(self._gib * GIB, free):
                 return plan
 
         if not self._was_exceeded:  # an estimate is no reason to end a run that may have gone far
-            is_gib = self._gib * GIB < self._free
-            limit = f"memory_gib is {self._gib}" if is_gib else f"only {self._free / GIB:.2f} GiB is free"
+            limit = f"memory_gib is {self._gib}" if self._gib * GIB < free else f"only {free / GIB:.2f} GiB is free"
             warnings.warn(
                 f"A batch of about {estimate.tokens} tokens needs {plan.peak(estimate) / GIB:.2f} GiB, but {limit}. It "
                 "runs in as little as it can; lower the batch size or the length.",
@@ -53,15 +60,24 @@ class Budget:
         self._was_exceeded = True
         return plan
 
-    def _measure(self) -> LayerSamples:
-        """The layers, and the memory of the ranks that are worst off."""
+    @cached_property
+    def _measured(self) -> tuple[LayerSamples, int, int, int]:
+        """The layers; and of the ranks that are worst off, the bytes that are resident, free, and can be offloaded."""
         samples, model = LayerSamples(self._state), self._state.model
         gathered = self._gathered * any(map(is_sharded, model.parameters()))
         resident = MemoryEstimate.of(self._state.parts, samples.layers(), 0, gathered).resident
-        own = [resident, -free_bytes(model, resident), -room_to_offload(model.device)]
-        self._resident, self._free, host = (abs(int(size)) for size in largest_of(own, model.device))
-        self._host = host // 2  # since buffers of each smaller size stay too
-        return samples
+        free = free_bytes(model, resident) - _held_by_others(model)
+        host = room_to_offload(model.device) // 2  # since buffers of each smaller size stay too
+        most, least_free, least_host = largest_of([resident, -free, -host], model.device)
+        return samples, int(most), int(-least_free), int(-least_host)
+
+
+def _held_by_others(model: Any) -> int:
+    """On its GPU, as by a reference model."""
+    if model.device.type != "cuda":
+        return 0
+    own = sum(held_bytes(weight) for weight in model.parameters() if weight.device == model.device)
+    return max(0, torch.cuda.memory_allocated(model.device) - own)
 
 
 def _rounded_up(size: int) -> int:

@@ -78,7 +78,7 @@ class Engine(ModelState):
         self.compute, self.tuner = compute, Tuner()
 
     def autotune(self, run: Pass, decode: Callable[[], Any]) -> None:
-        before = self.mix if self.tuner.speedup else None
+        before = None if self.tuner.speedup is None else self.mix
         if self.is_trial_due and (choice := self.tuner.tune(run, decode, self.is_graphed)):
             if self.mix != before and (not dist.is_initialized() or dist.get_rank() == 0):
                 moment = f"After {self.tuner.passes} passes, compute" if before else "Compute"
@@ -90,7 +90,7 @@ class Engine(ModelState):
 
     def set_budget(self, memory_gib: float | None) -> None:
         if self._budget:
-            MemoryPlan(0, 0, len(self.layers)).apply(self)
+            self._budget.release()
         self._budget = None if memory_gib is None else Budget(self, memory_gib)
 
     def plan_pass(self, run: Pass) -> None:
@@ -115,6 +115,8 @@ class Engine(ModelState):
     def release_constants(self) -> None:
         """Free what the 8-bit matmuls hold on the device, and offloading on the host. Outliers stay the same."""
         self._checkpointing = Checkpointing()
+        if self._budget:
+            self._budget.release()
         self._load_outliers(self._outliers())
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +18,7 @@ from qtrain.fused.state import LayerState, ModelState
 from qtrain.fused.stock import has_hooks
 from qtrain.fused.swap import Forward
 from qtrain.fused.unpadded import Unpadded
+from qtrain.model_parts import unwrapped
 from qtrain_kernels.cross_entropy import IGNORED
 
 PASS = "qtrain_pass"  # the keyword that brings it to the layers, even when a wrapper calls one again to recompute it
@@ -27,7 +27,7 @@ PASS = "qtrain_pass"  # the keyword that brings it to the layers, even when a wr
 @torch.compiler.disable
 def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
     state, given = _state_of(model), _by_name(model, args, kwargs)
-    run = Pass.start(state, given)
+    run = _start(state, given)
     scope = _scope_around_layers(run)
     if given.get("labels") is not None:
         if not (reason := why_not_fused_loss(state, given)):
@@ -44,11 +44,7 @@ def backbone_forward(backbone: Any, stock_forward: Forward, *args: Any, **kwargs
     """It starts the pass for callers that apply the head themselves, as TRL's trainers do."""
     state, given = _state_of(backbone), _by_name(backbone, args, kwargs)
     if not (scope := current_scope()) or scope.run.state is not state:
-        own_labels = given.get("labels")
-        if state.compute == "auto" and own_labels is None:  # the caller keeps them, so a trial predicts every token
-            given["labels"] = _real_tokens(given)
-        scope = _scope_around_layers(Pass.start(state, given))
-        given["labels"] = own_labels
+        scope = _scope_around_layers(_start(state, given))
     with scope.entered():
         if backbone is state.parts.decoder:
             return _decode(backbone, stock_forward, scope.run, given)
@@ -97,7 +93,8 @@ def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, An
     if row := Unpadded.of(run, given):
         with _scope_around_layers(row.run).entered():
             output = _decode(decoder, stock_forward, row.run, row.given | {"return_dict": True})
-        return _restored(output, row.padded, True, is_dict)
+        output.last_hidden_state = row.padded(output.last_hidden_state)
+        return output if is_dict else output.to_tuple()
 
     if _signature(decoder.__class__)[1]:
         given[PASS] = run
@@ -122,22 +119,25 @@ def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, An
     if not split:
         return output
     whole = functools.partial(split.whole, length=run.shape[1])
-    return _restored(output, whole, run.wants_whole_rows, is_dict)
-
-
-def _restored(output: Any, restore: Callable[[Tensor], Tensor], wants_last: bool, is_dict: bool) -> Any:
-    """The decoder's output, with hidden states in the shape of the caller's batch."""
-    if wants_last:
-        output.last_hidden_state = restore(output.last_hidden_state)
+    if run.wants_whole_rows:
+        output.last_hidden_state = whole(output.last_hidden_state)
     if output.hidden_states:
-        output.hidden_states = tuple(None if part is None else restore(part) for part in output.hidden_states)
+        output.hidden_states = tuple(None if part is None else whole(part) for part in output.hidden_states)
     return output if is_dict else output.to_tuple()
 
 
-def _real_tokens(given: dict[str, Any]) -> Tensor | None:
+def _start(state: ModelState, given: dict[str, Any]) -> Pass:
+    """Where the caller keeps the labels, a trial of `auto`'s predicts every token."""
     ids, mask = given.get("input_ids"), given.get("attention_mask")
-    is_padded = ids is not None and torch.is_tensor(mask) and mask.shape == ids.shape
-    return ids.masked_fill(mask == 0, IGNORED) if ids is not None and is_padded else ids
+    if state.compute != "auto" or given.get("labels") is not None or ids is None or not torch.is_grad_enabled():
+        return Pass.start(state, given)
+    is_unpredicted = ids >= unwrapped(state.parts.head).out_features  # as an image's token may be
+    if torch.is_tensor(mask) and mask.shape == ids.shape:
+        is_unpredicted |= mask.to(ids.device) == 0
+    given["labels"] = ids.masked_fill(is_unpredicted, IGNORED)
+    run = Pass.start(state, given)
+    given["labels"] = None
+    return run
 
 
 def _scope_around_layers(run: Pass) -> Scope:

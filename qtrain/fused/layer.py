@@ -16,7 +16,7 @@ from qtrain.fused.mix import EXACT, Mix
 from qtrain.fused.model_pass import Pass, is_no_mask
 from qtrain.fused.state import LayerState, layer_state
 from qtrain.fused.swap import Forward
-from qtrain.ops.recompute import Recomputation, recomputed
+from qtrain.ops.recompute import Recomputation, recomputed, tiled
 
 
 def swap_layer(layer: Any) -> None:
@@ -49,8 +49,8 @@ def _run_layer(
     state: LayerState | None = None,
 ) -> Any:
     state = state or layer_state(layer)
-    # Evaluation stays exact: it should measure the model that will be served.
-    mix = (mix or run.mix) if layer.training or torch.is_grad_enabled() else EXACT
+    # Evaluation and generation stay exact: they should show the model that will be served.
+    mix = (mix or run.mix) if torch.is_grad_enabled() or (layer.training and not run.has_cache) else EXACT
 
     def forward(kwargs: dict[str, Any], hidden: Tensor) -> Any:
         state.matmuls.clear()
@@ -60,10 +60,11 @@ def _run_layer(
         with scope.entered():
             return stock_forward(hidden, *args, **kwargs)
 
-    if not (layer.training and torch.is_grad_enabled()) or run.has_cache:
+    if not layer.training or run.has_cache or not (how := recomputation_of(run, layer, state, hidden)):
         return forward(kwargs, hidden)
-    if not (how := recomputation_of(run, layer, state, hidden)):
-        return forward(kwargs, hidden)
+    if not torch.is_grad_enabled():
+        with tiled(how):
+            return forward(kwargs, hidden)
     before = _with_own_mappings(kwargs)
     return recomputed(partial(forward, kwargs), lambda x: forward(_with_own_mappings(before), x), hidden, how)
 

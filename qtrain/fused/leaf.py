@@ -23,6 +23,13 @@ if TYPE_CHECKING:
     from qtrain.fused.state import LayerState
 
 CHECKPOINTS = "gradient_checkpointing"  # transformers' flag on a layer
+# The names under which runs' states store them.
+_LLAMA_GROUPS = {
+    "self_attn.q_proj": "qkv",
+    "self_attn.o_proj": "o",
+    "mlp.gate_proj": "gate_up",
+    "mlp.down_proj": "down",
+}
 
 _scope: "ContextVar[Scope | None]" = ContextVar("scope", default=None)
 
@@ -84,9 +91,9 @@ class Scope:
         finally:
             _scope.reset(token)
 
-    def read(self, name: str, linears: Sequence[nn.Module], x: Tensor, is_exact: bool = False) -> Linears:
-        """`name` is the group's within the layer. A run's state stores its outliers under it."""
-        bits = None
+    def read(self, path: str, linears: Sequence[nn.Module], x: Tensor, is_exact: bool = False) -> Linears:
+        """`path` is that of the group's first linear, however the layer runs: outliers and mixes go by it."""
+        bits, name = None, _LLAMA_GROUPS.get(path, path) if self.state.is_llama else path
         if (quant_dtype := QUANT_DTYPES[self.mix.mode]) and not is_exact:
             rounds_forward = (self.state.index, name) not in self.mix.exact_forwards
             bits = EightBits(quant_dtype, compute_dtype_of(x), self.state.outliers[name], rounds_forward)

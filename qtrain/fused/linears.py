@@ -133,5 +133,6 @@ class GatedMlp(Leaf):
 
     def _fused(self, scope: Scope, module: Any, x: Tensor) -> Tensor:
         *first, down = modules_at(module, self.linears).values()
-        groups = scope.read(f"{self.path}.gate_up", first, x), scope.read(f"{self.path}.down", [down], x)
+        paths = [f"{self.path}.{name}" for name in self.linears]
+        groups = scope.read(paths[0], first, x), scope.read(paths[-1], [down], x)
         return gated_mlp(x, *groups, activation=self.activation)[0]

@@ -40,14 +40,13 @@ def attention_if_plain(scope: Scope, layer: Any, hidden: Tensor, kwargs: dict[st
 
 
 def run_layer(scope: Scope, layer: Any, hidden: Tensor, rotation: tuple[Tensor, Tensor], attend: Attend) -> Tensor:
-    """Runs' states store the groups' names."""
     leaves: Any = scope.state.leaves
     modules, block, mlp = scope.modules, layer.self_attn, layer.mlp
 
     def norm(path: str) -> Any:
         return leaves[path].operation(modules[path])
 
-    linears = scope.read("qkv", [block.q_proj, block.k_proj, block.v_proj], hidden)
+    linears = scope.read("self_attn.q_proj", [block.q_proj, block.k_proj, block.v_proj], hidden)
     qkv, hidden = lora_linear(hidden, *linears, norm("input_layernorm"))
     qkv = qkv.unflatten(-1, (-1, block.head_dim))
     kv_heads = qkv.shape[2] // (block.num_key_value_groups + 2)
@@ -59,10 +58,11 @@ def run_layer(scope: Scope, layer: Any, hidden: Tensor, rotation: tuple[Tensor, 
     qkv = SplitAndRotate.apply(qkv, heads, *rotation)
     out = attend(*qkv, scale=block.scaling, window=_window_of(block)).flatten(2)
     del qkv
-    out, _ = lora_linear(out, *scope.read("o", [block.o_proj], out))
+    out, _ = lora_linear(out, *scope.read("self_attn.o_proj", [block.o_proj], out))
 
     def second_half(x: Tensor, addend: Tensor | None = None) -> Tensor:
-        groups = scope.read("gate_up", [mlp.gate_proj, mlp.up_proj], x), scope.read("down", [mlp.down_proj], x)
+        gate_up = scope.read("mlp.gate_proj", [mlp.gate_proj, mlp.up_proj], x)
+        groups = gate_up, scope.read("mlp.down_proj", [mlp.down_proj], x)
         return torch.add(*gated_mlp(x, *groups, norm("post_attention_layernorm"), addend, leaves["mlp"].activation))
 
     if not needs_tiles(hidden):

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from qtrain.fused.checks import option
 from qtrain.fused.model_pass import Pass, is_no_mask
 from qtrain.fused.stock import first_unknown
 from qtrain_kernels.cross_entropy import IGNORED
@@ -25,6 +26,8 @@ class Unpadded:
         """None if there is little to drop, or if anything might count on the rows."""
         if run.padding_mask is None or not run.documents or not all(_is_known(run, *item) for item in given.items()):
             return None
+        if option(run.state.parts.decoder, given, "output_hidden_states"):  # families differ in their axes
+            return None
         device = (given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]).device
         if (positions := given.get("position_ids")) is None:
             positions = torch.arange(run.shape[1], device=device)[None]
@@ -40,11 +43,13 @@ class Unpadded:
         if any(first_unknown(part, may_be_sharded=True) is not None for part in run.state.parts.decoder.children()):
             return None
 
+        tokens = on_host.to(device)
+
         def flat(value: Any) -> Any:
             return value.flatten(0, 1)[tokens.to(value.device)][None] if _is_by_token(value, run.shape) else value
 
-        tokens, documents = on_host.to(device), run.documents.only(on_host, device)
-        row = replace(run, shape=(1, len(tokens)), documents=documents, targets=flat(run.targets), padding_mask=None)
+        row = replace(run, padding_mask=None, around_head=None)  # which holds the graph, and the graph this pass
+        row.shape, row.documents, row.targets = (1, len(tokens)), run.documents.only(on_host, device), flat(run.targets)
         given = {name: flat(value) for name, value in given.items()} | {"position_ids": positions[..., None, tokens]}
         return cls(row, given, run.shape, tokens)
 

@@ -61,6 +61,11 @@ def recomputed(
     return result
 
 
+def tiled(how: Recomputation) -> contextlib.AbstractContextManager[None]:
+    """For work with no gradient, which must fit where recomputed work does."""
+    return _Run(how).entered()
+
+
 def current_memo() -> AttentionMemo | None:
     return run.memo if (run := _run.get()) else None
 

@@ -1,4 +1,5 @@
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -6,7 +7,10 @@ import torch
 import qtrain
 from qtrain.engine import autotune
 from qtrain.engine.engine import engine_of
+from qtrain.engine.memory_plan import MemoryPlan
+from qtrain.fused import llama
 from qtrain.fused.mix import EXACT, INT8, Mix
+from qtrain.layers.matmul.exact_forward import ExactForward
 from qtrain.model_parts import language_model_of
 from support.eight_bit import follow
 from support.models import joined, loss_and_gradients, random_ids, trained, twins, with_adapters
@@ -107,11 +111,42 @@ def test_a_pass_is_recomputed_as_it_ran_though_a_later_one_chose_anew(model, mon
 def test_auto_waits_for_a_training_batch_with_targets(model):
     ids = random_ids().to(model.device)
     qtrain.optimize(model, "auto").eval()(input_ids=ids, labels=ids)
-    model.train()(input_ids=ids)
-    model(input_ids=ids, labels=torch.full_like(ids, -100))
+    model.train()(input_ids=ids, labels=torch.full_like(ids, -100))
+    with model.disable_adapter():
+        model(input_ids=ids, labels=ids)
     assert engine_of(model).mix == EXACT
     model(input_ids=ids, labels=ids)
     assert engine_of(model).mix == INT8
+
+
+def test_auto_serves_a_loss_that_the_caller_computes(model):
+    output = qtrain.optimize(model, "auto")(input_ids=random_ids().to(model.device))
+    assert engine_of(model).mix == INT8 and output.loss is None and output.logits.requires_grad
+
+
+def test_auto_stays_exact_where_only_the_head_is_trained(tmp_path, capsys):
+    model = qtrain.optimize(with_adapters(*twins(tmp_path), target_modules=["lm_head"])[0], "auto")
+    loss_and_gradients(model, input_ids=random_ids())
+    assert engine_of(model).compute == "exact" and "no layer is trained" in capsys.readouterr().err
+
+
+def test_a_trial_keeps_to_the_plans_tiles(model, monkeypatch):
+    monkeypatch.setattr(autotune, "LEAST_COSINE", 0.99999)
+    MemoryPlan(0, 2, 0, tile=8).apply(engine_of(qtrain.optimize(model, "auto")))
+    monkeypatch.setattr(llama, "gated_mlp", mlp := mock.Mock(wraps=llama.gated_mlp))
+    loss_and_gradients(model, input_ids=random_ids())
+    assert max(call.args[0].shape[:-1].numel() for call in mlp.call_args_list) <= 8
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_mix_holds_however_a_layer_runs(family, tmp_path):
+    model, ids = qtrain.optimize(with_adapters(*twins(tmp_path, family))[0]), random_ids()
+    exact, _ = loss_and_gradients(model, input_ids=ids)
+    layers = engine_of(model).layers
+    follow(model, Mix("int8", frozenset((layer.index, name) for layer in layers for name in layer.matmuls)))
+    language_model_of(model).model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
+    torch.testing.assert_close(loss_and_gradients(model, input_ids=ids)[0], exact)
+    assert set(engine_of(model).report().matmuls.values()) == {ExactForward}
 
 
 def test_on_a_cpu_auto_stays_exact_and_tries_no_more(tmp_path, capsys):

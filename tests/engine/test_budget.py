@@ -90,6 +90,16 @@ def test_measuring_changes_no_dropout_mask_and_no_outlier(tmp_path):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+def test_a_move_leaves_the_plan_until_the_next_pass(tmp_path):
+    model = with_adapters(*twins(tmp_path))[0]
+    qtrain.optimize(model, memory_gib=gib_for(model, MemoryPlan(0, 1, 1), 256))
+    for _ in range(2):
+        loss_and_gradients(model, input_ids=random_ids(2, 128))
+        assert recomputed(model) == 1
+        engine_of(model).release_constants()
+        assert recomputed(model) == 0
+
+
 def test_a_copy_follows_the_budget_on_its_own(tmp_path):
     model = with_adapters(*twins(tmp_path))[0]
     loss_and_gradients(

@@ -1,12 +1,14 @@
 """What the engine reports, and that it belongs to one model."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
 import qtrain
 from qtrain.engine.engine import engine_of
+from qtrain.fused import llama
 from qtrain.layers.matmul.dequantized import Dequantized
 from qtrain.layers.matmul.eight_bit import Rotated8Bit
 from qtrain.layers.matmul.per_weight import PerWeight
@@ -56,7 +58,7 @@ def test_the_report_names_each_unfused_part_with_its_reason(models):
     assert report.unfused["layers.0.mlp"] == "QuantLinear with hooks or a forward of its own"
     assert "layers.0.self_attn.o_proj" in report.fused
     groups = {name.removeprefix("layers.0.") for name in report.matmuls if name.startswith("layers.0.")}
-    assert groups == {"self_attn.q_proj", "self_attn.o_proj", "mlp.gate_proj"}
+    assert groups == {"qkv", "o", "gate_up"}
 
 
 def test_the_report_covers_the_last_norm_and_the_loss(models):
@@ -80,11 +82,12 @@ def test_a_hook_may_detach_attention(compute, models, monkeypatch):
     assert relative_error(*gradients) < 2e-5
 
 
-def test_a_prompt_that_fills_a_cache_runs_leaf_by_leaf(models):
-    model, ids = qtrain.optimize(models[0]).eval(), random_ids()
-    model(ids)
-    model(ids, use_cache=True)
-    assert first_layers_matmuls(model) == [None] * 4 and "layers.0.mlp.down" in engine_of(model).report().matmuls
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_llamas_layers_run_whole_unless_a_prompt_fills_a_cache(use_cache, models, monkeypatch):
+    model = qtrain.optimize(models[0]).eval()
+    monkeypatch.setattr(llama, "run_layer", whole := mock.Mock(wraps=llama.run_layer))
+    model(random_ids(), use_cache=use_cache)
+    assert whole.call_count == (0 if use_cache else 2) and first_layers_matmuls(model) == [Dequantized] * 4
 
 
 @pytest.mark.parametrize(

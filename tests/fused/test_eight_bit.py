@@ -143,11 +143,12 @@ def test_dropout_follows_the_exact_path_with_the_same_masks(where, tmp_path):
     assert_same_gradients(*results)
 
 
-def test_evaluation_is_exact(device, tmp_path):
+@pytest.mark.parametrize("is_rollout", [False, True])
+def test_evaluation_and_generation_are_exact(is_rollout, device, tmp_path):
     model, dense = with_adapters(*twins(tmp_path, device=device))
     ids = random_ids()
     with torch.no_grad():
-        logits = qtrain.optimize(model, "int8").eval()(ids.to(device)).logits
+        logits = qtrain.optimize(model, "int8").train(is_rollout)(ids.to(device), use_cache=is_rollout).logits
         torch.testing.assert_close(logits.cpu(), dense(ids).logits, atol=1e-4, rtol=0)
 
 

@@ -1,15 +1,19 @@
 """Padding is dropped before the decoder, and nothing but its own outputs shows it."""
 
+import gc
 import threading
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import qtrain
 from qtrain.engine import autotune
 from qtrain.engine.engine import engine_of
+from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.fused import layer
 from qtrain.fused.mix import INT8
+from qtrain.fused.model_pass import Pass
 from qtrain.model_parts import language_model_of
 from qtrain.training.planning import set_checkpointing
 from support.models import assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
@@ -63,13 +67,29 @@ def test_the_callers_positions_and_embeddings(positions, tmp_path):
 
 
 @pytest.mark.parametrize("return_dict", [False, True])
-def test_outputs_have_the_batchs_shape(return_dict, tmp_path):
+@pytest.mark.parametrize("hidden_states", [False, True])
+def test_outputs_have_the_batchs_shape(return_dict, hidden_states, shapes, tmp_path):
     model, dense = twins(tmp_path)
-    inputs = {"input_ids": random_ids(4, 20), "attention_mask": MASK, "output_hidden_states": True, "use_cache": False}
-    outputs = [each.model(**inputs, return_dict=return_dict) for each in (qtrain.optimize(model), dense)]
-    assert type(outputs[0]) is type(outputs[1])
-    for own, expected in zip(*((output[0], *output[1]) for output in outputs), strict=True):
-        torch.testing.assert_close(own, expected * MASK[..., None], atol=1e-4, rtol=0)
+    inputs = {"input_ids": random_ids(4, 20), "attention_mask": MASK, "use_cache": False, "return_dict": return_dict}
+    own, expected = (
+        each.model(**inputs, output_hidden_states=hidden_states) for each in (qtrain.optimize(model), dense)
+    )
+    assert type(own) is type(expected) and (MASK.shape in shapes) == hidden_states
+    torch.testing.assert_close(
+        *(tree_map(lambda x: x[MASK == 1], each[:]) for each in (own, expected)), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("goes_backward", [False, True])
+def test_no_pass_outlives_its_loss(goes_backward, tmp_path):
+    model = qtrain.optimize(with_adapters(*twins(tmp_path))[0])
+    MemoryPlan(0, 2, 0, tile=8).apply(engine := engine_of(model))
+    loss = model(**padded()).loss
+    if goes_backward:
+        loss.backward()
+    del loss
+    gc.collect()
+    assert not [each for each in gc.get_objects() if type(each) is Pass and each.state is engine]
 
 
 def test_rope_scales_by_the_padded_length_as_in_the_stock_model(shapes, tmp_path):
