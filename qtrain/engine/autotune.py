@@ -18,7 +18,7 @@ from qtrain.fused.state import LayerState, ModelState, layer_state
 from qtrain_kernels.cross_entropy import IGNORED
 from qtrain_kernels.runtime import gpu_info, uses_triton
 
-LEAST_COSINE = 0.99
+LEAST_COSINE = 0.98  # training runs lose nothing measurable here, and begin to at 0.96: see docs/performance.md
 # The passes before which it tries; then as often as the last. The gradient shrinks fastest at the start.
 TRIALS = (0, 64, 256, 512)
 _AIM = 0.8  # of the error that is allowed, since harms only estimate it

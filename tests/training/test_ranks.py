@@ -192,6 +192,22 @@ def test_ranks_settle_auto_alike(config, slowest, compute, settings, tmp_path):
     assert ranks[0]["tuner"] == ranks[1]["tuner"] and ranks[0]["tuner"]["mix"] == (compute, [])
 
 
+def gate_just_above_int8():
+    def fastest_mix(trial, cosine, sizes, stock=autotune._fastest_mix):
+        autotune.LEAST_COSINE = 1 - 0.8 * (1 - cosine)
+        return stock(trial, cosine, sizes)
+
+    pretend_speedups(2.0, 2.0)
+    autotune._fastest_mix, autotune.TRIALS = fastest_mix, (0, 2)
+
+
+@pytest.mark.parametrize("config", [slow("ddp"), "fsdp2", slow("zero3")])
+def test_ranks_find_one_mix_in_the_middle_of_a_run(config, settings, tmp_path):
+    train_on_ranks(config, prelude=gate_just_above_int8, **settings, max_steps=3, output_dir=tmp_path / "two")
+    first, second = (rank["tuner"] for rank in torch.load(tmp_path / "two" / "checkpoint-3" / "state.pt")["compute"])
+    assert first == second and first["passes"] == 3 and first["mix"][0] == "int8" and first["mix"][1]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("config", "ranks", "more"),
