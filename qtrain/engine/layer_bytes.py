@@ -1,5 +1,6 @@
 """Measures what a layer of each kind saves for its backward pass, on a small batch."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from qtrain.fused.attention import Attention
 from qtrain.fused.leaf import modules_at
 from qtrain.fused.linears import GatedMlp, Linear
 from qtrain.fused.lora_modules import base_of
-from qtrain.fused.mix import EXACT
+from qtrain.fused.mix import EXACT, Mix
 from qtrain.fused.state import ModelState, layer_state
 from qtrain.layers.linear import QuantLinear, backend_of
 from qtrain.layers.matmul.choice import can_share
@@ -57,7 +58,7 @@ class LayerSamples:
 
 def _measure(state: ModelState, length: int) -> dict[Any, tuple[int, int]]:
     """For a layer of each kind, the bytes of its input and of all that it saves."""
-    sizes, mix = {}, EXACT if state.compute == "auto" else state.mix
+    sizes, mix = {}, _hungriest_mix(state)
 
     def work(layer: Any, call: Callable[..., Any], hidden: Tensor) -> Any:
         storages = {}  # held, or two could have one address
@@ -73,6 +74,14 @@ def _measure(state: ModelState, length: int) -> dict[Any, tuple[int, int]]:
 
     try_each_kind(state, 1, length, work, as_planned=False)
     return sizes
+
+
+def _hungriest_mix(state: ModelState) -> Mix:
+    """Of those that it may run. 8 bits save more, but for the groups that Llama's norms give codes in place of rows."""
+    if state.compute != "auto":
+        return state.mix
+    after_norms = itertools.product(range(len(state.parts.layers)), ("qkv", "gate_up"))
+    return EXACT if why_not_compute("int8", state.model.device) else Mix("int8", frozenset(after_norms))
 
 
 def _layer_bytes(state: ModelState, layer: Any, hidden: int, saved: int, longest: int) -> LayerBytes:
@@ -94,11 +103,8 @@ def _layer_bytes(state: ModelState, layer: Any, hidden: int, saved: int, longest
             tile_scratch = hidden + 3 * inner
             if not _can_share(first[0]):  # one matrix's rows, between their two transforms
                 tile_scratch += hidden + _decoded_together(first) // down.out_features * size
-            elif state.compute == "auto":  # a mix may save both the exact input and the product's codes
-                codes = 0 if why_not_compute("int8", state.model.device) else down.in_features
-                tile_saved, saved = tile_saved + codes, saved + codes
-            elif state.compute != "exact":  # the product's codes, and the input's in place of it
-                tile_saved += (inner - hidden) // 2
+            elif (mix := _hungriest_mix(state)) != EXACT:  # the product's codes, and perhaps the input's in place of it
+                tile_saved += (inner if mix.exact_forwards else inner - hidden) // 2
     whole_saved = saved - tile_saved
     return LayerBytes(
         hidden, whole_saved, int(_SCRATCH * (whole_saved - hidden)), tile_saved, tile_scratch, result, weights

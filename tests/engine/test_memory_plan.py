@@ -202,6 +202,17 @@ def test_the_estimate_bounds_what_a_layer_saves(family, compute, tmp_path):
     assert 0.8 < per_token / (layer.whole_saved + layer.tile_saved) < 1.02
 
 
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_the_estimate_for_auto_covers_either_mode(family, dropout, tmp_path):
+    pair = twins(tmp_path, family, dtype=torch.bfloat16, num_hidden_layers=1, intermediate_size=256)
+    model, saved = with_adapters(*pair, r=1, lora_dropout=dropout)[0], {}
+    for compute in ("exact", "int8", "auto"):
+        (layer,) = LayerSamples(engine_of(qtrain.optimize(model, compute))).layers()
+        saved[compute] = layer.whole_saved + layer.tile_saved
+    assert max(saved["exact"], saved["int8"]) <= saved["auto"] < 1.2 * saved["exact"]
+
+
 @pytest.mark.filterwarnings("ignore:qtrain.optimize left")
 @pytest.mark.parametrize("family", ["bloom", "nemotron_h", "qwen3_5_text"])
 def test_a_measured_layer_predicts_long_rows(family):
