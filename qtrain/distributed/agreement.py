@@ -22,12 +22,18 @@ def from_every_rank(value: Value, group: Any = None) -> list[Value]:
     return values
 
 
+def over_ranks(values: torch.Tensor, operation: Any = dist.ReduceOp.SUM) -> Any:
+    """Reduces them in place, and returns them as Python's numbers. Every rank must call this."""
+    if dist.is_initialized():
+        dist.all_reduce(values, operation)
+    return values.tolist()
+
+
 def largest_of(values: list[float], device: torch.device) -> list[float]:
     """Each value's largest on any rank. It is one small message, cheap enough for every step."""
     if not dist.is_initialized():
         return values
-    dist.all_reduce(largest := torch.tensor(values, dtype=torch.float32, device=device), dist.ReduceOp.MAX)
-    return largest.tolist()
+    return over_ranks(torch.tensor(values, dtype=torch.float32, device=device), dist.ReduceOp.MAX)
 
 
 def require_same(facts: dict[str, Any], group: Any = None, advice: str = "", near: torch.Tensor | None = None) -> None:

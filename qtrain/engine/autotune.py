@@ -8,8 +8,10 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+from torch.distributed import ReduceOp
 
-from qtrain.engine.trial import NoChain, Trial, gradients, over_ranks, same_dropout, trained, while_whole
+from qtrain.distributed.agreement import over_ranks
+from qtrain.engine.trial import NoChain, Trial, gradients, same_dropout, trained, while_whole
 from qtrain.fused.leaf import Scope
 from qtrain.fused.linears import GatedMlp, Linear
 from qtrain.fused.mix import EXACT, INT8, Mix, Site
@@ -61,7 +63,7 @@ class Tuner:
         count = (run.targets != IGNORED).sum().to(model.device)
         reason = why_not_compute("int8", model.device)
         facts = count.new_tensor([bool(trained(model)), any(map(trained, parts.layers)), bool(reason)])
-        has_targets, is_trained, are_layers_trained, is_refused = over_ranks(torch.cat([count[None], facts]), "SUM")
+        has_targets, is_trained, are_layers_trained, is_refused = over_ranks(torch.cat([count[None], facts]))
         if not (has_targets and is_trained):  # nothing is, for a while, under `disable_adapter()`
             return None
 
@@ -80,7 +82,7 @@ class Tuner:
         if self.speedup is None:
             timing = partial(int8_speedup, run, run.own_targets.numel(), is_graphed)
             speedup = while_whole(parts.layer_list[0], count, timing)
-            self.speedup = over_ranks(torch.tensor(speedup, dtype=torch.float32, device=model.device), "MIN")
+            self.speedup = over_ranks(torch.tensor(speedup, dtype=torch.float32, device=model.device), ReduceOp.MIN)
             pace = f"run an MLP at {self.speedup:.2f} times the speed" if self.speedup else "are fast only on a GPU"
             finding += f", and 8 bits {pace}"
         if self.has_given_up:
@@ -112,7 +114,7 @@ def _fastest_mix(trial: Trial, int8_cosine: float, sizes: dict[Site, int]) -> tu
     if math.isnan(int8_cosine):
         return EXACT, 1.0
 
-    harms, cosine = trial.harms("int8", list(sizes)), int8_cosine
+    harms, cosine = trial.harms(list(sizes)), int8_cosine
     rounded = sorted(sizes, key=lambda site: harms[site] / sizes[site])
     for guess in itertools.count():
         # Independent errors add up in one less the cosine.
@@ -170,7 +172,7 @@ def int8_speedup(run: Pass, tokens: int, is_graphed: bool) -> float:
     width = (
         module.get_submodule(leaves[module].linears[0]) if isinstance(leaves[module], GatedMlp) else module
     ).in_features
-    with same_dropout(model):
+    with same_dropout(model.device):
         x = torch.randn(1, min(tokens, _MOST_TIMED_TOKENS), width, dtype=model.dtype, device=model.device)
 
         def both_ways(mix: Mix) -> None:

@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from qtrain.distributed.agreement import over_ranks
 from qtrain.distributed.units import with_unsharded
 from qtrain.fused.head import summed_loss
 from qtrain.fused.layer import recomputation_of
@@ -55,10 +55,10 @@ class Trial:
         for rounded, on_host in zip(self._gradient(mix), self._exact, strict=True):
             exact = on_host.to(rounded.device)
             sums += torch.stack([(exact * rounded).sum(), exact.square().sum(), rounded.square().sum()])
-        dot, exact_square, rounded_square = over_ranks(sums, "SUM")
+        dot, exact_square, rounded_square = over_ranks(sums)
         return dot / math.sqrt(exact_square * rounded_square) if exact_square * rounded_square else math.nan
 
-    def harms(self, mode: str, sites: list[Site]) -> dict[Site, float]:
+    def harms(self, sites: list[Site]) -> dict[Site, float]:
         """How much rounding each site's forward matmul alone would turn the gradient, up to a common factor."""
         harms = {}
 
@@ -66,13 +66,13 @@ class Trial:
             own = frozenset(site for site in sites if site[0] == stage.layer)
             exact = _output(stage, x, EXACT) if own else x
             for site in sorted(own):
-                harms[site] = _harm(_output(stage, x, Mix(mode, own - {site})) - exact, grad)
+                harms[site] = _harm(_output(stage, x, Mix("int8", own - {site})) - exact, grad)
             return gradients(hidden_of(stage.forward(x.requires_grad_())), [x], grad)[0]
 
         grad = self._scale
         for stage in self._last_to_first(EXACT):
             grad = _in_stage(stage, work, grad)
-        return dict(zip(sites, over_ranks(torch.stack([harms[site] for site in sites]), "SUM"), strict=True))
+        return dict(zip(sites, over_ranks(torch.stack([harms[site] for site in sites])), strict=True))
 
     def _gradient(self, mix: Mix) -> Iterator[Tensor]:
         """Of each layer's trained weights."""
@@ -88,7 +88,7 @@ class Trial:
                 yield torch.cat([part.flatten().float() for part in own])
 
     def _last_to_first(self, mix: Mix) -> Iterator[_Stage]:
-        with same_dropout(self._run.state.model):
+        with same_dropout(self._run.state.model.device):
             stages = _stages(self._run, self._decode, mix)
         while stages:
             yield stages.pop()
@@ -159,11 +159,5 @@ def gradients(out: Tensor, inputs: list[Tensor], grad: Tensor) -> tuple[Tensor, 
         return torch.autograd.grad(out, inputs, grad, materialize_grads=True)
 
 
-def same_dropout(model: Any) -> Any:
-    return torch.random.fork_rng([model.device] if model.device.type == "cuda" else [])
-
-
-def over_ranks(values: Tensor, operation: str) -> Any:
-    if dist.is_initialized():
-        dist.all_reduce(values, getattr(dist.ReduceOp, operation))
-    return values.tolist()
+def same_dropout(device: torch.device) -> Any:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])

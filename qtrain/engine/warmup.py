@@ -12,6 +12,7 @@ from torch import Tensor
 from qtrain.engine.autotune import why_not_compute
 from qtrain.engine.placement import device_of
 from qtrain.engine.report import Report
+from qtrain.engine.trial import same_dropout
 from qtrain.fused.causal_lm import visit_layers
 from qtrain.fused.leaf import hidden_of, with_hidden
 from qtrain.fused.mix import EXACT, INT8
@@ -62,6 +63,6 @@ def try_each_kind(state: ModelState, rows: int, length: int, work: Callable[...,
     with (
         compiling_only() if uses_triton(device) else contextlib.nullcontext(),
         torch.autograd.set_multithreading_enabled(False),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        same_dropout(device),
     ):
         visit_layers(state, around_layer, **given)
