@@ -53,7 +53,7 @@ class Tuner:
         self.passes += 1
         self.is_due |= self.passes in TRIALS or self.passes % TRIALS[-1] == 0
 
-    def tune(self, run: Pass, decode: Callable[[], Any], is_graphed: bool) -> str | None:
+    def tune(self, run: Pass, decode: Callable[[], Any]) -> str | None:
         """Choose a mix, and say which and why. Return None if no rank has a gradient to try. Every rank must call this.
 
         `decode` runs the decoder within `run`, which is ours to change.
@@ -80,7 +80,7 @@ class Tuner:
             )
         finding = f"the int8 gradient's cosine with the exact one is {cosine:.4f}"
         if self.speedup is None:
-            timing = partial(int8_speedup, run, run.own_targets.numel(), is_graphed)
+            timing = partial(int8_speedup, run, run.own_targets.numel())
             speedup = while_whole(parts.layer_list[0], count, timing)
             self.speedup = over_ranks(torch.tensor(speedup, dtype=torch.float32, device=model.device), ReduceOp.MIN)
             pace = f"run an MLP at {self.speedup:.2f} times the speed" if self.speedup else "are fast only on a GPU"
@@ -152,7 +152,7 @@ def _spans(numbers: list[int]) -> str:
     return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
-def int8_speedup(run: Pass, tokens: int, is_graphed: bool) -> float:
+def int8_speedup(run: Pass, tokens: int) -> float:
     """Of the first layer's MLP, or else its widest linear, forward and back, launched as the steps will be: short ones
     wait on Python unless replayed."""
     model, layer = run.state.model, run.state.parts.layers[0]
@@ -160,7 +160,7 @@ def int8_speedup(run: Pass, tokens: int, is_graphed: bool) -> float:
         return 0.0
     from triton.testing import do_bench, do_bench_cudagraph
 
-    own, bench = layer_state(layer), do_bench_cudagraph if is_graphed else do_bench
+    own, bench = layer_state(layer), do_bench_cudagraph if run.is_graphed else do_bench
     state = LayerState(own.leaves)
     leaves: dict[Any, Any] = Scope.of(run, state, layer).leaves
     fused = [

@@ -1,5 +1,6 @@
 """The engine: all that qtrain knows of one optimized model, and all that it has decided for it."""
 
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,9 +14,10 @@ from qtrain.attachments import attach, attached
 from qtrain.distributed.units import gather_as_one_unit
 from qtrain.engine.autotune import Tuner, why_not_compute
 from qtrain.engine.budget import Budget
+from qtrain.engine.graphs.replays import Replays
 from qtrain.engine.layer_bytes import LayerSamples
 from qtrain.engine.memory_estimate import MemoryEstimate
-from qtrain.engine.memory_plan import Checkpointing, MemoryPlan, choose_plan
+from qtrain.engine.memory_plan import GIB, Checkpointing, MemoryPlan, choose_plan
 from qtrain.engine.report import Report
 from qtrain.errors import QtrainError
 from qtrain.fused.causal_lm import backbone_forward, causal_lm_forward
@@ -35,14 +37,14 @@ from qtrain.ops.recompute import Recomputation
 class Engine(ModelState):
     """`optimize` makes one, and `engine_of` finds it."""
 
-    is_graphed: bool = False  # whether passes will be replayed as CUDA graphs, which autotuning's timing must know
+    graphs: Replays
     tuner: Tuner = field(default_factory=Tuner)
     _budget: Budget | None = None
     _checkpointing: Checkpointing = field(default_factory=Checkpointing)
 
     @classmethod
     def install(cls, parts: ModelParts, fusion: Fusion) -> Self:
-        engine, layers = cls(parts, fusion), parts.layers
+        engine, layers = cls(parts, fusion, Replays()), parts.layers
         for module in (parts.model, *parts.backbones):
             attach(module, engine)
             swap_forward(module, causal_lm_forward if module is parts.model else backbone_forward)
@@ -64,10 +66,6 @@ class Engine(ModelState):
     def mix(self) -> Mix:
         return self.tuner.mix if self.compute == "auto" else Mix(self.compute)
 
-    @property
-    def is_trial_due(self) -> bool:
-        return self.compute == "auto" and self.tuner.is_due
-
     def report(self) -> Report:
         return Report.of(self)
 
@@ -79,19 +77,23 @@ class Engine(ModelState):
 
     def autotune(self, run: Pass, decode: Callable[[], Any]) -> None:
         before = None if self.tuner.speedup is None else self.mix
-        if self.is_trial_due and (choice := self.tuner.tune(run, decode, self.is_graphed)):
+        if self.tuner.is_due:
+            self.graphs.make_room(run)
+        if self.tuner.is_due and (choice := self.tuner.tune(run, decode)):
             if self.mix != before and (not dist.is_initialized() or dist.get_rank() == 0):
                 moment = f"After {self.tuner.passes} passes, compute" if before else "Compute"
                 tqdm.write(f"{moment} is {choice}.", sys.stderr)  # clear of any progress bar
             if self.tuner.has_given_up:
                 self.compute = "exact"
-        if not self.is_graphed:  # a graph counts its own, since a replay does not come here and a capture is no pass
-            self.tuner.count_pass()
+        self.tuner.count_pass()
 
     def set_budget(self, memory_gib: float | None) -> None:
         if self._budget:
             self._budget.release()
         self._budget = None if memory_gib is None else Budget(self, memory_gib)
+
+    def set_graphs(self, are_on: bool, memory_gib: float | None) -> None:
+        self.graphs = Replays(are_on, (memory_gib or math.inf) * GIB)
 
     def plan_pass(self, run: Pass) -> None:
         if self._budget:
@@ -137,6 +139,7 @@ class Engine(ModelState):
         ]
 
     def _load_outliers(self, channels: list[dict[str, Any]]) -> None:
+        self.graphs.forget()
         for layer, own in zip(self.layers, channels, strict=True):
             layer.outliers.clear()
             layer.outliers.update({name: OutlierState(known) for name, known in own.items()})

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformers.cache_utils import Cache, StaticLayer
 
-from qtrain.distributed.units import is_sharded
-from qtrain.engine.cuda_graphs import run_and_capture, why_not_any_graph, why_python_must_run
+from qtrain.engine.graphs.capture import has_graphs, run_and_capture, why_python_must_run
 from qtrain.engine.optimize import learns_a_prompt
 from qtrain.engine.placement import hosted_layers
 from qtrain.fused import llama
+from qtrain.fused.checks import unknown_attention_function
 from qtrain.model_parts import cache_argument, decoder_layers, language_model_of
 
 
@@ -47,10 +47,12 @@ def _why_not_graphed(adapted: Any) -> str | None:
         return "it learns a prompt"
     if any(type(layer).__name__ not in llama.LAYERS for layer in decoder_layers(model).values()):
         return "only Llama, Mistral, Qwen2 and Qwen3 are replayed"
-    if reason := why_not_any_graph(model) or why_python_must_run(model):
+    if not has_graphs(model.device):
+        return "they need a GPU"
+    if reason := why_python_must_run(model):
         return reason
-    if any(map(is_sharded, model.parameters())):
-        return "a graph would not run the hooks that gather the weights"
+    if reason := unknown_attention_function(model):
+        return f"a graph would not call {reason}"
     if hosted_layers(model):
         return "the weights are on the host"
     return None

@@ -18,7 +18,7 @@ from qtrain.model_parts import ModelParts, language_model_of
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def optimize(model: Model, compute: str = "exact", memory_gib: float | None = None) -> Model:
+def optimize(model: Model, compute: str = "exact", memory_gib: float | None = None, cuda_graphs: bool = True) -> Model:
     """Run a decoder on fused kernels. Changes `model` in place and returns it.
 
     Call it after PEFT has wrapped the model and before sharding it. Parameters keep their names. It recognises modules
@@ -36,6 +36,7 @@ def optimize(model: Model, compute: str = "exact", memory_gib: float | None = No
             batch now and then, and takes as much of "int8" as is faster and keeps the gradient. It prints its choice.
         memory_gib: the most that training may hold, or `math.inf` for all that is free. Each batch then recomputes as
             few layers as fit, whether gradient checkpointing is on or off.
+        cuda_graphs: whether training passes whose size recurs are replayed as CUDA graphs, where that is possible.
     """
     if compute not in (*QUANT_DTYPES, "auto"):
         raise QtrainError(f"compute is {compute!r}, but must be 'exact', 'int8', 'fp8' or 'auto'")
@@ -59,6 +60,7 @@ def optimize(model: Model, compute: str = "exact", memory_gib: float | None = No
 
     engine.set_compute(compute)
     engine.set_budget(memory_gib)
+    engine.set_graphs(cuda_graphs, memory_gib)
     if unfused := engine.report().shortfalls:
         warnings.warn(f"qtrain.optimize left these on the plain path: {'; '.join(unfused)}.", stacklevel=2)
     return model

@@ -77,8 +77,10 @@ def set_phase(
         raise QtrainError("a sharded model cannot be moved or unloaded; its wrapper places the weights")
 
     state.options[phase], state.is_at_home = options, phase != "unloaded" and options.device is None
-    if target != device_of(core) and (engine := attached(core, Engine)):
-        engine.release_constants()
+    if engine := attached(core, Engine):
+        engine.graphs.forget()
+        if target != device_of(core):
+            engine.release_constants()
     placement.apply(model)
     if isinstance(core, PreTrainedModel):
         use_graph_in_generate(core, phase == "generate")

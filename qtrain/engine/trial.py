@@ -24,7 +24,7 @@ from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import layer_state
 from qtrain.fused.stock import only_sharding_hooks
 from qtrain.model_parts import unwrapped
-from qtrain.ops.recompute import Conditions
+from qtrain.ops.conditions import Conditions
 
 _LOSS_SCALE = 1024  # or float16 gradients would underflow, and look like 8-bit error
 

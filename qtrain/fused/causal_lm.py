@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -45,9 +46,9 @@ def backbone_forward(backbone: Any, stock_forward: Forward, *args: Any, **kwargs
     state, given = _state_of(backbone), _by_name(backbone, args, kwargs)
     if not (scope := current_scope()) or scope.run.state is not state:
         scope = _scope_around_layers(_start(state, given))
+    if backbone is state.parts.decoder:
+        return _decode(backbone, stock_forward, scope.run, given)
     with scope.entered():
-        if backbone is state.parts.decoder:
-            return _decode(backbone, stock_forward, scope.run, given)
         return _call(stock_forward, given)
 
 
@@ -89,15 +90,20 @@ def _with_fused_loss(model: Any, stock_forward: Forward, scope: Scope, given: di
 
 
 def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
-    state, split, is_dict = run.state, run.split, option(decoder, given, "return_dict")
-    if row := Unpadded.of(run, given):
-        with _scope_around_layers(row.run).entered():
-            output = _decode(decoder, stock_forward, row.run, row.given | {"return_dict": True})
+    is_dict, given = option(decoder, given, "return_dict"), given | {"return_dict": True}
+    if most_graphed := run.state.graphs.most_tokens(run, given):
+        given = {name: value for name, value in given.items() if name not in arguments.OF_THE_LOSS}
+    if row := Unpadded.of(run, given, most_graphed):
+        run, given = row.run, row.given
+    run.is_graphed = 0 < math.prod(run.shape) <= most_graphed
+    output = _decode_rows(stock_forward, run, given)
+    if row:
         output.last_hidden_state = row.padded(output.last_hidden_state)
-        return output if is_dict else output.to_tuple()
+    return output if is_dict else output.to_tuple()
 
-    if _signature(decoder.__class__)[1]:
-        given[PASS] = run
+
+def _decode_rows(stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
+    state, split = run.state, run.split
     if run.takes_attention:  # or Gemma 4 would keep only the last queries in the layers that share keys
         given.pop("logits_to_keep", None)
     if split:
@@ -105,17 +111,17 @@ def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, An
         name = "inputs_embeds" if given.get("input_ids") is None else "input_ids"
         if given.get("position_ids") is None:
             given["position_ids"] = torch.arange(run.shape[1], device=given[name].device)[None]
-        given |= {name: split.part(given[name]), "return_dict": True}
+        given |= {name: split.part(given[name])}
     is_training = state.model.training and torch.is_grad_enabled() and not run.has_cache
     if is_training:
         state.plan_pass(run)
     if state.compute == "auto" and run.targets is not None and is_training:
         trial = replace(run, around_head=None, wants_whole_rows=False)
         with _scope_around_layers(trial).entered():
-            state.autotune(trial, functools.partial(_call, stock_forward, given | {PASS: None}))
+            state.autotune(trial, functools.partial(_call, stock_forward, given))
         run.mix = state.mix
 
-    output = _call(stock_forward, given)
+    output = state.graphs.decode(functools.partial(_call_decoder, stock_forward), run, given)
     if not split:
         return output
     whole = functools.partial(split.whole, length=run.shape[1])
@@ -123,7 +129,13 @@ def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, An
         output.last_hidden_state = whole(output.last_hidden_state)
     if output.hidden_states:
         output.hidden_states = tuple(None if part is None else whole(part) for part in output.hidden_states)
-    return output if is_dict else output.to_tuple()
+    return output
+
+
+def _call_decoder(stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
+    takes_any_keyword = _signature(run.state.parts.decoder.__class__)[1]
+    with _scope_around_layers(run).entered():
+        return _call(stock_forward, given | {PASS: run} if takes_any_keyword else given)
 
 
 def _start(state: ModelState, given: dict[str, Any]) -> Pass:

@@ -35,6 +35,7 @@ class Pass:
     takes_attention: bool = False  # and so layers get no masks
     padding_mask: Tensor | None = None  # the caller's, where padding may be dropped
     has_cache: bool = False
+    is_graphed: bool = False  # whether passes of its shape are replayed, once they have recurred
     split: SequenceGroup | None = None
     labels: Tensor | None = None  # less each document's first token, which nothing predicts
     targets: Tensor | None = None  # what each position of a whole row must predict

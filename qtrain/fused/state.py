@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -56,12 +56,24 @@ class LayerState:
     matmuls: dict[str, Matmul] = field(default_factory=dict)  # of the groups that its last call ran fused
 
 
+Decode = Callable[["Pass", dict[str, Any]], Any]  # runs the decoder in a pass, with these arguments
+
+
+class Replayer(Protocol):
+    def most_tokens(self, run: "Pass", given: dict[str, Any]) -> int:
+        """That a call like this may have and be replayed, or 0."""
+
+    def decode(self, decode: Decode, run: "Pass", given: dict[str, Any]) -> Any:
+        """The result of `decode(run, given)`. Every call of the decoder comes through here."""
+
+
 @dataclass(eq=False, repr=False)
 class ModelState(Splittable):
     """Attached to the model and to its backbones."""
 
     parts: ModelParts
     fusion: Fusion
+    graphs: Replayer
     compute: str = "exact"  # a mode, or "auto" for as long as that may choose again
 
     @property

@@ -18,7 +18,8 @@ from qtrain.fused.swap import Swapped
 Hook = Callable[..., Any]
 
 _LIBRARIES = ("torch", "transformers", "kernels", "peft", "qtrain")  # transformers has `kernels` wrap its attention
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOKS = [vars(every_module)[f"_global{name}"] for name in HOOK_TABLES]
 # Left by transformers: one is idle unless its own backbone collects outputs, and the other only asks for a gradient.
 _IDLE_HOOKS = {
     ("transformers.utils.output_capturing", "output_capturing_hook"),
@@ -90,17 +91,11 @@ def is_library_code(*definitions: Any) -> bool:
 
 def has_hooks(module: nn.Module, may_be_sharded: bool = False) -> bool:
     """Its own, or every module's. A forward that was set on the instance counts as one."""
-    if (
-        "forward" in module.__dict__
-        or every_module._global_forward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_backward_pre_hooks
-        or every_module._global_backward_hooks
-    ):
+    if "forward" in module.__dict__ or any(GLOBAL_HOOKS):
         return True
     if not (module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks):
         return False
-    return not all(_is_harmless(hook, may_be_sharded) for name in _HOOK_TABLES for hook in vars(module)[name].values())
+    return not all(_is_harmless(hook, may_be_sharded) for name in HOOK_TABLES for hook in vars(module)[name].values())
 
 
 def has_hooks_on_keywords(module: nn.Module) -> bool:
@@ -121,7 +116,7 @@ def described(module: nn.Module) -> str:
 @contextlib.contextmanager
 def only_sharding_hooks(module: nn.Module) -> Iterator[None]:
     """For a call that is made only to gather the module's weights, and whose values would mislead other hooks."""
-    tables = {name: vars(module)[name] for name in _HOOK_TABLES}
+    tables = {name: vars(module)[name] for name in HOOK_TABLES}
     for name, table in tables.items():
         vars(module)[name] = OrderedDict(item for item in table.items() if _is_harmless(item[1], may_be_sharded=True))
     try:

@@ -1,17 +1,40 @@
-"""Drops a batch's padding, so that the decoder sees one row of documents, and spreads its outputs back."""
+"""Drops a batch's padding, so that the decoder sees one row of documents, and spreads its outputs back.
+
+For a CUDA graph, filler brings that row up to a bucket: one of few lengths. Filler is one more document, which repeats
+the row's first tokens. No token sees it, and it gets no gradient.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain.fused.checks import option
 from qtrain.fused.model_pass import Pass, is_no_mask
 from qtrain.fused.stock import first_unknown
+from qtrain.ops.attention import ROUND_LENGTH
 from qtrain_kernels.cross_entropy import IGNORED
+from qtrain_kernels.sizes import ceil_div
 
 _LEAST_PADDING = 0.1  # of a batch; less might not make up for cuDNN's faster attention, which needs whole rows
+_LEAST_STEP = 128  # between buckets: the rows of a matmul's tile
+
+
+def bucket_of(tokens: int) -> int:
+    """There are eight to each doubling."""
+    step = max(_LEAST_STEP, 2 ** tokens.bit_length() // 16)
+    return ceil_div(tokens, step) * step
+
+
+def may_flatten(run: Pass, given: dict[str, Any]) -> bool:
+    """Whether nothing in the call counts on the rows. A hook might."""
+    if not (run.takes_attention and run.state.fusion.drops_padding) or run.split:
+        return False
+    if option(run.state.parts.decoder, given, "output_hidden_states"):  # families differ in their axes
+        return False
+    return all(_is_known(run, *item) for item in given.items())
 
 
 @dataclass
@@ -22,41 +45,59 @@ class Unpadded:
     _tokens: Tensor  # their indices in the flattened batch
 
     @classmethod
-    def of(cls, run: Pass, given: dict[str, Any]) -> Self | None:
-        """None if there is little to drop, or if anything might count on the rows."""
-        if run.padding_mask is None or not run.documents or not all(_is_known(run, *item) for item in given.items()):
+    def of(cls, run: Pass, given: dict[str, Any], most_graphed: int) -> Self | None:
+        """Up to `most_graphed` tokens, the result is a bucket, or else the batch is whole rows of a round length.
+
+        None if there is nothing to gain, or if anything might count on the rows.
+        """
+        if not (most_graphed or (run.padding_mask is not None and may_flatten(run, given))):
             return None
-        if option(run.state.parts.decoder, given, "output_hidden_states"):  # families differ in their axes
-            return None
+        assert run.documents
         device = (given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]).device
         if (positions := given.get("position_ids")) is None:
             positions = torch.arange(run.shape[1], device=device)[None]
         positions = positions.expand(*positions.shape[:-2], *run.shape).flatten(-2)
 
-        is_needed = run.padding_mask.flatten().to(device) != 0
-        if run.targets is not None:
-            is_needed |= run.targets.flatten().to(device) != IGNORED
-        is_needed[positions.argmax() % len(is_needed)] = True  # some kinds of RoPE scale by the last position
-        on_host = is_needed.cpu().nonzero()[:, 0]
-        if len(on_host) > (1 - _LEAST_PADDING) * len(is_needed):
+        on_host = _needed_tokens(run, positions)
+        is_graphed = len(on_host) <= most_graphed
+        is_round = run.documents.cu_seqlens is None and run.shape[1] % ROUND_LENGTH == 0
+        if len(on_host) > (1 - _LEAST_PADDING) * positions.shape[-1] and (is_round or not is_graphed):
             return None
-        if any(first_unknown(part, may_be_sharded=True) is not None for part in run.state.parts.decoder.children()):
+        children = () if most_graphed else run.state.parts.decoder.children()  # a graph has no hooks
+        if any(first_unknown(part, may_be_sharded=True) is not None for part in children):
             return None
 
-        tokens = on_host.to(device)
+        count, documents = len(on_host), run.documents.only(on_host, device)
+        length = bucket_of(count) if is_graphed else count
+        tokens = on_host[torch.arange(length) % count].to(device)
 
         def flat(value: Any) -> Any:
             return value.flatten(0, 1)[tokens.to(value.device)][None] if _is_by_token(value, run.shape) else value
 
         row = replace(run, padding_mask=None, around_head=None)  # which holds the graph, and the graph this pass
-        row.shape, row.documents, row.targets = (1, len(tokens)), run.documents.only(on_host, device), flat(run.targets)
-        given = {name: flat(value) for name, value in given.items()} | {"position_ids": positions[..., None, tokens]}
-        return cls(row, given, run.shape, tokens)
+        row.shape = 1, length
+        row.documents = documents.with_filler(length - count, device) if is_graphed else documents
+        if run.targets is not None:
+            row.targets = F.pad(flat(run.targets)[:, :count], (0, length - count), value=IGNORED)
+        given = {name: value[:1] if is_no_mask(value) else flat(value) for name, value in given.items()}
+        given["position_ids"] = positions[..., None, tokens]
+        return cls(row, given, run.shape, tokens[:count])
 
     def padded(self, row: Tensor) -> Tensor:
         """With zeros for what was dropped."""
         whole = row.new_zeros(self._shape[0] * self._shape[1], *row.shape[2:])
-        return whole.index_copy_(0, self._tokens.to(row.device), row[0]).unflatten(0, self._shape)
+        return whole.index_copy_(0, self._tokens.to(row.device), row[0, : len(self._tokens)]).unflatten(0, self._shape)
+
+
+def _needed_tokens(run: Pass, positions: Tensor) -> Tensor:
+    """On the CPU."""
+    if run.padding_mask is None:
+        return torch.arange(positions.shape[-1])
+    is_needed = run.padding_mask.flatten().to(positions.device) != 0
+    if run.targets is not None:
+        is_needed |= run.targets.flatten().to(positions.device) != IGNORED
+    is_needed[positions.argmax() % len(is_needed)] = True  # some kinds of RoPE scale by the last position
+    return is_needed.cpu().nonzero()[:, 0]
 
 
 def _is_by_token(value: Any, shape: tuple[int, int]) -> bool:

@@ -4,12 +4,13 @@ Matmuls ask for their tensors, and the direction of travel follows from the orde
 needed, and a backward pass, a recomputation or a call out of turn all get the right weights.
 """
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from qtrain.layers.streams import side_stream
 
 Copies = dict[tuple[int, int], Tensor]  # by the original's address and version
 
@@ -35,7 +36,7 @@ class WeightPrefetcher:
         return self._held[index]
 
     def release(self) -> None:
-        """Free the device. A pass that becomes a CUDA graph must end so, since a replay does not pass through here."""
+        """Free the device. A CUDA graph must begin and end so, since a replay does not pass through here."""
         self._keep_only()
         self._current = -1
 
@@ -54,15 +55,17 @@ class WeightPrefetcher:
         originals, runtime = self._layers[index], torch.get_device_module(self.device)
         with torch.inference_mode(False):  # they may outlast the call
             self._held[index] = {_key(tensor): torch.empty_like(tensor, device=self.device) for tensor in originals}
-        _copy_queue(self.device).wait_stream(runtime.current_stream(self.device))  # for that memory's last user
-        with runtime.stream(_copy_queue(self.device)):
+        copies = side_stream(self.device, "weights")
+        copies.wait_stream(runtime.current_stream(self.device))  # for that memory's last user
+        with runtime.stream(copies):
             for tensor in originals:
                 self._held[index][_key(tensor)].copy_(tensor, non_blocking=True)
         self._is_copying = True
 
     def _join(self) -> None:
         if self._is_copying:
-            torch.get_device_module(self.device).current_stream(self.device).wait_stream(_copy_queue(self.device))
+            current = torch.get_device_module(self.device).current_stream(self.device)
+            current.wait_stream(side_stream(self.device, "weights"))
         self._is_copying = False
 
 
@@ -88,8 +91,3 @@ def on_host(tensor: Tensor, is_pinned: bool) -> Tensor:
 def _key(tensor: Tensor) -> tuple[int, int]:
     """Not its identity, which checkpointing does not keep."""
     return tensor.data_ptr(), tensor._version
-
-
-@functools.cache
-def _copy_queue(device: torch.device) -> Any:
-    return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()

@@ -21,6 +21,7 @@ _GROUPED_QUERIES: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
 
+ROUND_LENGTH = 256
 _WIDEST_FOR_TORCH = 256  # wider heads go to qtrain's kernels
 
 _FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -49,7 +50,8 @@ def attend(
 
     def compute(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         is_plain = softcap is None and sinks is None and q.shape[-1] == v.shape[-1] <= _WIDEST_FOR_TORCH
-        if is_plain and not _beats_flash(q, documents, window):
+        needs_lengths = documents.lengths is None and not has_flash_kernel(q.dtype, q.shape[-1], q.device)
+        if is_plain and not needs_lengths and not _beats_flash(q, documents, window):
             return torch_attention(q, k, v, documents, scale, window)
         return triton_attention(q, k, v, documents, scale, window, softcap, sinks)
 
@@ -67,11 +69,11 @@ def _beats_flash(q: Tensor, documents: Documents, window: int | None) -> bool:
 
 def _suits_cudnn(q: Tensor) -> bool:
     """It is the fastest but plans anew for every length, so it gets only round ones, which tend to recur."""
-    return q.is_cuda and q.shape[1] % 256 == 0
+    return q.is_cuda and q.shape[1] % ROUND_LENGTH == 0
 
 
 def has_flash_kernel(dtype: torch.dtype, head_size: int, device: torch.device) -> bool:
-    """Whether `attend` runs in one kernel for all documents, and so never asks the device for their lengths."""
+    """Whether torch attends to all documents in one kernel, and so needs no lengths on the host."""
     fits = dtype != torch.float32 and head_size % 8 == 0 and head_size <= 512
     return fits and device.type == "cuda" and gpu_info(device).capability >= (8, 0)
 

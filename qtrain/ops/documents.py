@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain_kernels.delta_rule import CHUNK, Chunks
-from qtrain_kernels.sizes import ceil_div
+from qtrain_kernels.sizes import ceil_div, next_power_of_2
+
+_LEAST_COUNT, _LEAST_BOUND = 32, 2048  # an empty document or tile costs attention next to nothing
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Documents:
 
     @classmethod
     def bounded(cls, batch: int, length: int, cu_seqlens: Tensor | None) -> Self:
-        """For a graph, whose cu_seqlens change between replays. Its labels must leave out documents' first tokens."""
+        """Of at most `length` tokens. A graph's cu_seqlens change between replays, and may end in empty documents."""
         return cls([length] * batch if cu_seqlens is None else None, length, None, cu_seqlens)
 
     def sizes(self) -> list[int]:
@@ -98,6 +100,13 @@ class Documents:
         if owners[0] == owners[-1]:
             return self.bounded(1, len(tokens), None)
         return self._starting_at(F.pad(owners.diff() > 0, (1, 0))[None], device)
+
+    def with_filler(self, count: int, device: torch.device) -> Self:
+        """In one row, with one more of that many tokens. Few bounds and counts occur, so that a graph serves many."""
+        sizes = [*self.sizes(), count]
+        sizes += [0] * (max(_LEAST_COUNT, next_power_of_2(len(sizes))) - len(sizes))
+        bound = min(sum(sizes), max(_LEAST_BOUND, next_power_of_2(max(sizes))))
+        return self.bounded(1, bound, torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32, device=device))
 
     @classmethod
     def _starting_at(cls, starts: Tensor, device: torch.device) -> Self:

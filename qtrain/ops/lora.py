@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from qtrain.layers.matmul.base import Operand, Started
+from qtrain.ops.conditions import dropout_seeds
 from qtrain_kernels.eight_bit.matmul import matmul
 from qtrain_kernels.eight_bit.outer import dense_outer, outer
 from qtrain_kernels.eight_bit.quantize import Rotated, quantize
@@ -49,10 +50,7 @@ class StackedLora(NamedTuple):
         A, B = like.new_empty(rank, like.shape[1], dtype=dtype), like.new_empty(out_features, rank, dtype=dtype)
         pairs = zip(slices, factors[0::2], factors[1::2], strict=True)
         stack_into(A, B, [Factors(a, b, part.scale, part.outputs.start, part.ranks.start) for part, a, b in pairs])
-        seeds = None
-        if any(part.dropout for part in slices):
-            # From the device's generator, which checkpointing rewinds: recomputation then draws the same masks.
-            seeds = torch.randint(2**31 - 1, (len(slices), 1), dtype=torch.int32, device=A.device)
+        seeds = dropout_seeds(len(slices), A.device) if any(part.dropout for part in slices) else None
         return cls(slices, A, B, seeds)
 
     def shrink(self, x: Operand) -> Tensor:

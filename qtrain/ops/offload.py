@@ -8,31 +8,30 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from qtrain.layers.streams import side_stream
 from qtrain_kernels.sizes import next_power_of_2
 
 
 class ActivationOffload:
-    """Its host buffers last and are used again, since a CUDA graph replays their addresses."""
+    """Its host buffers last and are used again. Those that a CUDA graph has used serve only graphs from then on, since
+    a replay may come between another pass's forward and backward."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._copies = device, torch.cuda.Stream(device)
+        self.device, self._copies = device, side_stream(device, "activations")
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)  # by size
+        self._free_in_graphs: defaultdict[int, list[Tensor]] = defaultdict(list)
         self._last: weakref.ref[Offloaded] | None = None
-        self._in_flight: Sequence[
-            Tensor
-        ] = ()  # held until their copy is done, or their memory would be reused too soon
+        self._in_flight: Sequence[Tensor] = ()  # held until copied, or their memory would be reused too soon
 
     def __deepcopy__(self, memo: object) -> Self:
         return type(self)(self.device)
 
     def offload(self, tensors: Sequence[Tensor]) -> "Offloaded":
         sizes = [next_power_of_2(tensor.nbytes) for tensor in tensors]  # as the host's allocator rounds them
-        buffers = [
-            self._free[size].pop() if self._free[size] else torch.empty(size, dtype=torch.uint8, pin_memory=True)
-            for size in sizes
-        ]
+        free = self._free_in_graphs if torch.cuda.is_current_stream_capturing() else self._free
+        buffers = [_take(free[size] or self._free[size], size) for size in sizes]
         offloaded = Offloaded(self, list(map(_host_twin, buffers, tensors)), self._last)
-        weakref.finalize(offloaded, _give_back, self._free, buffers)
+        weakref.finalize(offloaded, _give_back, free, buffers)
         self._last = weakref.ref(offloaded)
         self.start_copies(offloaded.on_host, tensors, tensors)
         return offloaded
@@ -81,6 +80,10 @@ def _host_twin(buffer: Tensor, tensor: Tensor) -> Tensor:
     """With the same order in memory, on which attention's backward kernels count."""
     strides = torch.empty_like(tensor, device="meta").stride()
     return buffer[: tensor.nbytes].view(tensor.dtype).as_strided(tensor.shape, strides)
+
+
+def _take(free: list[Tensor], size: int) -> Tensor:
+    return free.pop() if free else torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
 
 def _give_back(free: defaultdict[int, list[Tensor]], buffers: list[Tensor]) -> None:

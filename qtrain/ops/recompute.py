@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import get_device_states, set_device_states
 
 from qtrain.errors import QtrainError
 from qtrain.ops.attention_memo import AttentionMemo
+from qtrain.ops.conditions import Conditions
 from qtrain.ops.offload import ActivationOffload
 
 Result = TypeVar("Result")
@@ -187,36 +187,3 @@ def _joined(tiles: Iterator[Tensor], like: Tensor) -> Tensor:
         out.view(-1, like.shape[-1])[first : (first := first + part.shape[1])] = part[0]
     assert out is not None
     return out
-
-
-class Conditions:
-    """The autocast and generator states that the forward pass met."""
-
-    def __init__(self, like: Tensor) -> None:
-        self._kind = kind = like.device.type
-        self._autocast = {"dtype": torch.get_autocast_dtype(kind), "enabled": torch.is_autocast_enabled(kind)}
-        # A generator cannot be read during a capture, so passes that draw numbers here are never captured.
-        is_captured = like.is_cuda and torch.cuda.is_current_stream_capturing()
-        self._generators = None if is_captured else (torch.get_rng_state(), *get_device_states(like))
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        with self.autocast(), self.same_random_numbers():
-            yield
-
-    @contextlib.contextmanager
-    def autocast(self) -> Iterator[None]:
-        """With gradients enabled."""
-        with torch.enable_grad(), torch.autocast(self._kind, **self._autocast):  # type: ignore[arg-type]
-            yield
-
-    @contextlib.contextmanager
-    def same_random_numbers(self) -> Iterator[None]:
-        if self._generators is None:
-            yield
-            return
-        cpu_state, devices, states = self._generators
-        with torch.random.fork_rng(devices):
-            torch.set_rng_state(cpu_state)
-            set_device_states(devices, states)
-            yield

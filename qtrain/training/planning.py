@@ -7,10 +7,8 @@ from functools import partial
 import torch
 from torch import nn
 
-from qtrain.distributed.agreement import from_every_rank
 from qtrain.distributed.units import with_unsharded
-from qtrain.engine.cuda_graphs import TrainingGraph, why_not_graphed
-from qtrain.engine.engine import engine_of
+from qtrain.engine.engine import Engine, engine_of
 from qtrain.engine.phases import set_phase
 from qtrain.engine.placement import keeps_any_on_host
 from qtrain.engine.warmup import warm_up
@@ -24,14 +22,11 @@ from qtrain_kernels.sizes import ceil_div
 
 logger = logging.getLogger(__name__)
 
-_MOST_PADDING = 2  # times a packed row's length; not tuned, but padding soon costs more than a graph gains
-
 
 def prepare(
-    strategy: Strategy, adapted: nn.Module, settings: TrainSettings, rows: int, length: int, longest: int, packed: int
-) -> TrainingGraph | None:
-    """For batches of at most `rows` by `length` tokens, and examples of at most `longest`. Short ones are packed into
-    rows of `packed`. All ranks decide alike."""
+    strategy: Strategy, adapted: nn.Module, settings: TrainSettings, rows: int, length: int, longest: int
+) -> None:
+    """For batches of at most `rows` by `length` tokens, and examples of at most `longest`."""
     accelerator, engine = strategy.accelerator, engine_of(adapted)
     length = ceil_div(length, settings.sequence_parallel)
     gathered = _place(strategy, adapted, settings.backend)
@@ -43,22 +38,16 @@ def prepare(
     unsharded = partial(with_unsharded, adapted, torch.empty(0, device=accelerator.device))
     with accelerator.autocast():
         plan, is_lean = unsharded(partial(_plan_memory, adapted, settings, rows, length, longest, gathered))
-    reason = (
-        "memory is too short"
-        if is_lean
-        else _why_not_graphed(strategy, adapted, settings, rows * length, length / packed)
-    )
-    reason = next(filter(None, from_every_rank(reason)), None)
+    reason = _set_graphs(strategy, engine, settings, is_lean)
     logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {reason}' if reason else 'on'}.")
 
     if not strategy.has_hooks:
-        wrap(is_graphed=not reason)
+        wrap()
     if engine and uses_triton(accelerator.device):
         started = time.perf_counter()
         with accelerator.autocast():
             unsharded(partial(warm_up, engine, rows, length))
         logger.info(f"The kernels were ready in {time.perf_counter() - started:.1f} s.")
-    return None if reason else TrainingGraph(strategy.model, rows, length)
 
 
 def _place(strategy: Strategy, adapted: nn.Module, backend: str) -> int:
@@ -70,20 +59,14 @@ def _place(strategy: Strategy, adapted: nn.Module, backend: str) -> int:
     return gathered
 
 
-def _why_not_graphed(
-    strategy: Strategy, adapted: nn.Module, settings: TrainSettings, tokens: int, padding: float
-) -> str | None:
+def _set_graphs(strategy: Strategy, engine: Engine | None, settings: TrainSettings, is_lean: bool) -> str | None:
+    """Return why there will be none, if that is so."""
+    if not engine:
+        return "the model is not fused"
+    engine.set_graphs(settings.cuda_graphs and not is_lean, settings.memory_gib)
     if strategy.has_hooks:
         return f"a graph would not run the hooks of {strategy.name}"
-    if settings.sequence_parallel > 1:
-        return "sequence parallelism communicates inside the pass"
-    if reason := why_not_graphed(adapted, tokens):
-        return reason
-    if padding > _MOST_PADDING:
-        return f"every row would be padded to the longest example, which is {padding:.1f} times as long"
-    if not settings.cuda_graphs:
-        return "cuda_graphs is false"
-    return None if settings.packing else "only packed batches have a fixed shape"
+    return "memory is too short" if is_lean else engine.graphs.why_not(engine)
 
 
 def _plan_memory(

@@ -77,7 +77,7 @@ class Run:
         )
         self.order_seed = settings.seed if settings.shuffle else None
         shape = self.batching.largest_shape(self.examples)
-        self.graph = prepare(self.strategy, self.adapted, settings, *shape, self.batching.max_length)
+        prepare(self.strategy, self.adapted, settings, *shape)
         set_seed(settings.seed, device_specific=True)
 
     def total_steps(self) -> int:
@@ -117,7 +117,7 @@ class Run:
     def update(self, step: Step) -> Update:
         budget = "a lower memory_gib than the plan's peak, or " if self._engine else ""
         with allocating(f"Pass {budget}gradient_checkpointing, or lower batch_size or max_length"):
-            return train_step(self.strategy, step, self.graph)
+            return train_step(self.strategy, step)
 
     def traffic(self) -> dict[str, int]:
         """What this rank's attention has sent since the last call, and what its codec spared."""
@@ -150,8 +150,6 @@ class Run:
             )
 
     def _loss_on(self, examples: Sequence[Example]) -> float:
-        if self.graph:
-            self.graph.release()
         total = self.accelerator.reduce(summed_loss(self.adapted, examples, self.batching), "mean")
         return total.item() * self.batching.world_size / sum(example.targets for example in examples)
 
@@ -222,6 +220,7 @@ class Run:
         self.close()
 
     def close(self) -> None:
-        self.graph = None
+        if self._engine:
+            self._engine.graphs.release()
         self.strategy.close()
         self.accelerator.end_training()

@@ -5,11 +5,9 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 
 from qtrain.data.batches import Batch, Step
-from qtrain.engine.cuda_graphs import TrainingGraph
 from qtrain.errors import QtrainError
 from qtrain.settings import TrainSettings
 from qtrain.training.strategies.base import Strategy
@@ -26,16 +24,12 @@ def make_optimizer(settings: TrainSettings, trained: list[nn.Parameter]) -> torc
     return torch.optim.AdamW(trained, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
 
 
-def train_step(strategy: Strategy, step: Step, graph: TrainingGraph | None = None) -> Update:
+def train_step(strategy: Strategy, step: Step) -> Update:
     """The loss is the mean over all the step's targets, however they fall into batches and ranks."""
     accelerator = strategy.accelerator
-    own_loss = _replay_passes(accelerator, graph, step) if graph else _run_passes(strategy, step)
-    loss = accelerator.reduce(own_loss, "mean")
+    loss = accelerator.reduce(_run_passes(strategy, step), "mean")
     norm = strategy.update(loss)
-    if graph:
-        graph.gradients.zero_()
-    else:
-        strategy.zero_grad()
+    strategy.zero_grad()
 
     # Read only now, so that the GPU never waits for Python.
     mean_loss, grad_norm = float(loss), float(norm)
@@ -61,14 +55,4 @@ def _run_passes(strategy: Strategy, step: Step) -> Tensor:
     loss = torch.zeros((), device=device)
     for number, batch in enumerate(step.batches, start=1):
         loss += strategy.backward(partial(weighted_loss, batch), is_last=number == len(step.batches))
-    return loss
-
-
-def _replay_passes(accelerator: Accelerator, graph: TrainingGraph, step: Step) -> Tensor:
-    loss = torch.zeros((), device=accelerator.device)
-    for batch in step.batches:
-        weight = torch.full((), _weight(batch, step), device=accelerator.device)
-        loss += weight * graph(batch.inputs, accelerator.scaler.scale(weight) if accelerator.scaler else weight)
-    if accelerator.num_processes > 1:
-        torch.distributed.all_reduce(graph.gradients.div_(accelerator.num_processes))
     return loss

@@ -124,8 +124,8 @@ def run_workload(
     settings = dataclasses.replace(
         SETTINGS, gradient_checkpointing=workload.endswith("ckpt"), backend=arguments.backend
     )
-    graph = prepare(strategy, adapted, settings, batch, length, longest=length, packed=length)
-    update = partial(train_step, strategy, graph=graph)
+    prepare(strategy, adapted, settings, batch, length, longest=length)
+    update = partial(train_step, strategy)
     try:
         result = measure(update, batch, length)
     except torch.OutOfMemoryError:

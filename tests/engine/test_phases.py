@@ -12,13 +12,11 @@ from transformers import GenerationConfig
 import qtrain
 from qtrain import QtrainError, set_phase
 from qtrain.engine import generation
-from qtrain.engine.cuda_graphs import TrainingGraph
 from qtrain.engine.placement import hosted_tensors, prefetchers_of
 from qtrain.layers import frozen
 from qtrain.layers.prefetch import WeightPrefetcher
 from qtrain.training.inference import answer
 from qtrain.training.planning import set_checkpointing
-from support.compare import relative_error
 from support.models import (
     MIXED_GROUP,
     assert_same_gradients,
@@ -143,19 +141,6 @@ def test_a_streamed_model_can_be_copied_and_reloaded(models, tmp_path):
     loss_and_gradients(twin, input_ids=ids)  # leaves the first layers' old weights on the device
     twin.load_state_dict(other.state_dict())
     assert_same_gradients(loss_and_gradients(twin, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("compute", ["exact", "int8"])
-def test_a_streamed_pass_replays_as_a_graph(compute, tmp_path):
-    model, _ = with_adapters(*twins(tmp_path, device="cuda", dtype=torch.bfloat16, num_hidden_layers=5))
-    resident = copy.deepcopy(qtrain.optimize(model, compute))
-    replays = [TrainingGraph(each, 2, 16) for each in (set_phase(model, "train", backend="stream"), resident)]
-    for _ in range(4):
-        ids, weight = random_ids(2, 16), torch.ones((), device="cuda")
-        losses = [replay({"input_ids": ids, "labels": ids}, weight) for replay in replays]
-        assert relative_error(*losses) < 1e-5 and relative_error(replays[0].gradients, replays[1].gradients) < 1e-2
-        assert not prefetchers_of(model).pop()._held and trained(model)
 
 
 @pytest.fixture

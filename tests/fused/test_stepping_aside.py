@@ -19,8 +19,9 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 
 import qtrain
 from qtrain import QtrainError
-from qtrain.engine import cuda_graphs as replay
 from qtrain.engine import generation
+from qtrain.engine.engine import engine_of
+from qtrain.engine.graphs import replays
 from qtrain.fused.stock import stock_class
 from support.cases import slow
 from support.compare import relative_error
@@ -323,13 +324,12 @@ def test_outputs_that_are_asked_for_in_rarer_ways(models):
     ],
 )
 def test_no_graph_is_recorded_over_code_that_a_replay_would_skip(case, models, monkeypatch):
-    for module in (replay, generation):
-        monkeypatch.setattr(module, "why_not_any_graph", lambda model: None)
-    monkeypatch.setattr(replay, "has_flash_kernel", lambda *_: True)
-    model = qtrain.set_phase(models[0], "generate")
-    assert replay.why_not_graphed(model, 512) is None and generation.options_for_graph(model, 8)
+    for module in (replays, generation):
+        monkeypatch.setattr(module, "has_graphs", lambda device: True)
+    engine = engine_of(model := qtrain.set_phase(models[0], "generate"))
+    assert engine.graphs.why_not(engine) is None and generation.options_for_graph(model, 8)
     with changed(model, CHANGES[case]):
-        assert replay.why_not_graphed(model, 512) and not generation.options_for_graph(model, 8)
+        assert engine.graphs.why_not(engine) and not generation.options_for_graph(model, 8)
 
 
 def with_trainer(model, folder):

@@ -1,9 +1,77 @@
-"""Lets the replayed path run on a CPU. As a graph would, the stand-in sees only the tensors that it first saw."""
+"""CUDA graphs on a CPU. A stand-in notes torch's operations, and repeats them on the same tensors with no Python."""
 
-from qtrain.engine import cuda_graphs as replay
-from qtrain.training import planning
+import contextlib
+import threading
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qtrain.engine.graphs import recording, replays
+from qtrain.engine.graphs.capture import NotReplayable
+
+aten = torch.ops.aten
+_WAITING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten.lift_fresh)
 
 
 def graphs_on_the_cpu(set_attribute):
-    set_attribute(replay, "run_and_capture", lambda work, device: (work(), work))
-    set_attribute(planning, "why_not_graphed", lambda model, tokens: None)
+    if not torch.cuda.is_available():
+        set_attribute(recording, "Capturer", Capturer)
+        # The proof's thread has a model on the CPU wherever the real one is.
+        set_attribute(replays, "has_graphs", lambda _: threading.current_thread() is threading.main_thread())
+        set_attribute(replays, "_unused_bytes", lambda _, most: min(most, 2**36))
+
+
+def _wait(*_):
+    raise NotReplayable("the model's code waits for the GPU")
+
+
+class _Graph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.made = [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in _WAITING:
+            _wait()
+        out, kwargs = func(*args, **kwargs or {}), kwargs or {}
+        given = {x.untyped_storage().data_ptr() for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
+        is_new = [torch.is_tensor(x) and x.untyped_storage().data_ptr() not in given for x in tree_leaves(out)]
+        if torch.Tag.inplace_view not in func.tags and (func._schema.is_mutable or any(is_new)):
+            call = tree_map_only(torch.Tensor, lambda x: x.data, (args, kwargs, tree_leaves(out)))
+            if func.overloadpacket is not aten.empty:
+                self.calls.append((func, *call, is_new))
+                self.made += [x for x, new in zip(call[2], is_new, strict=True) if new and x.is_floating_point()]
+        return out
+
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for func, args, kwargs, kept, is_new in self.calls:
+                for own, result, new in zip(kept, tree_leaves(func(*args, **kwargs)), is_new, strict=True):
+                    if new:
+                        own.copy_(result)
+
+
+class Capturer:
+    """As in a pool, what a graph leaves lasts only if the graph that was captured next is replayed next."""
+
+    def __init__(self, device):
+        self.device, self.bytes, self._graphs, self._last = device, 0, [], None
+
+    @contextlib.contextmanager
+    def capturing(self):
+        graph, index = _Graph(), len(self._graphs)
+        self._graphs.append(graph)
+
+        def replay():
+            if self._last not in (None, index - 1):
+                with torch.inference_mode():
+                    for tensor in (x for each in self._graphs for x in each.made):
+                        tensor.fill_(torch.nan)
+            self._last = index
+            graph.replay()
+
+        with torch.random.fork_rng([]), mock.patch.object(torch.Tensor, "tolist", _wait), graph:
+            yield replay
+        self.bytes = max(self.bytes, sum(x.nbytes for x in graph.made))

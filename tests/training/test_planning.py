@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from qtrain.engine import autotune, engine, layer_bytes
+from qtrain.engine.graphs.recording import Recording
 from qtrain.fused.mix import Mix
 from qtrain.training import run
 from support.graphs import graphs_on_the_cpu
-from support.runs import metrics, sums, write_model, write_rows
+from support.runs import metrics, write_model
 from support.trainer import with_two_layers
 
 
@@ -18,10 +19,7 @@ from support.trainer import with_two_layers
 )
 @with_two_layers
 def test_a_replayed_run_follows_an_eager_one(dtype, train, tmp_path, monkeypatch, capsys):
-    if dtype == "float32":
-        if torch.cuda.is_available():
-            pytest.skip("float32 is replayed only by the CPU's stand-in")
-        graphs_on_the_cpu(monkeypatch.setattr)
+    graphs_on_the_cpu(monkeypatch.setattr)
     settings = {
         "dtype": dtype,
         "compute": "exact",
@@ -31,22 +29,15 @@ def test_a_replayed_run_follows_an_eager_one(dtype, train, tmp_path, monkeypatch
         "learning_rate": 1e-3,
     }
     settings |= {"eval_data": tmp_path / "data.jsonl", "eval_steps": 4, "sample_tokens": 0}
-    replayed = train("replayed", **settings)
+    with mock.patch.object(Recording, "_run_backward", autospec=True, side_effect=Recording._run_backward) as backward:
+        replayed = train("replayed", **settings)
+    assert backward.call_count >= 6
     assert "2 layers keep their activations; about" in (printed := capsys.readouterr().err)
     assert "CUDA graphs are on" in printed
     eager = train("eager", **settings, cuda_graphs=False)
     assert "CUDA graphs are off: cuda_graphs is false" in capsys.readouterr().err
     for key in ("loss", "grad_norm", "eval_loss"):
         assert metrics(replayed, key) == pytest.approx(metrics(eager, key), rel=1e-4 if dtype == "float32" else 0.03)
-
-
-@pytest.mark.gpu
-def test_short_rows_are_not_padded_to_one_that_is_far_longer(train, tmp_path, capsys):
-    write_model(tmp_path / "long", max_position_embeddings=4096)
-    for length, graphs in [(2000, "on"), (3072, "off: every row would be padded")]:
-        rows = write_rows(tmp_path / "rows.jsonl", [*sums(40), {"prompt": "a" * length, "completion": "b"}])
-        run = train(f"run-{length}", model=tmp_path / "long", data=rows, max_length="null", dtype="bfloat16")
-        assert f"CUDA graphs are {graphs}" in capsys.readouterr().err and max(metrics(run, "tokens").values()) > length
 
 
 @pytest.mark.gpu

@@ -169,10 +169,10 @@ def test_a_users_own_deepspeed_file(settings, train, tmp_path, capsys):
     assert reloaded == pytest.approx(metrics(tmp_path / "two", "eval_loss")[5], rel=1e-4)
 
 
-def test_replayed_ranks_reduce_outside_the_graph(settings, train, tmp_path):
+def test_ddp_reduces_replayed_gradients(settings, train, tmp_path):
     settings |= {"packing": True, "max_length": 48, "grad_accum": 2, "max_steps": 4, "compute": "exact"}
     seen = train_on_ranks("ddp", prelude=partial(graphs_on_the_cpu, setattr), **settings, output_dir=tmp_path / "two")
-    assert seen[0].wrapper == "PeftModelForCausalLM"
+    assert seen[0].wrapper == "DistributedDataParallel"
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
 
 

@@ -157,15 +157,14 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_saved_by_none(config, sett
 
 
 def test_a_replayed_gradient_that_is_not_finite_changes_no_weight_or_moment(train, monkeypatch):
-    if not torch.cuda.is_available():
-        graphs_on_the_cpu(monkeypatch.setattr)
+    graphs_on_the_cpu(monkeypatch.setattr)
     seen = []
 
-    def spoil_the_second(strategy, batches, replay, *others):
+    def spoil_the_second(strategy, batches):
         if seen:
-            replay.gradients[-1] = torch.inf
+            next(iter(strategy.trained.values())).register_hook(lambda grad: grad + torch.inf)
         try:
-            return step.train_step(strategy, batches, replay, *others)
+            return step.train_step(strategy, batches)
         finally:
             moments = [each for state in strategy.optimizer.state.values() for each in state.values()]
             seen.append([tensor.detach().clone() for tensor in (*strategy.trained.values(), *moments)])

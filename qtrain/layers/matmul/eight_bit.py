@@ -25,6 +25,10 @@ class OutlierState:
         self._schemes: dict[tuple[torch.dtype, torch.device], Scheme] = {}
         self._row_constants: dict[bool, tuple[Any, Tensor, Tensor | None]] = {}
 
+    def constants(self) -> list[Any]:
+        """For a CUDA graph to hold, since later calls may replace them."""
+        return [*self._schemes.values(), *self._row_constants.values()]
+
     def input_scheme(
         self, quant_dtype: torch.dtype, width: int, device: torch.device, sample: Callable[[], Tensor]
     ) -> Scheme:
@@ -54,7 +58,8 @@ class OutlierState:
 
         transposed = decode_transposed(weights, dtype)
         rows = quantize(transposed if backward else transposed.T, scheme)
-        if uses_triton(device) and _decodes_straight_to_codes(weights):
+        is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()  # then no value lasts
+        if uses_triton(device) and _decodes_straight_to_codes(weights) and not is_captured:
             self._row_constants[backward] = identity, rows.scales, rows.outliers
         return rows
 

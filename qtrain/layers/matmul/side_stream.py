@@ -1,10 +1,11 @@
 """Lets a CUDA graph decode a weight while LoRA's many small kernels run, each of which leaves most of the GPU idle."""
 
-import functools
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
+
+from qtrain.layers.streams import side_stream
 
 Result = TypeVar("Result")
 
@@ -17,7 +18,7 @@ def on_side_stream(device: torch.device, work: Callable[[], Result]) -> Callable
     if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
         return work
 
-    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    main, side = torch.cuda.current_stream(device), side_stream(device, "decoding")
     side.wait_stream(main)  # also for the last user of the memory that `work` will be given
     with torch.cuda.stream(side):
         pending = [work()]
@@ -27,8 +28,3 @@ def on_side_stream(device: torch.device, work: Callable[[], Result]) -> Callable
         return pending.pop()
 
     return join
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

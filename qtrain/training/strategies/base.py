@@ -38,10 +38,10 @@ class Strategy:
         """
         return 0
 
-    def wrap(self, model: nn.Module, make_optimizer: MakeOptimizer, is_graphed: bool = False) -> None:
+    def wrap(self, model: nn.Module, make_optimizer: MakeOptimizer) -> None:
         self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.optimizer = make_optimizer(list(self.trained.values()))
-        self.model = self._prepare(model, is_graphed)
+        self.model = self._prepare(model)
 
     def backward(self, loss_of: Callable[[nn.Module], Tensor], is_last: bool) -> Tensor:
         """Add the mean over ranks of the gradient of `loss_of(model)`, and return this rank's loss."""
@@ -81,7 +81,7 @@ class Strategy:
         del self.model, self.optimizer
         self.accelerator.free_memory()
 
-    def _prepare(self, model: nn.Module, is_graphed: bool) -> nn.Module:
+    def _prepare(self, model: nn.Module) -> nn.Module:
         """Autocast, and no wrapper of Accelerate's."""
         return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
 

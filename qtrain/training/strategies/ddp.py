@@ -10,9 +10,7 @@ from qtrain.training.strategies.base import Strategy
 class Ddp(Strategy):
     name = "DDP"
 
-    def _prepare(self, model: nn.Module, is_graphed: bool) -> nn.Module:
-        if is_graphed:  # a graph would not run DDP's hooks
-            return super()._prepare(model, is_graphed)
+    def _prepare(self, model: nn.Module) -> nn.Module:
         # DDP would try to broadcast weights that a back end keeps on the host.
         device, named = self.accelerator.device.type, model.named_parameters(remove_duplicate=False)
         elsewhere = [name for name, parameter in named if parameter.device.type != device]

@@ -43,7 +43,7 @@ class Zero(Strategy):
         model.to(self.accelerator.device)  # for the buffers
         return extra
 
-    def wrap(self, model: nn.Module, make_optimizer: MakeOptimizer, is_graphed: bool = False) -> None:
+    def wrap(self, model: nn.Module, make_optimizer: MakeOptimizer) -> None:
         super().wrap(model, make_optimizer)
         self._groups = self.optimizer.state_dict()["param_groups"]
         self._engine = self._deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=self._config)[0]

@@ -1,0 +1,140 @@
+"""Captures work as CUDA graphs, and says what cannot be."""
+
+import contextlib
+import functools
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qtrain.distributed.units import is_sharded
+from qtrain.engine.placement import hosted_layers
+from qtrain.fused.stock import described, first_unknown
+from qtrain.layers.linear import backend_of
+from qtrain.layers.streams import join_side_streams
+from qtrain_kernels.runtime import uses_triton
+
+Replay = Callable[[], None]
+
+_WAITED = "synchronizing CUDA operation"  # in torch's error
+
+
+class NotReplayable(Exception):
+    """Its message says what a replay would miss."""
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda" and uses_triton(device)
+
+
+def why_python_must_run(*roots: nn.Module) -> str | None:
+    """A replay runs none, so it would miss whatever a hook or an unknown module does besides launching kernels."""
+    for root in roots:
+        if (part := first_unknown(root)) is not None:
+            return f"a graph would not call {described(part)}"
+        if any(map(is_sharded, root.parameters())):
+            return "a graph would not run the hooks that gather the weights"
+        if any(backend_of(layer).name == "cpu" for layer in hosted_layers(root)):
+            return "some layers multiply on the CPU"
+        if any(vars(part).get("rope_type") in ("dynamic", "longrope") for part in root.modules()):
+            return "the rotary frequencies depend on the batch"
+    return None
+
+
+def is_watched(device: torch.device) -> bool:
+    """Whether something of the caller's must see each operation or saved tensor: a counter, an offloader, a graph."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._top_saved_tensors_default_hooks(True)
+        or torch.is_anomaly_enabled()
+        or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    )
+
+
+class Capturer:
+    """Its graphs share their memory, so a replay of one overwrites whatever another has left there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.bytes = device, 0
+        self._handle = torch.cuda.graph_pool_handle()
+        # A stream of its own, since torch frees a stream's cuBLAS workspace with any graph that was captured on it.
+        # Its priority keeps small kernels from queueing behind a side stream's large ones.
+        self._stream = torch.cuda.Stream(device, priority=-2)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[Replay]:
+        """Nothing in here runs until it is replayed. It must have run before, to compile, plan and calibrate."""
+        graph, on_host = torch.cuda.CUDAGraph(), torch.get_rng_state()
+        torch.cuda.empty_cache()  # a pool cannot use those blocks, nor free them during a capture
+        before = torch.cuda.memory_reserved(self.device)
+        with _no_collection(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            # NCCL's watchdog polls meanwhile, and offloading may pin memory.
+            graph.capture_begin(self._handle, capture_error_mode="relaxed")
+            try:
+                with _no_waiting():
+                    yield graph.replay
+            finally:
+                join_side_streams(self.device)
+                graph.capture_end()
+        self.bytes += torch.cuda.memory_reserved(self.device) - before
+        if not torch.equal(on_host, torch.get_rng_state()):
+            torch.set_rng_state(on_host)
+            raise NotReplayable("the model draws random numbers on the host, as LayerDrop does")
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Only one, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device, priority=-1)  # or its small kernels would queue behind a side stream's large ones
+
+
+def run_and_capture(work: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Callable[[], Tensor]]:
+    """Return one call's result, and a function that repeats it."""
+    stream = _capture_stream(device)
+    torch.cuda.empty_cache()  # each stream has its own cached blocks
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        first = work()
+    graph = torch.cuda.CUDAGraph()
+    # NCCL's watchdog may poll from its own thread.
+    recording = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+    with _no_collection(), torch.cuda.device(device), recording:
+        result = work()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result.clone()
+
+    return first, replay
+
+
+@contextlib.contextmanager
+def _no_waiting() -> Iterator[None]:
+    """Raises before the wait, which would spoil the capture and leave torch's generator unusable."""
+    before: Any = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    except RuntimeError as error:
+        if _WAITED in str(error):
+            raise NotReplayable("the model's code waits for the GPU") from None
+        raise
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an old model's pinned memory records events, which a capture would swallow and leave invalid."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

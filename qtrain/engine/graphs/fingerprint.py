@@ -1,0 +1,74 @@
+"""Tells whether a module would still launch the same kernels on the same tensors.
+
+It compares every attribute of every submodule, so it needs no list of what PEFT and transformers can switch. That is
+asked before each replay while the GPU waits, so the loops over modules are all C's.
+"""
+
+import itertools
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor, nn
+
+from qtrain.fused.stock import GLOBAL_HOOKS, HOOK_TABLES, stock_class
+
+_TENSOR_TABLES = ("_parameters", "_buffers")
+# torch's other attributes are held as they are, and so compare by identity.
+_UNCOPIED = frozenset(vars(nn.Module())).difference(HOOK_TABLES, ["_modules"])
+_traits, _version = attrgetter("requires_grad", "dtype"), attrgetter("_version")
+
+
+class Fingerprint:
+    def __init__(self, root: nn.Module) -> None:
+        self._modules = list(root.modules())
+        self._classes: set[Any] = set(map(type, self._modules))
+        self._tables = [table for part in self._modules for name in _TENSOR_TABLES if (table := vars(part)[name])]
+        self._tensors = [x for x in self._entries() if x is not None]
+        self._packed = [x for x in root.parameters() if not (x.is_floating_point() or x.is_inference())]
+
+        configs = {id(config): config for part in self._modules if (config := vars(part).get("config")) is not None}
+        self._attributes = [*GLOBAL_HOOKS, *map(vars, [*self._modules, *configs.values()])]
+        self._copies = [
+            {name: value if name in _UNCOPIED else _copied(value) for name, value in attributes.items()}
+            for attributes in self._attributes
+        ]
+        self._addresses, self._rest = self._read_addresses(), self._read_rest()
+
+    def matches(self) -> bool:
+        return self._copies == self._attributes and self._rest == self._read_rest() and self.has_its_tensors()
+
+    def has_its_tensors(self) -> bool:
+        return self._addresses == self._read_addresses()
+
+    def _entries(self) -> Any:
+        return itertools.chain.from_iterable(map(dict.values, self._tables))
+
+    def _read_addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self._tensors))
+
+    def _read_rest(self) -> list[list[Any]]:
+        return [
+            list(map(id, self._entries())),
+            list(map(_traits, self._tensors)),
+            list(map(_version, self._packed)),  # 8-bit matmuls keep scales that come from their values
+            list(map(type, self._modules)),
+            [(kind.forward, stock_class(kind).forward) for kind in self._classes],
+        ]
+
+
+class _Same:
+    """Equal only to one tensor, where that would compare its values."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        return other is self._tensor
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copied(each) for key, each in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_copied, value))
+    return _Same(value) if isinstance(value, Tensor) else value

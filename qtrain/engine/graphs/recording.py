@@ -1,0 +1,168 @@
+"""One shape of pass as a forward graph and a backward graph, behind one autograd function.
+
+What goes in and comes out is copied, so callers may keep it. Gradients leave through autograd, so accumulation, hooks
+and DDP see them as ever. Activations stay in the pool, where the next forward replay overwrites them: a backward pass
+that finds its own gone replays the forward again.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._utils import _unflatten_dense_tensors
+from torch.autograd.function import once_differentiable
+
+from qtrain.engine.graphs.capture import Capturer, NotReplayable, Replay
+from qtrain.engine.graphs.fingerprint import Fingerprint
+from qtrain.engine.placement import prefetchers_of
+from qtrain.engine.trial import same_dropout, trained
+from qtrain.errors import QtrainError
+from qtrain.ops.conditions import Conditions, taping_seeds
+
+
+class Pool:
+    """The memory that recordings share."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.capturer = Capturer(device)
+        self.holder: object = None  # the forward replay whose activations are here
+        self._buffers: dict[Any, Tensor] = {}
+
+    def buffer(self, job: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """For what goes into or out of a replay."""
+        key, count = (job, dtype), torch.Size(shape).numel()
+        if key not in self._buffers or len(self._buffers[key]) < count:
+            self._buffers[key] = torch.empty(count, dtype=dtype, device=self.capturer.device)
+        return self._buffers[key].data[:count].view(shape)  # with a version of its own
+
+
+class Recording:
+    """Of `decode(*inputs)`, which runs `decoder` and returns its output."""
+
+    def __init__(
+        self, pool: Pool, decoder: nn.Module, fingerprint: Fingerprint, decode: Callable[..., Any], inputs: list[Tensor]
+    ) -> None:
+        self.kept: Any = None  # whatever else the graphs read, and might otherwise be freed
+        self._pool, self._fingerprint, self._prefetchers = pool, fingerprint, prefetchers_of(decoder)
+        self._inputs = [pool.buffer(index, x.shape, x.dtype).copy_(x.detach()) for index, x in enumerate(inputs)]
+        self._weights = trained(decoder)
+        self._backward: Replay | None = None
+
+        kind = pool.capturer.device.type
+        no_cache = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
+        with _fresh_leaves(decoder) as weights, no_cache, taping_seeds(), same_dropout(pool.capturer.device):
+            leaves = [own.detach().requires_grad_(x.requires_grad) for own, x in zip(self._inputs, inputs, strict=True)]
+            with self._capturing() as self._forward:
+                output = decode(*leaves)
+                hidden, self._kind = output.last_hidden_state, type(output)
+                self._hidden = pool.buffer("hidden", hidden.shape, hidden.dtype).copy_(hidden.detach())
+            if len(output) > 1:
+                raise NotReplayable("the decoder returns more than its last hidden state")
+            if hidden.requires_grad:
+                self._capture_backward(hidden, [*leaves, *weights])
+            self._try_out()
+        if not fingerprint.matches():
+            raise NotReplayable("a module changes its own attributes as it runs")
+
+    def __call__(self, inputs: list[Tensor]) -> Any:
+        conditions = Conditions(self._hidden)
+        self._run_forward(inputs)  # first, so that the GPU works while autograd notes each weight
+        if not self._backward:
+            return self._kind(last_hidden_state=self._hidden.clone())
+        sources = [*inputs, *self._weights]
+        used = [sources[index] for _, indices in self._gradients for index in indices]
+        return self._kind(last_hidden_state=_Replayed.apply(self, inputs, conditions, *used))
+
+    def _capture_backward(self, hidden: Tensor, leaves: list[Tensor]) -> None:
+        """It reads the output's gradient where the output was, and leaves the others in one buffer for each dtype."""
+        if not (wanted := [index for index, leaf in enumerate(leaves) if leaf.requires_grad]):
+            raise NotReplayable("nothing in the decoder is trained")
+        self._gradients: list[tuple[Tensor, list[int]]] = []
+        with self._capturing() as self._backward, torch.autocast(hidden.device.type, enabled=False):
+            grads = torch.autograd.grad(hidden, [leaves[index] for index in wanted], self._hidden, allow_unused=True)
+            found = {index: grad for index, grad in zip(wanted, grads, strict=True) if grad is not None}
+            if not found or any(grad.is_sparse for grad in found.values()):
+                raise NotReplayable("the gradient is sparse, or there is none")
+            for dtype in dict.fromkeys(grad.dtype for grad in found.values()):
+                own = {index: grad.flatten() for index, grad in found.items() if grad.dtype == dtype}
+                flat = self._pool.buffer("gradients", [sum(map(len, own.values()))], dtype)
+                self._gradients.append((torch.cat(list(own.values()), out=flat), list(own)))
+
+    @contextlib.contextmanager
+    def _capturing(self) -> Iterator[Replay]:
+        for prefetcher in self._prefetchers:
+            prefetcher.release()
+        with self._pool.capturer.capturing() as replay, contextlib.ExitStack() as ending:
+            for prefetcher in self._prefetchers:
+                ending.callback(prefetcher.release)
+            yield replay
+
+    def _try_out(self) -> None:
+        """Only a replay shows whether the backward pass draws numbers, where it should repeat the forward's."""
+        self._pool.holder, device = None, self._hidden.device
+        if self._backward:
+            self._forward()
+            before = _generator_state(device)
+            self._backward()
+            if not torch.equal(before, _generator_state(device)):
+                raise NotReplayable("a graph can repeat only LoRA's dropout for recomputation")
+
+    def _run_forward(self, inputs: Sequence[Tensor]) -> None:
+        self._pool.holder = None
+        for own, given in zip(self._inputs, inputs, strict=True):
+            own.copy_(given.detach())
+        self._forward()
+
+    def _run_backward(self, grad: Tensor) -> list[Tensor]:
+        assert self._backward
+        self._pool.holder, sources = None, [*self._inputs, *self._weights]
+        self._hidden.copy_(grad)
+        self._backward()
+        parts = (_unflatten_dense_tensors(flat.clone(), [sources[i] for i in own]) for flat, own in self._gradients)
+        return list(itertools.chain.from_iterable(parts))
+
+
+class _Replayed(torch.autograd.Function):
+    """Stands for a forward replay that has just been launched."""
+
+    @staticmethod
+    def forward(ctx: Any, recording: Recording, inputs: list[Tensor], conditions: Conditions, *used: Tensor) -> Tensor:
+        ctx.replay = recording, [x.detach().clone() for x in inputs], conditions
+        ctx.save_for_backward(*used)
+        recording._pool.holder = conditions
+        return recording._hidden.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # which raises if this has run before, or if a weight has been updated since
+        recording, inputs, conditions = ctx.replay
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.replay  # or a loss that the caller keeps would keep the pool
+        if not recording._fingerprint.has_its_tensors():
+            raise QtrainError("the model was moved or cast between its forward and backward passes")
+        if recording._pool.holder is not conditions:
+            with conditions.same_random_numbers():
+                recording._run_forward(inputs)
+        return None, None, None, *recording._run_backward(grad)
+
+
+@contextlib.contextmanager
+def _fresh_leaves(module: nn.Module) -> Iterator[list[Tensor]]:
+    """In place of the trained weights, whose hooks must not run in a capture, nor autograd join their own stream."""
+    fresh = {weight: nn.Parameter(weight.detach()) for weight in trained(module)}
+    places = [(part._parameters, name, x) for part in module.modules() for name, x in part._parameters.items()]
+    try:
+        for table, name, weight in places:
+            table[name] = fresh.get(weight, weight)  # type: ignore[arg-type]
+        yield list(fresh.values())
+    finally:
+        for table, name, weight in places:
+            table[name] = weight
+
+
+def _generator_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()

@@ -1,0 +1,227 @@
+"""Decides which of a model's passes are replayed, when each is recorded, and when their memory is given back.
+
+A kind of pass runs once as Python, which compiles and calibrates, and is recorded when it comes again.
+"""
+
+import logging
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from qtrain.engine.free_memory import room_on_gpu
+from qtrain.engine.graphs.capture import NotReplayable, has_graphs, is_watched, why_python_must_run
+from qtrain.engine.graphs.fingerprint import Fingerprint
+from qtrain.engine.graphs.recording import Pool, Recording
+from qtrain.engine.host_embedding import HostEmbedding
+from qtrain.engine.trial import trained
+from qtrain.fused.checks import why_not_attention
+from qtrain.fused.model_pass import Pass
+from qtrain.fused.state import Decode, ModelState, layer_state
+from qtrain.fused.unpadded import may_flatten
+from qtrain.model_parts import unwrapped
+from qtrain.ops.documents import Documents
+
+logger = logging.getLogger(__name__)
+
+MOST_TOKENS = 16384  # beyond this the GPU is the slower one
+_MOST_SETUPS = 8
+# A recording takes longer than a pass. So that one is not wasted again and again, replays must pay for it.
+_MOST_CREDIT, _PRICE, _EARNED_UNREPLAYED = 256, 8, 1 / 8
+_SHARE_OF_ROOM = 1 / 4  # that a pass may seem to need, and yet run beside the pools
+_BYTES_OF_A_LOGIT = 12  # in 16 bits and in 32, and their gradients
+
+
+@dataclass
+class _Setup:
+    """One state of the model: its mode, its adapters and its weights. Its passes are told apart by `_kind_of`."""
+
+    fingerprint: Fingerprint
+    seen: set[Any] = field(default_factory=set)
+    recordings: dict[Any, Recording] = field(default_factory=dict)
+    refusal: str | None = None
+
+
+class Replays:
+    def __init__(self, is_on: bool = True, most_bytes: float = math.inf) -> None:
+        self.is_on, self._most_bytes = is_on, most_bytes
+        self._setups: list[_Setup] = []  # the last that matched is first
+        self._current: _Setup | None = None  # as `most_tokens` has just found
+        self._pools: dict[bool, Pool] = {}  # by grad mode, or a reference pass would overwrite the policy's activations
+        self._most_tokens, self._most_recorded, self._credit = MOST_TOKENS, 0, float(_MOST_CREDIT)
+        self._trained_bytes = 0
+        self._said: set[str] = set()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return type(self)(self.is_on, self._most_bytes)
+
+    @property
+    def recordings(self) -> int:
+        return sum(len(setup.recordings) for setup in self._setups)
+
+    @property
+    def bytes(self) -> int:
+        return sum(pool.capturer.bytes for pool in self._pools.values())
+
+    def why_not(self, state: ModelState) -> str | None:
+        """Why no pass of the model, as it is now, will be replayed."""
+        decoder = state.parts.decoder
+        if not has_graphs(state.model.device):
+            return "they need a GPU"
+        if not self.is_on:
+            return "cuda_graphs is false"
+        if state.sequence_group:
+            return "sequence parallelism communicates inside the pass"
+        if reason := why_not_attention(state, {}):
+            return f"transformers' own attention runs, because of {reason}"
+        if not state.fusion.drops_padding:
+            return "this model needs its rows as they are"
+        if any(isinstance(part, HostEmbedding) for part in decoder.children()):
+            return "the embedding is in host memory"
+        return why_python_must_run(*decoder.children())
+
+    def most_tokens(self, run: Pass, given: dict[str, Any]) -> int:
+        state = run.state
+        if not (self.is_on and run.is_training and not run.around_layer and may_flatten(run, given)):
+            return 0
+        device = state.model.device
+        if not has_graphs(device) or is_watched(device) or not math.prod(run.shape):
+            return 0
+        self._current = setup = next((setup for setup in self._setups if setup.fingerprint.matches()), None)
+        if setup:
+            self._setups.sort(key=lambda each: each is not setup)
+        elif reason := self.why_not(state):
+            self._say(logging.DEBUG, reason)
+            return 0
+        return 0 if setup and setup.refusal else self._most_tokens
+
+    def decode(self, decode: Decode, run: Pass, given: dict[str, Any]) -> Any:
+        if not run.is_graphed:
+            self.make_room(run)
+            return decode(run, given)
+
+        setup, kind, inputs = self._current, _kind_of(run, given), _inputs_of(run, given)
+        if setup and kind in setup.seen and kind not in setup.recordings and self._credit >= _PRICE:
+            self._credit -= _PRICE
+            self._record(setup, kind, decode, run, given)
+        recording = setup.recordings.get(kind) if setup else None
+        self._credit = min(_MOST_CREDIT, self._credit + (1 if recording else _EARNED_UNREPLAYED))
+        if recording:
+            return recording(inputs)
+
+        self.make_room(run)
+        output = decode(run, given)
+        seen = (setup or self._add_setup(run.state)).seen  # only now, since a first pass swaps modules' classes
+        if output.last_hidden_state.requires_grad:
+            output.last_hidden_state.register_hook(lambda _: seen.add(kind))
+        else:
+            seen.add(kind)
+        return output
+
+    def make_room(self, run: Pass) -> None:
+        """For a pass that runs as Python, and so cannot use the pools. It is taken to need as much for each token."""
+        if not self._pools:
+            return
+        is_moved = any(pool.capturer.device != run.state.model.device for pool in self._pools.values())
+        need = self.bytes * max(1, math.prod(run.shape) / self._most_recorded)
+        if is_moved or need > _SHARE_OF_ROOM * self._room(run):
+            self.release()
+
+    def release(self) -> None:
+        """Give back the pools. Each kind of pass is recorded again when it next comes."""
+        for setup in self._setups:
+            setup.recordings.clear()
+        self._pools, self._most_recorded = {}, 0
+
+    def forget(self) -> None:
+        """After a change that no module shows."""
+        self.release()
+        self._setups, self._current = [], None
+
+    def _add_setup(self, state: ModelState) -> _Setup:
+        if len(self._setups) == _MOST_SETUPS and self._setups.pop().recordings:
+            self.release()
+        self._setups.insert(0, setup := _Setup(Fingerprint(state.parts.decoder)))
+        return setup
+
+    def _record(self, setup: _Setup, kind: Any, decode: Decode, run: Pass, given: dict[str, Any]) -> None:
+        state, tokens = run.state, math.prod(run.shape)
+        if tokens > self._most_recorded:  # the blocks that shorter passes left in the pools are too small for it
+            self.make_room(run)
+        if (mode := torch.is_grad_enabled()) not in self._pools:
+            self._pools[mode] = Pool(state.model.device)
+        self._most_recorded, shared = max(self._most_recorded, tokens), self.recordings
+        self._trained_bytes = sum(weight.nbytes for weight in trained(state.model))
+
+        def with_inputs(*inputs: Tensor) -> Any:
+            return decode(*_with_inputs(run, given, inputs))
+
+        try:
+            setup.recordings[kind] = Recording(
+                self._pools[mode], state.parts.decoder, setup.fingerprint, with_inputs, _inputs_of(run, given)
+            )
+            setup.recordings[kind].kept = _constants_of(state)
+            if self._room(run) >= 0:
+                return
+        except NotReplayable as reason:
+            setup.refusal = str(reason)
+            self._say(logging.INFO, setup.refusal)
+        except torch.OutOfMemoryError:
+            pass
+        self.release()
+        if not (setup.refusal or shared):
+            self._most_tokens = tokens - 1
+            self._say(logging.INFO, f"memory is too short for {tokens} tokens or more")
+
+    def _room(self, run: Pass) -> float:
+        """Beside the pools, and beside what the caller may need: whole logits, gradients and an optimizer's state."""
+        parts = run.state.parts
+        logits = math.prod(run.shape) * unwrapped(parts.head).out_features * _BYTES_OF_A_LOGIT
+        spare = logits + 4 * self._trained_bytes
+        return _unused_bytes(parts.model.device, self._most_bytes) - self.bytes - spare
+
+    def _say(self, level: int, reason: str) -> None:
+        if reason not in self._said:
+            self._said.add(reason)
+            logger.log(level, f"Passes run without CUDA graphs: {reason}.")
+
+
+def _unused_bytes(device: torch.device, most: float) -> float:
+    return min(room_on_gpu(device), most) - torch.cuda.memory_allocated(device)
+
+
+def _kind_of(run: Pass, given: dict[str, Any]) -> tuple[Any, ...]:
+    """All that decides a pass's kernels, beyond the model's fingerprint."""
+    assert run.documents
+    device = run.state.model.device.type
+    plan = (layer_state(layer).recomputation for layer in run.state.parts.layers)
+    return (
+        tuple((x.shape, x.dtype, x.requires_grad) for x in _inputs_of(run, given)),
+        tuple((name, torch.is_tensor(value) or value) for name, value in given.items()),
+        tuple(how and (how.tile, bool(how.offload), how.saves_attention) for how in plan),
+        (run.mix, run.documents.max_seqlen, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        (torch.backends.cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()),
+    )
+
+
+def _inputs_of(run: Pass, given: dict[str, Any]) -> list[Tensor]:
+    assert run.documents
+    return [value for value in (*given.values(), run.documents.cu_seqlens) if torch.is_tensor(value)]
+
+
+def _with_inputs(run: Pass, given: dict[str, Any], inputs: tuple[Tensor, ...]) -> tuple[Pass, dict[str, Any]]:
+    assert run.documents
+    tensors = iter(inputs)
+    given = {name: next(tensors) if torch.is_tensor(value) else value for name, value in given.items()}
+    documents = Documents.bounded(run.shape[0], run.documents.max_seqlen, next(tensors, None))
+    return replace(run, documents=documents, around_head=None), given
+
+
+def _constants_of(state: ModelState) -> list[Any]:
+    """What graphs read, but no module holds."""
+    layers = list(map(layer_state, state.parts.layers))
+    outliers = [known.constants() for layer in layers for known in layer.outliers.values()]
+    return [*outliers, *(layer.recomputation for layer in layers)]
