@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from qtrain.fused.checks import option
 from qtrain.fused.model_pass import Pass, is_no_mask
@@ -34,7 +35,7 @@ def may_flatten(run: Pass, given: dict[str, Any]) -> bool:
         return False
     if option(run.state.parts.decoder, given, "output_hidden_states"):  # families differ in their axes
         return False
-    return all(_is_known(run, *item) for item in given.items())
+    return all(_is_known(run, name, leaf) for name, value in given.items() for leaf in tree_leaves(value))
 
 
 @dataclass
@@ -79,7 +80,7 @@ class Unpadded:
         row.documents = documents.with_filler(length - count, device) if is_graphed else documents
         if run.targets is not None:
             row.targets = F.pad(flat(run.targets)[:, :count], (0, length - count), value=IGNORED)
-        given = {name: value[:1] if is_no_mask(value) else flat(value) for name, value in given.items()}
+        given = tree_map(lambda value: value[:1] if is_no_mask(value) else flat(value), given)
         given["position_ids"] = positions[..., None, tokens]
         return cls(row, given, run.shape, tokens[:count])
 

@@ -19,7 +19,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -43,6 +43,21 @@ SETTINGS = TrainSettings(dtype="bfloat16", learning_rate=1e-5)
 WARMUP, TIMED = 3, 6
 # Over the first two layers. Random layers amplify any rounding, so over all a wrong kernel could pass for noise.
 LEAST_COSINE = {"exact": 0.999, "int8": 0.99, "fp8": 0.9}
+
+
+class Workload(NamedTuple):
+    batch: int
+    length: int
+    recomputes: bool
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not (found := re.fullmatch(r"(\d+)x(\d+):(keep|ckpt)", text)):
+            raise argparse.ArgumentTypeError(f"{text} is not a workload such as 4x2048:keep or 1x32768:ckpt")
+        return cls(int(found[1]), int(found[2]), found[3] == "ckpt")
+
+    def __str__(self) -> str:
+        return f"{self.batch}x{self.length}:{'ckpt' if self.recomputes else 'keep'}"
 
 
 def random_step(batch: int, length: int) -> Step:
@@ -91,6 +106,7 @@ def measure(update: Callable[[Step], Update], batch: int, length: int) -> dict[s
         "step_ms": round(median * 1e3, 1),
         "first_step_s": round(seconds[0], 1),
         "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2),
+        "reserved_gib": round(torch.cuda.memory_reserved() / 2**30, 2),  # a replay allocates nothing
         "loss": round(loss, 3),
     }
 
@@ -118,12 +134,10 @@ def print_profile(update: Callable[[Step], Update], step: Step) -> None:
 
 
 def run_workload(
-    strategy: Strategy, adapted: nn.Module, workload: str, name: str, arguments: argparse.Namespace
+    strategy: Strategy, adapted: nn.Module, workload: Workload, name: str, arguments: argparse.Namespace
 ) -> None:
-    batch, length = map(int, re.findall(r"\d+", workload))
-    settings = dataclasses.replace(
-        SETTINGS, gradient_checkpointing=workload.endswith("ckpt"), backend=arguments.backend
-    )
+    batch, length, recomputes = workload
+    settings = dataclasses.replace(SETTINGS, gradient_checkpointing=recomputes, backend=arguments.backend)
     prepare(strategy, adapted, settings, batch, length, longest=length)
     update = partial(train_step, strategy)
     try:
@@ -132,7 +146,7 @@ def run_workload(
         result = {"error": "out of memory"}
     if hosted := hosted_tensors(adapted):
         result |= link_figures(hosted, batch * length)
-    print(json.dumps({"peer": name, "backend": arguments.backend, "workload": workload, **result}), flush=True)
+    print(json.dumps({"peer": name, "backend": arguments.backend, "workload": str(workload), **result}), flush=True)
     if arguments.profile and "error" not in result:
         print_profile(update, random_step(batch, length))
     strategy.accelerator.unwrap_model(strategy.model, keep_fp32_wrapper=False).zero_grad()
@@ -160,7 +174,7 @@ def run_base(strategy: Strategy, base: str, arguments: argparse.Namespace) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="+", metavar="BATCHxLENGTH:MODE")
+    parser.add_argument("workloads", nargs="+", type=Workload.parse, metavar="BATCHxLENGTH:MODE")
     parser.add_argument("--compute", nargs="+", choices=list(LEAST_COSINE), default=["exact", "int8"])
     parser.add_argument("--base", nargs="+", choices=list(BASES), default=["gptq4"])
     parser.add_argument("--shape", choices=list(SHAPES), default="8b")
@@ -168,8 +182,6 @@ def main() -> None:
     parser.add_argument("--backend", default="auto", help="as the trainer's")
     parser.add_argument("--profile", action="store_true", help="also list one step's kernels by time")
     arguments = parser.parse_args()
-    if bad := [text for text in arguments.workloads if not re.fullmatch(r"\d+x\d+:(keep|ckpt)", text)]:
-        parser.error(f"{bad[0]} is not a workload such as 4x2048:keep or 1x32768:ckpt")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
 

@@ -15,6 +15,7 @@ from qtrain.layers.matmul.eight_bit import Rotated8Bit
 from support.cases import slow
 from support.compare import relative_error
 from support.fusing import only_fused
+from support.graphs import graphs_on_the_cpu
 from support.models import assert_same_gradients, joined, loss_and_gradients, random_ids
 from support.watched import round_nothing
 from sweep_models import dense_model, twins
@@ -233,3 +234,17 @@ def test_a_cap_that_changes_afterwards_is_followed():
         each.config.final_logit_softcapping = 0.5
     with pytest.warns(UserWarning, match="a final_logit_softcapping that changed"):
         assert_same_gradients(*(loss_and_gradients(each, input_ids=ids) for each in (model, dense)), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma3", "qwen3_5_text", "lfm2", *map(slow, ("gemma4_text", "qwen3_5", "qwen3_vl"))]
+)
+def test_it_is_replayed(family, monkeypatch):
+    graphs_on_the_cpu(monkeypatch.setattr)
+    model, dense = pair(family, "cuda" if torch.cuda.is_available() else "cpu")
+    engine = engine_of(qtrain.optimize(model))
+    MemoryPlan(0, 1, len(engine.layers) - 1).apply(engine)
+    for length in (20, 31, 9):
+        ids = random_ids(2, length)
+        assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids), 1e-4)
+    assert engine.graphs.recordings == 1

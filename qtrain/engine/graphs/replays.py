@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_leaves_with_path, tree_map_only
 
 from qtrain.engine.free_memory import room_on_gpu
 from qtrain.engine.graphs.capture import NotReplayable, has_graphs, is_watched, why_python_must_run
@@ -17,6 +18,7 @@ from qtrain.engine.graphs.fingerprint import Fingerprint
 from qtrain.engine.graphs.recording import Pool, Recording
 from qtrain.engine.host_embedding import HostEmbedding
 from qtrain.engine.trial import trained
+from qtrain.fused.by_document import ByDocument
 from qtrain.fused.checks import why_not_attention
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import Decode, ModelState, layer_state
@@ -78,6 +80,8 @@ class Replays:
             return f"transformers' own attention runs, because of {reason}"
         if not state.fusion.drops_padding:
             return "this model needs its rows as they are"
+        if any(isinstance(leaf, ByDocument) for kind in state.fusion.kinds for leaf in kind.leaves.values()):
+            return "some modules take a document at a time"
         if any(isinstance(part, HostEmbedding) for part in decoder.children()):
             return "the embedding is in host memory"
         return why_python_must_run(*decoder.children())
@@ -199,7 +203,7 @@ def _kind_of(run: Pass, given: dict[str, Any]) -> tuple[Any, ...]:
     plan = (layer_state(layer).recomputation for layer in run.state.parts.layers)
     return (
         tuple((x.shape, x.dtype, x.requires_grad) for x in _inputs_of(run, given)),
-        tuple((name, torch.is_tensor(value) or value) for name, value in given.items()),
+        tuple((path, torch.is_tensor(value) or value) for path, value in tree_leaves_with_path(given)),
         tuple(how and (how.tile, bool(how.offload), how.saves_attention) for how in plan),
         (run.mix, run.documents.max_seqlen, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
@@ -209,13 +213,13 @@ def _kind_of(run: Pass, given: dict[str, Any]) -> tuple[Any, ...]:
 
 def _inputs_of(run: Pass, given: dict[str, Any]) -> list[Tensor]:
     assert run.documents
-    return [value for value in (*given.values(), run.documents.cu_seqlens) if torch.is_tensor(value)]
+    return [value for value in (*tree_leaves(given), run.documents.cu_seqlens) if torch.is_tensor(value)]
 
 
 def _with_inputs(run: Pass, given: dict[str, Any], inputs: tuple[Tensor, ...]) -> tuple[Pass, dict[str, Any]]:
     assert run.documents
     tensors = iter(inputs)
-    given = {name: next(tensors) if torch.is_tensor(value) else value for name, value in given.items()}
+    given = tree_map_only(Tensor, lambda _: next(tensors), given)
     documents = Documents.bounded(run.shape[0], run.documents.max_seqlen, next(tensors, None))
     return replace(run, documents=documents, around_head=None), given
 

@@ -1,13 +1,14 @@
-"""Time a step of a user's own loop, over random weights in the shapes of other families.
+"""Time a step of a user's own loop, over random weights in a published shape.
 
-    python recipes/benchmarks/families.py gemma4-e4b --paths plain exact int8
-    python recipes/benchmarks/families.py llama-8b --paths exact int8 --keep --leaf_by_leaf
+    python recipes/benchmarks/own_loop.py llama-8b 4x2048:keep 4x2048:ckpt 1x512:keep
+    python recipes/benchmarks/own_loop.py gemma4-e4b 4x2048:ckpt --paths plain exact int8
 
 The base is in `int4`, with rank-16 adapters on every projection in the layers. The step is forward, backward and fused
-AdamW on 4x2048 tokens, with gradient checkpointing unless `--keep`. `plain` is before `optimize`.
+AdamW. `ckpt` turns on gradient checkpointing, and `plain` is before `optimize`.
 """
 
 import argparse
+import itertools
 import json
 import sys
 from functools import partial
@@ -20,9 +21,10 @@ from transformers import AutoConfig
 import qtrain
 from qtrain.data.batches import Step
 from qtrain.engine.engine import engine_of
+from qtrain.training.planning import set_checkpointing
 from qtrain.training.step import Update
 from random_models import SHAPES, random_model
-from step import measure, print_profile, random_step
+from step import Workload, measure, print_profile, random_step
 
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
@@ -33,6 +35,7 @@ def _shape(model_type: str, *sizes: int, **others: object) -> dict[str, object]:
 
 FAMILIES = {
     "llama-8b": {"model_type": "llama", **SHAPES["8b"]},
+    "llama-1b": _shape("llama", 2048, 8192, 16, 32, 8, head_dim=64, vocab_size=128256),
     "gemma3-4b": _shape("gemma3_text", 2560, 10240, 34, 8, 4, vocab_size=262208, sliding_window=1024),
     "qwen3.5-9b": _shape("qwen3_5_text", 4096, 12288, 32, 16, 4, vocab_size=248320),
     "gemma4-e4b": _shape("gemma4_text", 2560, 10240, 42, 8, 2, num_kv_shared_layers=18, final_logit_softcapping=30.0),
@@ -53,32 +56,36 @@ def update(model: nn.Module, optimizer: torch.optim.Optimizer, step: Step) -> Up
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=list(FAMILIES))
+    parser.add_argument("workloads", nargs="+", type=Workload.parse, metavar="BATCHxLENGTH:MODE")
     parser.add_argument("--paths", nargs="+", choices=["plain", "exact", "int8"], default=["exact", "int8"])
-    parser.add_argument("--keep", action="store_true", help="store activations")
+    parser.add_argument("--no_graphs", action="store_true")
     parser.add_argument("--leaf_by_leaf", action="store_true", help="also time Llama's layers like any other's")
     parser.add_argument("--profile", action="store_true", help="also list one step's kernels by time")
     arguments = parser.parse_args()
 
     base = random_model(AutoConfig.for_model(**FAMILIES[arguments.shape]), "gptq4-g32")
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules=TARGETS)).train()
-    if not arguments.keep:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
     # A rate of 0, so that every path has the same adapters.
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 0, fused=True)
     step, sample = partial(update, model, optimizer), random_step(1, 256)
     plain_loss = step(sample).loss
 
-    for path in sorted(arguments.paths, key="plain".__ne__):
-        engine = None if path == "plain" else engine_of(qtrain.optimize(model, path))
-        for runs_whole in (True, False) if engine and arguments.leaf_by_leaf else (None,):
+    for path, workload in itertools.product(sorted(arguments.paths, key="plain".__ne__), arguments.workloads):
+        set_checkpointing(model, workload.recomputes)
+        for runs_whole in (True, False) if path != "plain" and arguments.leaf_by_leaf else (None,):
+            engine = (
+                None
+                if path == "plain"
+                else engine_of(qtrain.optimize(model, path, cuda_graphs=not arguments.no_graphs))
+            )
             for layer in engine.layers if engine and runs_whole is not None else ():
                 layer.is_llama = bool(runs_whole)
             if not abs((loss := step(sample).loss) - plain_loss) < 0.01 * plain_loss:
                 sys.exit(f"the loss is {loss}, and on the plain path {plain_loss}")
-            names = {"shape": arguments.shape, "path": path, "whole_layers": runs_whole}
-            print(json.dumps(names | measure(step, 4, 2048)), flush=True)
+            names = {"shape": arguments.shape, "workload": str(workload), "path": path, "whole_layers": runs_whole}
+            print(json.dumps(names | measure(step, workload.batch, workload.length)), flush=True)
             if arguments.profile:
-                print_profile(step, random_step(4, 2048))
+                print_profile(step, random_step(workload.batch, workload.length))
 
 
 if __name__ == "__main__":
