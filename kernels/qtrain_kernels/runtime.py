@@ -55,6 +55,11 @@ def triton_version() -> tuple[int, ...]:
     return tuple(map(int, triton.__version__.split(".")[:2])) if triton else ()
 
 
+def has_gluon() -> bool:
+    """Triton's lower-level language is experimental, so only releases that the kernels have compiled with count."""
+    return (3, 6) <= triton_version() <= (3, 9) and not IS_INTERPRETED
+
+
 def uses_triton(device: torch.device) -> bool:
     if device.type not in TRITON_DEVICES or _references_only.get():
         return False
@@ -120,7 +125,7 @@ def _traits(values: Iterable[Any]) -> tuple[Any, ...]:
             traits += value.dtype, value.data_ptr() % 16
         elif isinstance(value, tuple):
             traits.append(_traits(value))
-        elif kind is TensorDescriptor:
+        elif kind.__name__ == "TensorDescriptor":  # Gluon's too
             traits += kind, value.base.dtype, *value.block_shape
         else:
             traits += kind, id(value) if kind is triton.JITFunction else value

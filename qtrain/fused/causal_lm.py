@@ -12,7 +12,7 @@ from torch import Tensor
 from qtrain.attachments import attached
 from qtrain.fused import arguments
 from qtrain.fused.checks import option, why_not_fused_loss
-from qtrain.fused.head import swap_head
+from qtrain.fused.head import Targets, swap_head
 from qtrain.fused.leaf import Scope, current_scope
 from qtrain.fused.model_pass import Pass, warn
 from qtrain.fused.state import LayerState, ModelState
@@ -66,10 +66,11 @@ def _with_fused_loss(model: Any, stock_forward: Forward, scope: Scope, given: di
     assert targets is not None
     wants_logits, keep = not torch.is_grad_enabled(), 0 if (kept := given.get("logits_to_keep")) is None else kept
     run.wants_whole_rows = wants_logits or has_hooks(state.parts.decoder, may_be_sharded=True)
+    own_targets = Targets(run.own_targets)
 
     def around_head(head: Forward, hidden: Tensor) -> Tensor:
         own = split.part(hidden) if split and run.wants_whole_rows else hidden
-        totals.append(head(own, loss_of=(run.own_targets.to(hidden.device), state.fusion.logits)))
+        totals.append(head(own, loss_of=(own_targets, state.fusion.logits)))
         if wants_logits:
             return head(hidden[:, slice(-keep, None) if isinstance(keep, int) else keep])
         return hidden.new_empty(*hidden.shape[:-1], 0)  # for the stock forward to scale or cap

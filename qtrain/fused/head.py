@@ -21,6 +21,7 @@ from qtrain_kernels.cross_entropy import IGNORED
 
 # Each chunk reads the whole head again, which a GPU hides only behind about 2,000 rows.
 _GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 2048, 256
+_LEAST_SKIPPED = 1 / 32  # of the rows; fewer are not worth a copy of the rest
 _MOST_LOGITS = 3 * 2**27  # in a chunk; with more, the largest vocabularies would set a recomputed step's peak
 
 
@@ -46,10 +47,30 @@ def _head_forward(head: nn.Module, stock_forward: Forward, *args: Any, loss_of: 
     return summed_loss(head, stock_forward, *args, *loss_of) if loss_of else stock_forward(*args, **kwargs)
 
 
-def summed_loss(head: nn.Module, forward: Forward, hidden: Tensor, targets: Tensor, logits: LogitTransform) -> Tensor:
-    hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    if not hidden.is_cuda:  # on a GPU, counting the targets would stall the queue
-        hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
+class Targets:
+    """Make it before the layers are launched: the count of those that are not `IGNORED` is then on the host by the time
+    the head needs it, and reading it stalls nothing."""
+
+    def __init__(self, ids: Tensor) -> None:
+        self._ids, self._count, self._counted = ids.flatten(), torch.tensor(ids.numel()), None
+        if not (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
+            is_queued = ids.device.type == "cuda"
+            self._count = (ids != IGNORED).sum().to("cpu", non_blocking=is_queued)
+            self._counted = torch.cuda.current_stream(ids.device).record_event() if is_queued else None
+
+    def with_rows(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows that have a target, perhaps among a few others, and their targets."""
+        hidden, ids = hidden.flatten(0, -2), self._ids.to(hidden.device)
+        if self._counted:
+            self._counted.synchronize()
+        if (count := int(self._count)) > (1 - _LEAST_SKIPPED) * len(ids):
+            return hidden, ids
+        rows = torch.nonzero_static(ids != IGNORED, size=count)[:, 0]
+        return hidden.index_select(0, rows), ids[rows]
+
+
+def summed_loss(head: nn.Module, forward: Forward, hidden: Tensor, given: Targets, logits: LogitTransform) -> Tensor:
+    hidden, targets = given.with_rows(hidden)
     chunk = chunk_tokens(unwrapped(head).out_features, hidden.device)
 
     if is_frozen_linear(head):

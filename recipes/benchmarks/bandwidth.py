@@ -12,7 +12,7 @@ from torch import Tensor
 from qtrain_kernels.cross_entropy import LogitTransform, cross_entropy
 from qtrain_kernels.eight_bit.glu import glu_and_quantize, glu_backward_and_quantize
 from qtrain_kernels.eight_bit.norm import norm_and_quantize
-from qtrain_kernels.eight_bit.outer import outer_of_codes
+from qtrain_kernels.eight_bit.outer import outer
 from qtrain_kernels.eight_bit.quantize import OUTLIERS, Scheme, quantize
 from qtrain_kernels.glu import ACTIVATIONS, glu, glu_backward
 from qtrain_kernels.lora.backward import lora_backward
@@ -103,8 +103,8 @@ CASES = [
     Case("add, RMSNorm and quantize", norm_and_quantize, lambda: (*norm_arguments(), scheme(HIDDEN)), 0.01),
     Case(
         "LoRA's gradient from codes",
-        outer_of_codes,
-        lambda: (normal(TOKENS, 2 * RANK), quantize(gate_up(), PLAIN)),
+        outer,
+        lambda: (normal(TOKENS, 2 * RANK), quantize(gate_up(), PLAIN), 2 * INTERMEDIATE),
         0.005,
     ),
     *(case for activation in ACTIVATIONS for case in glu_cases(activation)),

@@ -10,6 +10,8 @@ from unittest import mock
 import peft
 import pytest
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.flop_counter import FlopCounterMode
 
 import qtrain
@@ -235,6 +237,30 @@ def test_dropout_and_recomputation_repeat_in_a_replay(loop, compute, dtype, plan
     assert replayed.call_count >= 3
 
 
+@pytest.mark.parametrize("finds_unused", [False, True])
+def test_ddp_reduces_what_a_replay_gives(finds_unused, build, replayed, tmp_path):
+    def halving(_, bucket):
+        return dist.all_reduce(bucket.buffer().div_(2), async_op=True).get_future().then(lambda done: done.value()[0])
+
+    def loop(wrapped, inputs):
+        with wrapped.no_sync():
+            plain(wrapped, batch(11))
+        plain(wrapped, inputs)
+
+    model, results = build()[0], []
+    backend = "nccl" if DEVICE.type == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        for each in (qtrain.optimize(copy.deepcopy(model), cuda_graphs=False), model):
+            wrapped = DistributedDataParallel(each, find_unused_parameters=finds_unused)
+            wrapped.register_comm_hook(None, halving)
+            results.append(learned(wrapped, loop))
+            del wrapped
+    finally:
+        dist.destroy_process_group()
+    assert relative_error(*results) < 1e-4 and replayed.call_count == 7
+
+
 def test_each_replay_draws_new_masks(build):
     model, inputs = warm(build(lora_dropout=0.5)[0]), batch(20, 9)
     assert len({model(**inputs).loss.item() for _ in range(4)}) == 4
@@ -331,6 +357,7 @@ def test_a_backward_pass_refuses_weights_that_have_moved_or_changed(build):
     [lambda: FlopCounterMode(display=False), torch.autograd.graph.save_on_cpu],
     ids=["counter", "offloader"],
 )
+@pytest.mark.filterwarnings("ignore:This training call holds all its logits")
 def test_what_watches_operations_sees_them(watcher, build, replayed):
     model = warm(build()[0])
     with watcher():

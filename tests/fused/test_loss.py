@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 import qtrain
 from qtrain.fused import head
+from qtrain.fused.head import Targets
 from qtrain.ops.cross_entropy import LogitTransform
 from support.models import (
     VOCABULARY,
@@ -62,6 +63,15 @@ def test_a_loss_scale_beyond_float16_does_not_overflow(device, tmp_path):
     model = qtrain.optimize(twins(tmp_path, device=device, dtype=torch.float16)[0])
     model.lm_head.weight.data *= 0.01
     hidden = torch.randn(4, 64, device=device, dtype=torch.float16, requires_grad=True)
-    total = model.lm_head(hidden, loss_of=(torch.arange(4, device=device), LogitTransform()))
+    total = model.lm_head(hidden, loss_of=(Targets(torch.arange(4, device=device)), LogitTransform()))
     plain, scaled = (torch.autograd.grad(total * scale, hidden, retain_graph=True)[0] for scale in (1, 2**17))
     assert torch.equal(scaled.float(), plain.float() * 2**17)
+
+
+@pytest.mark.parametrize("labelled", [0, 1, 40, 99, 100])
+def test_the_head_skips_rows_that_have_no_target(labelled, device):
+    ids, hidden = torch.full((100,), -100, device=device), torch.randn(4, 25, 8, device=device)
+    ids[torch.randperm(100)[:labelled]] = 7
+    rows, targets = Targets(ids.view(4, 25)).with_rows(hidden)
+    assert torch.equal(rows[targets == 7], hidden.flatten(0, 1)[ids == 7])
+    assert len(rows) == (100 if labelled == 99 else labelled)

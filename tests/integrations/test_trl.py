@@ -12,6 +12,7 @@ from support.cases import crossed, slow
 from support.compare import relative_error
 from support.fusing import assert_ran_fused
 from support.gguf_files import write_gguf
+from support.graphs import graphs_on_the_cpu
 from support.models import joined, tiny_model, trained, twins, with_adapters
 from support.tokenizer import tiny_tokenizer
 
@@ -78,6 +79,15 @@ def test_training_and_evaluation_follow_the_dense_model(options, device, tmp_pat
         model = qtrain.optimize(model) if fused else model
         assert_same_outcome(outcome(trainer_for(model, tmp_path, device, **options)), expected)
     assert_ran_fused(model)
+
+
+def test_its_steps_are_replayed(tmp_path, monkeypatch):
+    graphs_on_the_cpu(monkeypatch.setattr)
+    device, options = torch.device("cuda" if torch.cuda.is_available() else "cpu"), {"max_steps": 4}
+    model, dense = with_adapters(*twins(tmp_path / "base", device=device))
+    expected = outcome(trainer_for(dense, tmp_path, device, **options))
+    assert_same_outcome(outcome(trainer_for(qtrain.optimize(model), tmp_path, device, **options)), expected)
+    assert engine_of(model).graphs.recordings == 1
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -131,7 +131,10 @@ def call_every_8_bit_launcher(dtype, codes):
     matmul.matmul(short, short, dtype, (factor[:512], factor[:512]))
     for rows in (tall, short):
         matmul.matmul(rows, thin, dtype)
-    outer.outer_of_codes(factor, tall)
+    matmul.matmul(tall, tall, dtype, (factor, factor.T.contiguous().T))
+    ragged = factor[:, :3].contiguous()  # which no descriptor can address
+    matmul.matmul(tall, tall, dtype, (ragged, ragged))
+    outer.outer(factor, tall, 128)
 
     weight = grouped_int.GroupedCodes(x.int(), x.half(), x.to(torch.uint8), None, 4, 128)
     orders = [None, x[0].int()] if dtype == torch.bfloat16 and codes == torch.int8 else [None]
@@ -260,7 +263,7 @@ def main():
 
     names = [module.name for module in pkgutil.walk_packages(qtrain_kernels.__path__, "qtrain_kernels.")]
     defined = {name for module in names for name in vars(importlib.import_module(module)) if name.endswith("_kernel")}
-    defined -= set() if CAPABILITY == 90 else {"_quantize_runs_kernel"}  # its matmul is Hopper's alone
+    defined -= set() if CAPABILITY == 90 else {"_quantize_runs_kernel", "_hopper_matmul_kernel"}  # Hopper's alone
     assert compiled == defined, f"never compiled: {defined - compiled}"
     print(*sorted(compiled))
 

@@ -7,13 +7,26 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qtrain_kernels.eight_bit.quantize import Rotated
-from qtrain_kernels.runtime import Block, GpuInfo, Index, Pointer, describe, dispatch, gpu_info, jit, launch, tl
+from qtrain_kernels.runtime import (
+    Block,
+    GpuInfo,
+    Index,
+    Pointer,
+    describe,
+    dispatch,
+    gpu_info,
+    has_gluon,
+    jit,
+    launch,
+    tl,
+)
 from qtrain_kernels.sizes import ceil_div
 
 LowRank = tuple[Tensor, Tensor]
@@ -156,6 +169,15 @@ def _term(left: Tensor | None, right: Tensor | None) -> tuple[Any, ...] | None:
     return None if left is None or right is None else (left, *left.stride(), right, *right.stride())
 
 
+@functools.cache
+def _hopper_matmul() -> Any:
+    if not has_gluon():
+        return None
+    from qtrain_kernels.eight_bit import hopper_matmul
+
+    return hopper_matmul
+
+
 @dispatch(matmul_reference)
 def matmul(
     x: Rotated, w: Rotated, dtype: torch.dtype, low_rank: LowRank | None = None, bias: Tensor | None = None
@@ -165,7 +187,12 @@ def matmul(
     if not out.numel():
         return out
 
-    gpu = gpu_info(out.device)
+    gpu, bias = gpu_info(out.device), bias if bias is None else bias.contiguous()
+    terms = [(x.outliers, w.outliers)] * (x.outliers is not None) + [low_rank] * bool(low_rank)
+    if gpu.has_descriptors and (hopper := _hopper_matmul()) and hopper.serves(out, terms, gpu.processors):
+        hopper.multiply(out, x, w, terms, bias, gpu.processors)
+        return out
+
     tiling = _tiling(M, N, dtype, gpu)
     block_m, block_n, block_k = tiling[:3]
     operands = [None, x.codes, w.codes]
@@ -184,7 +211,7 @@ def matmul(
         w.scales,
         _term(x.outliers, w.outliers),
         low_rank and _term(*low_rank),
-        bias if bias is None else bias.contiguous(),
+        bias,
         M,
         N,
         K,

@@ -11,18 +11,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qtrain_kernels.eight_bit.quantize import Rotated, rotate_reference
+from qtrain_kernels.eight_bit.quantize import ORDER, OUTLIERS, Rotated, hadamard, rotate_reference, run_columns
 from qtrain_kernels.runtime import Index, Pointer, dispatch, gpu_info, jit, launch, tl
 from qtrain_kernels.sizes import ceil_div
 
 _BLOCK_M, _BLOCK_R = 128, 32
-
-
-def outer(thin: Tensor, x: Rotated, width: int) -> Tensor:
-    out = rotate_reference(outer_of_codes(thin, x))[:, :width]
-    if x.outliers is not None and x.scheme.channels is not None:
-        out.index_add_(1, x.scheme.channels, dense_outer(thin, x.outliers))
-    return out
 
 
 def dense_outer(left: Tensor, right: Tensor) -> Tensor:
@@ -32,9 +25,12 @@ def dense_outer(left: Tensor, right: Tensor) -> Tensor:
     return (left.T @ right).float()
 
 
-def outer_of_codes_reference(thin: Tensor, x: Rotated) -> Tensor:
+def outer_reference(thin: Tensor, x: Rotated, width: int) -> Tensor:
     with torch.autocast(thin.device.type, enabled=False):
-        return (thin * x.scales[:, None]).T @ x.codes.float()
+        out = rotate_reference((thin * x.scales[:, None]).T @ x.codes.float())[:, :width]
+        if x.outliers is not None and x.scheme.channels is not None:
+            out.index_add_(1, x.scheme.channels, thin.float().T @ x.outliers.float())
+    return out
 
 
 @jit
@@ -42,6 +38,7 @@ def _outer_kernel(
     thin_ptr: Pointer,
     pairs_ptr: Pointer,
     scales_ptr: Pointer,
+    outliers_ptr: Pointer,
     parts_ptr: Pointer,
     M: Index,
     K: Index,
@@ -52,57 +49,78 @@ def _outer_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
 ) -> None:
-    """Codes are read two at a time: shared memory can transpose 16-bit values as it hands them over, but not bytes."""
-    pair = tl.program_id(0) * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)
+    """A part is `[R, K + 16]`: the sums over some rows of the codes, and then of the outliers."""
     r = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
-    part = tl.program_id(2)
-    # Never float16, in which a gradient times a scale would underflow.
-    DTYPE: tl.constexpr = tl.float32 if IS_FLOAT32 else tl.bfloat16
-    CODE: tl.constexpr = pairs_ptr.dtype.element_ty
-    pairs_ptr = pairs_ptr.to(tl.pointer_type(tl.int16))
-    width = tl.multiple_of(K // 2, 32)
+    rows = (tl.program_id(2) * steps).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    parts_ptr += (tl.program_id(2) * R + r) * (K + 16)
+    if tl.program_id(0) * BLOCK_K < K:
+        # Codes are read in pairs: shared memory can transpose 16-bit values as it hands them over, but not bytes.
+        pair = tl.program_id(0) * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[:, None]
+        # Never float16, in which a gradient times a scale would underflow.
+        DTYPE: tl.constexpr = tl.float32 if IS_FLOAT32 else tl.bfloat16
+        CODE: tl.constexpr = pairs_ptr.dtype.element_ty
+        words_ptr, width = pairs_ptr.to(tl.pointer_type(tl.int16)), tl.multiple_of(K // 2, 32)
 
-    even = tl.zeros((BLOCK_K // 2, BLOCK_R), tl.float32)
-    odd = tl.zeros((BLOCK_K // 2, BLOCK_R), tl.float32)
-    for step in range(steps):
-        m = (part * steps + step).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-        thin = tl.load(thin_ptr + m[:, None] * R + r, mask=(m[:, None] < M) & (r < R), other=0.0).to(tl.float32)
-        thin = (thin * tl.load(scales_ptr + m, mask=m < M, other=0.0)[:, None]).to(DTYPE)
-        pairs = tl.load(
-            pairs_ptr + m[None, :] * width + pair[:, None], mask=(m[None, :] < M) & (pair[:, None] < width), other=0
-        )
-        even = tl.dot(pairs.to(tl.int8).to(CODE, bitcast=True).to(DTYPE), thin, even, input_precision="ieee")
-        odd = tl.dot((pairs >> 8).to(tl.int8).to(CODE, bitcast=True).to(DTYPE), thin, odd, input_precision="ieee")
-    parts_ptr += (part * R + r) * K + 2 * pair[:, None]
-    tl.store(parts_ptr, even, mask=(r < R) & (pair[:, None] < width))
-    tl.store(parts_ptr + 1, odd, mask=(r < R) & (pair[:, None] < width))
+        even = tl.zeros((BLOCK_K // 2, BLOCK_R), tl.float32)
+        odd = tl.zeros((BLOCK_K // 2, BLOCK_R), tl.float32)
+        for step in range(steps):
+            m = rows + step * BLOCK_M
+            thin = tl.load(thin_ptr + m[:, None] * R + r, mask=(m[:, None] < M) & (r < R), other=0.0).to(tl.float32)
+            thin = (thin * tl.load(scales_ptr + m, mask=m < M, other=0.0)[:, None]).to(DTYPE)
+            pairs = tl.load(words_ptr + m[None, :] * width + pair, mask=(m[None, :] < M) & (pair < width), other=0)
+            even = tl.dot(pairs.to(tl.int8).to(CODE, bitcast=True).to(DTYPE), thin, even, input_precision="ieee")
+            odd = tl.dot((pairs >> 8).to(tl.int8).to(CODE, bitcast=True).to(DTYPE), thin, odd, input_precision="ieee")
+        tl.store(parts_ptr + 2 * pair, even, mask=(r < R) & (pair < width))
+        tl.store(parts_ptr + 2 * pair + 1, odd, mask=(r < R) & (pair < width))
+    elif outliers_ptr is not None:
+        slot, sums = tl.arange(0, 16)[:, None], tl.zeros((16, BLOCK_R), tl.float32)
+        for step in range(steps):
+            m = rows + step * BLOCK_M
+            factor = tl.load(thin_ptr + m[:, None] * R + r, mask=(m[:, None] < M) & (r < R), other=0.0)
+            outliers = tl.load(outliers_ptr + m[None, :] * 16 + slot, mask=m[None, :] < M, other=0.0)
+            sums = tl.dot(outliers, factor, sums, input_precision="ieee")
+        tl.store(parts_ptr + K + slot, sums, mask=r < R)
 
 
-@dispatch(outer_of_codes_reference)
-def outer_of_codes(thin: Tensor, x: Rotated) -> Tensor:
-    (M, K), R = x.codes.shape, thin.shape[1]
+@jit
+def _sum_parts_kernel(
+    out_ptr: Pointer,
+    parts_ptr: Pointer,
+    channels_ptr: Pointer,
+    hadamard_ptr: Pointer,
+    count: Index,
+    K: Index,
+    R: Index,
+    width: Index,
+) -> None:
+    """Also undoes the rotation, and puts the outliers' sums in their columns."""
+    r, k = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None], tl.program_id(0) * 64 + tl.arange(0, 64)[None, :]
+    slot = tl.arange(0, 16)
+    rotated, outliers = tl.zeros((16, 64), tl.float32), tl.zeros((16, 16), tl.float32)
+    for part in tl.range(count, loop_unroll_factor=4):
+        row_ptr = parts_ptr + (part * R + r) * (K + 16)
+        rotated += tl.load(row_ptr + k, mask=r < R, other=0.0)
+        if channels_ptr is not None:
+            outliers += tl.load(row_ptr + K + slot[None, :], mask=r < R, other=0.0)
+    out = tl.dot(rotated, tl.load(hadamard_ptr + run_columns(0, 64)), input_precision="ieee")
+    if channels_ptr is not None:
+        out = tl.dot(outliers, (tl.load(channels_ptr + slot)[:, None] == k).to(tl.float32), out, input_precision="ieee")
+    tl.store(out_ptr + r * width + k, out, mask=(r < R) & (k < width))
+
+
+@dispatch(outer_reference)
+def outer(thin: Tensor, x: Rotated, width: int) -> Tensor:
+    (M, K), R, device = x.codes.shape, thin.shape[1], thin.device
     is_float32 = thin.dtype == torch.float32
     block_k = 64 if is_float32 else 256
-    tiles = (ceil_div(K, block_k), ceil_div(R, _BLOCK_R))
+    tiles = ceil_div(K, block_k), ceil_div(R, _BLOCK_R)
     # The rows are shared out until every processor is busy. Summing the parts afterwards keeps the order fixed.
-    wanted = 2 * gpu_info(thin.device).processors // (tiles[0] * tiles[1])
-    parts = thin.new_empty(max(1, min(wanted, M // 256)), R, K, dtype=torch.float32)
-    launch(
-        _outer_kernel,
-        (*tiles, len(parts)),
-        thin.contiguous(),
-        x.codes,
-        x.scales,
-        parts,
-        M,
-        K,
-        R,
-        ceil_div(M, len(parts) * _BLOCK_M),
-        IS_FLOAT32=is_float32,
-        BLOCK_M=_BLOCK_M,
-        BLOCK_K=block_k,
-        BLOCK_R=_BLOCK_R,
-        num_warps=8,
-        num_stages=3,
-    )
-    return parts.sum(0)
+    count = max(1, min(2 * gpu_info(device).processors // (tiles[0] * tiles[1]), M // 256))
+    parts, out = (thin.new_empty(shape, dtype=torch.float32) for shape in [(count, R, K + OUTLIERS), (R, width)])
+    tensors = thin.contiguous(), x.codes, x.scales, x.outliers, parts
+    blocks = {"BLOCK_M": _BLOCK_M, "BLOCK_K": block_k, "BLOCK_R": _BLOCK_R, "num_warps": 8, "num_stages": 3}
+    grid = tiles[0] + (x.outliers is not None), tiles[1], count
+    launch(_outer_kernel, grid, *tensors, M, K, R, ceil_div(M, count * _BLOCK_M), is_float32, **blocks)
+    constants = x.scheme.channels, hadamard(device, torch.float32)
+    launch(_sum_parts_kernel, (K // ORDER, ceil_div(R, 16)), out, parts, *constants, count, K, R, width)
+    return out

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from qtrain.fused.stock import GLOBAL_HOOKS, HOOK_TABLES, stock_class
 
 _TENSOR_TABLES = ("_parameters", "_buffers")
-# torch's other attributes are held as they are, and so compare by identity.
-_UNCOPIED = frozenset(vars(nn.Module())).difference(HOOK_TABLES, ["_modules"])
+_UNREAD = frozenset(vars(nn.Module())).difference(HOOK_TABLES, ["_modules", "training"])  # of torch's own attributes
 _traits, _version = attrgetter("requires_grad", "dtype"), attrgetter("_version")
 
 
@@ -28,14 +27,14 @@ class Fingerprint:
 
         configs = {id(config): config for part in self._modules if (config := vars(part).get("config")) is not None}
         self._attributes = [*GLOBAL_HOOKS, *map(vars, [*self._modules, *configs.values()])]
-        self._copies = [
-            {name: value if name in _UNCOPIED else _copied(value) for name, value in attributes.items()}
-            for attributes in self._attributes
-        ]
+        places = [(table, name) for table in self._attributes for name in table if name not in _UNREAD]
+        self._places = tuple(zip(*places, strict=True))
+        self._copies = [_copied(table[name]) for table, name in places]
         self._addresses, self._rest = self._read_addresses(), self._read_rest()
 
     def matches(self) -> bool:
-        return self._copies == self._attributes and self._rest == self._read_rest() and self.has_its_tensors()
+        is_alike = self._copies == list(map(dict.get, *self._places)) and self._rest == self._read_rest()
+        return is_alike and self.has_its_tensors()
 
     def has_its_tensors(self) -> bool:
         return self._addresses == self._read_addresses()
@@ -48,6 +47,7 @@ class Fingerprint:
 
     def _read_rest(self) -> list[list[Any]]:
         return [
+            list(map(len, self._attributes)),
             list(map(id, self._entries())),
             list(map(_traits, self._tensors)),
             list(map(_version, self._packed)),  # 8-bit matmuls keep scales that come from their values

@@ -8,12 +8,14 @@ that finds its own gone replays the forward again.
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._utils import _unflatten_dense_tensors
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from qtrain.engine.graphs.capture import Capturer, NotReplayable, Replay
 from qtrain.engine.graphs.fingerprint import Fingerprint
@@ -55,14 +57,8 @@ class Recording:
         no_cache = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
         with _fresh_leaves(decoder) as weights, no_cache, taping_seeds(), same_dropout(pool.capturer.device):
             leaves = [own.detach().requires_grad_(x.requires_grad) for own, x in zip(self._inputs, inputs, strict=True)]
-            with self._capturing() as self._forward:
-                output = decode(*leaves)
-                hidden, self._kind = output.last_hidden_state, type(output)
-                self._hidden = pool.buffer("hidden", hidden.shape, hidden.dtype).copy_(hidden.detach())
-            if len(output) > 1:
-                raise NotReplayable("the decoder returns more than its last hidden state")
-            if hidden.requires_grad:
-                self._capture_backward(hidden, [*leaves, *weights])
+            if edge := self._capture_forward(partial(decode, *leaves)):
+                self._capture_backward(edge, [*leaves, *weights])
             self._try_out()
         if not fingerprint.matches():
             raise NotReplayable("a module changes its own attributes as it runs")
@@ -76,13 +72,24 @@ class Recording:
         used = [sources[index] for _, indices in self._gradients for index in indices]
         return self._kind(last_hidden_state=_Replayed.apply(self, inputs, conditions, *used))
 
-    def _capture_backward(self, hidden: Tensor, leaves: list[Tensor]) -> None:
+    def _capture_forward(self, decode: Callable[[], Any]) -> GradientEdge | None:
+        """Return where the backward pass begins, and not the output, whose memory that can use."""
+        with self._capturing() as self._forward:
+            output = decode()
+            hidden, self._kind = output.last_hidden_state, type(output)
+            self._hidden = self._pool.buffer("hidden", hidden.shape, hidden.dtype).copy_(hidden.detach())
+            edge = get_gradient_edge(hidden) if hidden.requires_grad else None
+        if len(output) > 1:
+            raise NotReplayable("the decoder returns more than its last hidden state")
+        return edge
+
+    def _capture_backward(self, edge: GradientEdge, leaves: list[Tensor]) -> None:
         """It reads the output's gradient where the output was, and leaves the others in one buffer for each dtype."""
         if not (wanted := [index for index, leaf in enumerate(leaves) if leaf.requires_grad]):
             raise NotReplayable("nothing in the decoder is trained")
         self._gradients: list[tuple[Tensor, list[int]]] = []
-        with self._capturing() as self._backward, torch.autocast(hidden.device.type, enabled=False):
-            grads = torch.autograd.grad(hidden, [leaves[index] for index in wanted], self._hidden, allow_unused=True)
+        with self._capturing() as self._backward, torch.autocast(self._hidden.device.type, enabled=False):
+            grads = torch.autograd.grad([edge], [leaves[index] for index in wanted], [self._hidden], allow_unused=True)
             found = {index: grad for index, grad in zip(wanted, grads, strict=True) if grad is not None}
             if not found or any(grad.is_sparse for grad in found.values()):
                 raise NotReplayable("the gradient is sparse, or there is none")

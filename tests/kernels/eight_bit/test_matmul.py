@@ -1,4 +1,5 @@
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -66,3 +67,29 @@ def test_offsets_beyond_int32():
     thin = torch.zeros(len(x), 16, dtype=x.dtype, device="cuda")
     thin[-1] = 1
     torch.testing.assert_close(outer(thin, rows, 2**14), outer(thin[-1:], last, 2**14))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("codes", [torch.int8, FP8], ids=str)
+@pytest.mark.parametrize(
+    ("M", "N", "K", "rank", "is_transposed", "dtype"),
+    [
+        (2300, 4104, 1000, 48, False, torch.bfloat16),
+        (2300, 4104, 64, 72, True, torch.bfloat16),
+        (1025, 1160, 4096, 8, True, torch.float16),
+        (1025, 1160, 300, 0, False, torch.float16),
+    ],
+)
+def test_hoppers_own_matmul_agrees_with_the_plain_one(M, N, K, rank, is_transposed, dtype, codes, monkeypatch):
+    device = torch.device("cuda")
+    if not (runtime.gpu_info(device).has_descriptors and runtime.has_gluon()):
+        pytest.skip("needs Hopper and Gluon")
+    scheme = scheme_for(codes, K, device, keeps=not is_transposed and bool(rank))
+    x, w = (quantize(torch.randn(rows, K, device=device, dtype=dtype), scheme) for rows in (M, N))
+    left, right, bias = (torch.randn(shape, device=device, dtype=dtype) for shape in [(M, rank), (N, rank), (N,)])
+    others = ((left, right.T.contiguous().T if is_transposed else right), bias) if rank else ()
+    with mock.patch.object(hopper := matmul._hopper_matmul(), "multiply", wraps=hopper.multiply) as multiply:
+        outs = [matmul.matmul(x, w, dtype, *others) for _ in range(20)]
+    monkeypatch.setattr(matmul, "_hopper_matmul", lambda: None)
+    assert multiply.called and all(torch.equal(outs[0], out) for out in outs)
+    torch.testing.assert_close(outs[0], matmul.matmul(x, w, dtype, *others))
