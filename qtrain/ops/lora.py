@@ -84,9 +84,10 @@ class StackedLora(NamedTuple):
 
     def grad_shrunk_and_Bs(self, shrunk: Tensor, grad: Operand) -> tuple[Tensor, list[Tensor]]:
         """A gradient too large for the cache is read once for both."""
-        is_thin = all(len(self.A[part.ranks]) <= HIGHEST_RANK for part in self.slices)
-        if isinstance(grad, Rotated) or grad.nbytes < LARGE_GRADIENT_BYTES or not is_thin:
+        is_large = isinstance(grad, Tensor) and grad.nbytes >= LARGE_GRADIENT_BYTES
+        if not is_large or any(len(self.A[part.ranks]) > HIGHEST_RANK for part in self.slices):
             return self.grad_shrunk(grad), self.grad_Bs(shrunk, grad)
+        assert isinstance(grad, Tensor)
         grad_shrunk, grad_Bs = torch.empty_like(shrunk), []
         for outputs, ranks, scale, _ in self.slices:
             grad_shrunk[:, ranks], grad_B = lora_backward(grad[:, outputs], shrunk[:, ranks], self.B[outputs, ranks])

@@ -38,7 +38,7 @@ def prepare(
     unsharded = partial(with_unsharded, adapted, torch.empty(0, device=accelerator.device))
     with accelerator.autocast():
         plan, is_lean = unsharded(partial(_plan_memory, adapted, settings, rows, length, longest, gathered))
-    reason = _set_graphs(strategy, engine, settings, is_lean)
+    reason = _set_graphs(engine, settings, is_lean)
     logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {reason}' if reason else 'on'}.")
 
     if not strategy.has_hooks:
@@ -59,13 +59,11 @@ def _place(strategy: Strategy, adapted: nn.Module, backend: str) -> int:
     return gathered
 
 
-def _set_graphs(strategy: Strategy, engine: Engine | None, settings: TrainSettings, is_lean: bool) -> str | None:
+def _set_graphs(engine: Engine | None, settings: TrainSettings, is_lean: bool) -> str | None:
     """Return why there will be none, if that is so."""
     if not engine:
         return "the model is not fused"
     engine.set_graphs(settings.cuda_graphs and not is_lean, settings.memory_gib)
-    if strategy.has_hooks:
-        return f"a graph would not run the hooks of {strategy.name}"
     return "memory is too short" if is_lean else engine.graphs.why_not(engine)
 
 

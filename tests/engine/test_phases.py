@@ -149,7 +149,7 @@ def recordings(device, monkeypatch):
     made, record = [], generation.run_and_capture
     if device.type == "cpu":
         record = lambda work, device: (work(), work)  # noqa: E731
-        monkeypatch.setattr(generation, "why_not_any_graph", lambda model: None)
+        monkeypatch.setattr(generation, "has_graphs", lambda device: True)
         monkeypatch.setattr(GenerationConfig, "__init__", _compiling_on_any_device(GenerationConfig.__init__))
     monkeypatch.setattr(generation, "run_and_capture", lambda *arguments: made.append(1) or record(*arguments))
     return made

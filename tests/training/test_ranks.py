@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from qtrain.engine import autotune
+from qtrain.engine.graphs.recording import Recording
 from qtrain.kv.codebooks import Codebooks
 from support.cases import crossed, only, slow
 from support.compare import relative_error
@@ -169,11 +170,18 @@ def test_a_users_own_deepspeed_file(settings, train, tmp_path, capsys):
     assert reloaded == pytest.approx(metrics(tmp_path / "two", "eval_loss")[5], rel=1e-4)
 
 
-def test_ddp_reduces_replayed_gradients(settings, train, tmp_path):
+def replaying(sign):
+    graphs_on_the_cpu(setattr)
+    backward = Recording._run_backward
+    Recording._run_backward = lambda *args: sign.touch() or backward(*args)
+
+
+@pytest.mark.parametrize("config", ["ddp", slow("zero2")])
+def test_ranks_reduce_replayed_gradients(config, settings, train, tmp_path):
     settings |= {"packing": True, "max_length": 48, "grad_accum": 2, "max_steps": 4, "compute": "exact"}
-    seen = train_on_ranks("ddp", prelude=partial(graphs_on_the_cpu, setattr), **settings, output_dir=tmp_path / "two")
-    assert seen[0].wrapper == "DistributedDataParallel"
+    train_on_ranks(config, prelude=partial(replaying, tmp_path / "replayed"), **settings, output_dir=tmp_path / "two")
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
+    assert (tmp_path / "replayed").exists()
 
 
 def pretend_speedups(*speedups):

@@ -32,11 +32,11 @@ def has_graphs(device: torch.device) -> bool:
 
 def why_python_must_run(*roots: nn.Module) -> str | None:
     """A replay runs none, so it would miss whatever a hook or an unknown module does besides launching kernels."""
+    if any(is_sharded(weight) for root in roots for weight in root.parameters()):
+        return "a graph would not run the hooks that gather the weights"
     for root in roots:
         if (part := first_unknown(root)) is not None:
             return f"a graph would not call {described(part)}"
-        if any(map(is_sharded, root.parameters())):
-            return "a graph would not run the hooks that gather the weights"
         if any(backend_of(layer).name == "cpu" for layer in hosted_layers(root)):
             return "some layers multiply on the CPU"
         if any(vars(part).get("rope_type") in ("dynamic", "longrope") for part in root.modules()):
