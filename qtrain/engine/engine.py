@@ -27,6 +27,7 @@ from qtrain.fused.layer import swap_layer
 from qtrain.fused.mix import Mix
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import Fusion, LayerState, ModelState, layer_state
+from qtrain.fused.stock import stock_class
 from qtrain.fused.swap import swap_forward
 from qtrain.layers.matmul.eight_bit import OutlierState
 from qtrain.model_parts import ModelParts, language_model_of
@@ -47,7 +48,7 @@ class Engine(ModelState):
         engine, layers = cls(parts, fusion, Replays()), parts.layers
         for module in (parts.model, *parts.backbones):
             attach(module, engine)
-            swap_forward(module, causal_lm_forward if module is parts.model else backbone_forward)
+            swap_forward(module, causal_lm_forward if module is parts.model else backbone_forward, _apply=_apply)
         swap_head(parts.head)
         kinds = {index: kind for kind in fusion.kinds for index in kind.indices}
         for index, layer in enumerate(layers):
@@ -93,7 +94,7 @@ class Engine(ModelState):
         self._budget = None if memory_gib is None else Budget(self, memory_gib)
 
     def set_graphs(self, are_on: bool, memory_gib: float | None) -> None:
-        self.graphs = Replays(are_on, (memory_gib or math.inf) * GIB)
+        self.graphs.restart(are_on, (memory_gib or math.inf) * GIB)
 
     def plan_pass(self, run: Pass) -> None:
         if self._budget:
@@ -143,6 +144,13 @@ class Engine(ModelState):
         for layer, own in zip(self.layers, channels, strict=True):
             layer.outliers.clear()
             layer.outliers.update({name: OutlierState(known) for name, known in own.items()})
+
+
+def _apply(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """`to` and every cast come through here. The graphs' memory must not stay behind."""
+    if engine := attached(module, Engine):
+        engine.graphs.release()
+    return stock_class(module.__class__)._apply(module, *args, **kwargs)
 
 
 def engine_of(model: nn.Module) -> Engine | None:

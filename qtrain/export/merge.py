@@ -17,6 +17,7 @@ from qtrain.checkpoints.load import resolve_dtype
 from qtrain.checkpoints.skeleton import build_skeleton, configs_in
 from qtrain.checkpoints.tensors import is_finite
 from qtrain.checkpoints.text_model import drop_absent_towers
+from qtrain.engine.engine import engine_of
 from qtrain.engine.optimize import learns_a_prompt
 from qtrain.errors import QtrainError, located
 from qtrain.export.narrowing import narrowed
@@ -38,7 +39,8 @@ def merge(model: nn.Module, dtype: torch.dtype | str | None = None) -> PreTraine
         model: a PEFT model over a quantized or dense base, or a base alone.
         dtype: bfloat16, float16 or float32; by default the model's.
     """
-    source = mergeable_model(model)
+    if engine := engine_of(source := mergeable_model(model)):
+        engine.graphs.release()
     embedding = source.get_input_embeddings().weight
     dtype = resolve_dtype(dtype or source.config.dtype or embedding.dtype, embedding.device)
 

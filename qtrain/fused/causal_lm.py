@@ -18,7 +18,7 @@ from qtrain.fused.model_pass import Pass, warn
 from qtrain.fused.state import LayerState, ModelState
 from qtrain.fused.stock import has_hooks
 from qtrain.fused.swap import Forward
-from qtrain.fused.unpadded import Unpadded
+from qtrain.fused.unpadded import Unpadded, bucket_of
 from qtrain.model_parts import unwrapped
 from qtrain_kernels.cross_entropy import IGNORED
 
@@ -66,7 +66,7 @@ def _with_fused_loss(model: Any, stock_forward: Forward, scope: Scope, given: di
     assert targets is not None
     wants_logits, keep = not torch.is_grad_enabled(), 0 if (kept := given.get("logits_to_keep")) is None else kept
     run.wants_whole_rows = wants_logits or has_hooks(state.parts.decoder, may_be_sharded=True)
-    own_targets = Targets(run.own_targets)
+    run.fuses_loss, own_targets = not wants_logits, Targets(run.own_targets)
 
     def around_head(head: Forward, hidden: Tensor) -> Tensor:
         own = split.part(hidden) if split and run.wants_whole_rows else hidden
@@ -96,7 +96,7 @@ def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, An
         given = {name: value for name, value in given.items() if name not in arguments.OF_THE_LOSS}
     if row := Unpadded.of(run, given, most_graphed):
         run, given = row.run, row.given
-    run.is_graphed = 0 < math.prod(run.shape) <= most_graphed
+    run.is_graphed = 0 < bucket_of(math.prod(run.shape)) <= most_graphed
     output = _decode_rows(stock_forward, run, given)
     if row:
         output.last_hidden_state = row.padded(output.last_hidden_state)

@@ -35,6 +35,7 @@ class Pass:
     takes_attention: bool = False  # and so layers get no masks
     padding_mask: Tensor | None = None  # the caller's, where padding may be dropped
     has_cache: bool = False
+    fuses_loss: bool = False  # and so holds only some of the logits at once
     is_graphed: bool = False  # whether passes of its shape are replayed, once they have recurred
     split: SequenceGroup | None = None
     labels: Tensor | None = None  # less each document's first token, which nothing predicts
@@ -46,17 +47,17 @@ class Pass:
     @classmethod
     def start(cls, state: ModelState, given: dict[str, Any], may_split: bool = True) -> Self:
         """`given` is the call's arguments by name, which this changes to what the stock forward is to get."""
-        run, documents = cls(state, state.mix), given.pop("documents", None)
+        run, documents = cls(state, state.mix), None
         inputs = [given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None]
         is_continued = any(isinstance(value, Cache) for value in given.values())
         run.has_cache = is_continued or bool(given.get("use_cache"))
         given["use_cache"] = given.get("use_cache") if run.has_cache else False
         if len(inputs) == 1 and inputs[0].ndim > 1 and not is_continued:
             run.shape = len(inputs[0]), inputs[0].shape[1]
-            documents = documents or _documents(run.shape, given, given.get("attention_mask"))
+            documents = _documents(run.shape, given, given.get("attention_mask"))
         if documents and given.get("position_ids") is not None:
             given.update(dict.fromkeys(given.keys() & arguments.REPEAT_POSITIONS))
-        run._find_targets(given, documents and documents.starts)
+        run._find_targets(given, documents.starts if documents else None)
 
         unknown = why_not_attention(state, given)
         run.knows_attention = not unknown

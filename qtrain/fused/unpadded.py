@@ -60,7 +60,7 @@ class Unpadded:
         positions = positions.expand(*positions.shape[:-2], *run.shape).flatten(-2)
 
         on_host = _needed_tokens(run, positions)
-        is_graphed = len(on_host) <= most_graphed
+        is_graphed = bucket_of(len(on_host)) <= most_graphed
         is_round = run.documents.cu_seqlens is None and run.shape[1] % ROUND_LENGTH == 0
         if len(on_host) > (1 - _LEAST_PADDING) * positions.shape[-1] and (is_round or not is_graphed):
             return None

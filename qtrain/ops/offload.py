@@ -20,7 +20,7 @@ class ActivationOffload:
         self.device, self._copies = device, side_stream(device, "activations")
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)  # by size
         self._free_in_graphs: defaultdict[int, list[Tensor]] = defaultdict(list)
-        self._last: weakref.ref[Offloaded] | None = None
+        self._last: dict[bool, weakref.ref[Offloaded]] = {}  # in a capture, and outside one
         self._in_flight: Sequence[Tensor] = ()  # held until copied, or their memory would be reused too soon
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -28,11 +28,12 @@ class ActivationOffload:
 
     def offload(self, tensors: Sequence[Tensor]) -> "Offloaded":
         sizes = [next_power_of_2(tensor.nbytes) for tensor in tensors]  # as the host's allocator rounds them
-        free = self._free_in_graphs if torch.cuda.is_current_stream_capturing() else self._free
+        is_captured = torch.cuda.is_current_stream_capturing()
+        free = self._free_in_graphs if is_captured else self._free
         buffers = [_take(free[size] or self._free[size], size) for size in sizes]
-        offloaded = Offloaded(self, list(map(_host_twin, buffers, tensors)), self._last)
+        offloaded = Offloaded(self, list(map(_host_twin, buffers, tensors)), self._last.get(is_captured))
         weakref.finalize(offloaded, _give_back, free, buffers)
-        self._last = weakref.ref(offloaded)
+        self._last[is_captured] = weakref.ref(offloaded)
         self.start_copies(offloaded.on_host, tensors, tensors)
         return offloaded
 

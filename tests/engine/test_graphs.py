@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import logging
 import weakref
 from unittest import mock
@@ -18,6 +17,7 @@ import qtrain
 from qtrain import QtrainError
 from qtrain.engine.engine import engine_of
 from qtrain.engine.graphs import replays
+from qtrain.engine.graphs.pools import Pools
 from qtrain.engine.graphs.recording import Recording
 from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.fused.unpadded import bucket_of
@@ -390,27 +390,84 @@ def test_code_that_waits_for_the_device_runs_as_python(build, replayed, caplog, 
 
 @GPU_ONLY
 def test_layerdrop_runs_as_python(replayed, caplog):
-    model = tiny_model("opt", layerdrop=0.1, dropout=0.0, ffn_dim=96, word_embed_proj_dim=64)
-    model = qtrain.optimize(peft.get_peft_model(model, peft.LoraConfig()).to(DEVICE)).train()
-    with caplog.at_level(logging.INFO, "qtrain"):
+    model = tiny_model("biogpt", layerdrop=1e-6, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    model = qtrain.optimize(peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"])).to(DEVICE)).train()
+    with caplog.at_level(logging.DEBUG, "qtrain"):
         learned(model, plain)
     assert not replayed.called and "on the host" in caplog.text
+
+
+def test_a_copy_from_the_host_runs_as_python(build, replayed):
+    model, _ = build(trainable_token_indices=[5, 7])
+    assert learned(model, plain).isfinite().all() and not replayed.called
+
+
+def test_a_failed_recording_leaves_the_pass_to_python(build, replayed, caplog, monkeypatch):
+    model, dense = build()
+    monkeypatch.setattr(torch.autograd, "grad", mock.Mock(side_effect=RuntimeError("no such kernel")))
+    for _ in range(3):
+        inputs = batch(20, 9)
+        assert_same_gradients(loss_and_gradients(model, **inputs), loss_and_gradients(dense, **inputs), 1e-4)
+    assert not replayed.called and caplog.text.count("no such kernel") == 1
+
+
+def test_inference_mode_and_no_grad_share_a_pool(build, replayed):
+    model, inputs, losses = build()[0], batch(20, 9), []
+    for mode in [torch.inference_mode] * 3 + [torch.no_grad] * 3:
+        with mode():
+            losses.append(model(**inputs).loss.item())
+    assert replayed.call_count == 4 and losses == pytest.approx(losses[:1] * 6)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing")
+def test_checkpointing_may_be_turned_off_and_on_at_each_step_as_in_dpo(build, replayed):
+    def loop(model, inputs):
+        model.gradient_checkpointing_disable()
+        model.gradient_checkpointing_enable()
+        plain(model, inputs)
+
+    learned(build()[0], loop)
+    assert replayed.call_count == 3
+
+
+def beside_a_python_pass(model, inputs):
+    for loss in [model(**each).loss for each in (batch(*[100] * 3), inputs)]:
+        loss.backward()
+
+
+def across_two_pools(model, inputs):
+    first = model(**inputs).loss
+    graphs_of(model).release()
+    (first + model(**batch(40, 9)).loss).backward()
+
+
+@GPU_ONLY
+@pytest.mark.parametrize("loop", [beside_a_python_pass, across_two_pools])
+def test_passes_keep_their_offloaded_activations_apart(loop, build, replayed):
+    model, _ = build()
+    MemoryPlan(2, 0, 0).apply(engine_of(model))
+    twin = unreplayed(model)
+    for each in (model, twin):
+        plain(each, batch(20, 9))
+    assert relative_error(learned(model, loop), learned(twin, loop)) < 1e-4 and replayed.called
 
 
 @contextlib.contextmanager
 def room_for(model, pools):
     """That many times the pools' size, besides the pools."""
-    room = pools * graphs_of(model).bytes
-    with mock.patch.object(replays.Replays, "_room", lambda *_: room):
+    room = pools * graphs_of(model).pools.bytes
+    with mock.patch.object(Pools, "room", lambda *_: room):
         yield
 
 
-@pytest.mark.parametrize(("pools", "length", "is_kept"), [(5, 20, True), (3, 20, False), (5, 200, False)])
+@pytest.mark.parametrize(
+    ("pools", "length", "is_kept"), [(1, 20, True), (1, 120, False), (2, 120, True), (2, 300, False)]
+)
 def test_an_evaluation_gets_the_pool_if_it_may_need_it(pools, length, is_kept, build, replayed):
     model = warm(build()[0])
     with room_for(model, pools), torch.no_grad():
         model.eval()(**batch(length))
-    assert bool(graphs_of(model).bytes) == is_kept
+    assert bool(graphs_of(model).pools.bytes) == is_kept
     plain(model.train(), batch(20, 9))
     assert replayed.call_count == 2
 
@@ -420,14 +477,14 @@ def test_a_size_that_does_not_fit_runs_as_python(failure, build, replayed, monke
     model, dense = build()
     with monkeypatch.context() as patch:
         if failure == "no room":
-            patch.setattr(replays.Replays, "_room", lambda *_: -1)
+            patch.setattr(Pools, "room", lambda *_: -1)
         else:
             patch.setattr(torch.autograd, "grad", mock.Mock(side_effect=torch.OutOfMemoryError))
         for _ in range(3):
             inputs = batch(90, 70)
             assert_same_gradients(loss_and_gradients(model, **inputs), loss_and_gradients(dense, **inputs), 1e-4)
     plain(model, batch(90, 70))
-    assert not replayed.called and not graphs_of(model).bytes
+    assert not replayed.called and not graphs_of(model).pools.bytes
     warm(model)
 
 
@@ -441,12 +498,14 @@ def test_recordings_that_are_lost_again_and_again_become_rare(build, monkeypatch
     assert recorded == 2
 
 
-def test_a_phase_frees_the_pool_though_losses_are_kept(build):
+@pytest.mark.parametrize(
+    "finish", [lambda model: qtrain.set_phase(model, "generate"), lambda model: model.cpu(), qtrain.merge]
+)
+def test_the_pool_is_freed_though_losses_are_kept(finish, build):
     model = warm(build()[0])
     (loss := model(**batch(20, 9)).loss).backward()
-    pool = weakref.ref(graphs_of(model)._pools[True])
-    with mock.patch.object(gc, "collect"):
-        qtrain.set_phase(model, "generate")
+    pool = weakref.ref(graphs_of(model).pools._pools[True])
+    finish(model)
     assert pool() is None and loss.grad_fn
 
 

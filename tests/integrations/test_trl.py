@@ -136,7 +136,7 @@ def test_trls_default_precision_keeps_adapters_in_float32(compute, device, tmp_p
     model = qtrain.optimize(model, compute) if compute else model
     assert cosine(outcome(trainer_for(model, tmp_path, device, bf16=None)), expected) > 0.99
     assert {tensor.dtype for tensor in trained(model).values()} == {torch.float32}
-    assert not compute or not engine_of(model).is_trial_due
+    assert compute != "auto" or not engine_of(model).tuner.is_due
 
 
 def test_a_budget_overrules_trls_default_checkpointing(device, tmp_path):

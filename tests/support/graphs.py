@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qtrain.engine.graphs import recording, replays
+from qtrain.engine.graphs import pools, replays
 from qtrain.engine.graphs.capture import NotReplayable
 
 aten = torch.ops.aten
@@ -17,10 +17,10 @@ _WAITING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_sele
 
 def graphs_on_the_cpu(set_attribute):
     if not torch.cuda.is_available():
-        set_attribute(recording, "Capturer", Capturer)
+        set_attribute(pools, "Capturer", Capturer)
         # The proof's thread has a model on the CPU wherever the real one is.
         set_attribute(replays, "has_graphs", lambda _: threading.current_thread() is threading.main_thread())
-        set_attribute(replays, "_unused_bytes", lambda _, most: min(most, 2**36))
+        set_attribute(pools, "_unused_bytes", lambda _, most: min(most, 2**36))
 
 
 def _wait(*_):

@@ -148,7 +148,7 @@ def test_when_a_rank_dies_the_other_fails_and_the_run_resumes(config, victim, se
 def assert_only_the_first_machine_reports(logs):
     for line in (
         "2 x cpu under FSDP2, rows split 2 ways in fp8",
-        "graphs are off: a graph would not run",
+        "graphs are off: they need a GPU",
         "the codec fp8 saved",
     ):
         assert line in logs[0] and line not in logs[1]

@@ -19,7 +19,7 @@ from qtrain_kernels.runtime import uses_triton
 
 Replay = Callable[[], None]
 
-_WAITED = "synchronizing CUDA operation"  # in torch's error
+_WAITS = ("synchronizing CUDA operation", "Cannot copy between CPU and CUDA")  # in torch's errors
 
 
 class NotReplayable(Exception):
@@ -69,6 +69,7 @@ class Capturer:
     def capturing(self) -> Iterator[Replay]:
         """Nothing in here runs until it is replayed. It must have run before, to compile, plan and calibrate."""
         graph, on_host = torch.cuda.CUDAGraph(), torch.get_rng_state()
+        torch.cuda.synchronize(self.device)  # the capture may free what a side stream is still copying
         torch.cuda.empty_cache()  # a pool cannot use those blocks, nor free them during a capture
         before = torch.cuda.memory_reserved(self.device)
         with _no_collection(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
@@ -121,7 +122,7 @@ def _no_waiting() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if _WAITED in str(error):
+        if any(words in str(error) for words in _WAITS):
             raise NotReplayable("the model's code waits for the GPU") from None
         raise
     finally:

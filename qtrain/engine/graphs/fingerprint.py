@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from qtrain.fused.stock import GLOBAL_HOOKS, HOOK_TABLES, stock_class
 
 _TENSOR_TABLES = ("_parameters", "_buffers")
-_UNREAD = frozenset(vars(nn.Module())).difference(HOOK_TABLES, ["_modules", "training"])  # of torch's own attributes
+# Of torch's own attributes, few bear on a forward. TRL sets the last one anew at each step, and a pass never calls it.
+_UNREAD = {*vars(nn.Module()), "_gradient_checkpointing_func"}.difference(HOOK_TABLES, ["_modules", "training"])
 _traits, _version = attrgetter("requires_grad", "dtype"), attrgetter("_version")
 
 
@@ -29,7 +30,8 @@ class Fingerprint:
         self._attributes = [*GLOBAL_HOOKS, *map(vars, [*self._modules, *configs.values()])]
         places = [(table, name) for table in self._attributes for name in table if name not in _UNREAD]
         self._places = tuple(zip(*places, strict=True))
-        self._copies = [_copied(table[name]) for table, name in places]
+        values = [(name in HOOK_TABLES, table[name]) for table, name in places]
+        self._copies = [_SameHooks(value) if is_hooks and value else _copied(value) for is_hooks, value in values]
         self._addresses, self._rest = self._read_addresses(), self._read_rest()
 
     def matches(self) -> bool:
@@ -64,6 +66,16 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return other is self._tensor
+
+
+class _SameHooks:
+    """Those that a graph may skip are idle. transformers adds one of them again whenever checkpointing is turned on."""
+
+    def __init__(self, hooks: dict[int, Any]) -> None:
+        self._codes = {id(getattr(hook, "__code__", hook)) for hook in hooks.values()}
+
+    def __eq__(self, other: Any) -> bool:
+        return self._codes == _SameHooks(other)._codes
 
 
 def _copied(value: Any) -> Any:

@@ -17,28 +17,13 @@ from torch._utils import _unflatten_dense_tensors
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from qtrain.engine.graphs.capture import Capturer, NotReplayable, Replay
+from qtrain.engine.graphs.capture import NotReplayable, Replay
 from qtrain.engine.graphs.fingerprint import Fingerprint
+from qtrain.engine.graphs.pools import Pool
 from qtrain.engine.placement import prefetchers_of
 from qtrain.engine.trial import same_dropout, trained
 from qtrain.errors import QtrainError
 from qtrain.ops.conditions import Conditions, taping_seeds
-
-
-class Pool:
-    """The memory that recordings share."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.capturer = Capturer(device)
-        self.holder: object = None  # the forward replay whose activations are here
-        self._buffers: dict[Any, Tensor] = {}
-
-    def buffer(self, job: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """For what goes into or out of a replay."""
-        key, count = (job, dtype), torch.Size(shape).numel()
-        if key not in self._buffers or len(self._buffers[key]) < count:
-            self._buffers[key] = torch.empty(count, dtype=dtype, device=self.capturer.device)
-        return self._buffers[key].data[:count].view(shape)  # with a version of its own
 
 
 class Recording:
@@ -109,7 +94,7 @@ class Recording:
 
     def _try_out(self) -> None:
         """Only a replay shows whether the backward pass draws numbers, where it should repeat the forward's."""
-        self._pool.holder, device = None, self._hidden.device
+        self._pool.turn.holder, device = None, self._hidden.device
         if self._backward:
             self._forward()
             before = _generator_state(device)
@@ -118,14 +103,14 @@ class Recording:
                 raise NotReplayable("a graph can repeat only LoRA's dropout for recomputation")
 
     def _run_forward(self, inputs: Sequence[Tensor]) -> None:
-        self._pool.holder = None
+        self._pool.turn.holder = None
         for own, given in zip(self._inputs, inputs, strict=True):
             own.copy_(given.detach())
         self._forward()
 
     def _run_backward(self, grad: Tensor) -> list[Tensor]:
         assert self._backward
-        self._pool.holder, sources = None, [*self._inputs, *self._weights]
+        self._pool.turn.holder, sources = None, [*self._inputs, *self._weights]
         self._hidden.copy_(grad)
         self._backward()
         parts = (_unflatten_dense_tensors(flat.clone(), [sources[i] for i in own]) for flat, own in self._gradients)
@@ -139,7 +124,7 @@ class _Replayed(torch.autograd.Function):
     def forward(ctx: Any, recording: Recording, inputs: list[Tensor], conditions: Conditions, *used: Tensor) -> Tensor:
         ctx.replay = recording, [x.detach().clone() for x in inputs], conditions
         ctx.save_for_backward(*used)
-        recording._pool.holder = conditions
+        recording._pool.turn.holder = conditions
         return recording._hidden.clone()
 
     @staticmethod
@@ -151,7 +136,7 @@ class _Replayed(torch.autograd.Function):
             del ctx.replay  # or a loss that the caller keeps would keep the pool
         if not recording._fingerprint.has_its_tensors():
             raise QtrainError("the model was moved or cast between its forward and backward passes")
-        if recording._pool.holder is not conditions:
+        if recording._pool.turn.holder is not conditions:
             with conditions.same_random_numbers():
                 recording._run_forward(inputs)
         return None, None, None, *recording._run_backward(grad)

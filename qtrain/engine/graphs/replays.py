@@ -12,28 +12,26 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_leaves_with_path, tree_map_only
 
-from qtrain.engine.free_memory import room_on_gpu
 from qtrain.engine.graphs.capture import NotReplayable, has_graphs, is_watched, why_python_must_run
 from qtrain.engine.graphs.fingerprint import Fingerprint
-from qtrain.engine.graphs.recording import Pool, Recording
+from qtrain.engine.graphs.pools import Pools
+from qtrain.engine.graphs.recording import Recording
 from qtrain.engine.host_embedding import HostEmbedding
-from qtrain.engine.trial import trained
+from qtrain.errors import first_line
 from qtrain.fused.by_document import ByDocument
 from qtrain.fused.checks import why_not_attention
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import Decode, ModelState, layer_state
 from qtrain.fused.unpadded import may_flatten
-from qtrain.model_parts import unwrapped
 from qtrain.ops.documents import Documents
 
 logger = logging.getLogger(__name__)
 
 MOST_TOKENS = 16384  # beyond this the GPU is the slower one
 _MOST_SETUPS = 8
-# A recording takes longer than a pass. So that one is not wasted again and again, replays must pay for it.
+# A recording takes longer than a pass. So that one is not wasted again and again, replays must pay for it, unless the
+# pass would otherwise cost all the others their memory.
 _MOST_CREDIT, _PRICE, _EARNED_UNREPLAYED = 256, 8, 1 / 8
-_SHARE_OF_ROOM = 1 / 4  # that a pass may seem to need, and yet run beside the pools
-_BYTES_OF_A_LOGIT = 12  # in 16 bits and in 32, and their gradients
 
 
 @dataclass
@@ -47,25 +45,25 @@ class _Setup:
 
 
 class Replays:
-    def __init__(self, is_on: bool = True, most_bytes: float = math.inf) -> None:
-        self.is_on, self._most_bytes = is_on, most_bytes
+    def __init__(self) -> None:
+        self.pools = Pools()
         self._setups: list[_Setup] = []  # the last that matched is first
         self._current: _Setup | None = None  # as `most_tokens` has just found
-        self._pools: dict[bool, Pool] = {}  # by grad mode, or a reference pass would overwrite the policy's activations
-        self._most_tokens, self._most_recorded, self._credit = MOST_TOKENS, 0, float(_MOST_CREDIT)
-        self._trained_bytes = 0
         self._said: set[str] = set()
+        self.restart(is_on=True, most_bytes=math.inf)
 
     def __deepcopy__(self, memo: object) -> Self:
-        return type(self)(self.is_on, self._most_bytes)
+        (twin := type(self)()).restart(self.is_on, self.pools.most_bytes)
+        return twin
+
+    def restart(self, is_on: bool, most_bytes: float) -> None:
+        self.is_on, self.pools.most_bytes = is_on, most_bytes
+        self._most_tokens, self._credit = MOST_TOKENS, float(_MOST_CREDIT)
+        self.forget()
 
     @property
     def recordings(self) -> int:
         return sum(len(setup.recordings) for setup in self._setups)
-
-    @property
-    def bytes(self) -> int:
-        return sum(pool.capturer.bytes for pool in self._pools.values())
 
     def why_not(self, state: ModelState) -> str | None:
         """Why no pass of the model, as it is now, will be replayed."""
@@ -107,7 +105,8 @@ class Replays:
             return decode(run, given)
 
         setup, kind, inputs = self._current, _kind_of(run, given), _inputs_of(run, given)
-        if setup and kind in setup.seen and kind not in setup.recordings and self._credit >= _PRICE:
+        is_due = setup and kind in setup.seen and kind not in setup.recordings
+        if setup and is_due and (self._credit >= _PRICE or self.pools.are_in_the_way(run)):
             self._credit -= _PRICE
             self._record(setup, kind, decode, run, given)
         recording = setup.recordings.get(kind) if setup else None
@@ -125,19 +124,15 @@ class Replays:
         return output
 
     def make_room(self, run: Pass) -> None:
-        """For a pass that runs as Python, and so cannot use the pools. It is taken to need as much for each token."""
-        if not self._pools:
-            return
-        is_moved = any(pool.capturer.device != run.state.model.device for pool in self._pools.values())
-        need = self.bytes * max(1, math.prod(run.shape) / self._most_recorded)
-        if is_moved or need > _SHARE_OF_ROOM * self._room(run):
+        """For a pass that runs as Python, and so cannot use the pools."""
+        if self.pools.are_in_the_way(run):
             self.release()
 
     def release(self) -> None:
         """Give back the pools. Each kind of pass is recorded again when it next comes."""
         for setup in self._setups:
             setup.recordings.clear()
-        self._pools, self._most_recorded = {}, 0
+        self.pools.clear()
 
     def forget(self) -> None:
         """After a change that no module shows."""
@@ -152,48 +147,36 @@ class Replays:
 
     def _record(self, setup: _Setup, kind: Any, decode: Decode, run: Pass, given: dict[str, Any]) -> None:
         state, tokens = run.state, math.prod(run.shape)
-        if tokens > self._most_recorded:  # the blocks that shorter passes left in the pools are too small for it
-            self.make_room(run)
-        if (mode := torch.is_grad_enabled()) not in self._pools:
-            self._pools[mode] = Pool(state.model.device)
-        self._most_recorded, shared = max(self._most_recorded, tokens), self.recordings
-        self._trained_bytes = sum(weight.nbytes for weight in trained(state.model))
+        if self.pools.are_outgrown(run):
+            self.release()
+        was_empty = not self.recordings
 
         def with_inputs(*inputs: Tensor) -> Any:
             return decode(*_with_inputs(run, given, inputs))
 
         try:
             setup.recordings[kind] = Recording(
-                self._pools[mode], state.parts.decoder, setup.fingerprint, with_inputs, _inputs_of(run, given)
+                self.pools.take(run), state.parts.decoder, setup.fingerprint, with_inputs, _inputs_of(run, given)
             )
             setup.recordings[kind].kept = _constants_of(state)
-            if self._room(run) >= 0:
+            if self.pools.room(run) >= 0:
                 return
-        except NotReplayable as reason:
-            setup.refusal = str(reason)
-            self._say(logging.INFO, setup.refusal)
         except torch.OutOfMemoryError:
             pass
+        except NotReplayable as reason:
+            setup.refusal = self._say(logging.INFO, str(reason))
+        except RuntimeError as error:  # this kind of pass has run as Python, so the capture is the cause
+            setup.refusal = self._say(logging.WARNING, f"recording failed with {first_line(error)!r}")
         self.release()
-        if not (setup.refusal or shared):
+        if was_empty and not setup.refusal:
             self._most_tokens = tokens - 1
             self._say(logging.INFO, f"memory is too short for {tokens} tokens or more")
 
-    def _room(self, run: Pass) -> float:
-        """Beside the pools, and beside what the caller may need: whole logits, gradients and an optimizer's state."""
-        parts = run.state.parts
-        logits = math.prod(run.shape) * unwrapped(parts.head).out_features * _BYTES_OF_A_LOGIT
-        spare = logits + 4 * self._trained_bytes
-        return _unused_bytes(parts.model.device, self._most_bytes) - self.bytes - spare
-
-    def _say(self, level: int, reason: str) -> None:
+    def _say(self, level: int, reason: str) -> str:
         if reason not in self._said:
             self._said.add(reason)
             logger.log(level, f"Passes run without CUDA graphs: {reason}.")
-
-
-def _unused_bytes(device: torch.device, most: float) -> float:
-    return min(room_on_gpu(device), most) - torch.cuda.memory_allocated(device)
+        return reason
 
 
 def _kind_of(run: Pass, given: dict[str, Any]) -> tuple[Any, ...]:
