@@ -36,7 +36,7 @@ def optimize(model: Model, compute: str = "exact", memory_gib: float | None = No
             batch now and then, and takes as much of "int8" as is faster and keeps the gradient. It prints its choice.
         memory_gib: the most that training may hold, or `math.inf` for all that is free. Each batch then recomputes as
             few layers as fit, whether gradient checkpointing is on or off.
-        cuda_graphs: whether training passes whose size recurs are replayed as CUDA graphs, where that is possible.
+        cuda_graphs: whether training passes are replayed as CUDA graphs, where that is possible.
     """
     if compute not in (*QUANT_DTYPES, "auto"):
         raise QtrainError(f"compute is {compute!r}, but must be 'exact', 'int8', 'fp8' or 'auto'")

@@ -36,7 +36,7 @@ class Pass:
     padding_mask: Tensor | None = None  # the caller's, where padding may be dropped
     has_cache: bool = False
     fuses_loss: bool = False  # and so holds only some of the logits at once
-    is_graphed: bool = False  # whether passes of its shape are replayed, once they have recurred
+    is_graphed: bool = False  # whether it has a size that graphs are recorded for
     split: SequenceGroup | None = None
     labels: Tensor | None = None  # less each document's first token, which nothing predicts
     targets: Tensor | None = None  # what each position of a whole row must predict

@@ -91,7 +91,7 @@ def test_replays_give_the_dense_models_gradients(family, checkpointing, build, r
     for lengths in rows:
         inputs = batch(*lengths, width=256 if max(lengths) > 200 else None)
         assert_same_gradients(loss_and_gradients(model, **inputs), loss_and_gradients(dense, **inputs), 1e-4)
-    assert (graphs_of(model).recordings, replayed.call_count) == (3, 7)
+    assert (graphs_of(model).recordings, replayed.call_count) == (3, 8)
 
 
 def test_packed_documents_stay_apart(build, replayed):
@@ -103,7 +103,7 @@ def test_packed_documents_stay_apart(build, replayed):
             dense(input_ids=row, labels=row, num_items_in_batch=40 - len(sizes)).loss.backward()
         _, own = loss_and_gradients(model, input_ids=ids, position_ids=positions)
         assert relative_error(joined(own), joined({name: x.grad for name, x in trained(dense).items()})) < 1e-4
-    assert replayed.call_count == 3
+    assert replayed.call_count == 4
 
 
 def test_few_buckets_waste_little():
@@ -431,8 +431,12 @@ def test_checkpointing_may_be_turned_off_and_on_at_each_step_as_in_dpo(build, re
 
 
 def beside_a_python_pass(model, inputs):
-    for loss in [model(**each).loss for each in (batch(*[100] * 3), inputs)]:
+    for loss in (model(**batch(100, 100), output_hidden_states=True).loss, model(**inputs).loss):
         loss.backward()
+
+
+def growing(model, inputs):
+    plain(model, batch(*[inputs["input_ids"].shape[1] * 4] * (inputs["input_ids"].shape[1] - 18)))
 
 
 def across_two_pools(model, inputs):
@@ -442,7 +446,7 @@ def across_two_pools(model, inputs):
 
 
 @GPU_ONLY
-@pytest.mark.parametrize("loop", [beside_a_python_pass, across_two_pools])
+@pytest.mark.parametrize("loop", [beside_a_python_pass, across_two_pools, growing])
 def test_passes_keep_their_offloaded_activations_apart(loop, build, replayed):
     model, _ = build()
     MemoryPlan(2, 0, 0).apply(engine_of(model))

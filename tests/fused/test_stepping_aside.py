@@ -329,7 +329,8 @@ def test_no_graph_is_recorded_over_code_that_a_replay_would_skip(case, models, m
     engine = engine_of(model := qtrain.set_phase(models[0], "generate"))
     assert engine.graphs.why_not(engine) is None and generation.options_for_graph(model, 8)
     with changed(model, CHANGES[case]):
-        assert engine.graphs.why_not(engine) and not generation.options_for_graph(model, 8)
+        assert not generation.options_for_graph(model, 8)
+        assert bool(engine.graphs.why_not(engine)) == ("lm_head" not in case)  # a training graph ends before the head
 
 
 def with_trainer(model, folder):

@@ -48,7 +48,7 @@ def assert_as_dense(model, dense, **inputs):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_layers_see_only_the_real_tokens(family, checkpointing, shapes, device, tmp_path):
     model, dense = with_adapters(*twins(tmp_path, family, device=device))
-    set_checkpointing(qtrain.optimize(model), checkpointing)
+    set_checkpointing(qtrain.optimize(model, cuda_graphs=False), checkpointing)
     assert_as_dense(model, dense, **padded())
     assert shapes == {(1, MASK.sum().item())}
 

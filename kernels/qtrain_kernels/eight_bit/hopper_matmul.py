@@ -17,7 +17,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.nvidia import hopper as on_host
 
 from qtrain_kernels.eight_bit.quantize import Rotated
 from qtrain_kernels.runtime import Block, Index, Pointer, launch
@@ -259,6 +259,11 @@ def multiply(out: Tensor, x: Rotated, w: Rotated, terms: Sequence[Term], bias: T
         STAGES=_STAGES[block_n],
         maxnreg=168,  # for each of three groups at the start; those that multiply then take the fetching one's
     )
+
+
+class TensorDescriptor(on_host.TensorDescriptor):
+    def __post_init__(self) -> None:
+        """`serves` has made its checks, which for seven descriptors take as long as the launch."""
 
 
 def _is_addressable(x: Tensor) -> bool:

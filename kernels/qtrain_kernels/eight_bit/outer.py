@@ -51,8 +51,7 @@ def _outer_kernel(
 ) -> None:
     """A part is `[R, K + 16]`: the sums over some rows of the codes, and then of the outliers."""
     r = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
-    rows = (tl.program_id(2) * steps).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    parts_ptr += (tl.program_id(2) * R + r) * (K + 16)
+    part = tl.program_id(2)
     if tl.program_id(0) * BLOCK_K < K:
         # Codes are read in pairs: shared memory can transpose 16-bit values as it hands them over, but not bytes.
         pair = tl.program_id(0) * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[:, None]
@@ -64,22 +63,23 @@ def _outer_kernel(
         even = tl.zeros((BLOCK_K // 2, BLOCK_R), tl.float32)
         odd = tl.zeros((BLOCK_K // 2, BLOCK_R), tl.float32)
         for step in range(steps):
-            m = rows + step * BLOCK_M
+            m = (part * steps + step).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
             thin = tl.load(thin_ptr + m[:, None] * R + r, mask=(m[:, None] < M) & (r < R), other=0.0).to(tl.float32)
             thin = (thin * tl.load(scales_ptr + m, mask=m < M, other=0.0)[:, None]).to(DTYPE)
             pairs = tl.load(words_ptr + m[None, :] * width + pair, mask=(m[None, :] < M) & (pair < width), other=0)
             even = tl.dot(pairs.to(tl.int8).to(CODE, bitcast=True).to(DTYPE), thin, even, input_precision="ieee")
             odd = tl.dot((pairs >> 8).to(tl.int8).to(CODE, bitcast=True).to(DTYPE), thin, odd, input_precision="ieee")
-        tl.store(parts_ptr + 2 * pair, even, mask=(r < R) & (pair < width))
-        tl.store(parts_ptr + 2 * pair + 1, odd, mask=(r < R) & (pair < width))
+        even_ptr = parts_ptr + (part * R + r) * (K + 16) + 2 * pair
+        tl.store(even_ptr, even, mask=(r < R) & (pair < width))
+        tl.store(even_ptr + 1, odd, mask=(r < R) & (pair < width))
     elif outliers_ptr is not None:
         slot, sums = tl.arange(0, 16)[:, None], tl.zeros((16, BLOCK_R), tl.float32)
         for step in range(steps):
-            m = rows + step * BLOCK_M
+            m = (part * steps + step).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
             factor = tl.load(thin_ptr + m[:, None] * R + r, mask=(m[:, None] < M) & (r < R), other=0.0)
             outliers = tl.load(outliers_ptr + m[None, :] * 16 + slot, mask=m[None, :] < M, other=0.0)
             sums = tl.dot(outliers, factor, sums, input_precision="ieee")
-        tl.store(parts_ptr + K + slot, sums, mask=r < R)
+        tl.store(parts_ptr + (part * R + r) * (K + 16) + K + slot, sums, mask=r < R)
 
 
 @jit
@@ -113,14 +113,13 @@ def outer(thin: Tensor, x: Rotated, width: int) -> Tensor:
     (M, K), R, device = x.codes.shape, thin.shape[1], thin.device
     is_float32 = thin.dtype == torch.float32
     block_k = 64 if is_float32 else 256
-    tiles = ceil_div(K, block_k), ceil_div(R, _BLOCK_R)
+    tiles = ceil_div(K, block_k) + (x.outliers is not None), ceil_div(R, _BLOCK_R)
     # The rows are shared out until every processor is busy. Summing the parts afterwards keeps the order fixed.
     count = max(1, min(2 * gpu_info(device).processors // (tiles[0] * tiles[1]), M // 256))
     parts, out = (thin.new_empty(shape, dtype=torch.float32) for shape in [(count, R, K + OUTLIERS), (R, width)])
     tensors = thin.contiguous(), x.codes, x.scales, x.outliers, parts
     blocks = {"BLOCK_M": _BLOCK_M, "BLOCK_K": block_k, "BLOCK_R": _BLOCK_R, "num_warps": 8, "num_stages": 3}
-    grid = tiles[0] + (x.outliers is not None), tiles[1], count
-    launch(_outer_kernel, grid, *tensors, M, K, R, ceil_div(M, count * _BLOCK_M), is_float32, **blocks)
+    launch(_outer_kernel, (*tiles, count), *tensors, M, K, R, ceil_div(M, count * _BLOCK_M), is_float32, **blocks)
     constants = x.scheme.channels, hadamard(device, torch.float32)
     launch(_sum_parts_kernel, (K // ORDER, ceil_div(R, 16)), out, parts, *constants, count, K, R, width)
     return out

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import gc
 import warnings
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +22,7 @@ from qtrain_kernels.runtime import uses_triton
 Replay = Callable[[], None]
 
 _WAITS = ("synchronizing CUDA operation", "Cannot copy between CPU and CUDA")  # in torch's errors
+_idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class NotReplayable(Exception):
@@ -61,14 +64,18 @@ class Capturer:
     def __init__(self, device: torch.device) -> None:
         self.device, self.bytes = device, 0
         self._handle = torch.cuda.graph_pool_handle()
-        # A stream of its own, since torch frees a stream's cuBLAS workspace with any graph that was captured on it.
-        # Its priority keeps small kernels from queueing behind a side stream's large ones.
-        self._stream = torch.cuda.Stream(device, priority=-2)
+        # cuBLAS has a workspace for each stream. torch 2.11 never frees it, so streams are used again; later releases
+        # free it with any graph that was captured there, so no two pools share one.
+        # The priority keeps small kernels from queueing behind a side stream's large ones.
+        idle = _idle_streams[device]
+        self._stream = idle.pop() if idle else torch.cuda.Stream(device, priority=-2)
+        weakref.finalize(self, idle.append, self._stream)
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[Replay]:
         """Nothing in here runs until it is replayed. It must have run before, to compile, plan and calibrate."""
         graph, on_host = torch.cuda.CUDAGraph(), torch.get_rng_state()
+        vars(graph)["capturer"] = self  # whose stream is in use for as long as the graph lives
         torch.cuda.synchronize(self.device)  # the capture may free what a side stream is still copying
         torch.cuda.empty_cache()  # a pool cannot use those blocks, nor free them during a capture
         before = torch.cuda.memory_reserved(self.device)
@@ -80,7 +87,8 @@ class Capturer:
                     yield graph.replay
             finally:
                 join_side_streams(self.device)
-                graph.capture_end()
+                with warnings.catch_warnings(action="ignore"):  # that a failed one is empty
+                    graph.capture_end()
         self.bytes += torch.cuda.memory_reserved(self.device) - before
         if not torch.equal(on_host, torch.get_rng_state()):
             torch.set_rng_state(on_host)

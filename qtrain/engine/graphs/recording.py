@@ -95,11 +95,11 @@ class Recording:
     def _try_out(self) -> None:
         """Only a replay shows whether the backward pass draws numbers, where it should repeat the forward's."""
         self._pool.turn.holder, device = None, self._hidden.device
-        if self._backward:
-            self._forward()
-            before = _generator_state(device)
+        before = _generator_state(device)
+        self._forward()
+        if self._backward and not torch.equal(before, between := _generator_state(device)):
             self._backward()
-            if not torch.equal(before, _generator_state(device)):
+            if not torch.equal(between, _generator_state(device)):
                 raise NotReplayable("a graph can repeat only LoRA's dropout for recomputation")
 
     def _run_forward(self, inputs: Sequence[Tensor]) -> None:

@@ -1,6 +1,6 @@
 """Decides which of a model's passes are replayed, when each is recorded, and when their memory is given back.
 
-A kind of pass runs once as Python, which compiles and calibrates, and is recorded when it comes again.
+A kind of pass runs once as Python, which compiles and calibrates. After that, each size of it is recorded as it comes.
 """
 
 import logging
@@ -39,8 +39,8 @@ class _Setup:
     """One state of the model: its mode, its adapters and its weights. Its passes are told apart by `_kind_of`."""
 
     fingerprint: Fingerprint
-    seen: set[Any] = field(default_factory=set)
-    recordings: dict[Any, Recording] = field(default_factory=dict)
+    seen: set[Any] = field(default_factory=set)  # kinds
+    recordings: dict[Any, Recording] = field(default_factory=dict)  # by kind and size
     refusal: str | None = None
 
 
@@ -105,11 +105,12 @@ class Replays:
             return decode(run, given)
 
         setup, kind, inputs = self._current, _kind_of(run, given), _inputs_of(run, given)
-        is_due = setup and kind in setup.seen and kind not in setup.recordings
+        key = kind, _size_of(run, inputs)
+        is_due = setup and kind in setup.seen and key not in setup.recordings
         if setup and is_due and (self._credit >= _PRICE or self.pools.are_in_the_way(run)):
             self._credit -= _PRICE
-            self._record(setup, kind, decode, run, given)
-        recording = setup.recordings.get(kind) if setup else None
+            self._record(setup, key, decode, run, given)
+        recording = setup.recordings.get(key) if setup else None
         self._credit = min(_MOST_CREDIT, self._credit + (1 if recording else _EARNED_UNREPLAYED))
         if recording:
             return recording(inputs)
@@ -129,7 +130,7 @@ class Replays:
             self.release()
 
     def release(self) -> None:
-        """Give back the pools. Each kind of pass is recorded again when it next comes."""
+        """Give back the pools. Each pass is recorded again when it next comes."""
         for setup in self._setups:
             setup.recordings.clear()
         self.pools.clear()
@@ -145,7 +146,7 @@ class Replays:
         self._setups.insert(0, setup := _Setup(Fingerprint(state.parts.decoder)))
         return setup
 
-    def _record(self, setup: _Setup, kind: Any, decode: Decode, run: Pass, given: dict[str, Any]) -> None:
+    def _record(self, setup: _Setup, key: Any, decode: Decode, run: Pass, given: dict[str, Any]) -> None:
         state, tokens = run.state, math.prod(run.shape)
         if self.pools.are_outgrown(run):
             self.release()
@@ -155,10 +156,10 @@ class Replays:
             return decode(*_with_inputs(run, given, inputs))
 
         try:
-            setup.recordings[kind] = Recording(
+            setup.recordings[key] = Recording(
                 self.pools.take(run), state.parts.decoder, setup.fingerprint, with_inputs, _inputs_of(run, given)
             )
-            setup.recordings[kind].kept = _constants_of(state)
+            setup.recordings[key].kept = _constants_of(state)
             if self.pools.room(run) >= 0:
                 return
         except torch.OutOfMemoryError:
@@ -180,18 +181,24 @@ class Replays:
 
 
 def _kind_of(run: Pass, given: dict[str, Any]) -> tuple[Any, ...]:
-    """All that decides a pass's kernels, beyond the model's fingerprint."""
+    """All that decides a pass's kernels, but for its size and the model's fingerprint."""
     assert run.documents
     device = run.state.model.device.type
     plan = (layer_state(layer).recomputation for layer in run.state.parts.layers)
     return (
-        tuple((x.shape, x.dtype, x.requires_grad) for x in _inputs_of(run, given)),
+        run.documents.cu_seqlens is None and run.shape,  # cuDNN plans for each shape of whole rows
+        tuple((x.dtype, x.requires_grad) for x in _inputs_of(run, given)),
         tuple((path, torch.is_tensor(value) or value) for path, value in tree_leaves_with_path(given)),
         tuple(how and (how.tile, bool(how.offload), how.saves_attention) for how in plan),
-        (run.mix, run.documents.max_seqlen, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        (run.mix, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         (torch.backends.cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()),
     )
+
+
+def _size_of(run: Pass, inputs: list[Tensor]) -> tuple[Any, ...]:
+    assert run.documents
+    return run.documents.max_seqlen, *(x.shape for x in inputs)
 
 
 def _inputs_of(run: Pass, given: dict[str, Any]) -> list[Tensor]:
