@@ -143,6 +143,7 @@ class Engine(ModelState):
         self.graphs.forget()
         for layer, own in zip(self.layers, channels, strict=True):
             layer.outliers.clear()
+            layer.matmuls.clear()  # which hold the old ones
             layer.outliers.update({name: OutlierState(known) for name, known in own.items()})
 
 

@@ -1,6 +1,7 @@
 import copy
 import gc
 import itertools
+import weakref
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from transformers import GenerationConfig
 import qtrain
 from qtrain import QtrainError, set_phase
 from qtrain.engine import generation
+from qtrain.engine.engine import engine_of
 from qtrain.engine.placement import hosted_tensors, prefetchers_of
 from qtrain.layers import frozen
 from qtrain.layers.prefetch import WeightPrefetcher
@@ -65,6 +67,14 @@ def test_any_order_of_phases_gives_the_same_model(models, device):
             assert bool(hosted_tensors(model)) == (phase == "generate")
             assert_same_gradients(loss_and_gradients(model, input_ids=ids), expected)
     assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))  # for an optimizer
+
+
+def test_nothing_holds_the_8_bit_constants_that_are_released(tmp_path):
+    model = qtrain.optimize(with_adapters(*twins(tmp_path))[0], "int8")
+    loss_and_gradients(model, input_ids=random_ids())
+    constants = weakref.ref((engine := engine_of(model)).layers[0].outliers["qkv"])
+    engine.release_constants()
+    assert constants() is None
 
 
 @pytest.mark.gpu
