@@ -11,8 +11,8 @@ from qtrain.distributed.heads import HeadLayout
 LAYERS, QUERY_HEADS, KEY_HEADS, HEAD_SIZE, TOKENS = 32, 32, 8, 128, 4096
 GRADIENT_BYTES = 4 * 41_943_040
 
-# Measured on one H100; docs/performance.md has the commands.
-SECONDS_PER_TOKEN = 0.299 / 8192  # 4x2048:keep, less its attention
+# Measured on an H200 (the first) and an H100; docs/performance.md has the commands.
+SECONDS_PER_TOKEN = 0.262 / 8192  # 4x2048:keep, less its attention
 SECONDS_PER_PAIR = 1.75 / 32768**2  # attention's kernels at 1x32768
 CODEC_SECONDS_PER_VALUE = {"none": 8 / 3.02e12, "fp8": 284e-6 / 2**27, "int8": 315e-6 / 2**27}  # `none` copies twice
 

@@ -82,7 +82,7 @@ def main() -> None:
                 layer.is_llama = bool(runs_whole)
             if not abs((loss := step(sample).loss) - plain_loss) < 0.01 * plain_loss:
                 sys.exit(f"the loss is {loss}, and on the plain path {plain_loss}")
-            names = {"shape": arguments.shape, "workload": str(workload), "path": path, "whole_layers": runs_whole}
+            names = {"peer": f"qtrain-{path}", "workload": str(workload), "whole_layers": runs_whole}
             print(json.dumps(names | measure(step, workload.batch, workload.length)), flush=True)
             if arguments.profile:
                 print_profile(step, random_step(workload.batch, workload.length))
