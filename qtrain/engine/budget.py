@@ -14,7 +14,9 @@ from qtrain.engine.memory_estimate import MemoryEstimate, gathered_bytes
 from qtrain.engine.memory_plan import GIB, MemoryPlan, fastest_first, free_bytes, room_to_offload
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import ModelState
-from qtrain_kernels.sizes import ceil_div
+from qtrain_kernels.sizes import ceil_div, rounded_up
+
+_PLANS_PER_DOUBLING = 16
 
 
 class Budget:
@@ -30,7 +32,8 @@ class Budget:
         """Every rank must make the first call. Later ones send nothing, yet ranks that share a batch plan alike."""
         rows, length = run.shape
         longest = run.documents.max_seqlen if run.documents else length
-        size = rows, _rounded_up(ceil_div(length, run.split.size if run.split else 1)), _rounded_up(longest)
+        own_length = ceil_div(length, run.split.size if run.split else 1)
+        size = rows, rounded_up(own_length, _PLANS_PER_DOUBLING), rounded_up(longest, _PLANS_PER_DOUBLING)
         if size not in self._plans:
             self._plans[size] = self._plan(*size)
         if self._plans[size] != self._followed:
@@ -78,9 +81,3 @@ def _held_by_others(model: Any) -> int:
         return 0
     own = sum(held_bytes(weight) for weight in model.parameters() if weight.device == model.device)
     return max(0, torch.cuda.memory_allocated(model.device) - own)
-
-
-def _rounded_up(size: int) -> int:
-    """By at most a sixteenth, so that few sizes are planned."""
-    step = 1 << max(0, size.bit_length() - 5)
-    return ceil_div(size, step) * step

@@ -15,6 +15,7 @@ from qtrain.fused.swap import Forward, swap_forward
 from qtrain.layers.backends import SHARED
 from qtrain.layers.frozen import compute_dtype_of
 from qtrain.layers.linear import backend_of, stored_weight
+from qtrain.layers.streams import is_capturing
 from qtrain.model_parts import unwrapped
 from qtrain.ops.cross_entropy import LinearCrossEntropy, LogitTransform
 from qtrain_kernels.cross_entropy import IGNORED
@@ -53,7 +54,7 @@ class Targets:
 
     def __init__(self, ids: Tensor) -> None:
         self._ids, self._count, self._counted = ids.flatten(), torch.tensor(ids.numel()), None
-        if not (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not is_capturing(ids.device):
             is_queued = ids.device.type == "cuda"
             self._count = (ids != IGNORED).sum().to("cpu", non_blocking=is_queued)
             self._counted = torch.cuda.current_stream(ids.device).record_event() if is_queued else None

@@ -17,16 +17,14 @@ from qtrain.fused.model_pass import Pass, is_no_mask
 from qtrain.fused.stock import first_unknown
 from qtrain.ops.attention import ROUND_LENGTH
 from qtrain_kernels.cross_entropy import IGNORED
-from qtrain_kernels.sizes import ceil_div
+from qtrain_kernels.sizes import rounded_up
 
 _LEAST_PADDING = 0.1  # of a batch; less might not make up for cuDNN's faster attention, which needs whole rows
 _LEAST_STEP = 128  # between buckets: the rows of a matmul's tile
 
 
 def bucket_of(tokens: int) -> int:
-    """There are eight to each doubling."""
-    step = max(_LEAST_STEP, 2 ** tokens.bit_length() // 16)
-    return ceil_div(tokens, step) * step
+    return rounded_up(tokens, per_doubling=8, least_step=_LEAST_STEP)
 
 
 def may_flatten(run: Pass, given: dict[str, Any]) -> bool:

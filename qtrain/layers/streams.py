@@ -13,6 +13,10 @@ def side_stream(device: torch.device, job: str) -> Any:
     return _streams[device, job]
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def join_side_streams(device: torch.device) -> None:
     """A capture must end so, even if it fails. It may wait only for a stream that has waited for it."""
     current = torch.cuda.current_stream(device)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from qtrain.layers.streams import is_capturing
+
 
 @dataclass
 class _Tape:
@@ -47,7 +49,7 @@ class Conditions:
         self._kind = kind = like.device.type
         self._autocast = {"dtype": torch.get_autocast_dtype(kind), "enabled": torch.is_autocast_enabled(kind)}
         self._tape = (tape := _tape.get()) and replace(tape)
-        is_captured = tape or (like.is_cuda and torch.cuda.is_current_stream_capturing())
+        is_captured = tape or is_capturing(like.device)
         self._generators = None if is_captured else (torch.get_rng_state(), *get_device_states(like))
 
     @contextlib.contextmanager

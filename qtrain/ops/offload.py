@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from qtrain.layers.streams import side_stream
+from qtrain.layers.streams import is_capturing, side_stream
 from qtrain_kernels.sizes import next_power_of_2
 
 
@@ -28,7 +28,7 @@ class ActivationOffload:
 
     def offload(self, tensors: Sequence[Tensor]) -> "Offloaded":
         sizes = [next_power_of_2(tensor.nbytes) for tensor in tensors]  # as the host's allocator rounds them
-        is_captured = torch.cuda.is_current_stream_capturing()
+        is_captured = is_capturing(self.device)
         free = self._free_in_graphs if is_captured else self._free
         buffers = [_take(free[size] or self._free[size], size) for size in sizes]
         offloaded = Offloaded(self, list(map(_host_twin, buffers, tensors)), self._last.get(is_captured))

@@ -73,11 +73,9 @@ def main() -> None:
     for path, workload in itertools.product(sorted(arguments.paths, key="plain".__ne__), arguments.workloads):
         set_checkpointing(model, workload.recomputes)
         for runs_whole in (True, False) if path != "plain" and arguments.leaf_by_leaf else (None,):
-            engine = (
-                None
-                if path == "plain"
-                else engine_of(qtrain.optimize(model, path, cuda_graphs=not arguments.no_graphs))
-            )
+            if path != "plain":
+                qtrain.optimize(model, path, cuda_graphs=not arguments.no_graphs)
+            engine = engine_of(model)
             for layer in engine.layers if engine and runs_whole is not None else ():
                 layer.is_llama = bool(runs_whole)
             if not abs((loss := step(sample).loss) - plain_loss) < 0.01 * plain_loss:

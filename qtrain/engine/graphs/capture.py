@@ -16,7 +16,7 @@ from qtrain.distributed.units import is_sharded
 from qtrain.engine.placement import hosted_layers
 from qtrain.fused.stock import described, first_unknown
 from qtrain.layers.linear import backend_of
-from qtrain.layers.streams import join_side_streams
+from qtrain.layers.streams import is_capturing, join_side_streams
 from qtrain_kernels.runtime import uses_triton
 
 Replay = Callable[[], None]
@@ -54,7 +54,7 @@ def is_watched(device: torch.device) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._autograd._top_saved_tensors_default_hooks(True)
         or torch.is_anomaly_enabled()
-        or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        or is_capturing(device)
     )
 
 

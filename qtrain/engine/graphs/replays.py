@@ -104,8 +104,8 @@ class Replays:
             self.make_room(run)
             return decode(run, given)
 
-        setup, kind, inputs = self._current, _kind_of(run, given), _inputs_of(run, given)
-        key = kind, _size_of(run, inputs)
+        setup, inputs = self._current, _inputs_of(run, given)
+        key = (kind := _kind_of(run, given, inputs)), _size_of(run, inputs)
         is_due = setup and kind in setup.seen and key not in setup.recordings
         if setup and is_due and (self._credit >= _PRICE or self.pools.are_in_the_way(run)):
             self._credit -= _PRICE
@@ -180,14 +180,14 @@ class Replays:
         return reason
 
 
-def _kind_of(run: Pass, given: dict[str, Any]) -> tuple[Any, ...]:
+def _kind_of(run: Pass, given: dict[str, Any], inputs: list[Tensor]) -> tuple[Any, ...]:
     """All that decides a pass's kernels, but for its size and the model's fingerprint."""
     assert run.documents
     device = run.state.model.device.type
     plan = (layer_state(layer).recomputation for layer in run.state.parts.layers)
     return (
         run.documents.cu_seqlens is None and run.shape,  # cuDNN plans for each shape of whole rows
-        tuple((x.dtype, x.requires_grad) for x in _inputs_of(run, given)),
+        tuple((x.dtype, x.requires_grad) for x in inputs),
         tuple((path, torch.is_tensor(value) or value) for path, value in tree_leaves_with_path(given)),
         tuple(how and (how.tile, bool(how.offload), how.saves_attention) for how in plan),
         (run.mix, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),

@@ -10,6 +10,7 @@ from torch import Tensor
 from qtrain.formats.base import Weight, decode_transposed
 from qtrain.layers.matmul.base import Matmul, Operand, Started
 from qtrain.layers.matmul.side_stream import on_side_stream
+from qtrain.layers.streams import is_capturing
 from qtrain_kernels.eight_bit.decode import decode_and_quantize_tiles
 from qtrain_kernels.eight_bit.matmul import LowRank, matmul
 from qtrain_kernels.eight_bit.quantize import ORDER, OUTLIERS, Rotated, Scheme, quantize
@@ -58,8 +59,8 @@ class OutlierState:
 
         transposed = decode_transposed(weights, dtype)
         rows = quantize(transposed if backward else transposed.T, scheme)
-        is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()  # then no value lasts
-        if uses_triton(device) and _decodes_straight_to_codes(weights) and not is_captured:
+        # What a capture computes does not last.
+        if uses_triton(device) and _decodes_straight_to_codes(weights) and not is_capturing(device):
             self._row_constants[backward] = identity, rows.scales, rows.outliers
         return rows
 

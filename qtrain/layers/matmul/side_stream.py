@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from qtrain.layers.streams import side_stream
+from qtrain.layers.streams import is_capturing, side_stream
 
 Result = TypeVar("Result")
 
@@ -15,7 +15,7 @@ def on_side_stream(device: torch.device, work: Callable[[], Result]) -> Callable
 
     Outside a graph there is no side stream, which would cost Python more time than it spared the GPU.
     """
-    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+    if not is_capturing(device):
         return work
 
     main, side = torch.cuda.current_stream(device), side_stream(device, "decoding")
