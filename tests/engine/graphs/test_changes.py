@@ -1,0 +1,86 @@
+"""A replay follows every change to the model."""
+
+import pytest
+import torch
+
+from qtrain import QtrainError
+from qtrain.model_parts import language_model_of
+from support.compare import relative_error
+from support.models import (
+    trained,
+    twins,
+    with_adapters,
+)
+from support.replays import batch, learned, plain, unreplayed, warm
+
+
+def up_of(model):
+    return language_model_of(model).model.layers[1].mlp.up_proj
+
+
+def replace_a_weight(model):
+    up_of(model).lora_B.default.weight = torch.nn.Parameter(3 * up_of(model).lora_B.default.weight.detach())
+
+
+def replace_its_data(model):
+    up_of(model).lora_B.default.weight.data = 3 * up_of(model).lora_B.default.weight.data
+
+
+def replace_a_buffer(model):
+    language_model_of(model).model.rotary_emb.inv_freq = language_model_of(model).model.rotary_emb.inv_freq / 7
+
+
+CHANGES = {
+    "a weight": replace_a_weight,
+    "its data": replace_its_data,
+    "a buffer": replace_a_buffer,
+    "a scale": lambda model: up_of(model).scale_layer(3.0),
+    "frozen": lambda model: up_of(model).lora_A.default.weight.requires_grad_(False),
+    "a hook": lambda model: up_of(model).register_forward_hook(lambda _, __, out: 2 * out),
+    "a setting": lambda model: setattr(language_model_of(model).model.norm, "variance_epsilon", 9.0),
+    "the config": lambda model: setattr(model.config, "num_hidden_layers", 1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_to_the_model_takes_effect(change, build):
+    model, dense = build()
+    for each in (warm(model), dense):
+        change(each)
+    for _ in range(3):
+        inputs, results = batch(20, 9), []
+        for each in (model, dense):
+            loss = each(**{name: x.to(each.device) for name, x in inputs.items()}).loss
+            grads = torch.autograd.grad(loss, list(trained(each).values()), materialize_grads=True)
+            results.append(torch.cat([grad.flatten().cpu() for grad in grads]))
+        assert relative_error(*results) < 1e-4
+
+
+def test_8_bits_follow_a_base_that_is_loaded_again(build, tmp_path):
+    model = warm(build(compute="int8")[0])
+    model.load_state_dict(with_adapters(*twins(tmp_path / "other"))[0].state_dict())
+    assert relative_error(*(learned(each, plain) for each in (unreplayed(model), model))) < 0.02
+
+
+def test_a_backward_pass_refuses_weights_that_have_moved_or_changed(build):
+    model = warm(build()[0])
+    loss = model(**batch(20, 9)).loss
+    with torch.no_grad():
+        up_of(model).lora_B.default.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    loss = model(**batch(20, 9)).loss
+    replace_its_data(model)
+    with pytest.raises(QtrainError, match="moved or cast"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing")
+def test_checkpointing_may_be_turned_off_and_on_at_each_step_as_in_dpo(build, replayed):
+    def loop(model, inputs):
+        model.gradient_checkpointing_disable()
+        model.gradient_checkpointing_enable()
+        plain(model, inputs)
+
+    learned(build()[0], loop)
+    assert replayed.call_count == 3
