@@ -86,6 +86,8 @@ class Engine(ModelState):
                 tqdm.write(f"{moment} is {choice}.", sys.stderr)  # clear of any progress bar
             if self.tuner.has_given_up:
                 self.compute = "exact"
+
+    def count_pass(self) -> None:
         self.tuner.count_pass()
 
     def set_budget(self, memory_gib: float | None) -> None:

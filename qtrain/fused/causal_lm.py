@@ -15,7 +15,7 @@ from qtrain.fused.checks import option, why_not_fused_loss
 from qtrain.fused.head import Targets, swap_head
 from qtrain.fused.leaf import Scope, current_scope
 from qtrain.fused.model_pass import Pass, warn
-from qtrain.fused.state import LayerState, ModelState
+from qtrain.fused.state import LayerState, ModelChanged, ModelState
 from qtrain.fused.stock import has_hooks
 from qtrain.fused.swap import Forward
 from qtrain.fused.unpadded import Unpadded, bucket_of
@@ -70,7 +70,7 @@ def _with_fused_loss(model: Any, stock_forward: Forward, scope: Scope, given: di
 
     def around_head(head: Forward, hidden: Tensor) -> Tensor:
         own = split.part(hidden) if split and run.wants_whole_rows else hidden
-        totals.append(head(own, loss_of=(own_targets, state.fusion.logits)))
+        totals.append(head(own, loss_of=(own_targets, state.fusion.logits, state.graphs.scratch)))
         if wants_logits:
             return head(hidden[:, slice(-keep, None) if isinstance(keep, int) else keep])
         return hidden.new_empty(*hidden.shape[:-1], 0)  # for the stock forward to scale or cap
@@ -92,6 +92,15 @@ def _with_fused_loss(model: Any, stock_forward: Forward, scope: Scope, given: di
 
 def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
     is_dict, given = option(decoder, given, "return_dict"), given | {"return_dict": True}
+    try:
+        output = _decode_flattened(stock_forward, run, dict(given))
+    except ModelChanged:
+        output = _decode_flattened(stock_forward, run, given)
+    return output if is_dict else output.to_tuple()
+
+
+def _decode_flattened(stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
+    """Where that pays."""
     if most_graphed := run.state.graphs.most_tokens(run, given):
         given = {name: value for name, value in given.items() if name not in arguments.OF_THE_LOSS}
     if row := Unpadded.of(run, given, most_graphed):
@@ -100,7 +109,7 @@ def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, An
     output = _decode_rows(stock_forward, run, given)
     if row:
         output.last_hidden_state = row.padded(output.last_hidden_state)
-    return output if is_dict else output.to_tuple()
+    return output
 
 
 def _decode_rows(stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
@@ -116,13 +125,15 @@ def _decode_rows(stock_forward: Forward, run: Pass, given: dict[str, Any]) -> An
     is_training = state.model.training and torch.is_grad_enabled() and not run.has_cache
     if is_training:
         state.plan_pass(run)
-    if state.compute == "auto" and run.targets is not None and is_training:
+    if is_tuned := state.compute == "auto" and run.targets is not None and is_training:
         trial = replace(run, around_head=None, wants_whole_rows=False)
         with _scope_around_layers(trial).entered():
             state.autotune(trial, functools.partial(_call, stock_forward, given))
         run.mix = state.mix
 
     output = state.graphs.decode(functools.partial(_call_decoder, stock_forward), run, given)
+    if is_tuned:
+        state.count_pass()
     if not split:
         return output
     whole = functools.partial(split.whole, length=run.shape[1])

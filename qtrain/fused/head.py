@@ -70,7 +70,14 @@ class Targets:
         return hidden.index_select(0, rows), ids[rows]
 
 
-def summed_loss(head: nn.Module, forward: Forward, hidden: Tensor, given: Targets, logits: LogitTransform) -> Tensor:
+def summed_loss(
+    head: nn.Module,
+    forward: Forward,
+    hidden: Tensor,
+    given: Targets,
+    logits: LogitTransform,
+    scratch: Tensor | None = None,
+) -> Tensor:
     hidden, targets = given.with_rows(hidden)
     chunk = chunk_tokens(unwrapped(head).out_features, hidden.device)
 
@@ -78,7 +85,8 @@ def summed_loss(head: nn.Module, forward: Forward, hidden: Tensor, given: Target
         needs_grad = torch.is_grad_enabled() and hidden.requires_grad
         form, tensors = stored_weight(base := base_of(head))
         weight = Weight(form, backend_of(base).fetch(tensors, hidden.device))
-        return LinearCrossEntropy.apply(hidden.to(compute_dtype_of(hidden)), targets, weight, chunk, needs_grad, logits)
+        hidden = hidden.to(compute_dtype_of(hidden))
+        return LinearCrossEntropy.apply(hidden, targets, weight, chunk, needs_grad, logits, scratch)
 
     def chunk_loss(rows: Tensor, row_targets: Tensor) -> Tensor:
         return F.cross_entropy(logits(forward(rows).float()), row_targets, reduction="sum")

@@ -37,6 +37,8 @@ class Pass:
     has_cache: bool = False
     fuses_loss: bool = False  # and so holds only some of the logits at once
     is_graphed: bool = False  # whether it has a size that graphs are recorded for
+    setup: Any = None  # which of the model's states the graphs take it to be in
+    is_presumed: bool = False  # whether they have yet to check that
     split: SequenceGroup | None = None
     labels: Tensor | None = None  # less each document's first token, which nothing predicts
     targets: Tensor | None = None  # what each position of a whole row must predict

@@ -59,7 +59,15 @@ class LayerState:
 Decode = Callable[["Pass", dict[str, Any]], Any]  # runs the decoder in a pass, with these arguments
 
 
+class ModelChanged(Exception):
+    """A call was prepared for a replay, on trust that the model was as before. It must start again."""
+
+
 class Replayer(Protocol):
+    @property
+    def scratch(self) -> Tensor | None:
+        """Bytes that anything may use until the decoder next runs, forward or back."""
+
     def most_tokens(self, run: "Pass", given: dict[str, Any]) -> int:
         """That a call like this may have and be replayed, or 0."""
 
@@ -96,6 +104,10 @@ class ModelState(Splittable):
     @abstractmethod
     def autotune(self, run: "Pass", decode: Callable[[], Any]) -> None:
         """Called before each training pass under "auto". `decode` runs the decoder on its batch."""
+
+    @abstractmethod
+    def count_pass(self) -> None:
+        """Called after each of those."""
 
     @abstractmethod
     def plan_pass(self, run: "Pass") -> None:

@@ -69,8 +69,12 @@ class Conditions:
             with taping_seeds(self._tape):
                 yield
             return
-        cpu_state, devices, states = self._generators
-        with torch.random.fork_rng(devices):
-            torch.set_rng_state(cpu_state)
-            set_device_states(devices, states)
+        with torch.random.fork_rng(self._generators[1]):
+            self.rewind()
             yield
+
+    def rewind(self) -> None:
+        """The generators, and for good."""
+        assert self._generators
+        torch.set_rng_state(self._generators[0])
+        set_device_states(*self._generators[1:])

@@ -24,17 +24,22 @@ class LinearCrossEntropy(torch.autograd.Function):
         chunk: int,
         needs_grad: bool,
         transform: LogitTransform,
+        scratch: Tensor | None,
     ) -> Tensor:
+        """The logits go in the bytes of `scratch`, if they fit."""
         transposed = decode_transposed([weight], hidden.dtype)
         grad_hidden = hidden.new_empty(hidden.shape) if needs_grad else None
         total = hidden.new_zeros((), dtype=torch.float32)
+        size = min(chunk, len(hidden)) * transposed.shape[1] * hidden.itemsize
+        if scratch is None or len(scratch) < size or scratch.device != hidden.device:
+            scratch = hidden.new_empty(size, dtype=torch.uint8)
+        space = scratch[:size].view(hidden.dtype).view(-1, transposed.shape[1])
         for first in range(0, len(hidden), chunk):
             rows = slice(first, first + chunk)
-            logits = hidden[rows] @ transposed
+            logits = torch.mm(hidden[rows], transposed, out=space[: len(hidden) - first])
             total += cross_entropy(logits, targets[rows], transform).sum()
             if grad_hidden is not None:
                 torch.mm(logits, transposed.T, out=grad_hidden[rows])
-            del logits  # or two chunks would be alive at once
         ctx.save_for_backward(grad_hidden)
         return total
 
@@ -43,4 +48,4 @@ class LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (grad_hidden,) = ctx.saved_tensors
         # As a vector, the float32 factor is not first rounded to 16 bits, where a loss scale would overflow.
-        return torch.mul(grad_hidden, grad[None], out=torch.empty_like(grad_hidden)), None, None, None, None, None
+        return torch.mul(grad_hidden, grad[None], out=torch.empty_like(grad_hidden)), *[None] * 6

@@ -40,7 +40,7 @@ class _Graph(TorchDispatchMode):
         is_new = [torch.is_tensor(x) and x.untyped_storage().data_ptr() not in given for x in tree_leaves(out)]
         if torch.Tag.inplace_view not in func.tags and (func._schema.is_mutable or any(is_new)):
             call = tree_map_only(torch.Tensor, lambda x: x.data, (args, kwargs, tree_leaves(out)))
-            if func.overloadpacket is not aten.empty:
+            if func.overloadpacket not in (aten.empty, aten.new_empty):
                 self.calls.append((func, *call, is_new))
                 self.made += [x for x, new in zip(call[2], is_new, strict=True) if new and x.is_floating_point()]
         return out
@@ -58,6 +58,9 @@ class Capturer:
 
     def __init__(self, device):
         self.device, self.bytes, self._graphs, self._last = device, 0, [], None
+
+    def unowned(self, x):
+        return x.data
 
     @contextlib.contextmanager
     def capturing(self):

@@ -94,6 +94,13 @@ class Capturer:
             torch.set_rng_state(on_host)
             raise NotReplayable("the model draws random numbers on the host, as LayerDrop does")
 
+    def unowned(self, x: Tensor) -> Tensor:
+        """Its place in the pool, which what is captured later may use too. That lasts as long as any of the graphs."""
+        own = x.untyped_storage()
+        storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), x.device, own.nbytes())
+        with torch.inference_mode(False):
+            return torch.empty(0, dtype=x.dtype, device=x.device).set_(storage, x.storage_offset(), x.shape, x.stride())
+
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:

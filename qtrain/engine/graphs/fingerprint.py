@@ -1,7 +1,7 @@
 """Tells whether a module would still launch the same kernels on the same tensors.
 
 It compares every attribute of every submodule, so it needs no list of what PEFT and transformers can switch. That is
-asked before each replay while the GPU waits, so the loops over modules are all C's.
+asked at each replay, so the loops over modules are all C's.
 """
 
 import itertools
@@ -20,7 +20,7 @@ _traits, _version = attrgetter("requires_grad", "dtype"), attrgetter("_version")
 
 class Fingerprint:
     def __init__(self, root: nn.Module) -> None:
-        self._modules = list(root.modules())
+        self.root, self._modules = root, list(root.modules())
         self._classes: set[Any] = set(map(type, self._modules))
         self._tables = [table for part in self._modules for name in _TENSOR_TABLES if (table := vars(part)[name])]
         self._tensors = [x for x in self._entries() if x is not None]

@@ -11,8 +11,9 @@ from torch import Tensor
 from qtrain.engine.free_memory import room_on_gpu
 from qtrain.engine.graphs.capture import Capturer
 from qtrain.engine.trial import trained
-from qtrain.fused.head import chunk_tokens
+from qtrain.fused.head import chunk_tokens, is_frozen_linear
 from qtrain.fused.model_pass import Pass
+from qtrain.layers.frozen import compute_dtype_of
 from qtrain.model_parts import unwrapped
 
 _MOST_NEED = 3 / 4  # of the room, for a pass whose need is only estimated
@@ -29,12 +30,13 @@ class Turn:
 class Pool:
     def __init__(self, device: torch.device, turn: Turn) -> None:
         self.capturer, self.turn = Capturer(device), turn
+        self.scratch: Tensor | None = None  # bytes that lie idle between the last forward replay and its backward one
         self._buffers: dict[Any, Tensor] = {}
 
     @torch.inference_mode(False)
-    def buffer(self, job: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """For what goes into or out of a replay."""
-        key, count = (job, dtype), math.prod(shape)
+    def buffer(self, index: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """For one of a replay's inputs."""
+        key, count = (index, dtype), math.prod(shape)
         if key not in self._buffers or len(self._buffers[key]) < count:
             self._buffers[key] = torch.empty(count, dtype=dtype, device=self.capturer.device)
         return self._buffers[key].data[:count].view(shape)  # with a version of its own
@@ -52,6 +54,10 @@ class Pools:
     @property
     def bytes(self) -> int:
         return sum(pool.capturer.bytes for pool in self._pools.values())
+
+    @property
+    def scratch(self) -> Tensor | None:
+        return self._pools[True].scratch if True in self._pools else None
 
     def take(self, run: Pass) -> Pool:
         """To record that pass in."""
@@ -78,10 +84,20 @@ class Pools:
 
     def room(self, run: Pass) -> float:
         """Beside the pools, and what the caller may need: logits, gradients and an optimizer's state."""
-        device, vocabulary = run.state.model.device, unwrapped(run.state.parts.head).out_features
-        tokens = math.prod(run.shape)
-        row_bytes = 4 * min(tokens, chunk_tokens(vocabulary, device)) if run.fuses_loss else _BYTES_OF_A_LOGIT * tokens
-        return _unused_bytes(device, self.most_bytes) - self.bytes - row_bytes * vocabulary - 3 * self._trained_bytes
+        logits = _logits_at_once(run) * (4 if run.fuses_loss else _BYTES_OF_A_LOGIT)
+        return _unused_bytes(run.state.model.device, self.most_bytes) - self.bytes - logits - 3 * self._trained_bytes
+
+
+def scratch_bytes(run: Pass) -> int:
+    """That the head would borrow from the pool."""
+    if not (run.fuses_loss and is_frozen_linear(run.state.parts.head)):
+        return 0
+    return _logits_at_once(run) * compute_dtype_of(run.state.model).itemsize
+
+
+def _logits_at_once(run: Pass) -> int:
+    tokens, vocabulary = math.prod(run.shape), unwrapped(run.state.parts.head).out_features
+    return vocabulary * (min(tokens, chunk_tokens(vocabulary, run.state.model.device)) if run.fuses_loss else tokens)
 
 
 def _unused_bytes(device: torch.device, most: float) -> float:

@@ -23,6 +23,7 @@ from qtrain.engine.graphs.pools import Pool
 from qtrain.engine.placement import prefetchers_of
 from qtrain.engine.trial import same_dropout, trained
 from qtrain.errors import QtrainError
+from qtrain.fused.state import ModelChanged
 from qtrain.ops.conditions import Conditions, taping_seeds
 
 
@@ -30,27 +31,40 @@ class Recording:
     """Of `decode(*inputs)`, which runs `decoder` and returns its output."""
 
     def __init__(
-        self, pool: Pool, decoder: nn.Module, fingerprint: Fingerprint, decode: Callable[..., Any], inputs: list[Tensor]
+        self,
+        pool: Pool,
+        decoder: nn.Module,
+        fingerprint: Fingerprint,
+        decode: Callable[..., Any],
+        inputs: list[Tensor],
+        scratch_bytes: int,
     ) -> None:
         self.kept: Any = None  # whatever else the graphs read, and might otherwise be freed
         self._pool, self._fingerprint, self._prefetchers = pool, fingerprint, prefetchers_of(decoder)
         self._inputs = [pool.buffer(index, x.shape, x.dtype).copy_(x.detach()) for index, x in enumerate(inputs)]
         self._weights = trained(decoder)
         self._backward: Replay | None = None
+        self._scratch: Tensor | None = None
 
         kind = pool.capturer.device.type
         no_cache = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
         with _fresh_leaves(decoder) as weights, no_cache, taping_seeds(), same_dropout(pool.capturer.device):
             leaves = [own.detach().requires_grad_(x.requires_grad) for own, x in zip(self._inputs, inputs, strict=True)]
             if edge := self._capture_forward(partial(decode, *leaves)):
-                self._capture_backward(edge, [*leaves, *weights])
+                self._capture_backward(edge, [*leaves, *weights], scratch_bytes)
             self._try_out()
         if not fingerprint.matches():
             raise NotReplayable("a module changes its own attributes as it runs")
 
-    def __call__(self, inputs: list[Tensor]) -> Any:
+    def __call__(self, inputs: list[Tensor], confirm: Callable[[], None]) -> Any:
+        """`confirm` runs while the GPU works. If it raises, the replay leaves no trace."""
         conditions = Conditions(self._hidden)
-        self._run_forward(inputs)  # first, so that the GPU works while autograd notes each weight
+        self._run_forward(inputs)
+        try:
+            confirm()
+        except ModelChanged:
+            conditions.rewind()
+            raise
         if not self._backward:
             return self._kind(last_hidden_state=self._hidden.clone())
         sources = [*inputs, *self._weights]
@@ -62,26 +76,32 @@ class Recording:
         with self._capturing() as self._forward:
             output = decode()
             hidden, self._kind = output.last_hidden_state, type(output)
-            self._hidden = self._pool.buffer("hidden", hidden.shape, hidden.dtype).copy_(hidden.detach())
+            self._hidden = self._pool.capturer.unowned(hidden)
             edge = get_gradient_edge(hidden) if hidden.requires_grad else None
         if len(output) > 1:
             raise NotReplayable("the decoder returns more than its last hidden state")
         return edge
 
-    def _capture_backward(self, edge: GradientEdge, leaves: list[Tensor]) -> None:
-        """It reads the output's gradient where the output was, and leaves the others in one buffer for each dtype."""
+    def _capture_backward(self, edge: GradientEdge, leaves: list[Tensor], scratch_bytes: int) -> None:
+        """It leaves the gradients in one tensor for each dtype."""
         if not (wanted := [index for index, leaf in enumerate(leaves) if leaf.requires_grad]):
             raise NotReplayable("nothing in the decoder is trained")
         self._gradients: list[tuple[Tensor, list[int]]] = []
-        with self._capturing() as self._backward, torch.autocast(self._hidden.device.type, enabled=False):
-            grads = torch.autograd.grad([edge], [leaves[index] for index in wanted], [self._hidden], allow_unused=True)
+        unowned, like = self._pool.capturer.unowned, self._hidden
+        one_thread = torch.autograd.set_multithreading_enabled(False)  # cuBLAS would give the other a workspace too
+        with one_thread, self._capturing() as self._backward, torch.autocast(like.device.type, enabled=False):
+            self._scratch = unowned(like.new_empty(scratch_bytes, dtype=torch.uint8)) if scratch_bytes else None
+            # The output's gradient enters by a hook, since `grad` would hold it to the end.
+            entering = [like.new_empty(like.shape)]
+            self._grad = unowned(entering[0])
+            edge.node.register_prehook(lambda grads: _with(grads, edge.output_nr, entering.pop()))
+            grads = torch.autograd.grad([edge], [leaves[index] for index in wanted], [self._grad], allow_unused=True)
             found = {index: grad for index, grad in zip(wanted, grads, strict=True) if grad is not None}
             if not found or any(grad.is_sparse for grad in found.values()):
                 raise NotReplayable("the gradient is sparse, or there is none")
             for dtype in dict.fromkeys(grad.dtype for grad in found.values()):
                 own = {index: grad.flatten() for index, grad in found.items() if grad.dtype == dtype}
-                flat = self._pool.buffer("gradients", [sum(map(len, own.values()))], dtype)
-                self._gradients.append((torch.cat(list(own.values()), out=flat), list(own)))
+                self._gradients.append((unowned(torch.cat(list(own.values()))), list(own)))
 
     @contextlib.contextmanager
     def _capturing(self) -> Iterator[Replay]:
@@ -103,7 +123,7 @@ class Recording:
                 raise NotReplayable("a graph can repeat only LoRA's dropout for recomputation")
 
     def _run_forward(self, inputs: Sequence[Tensor]) -> None:
-        self._pool.turn.holder = None
+        self._pool.turn.holder, self._pool.scratch = None, self._scratch
         for own, given in zip(self._inputs, inputs, strict=True):
             own.copy_(given.detach())
         self._forward()
@@ -111,7 +131,7 @@ class Recording:
     def _run_backward(self, grad: Tensor) -> list[Tensor]:
         assert self._backward
         self._pool.turn.holder, sources = None, [*self._inputs, *self._weights]
-        self._hidden.copy_(grad)
+        self._grad.copy_(grad)
         self._backward()
         parts = (_unflatten_dense_tensors(flat.clone(), [sources[i] for i in own]) for flat, own in self._gradients)
         return list(itertools.chain.from_iterable(parts))
@@ -154,6 +174,10 @@ def _fresh_leaves(module: nn.Module) -> Iterator[list[Tensor]]:
     finally:
         for table, name, weight in places:
             table[name] = weight
+
+
+def _with(values: Sequence[Tensor], index: int, value: Tensor) -> tuple[Tensor, ...]:
+    return *values[:index], value, *values[index + 1 :]
 
 
 def _generator_state(device: torch.device) -> Tensor:

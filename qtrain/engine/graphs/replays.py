@@ -6,22 +6,23 @@ A kind of pass runs once as Python, which compiles and calibrates. After that, e
 import logging
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_leaves_with_path, tree_map_only
 
 from qtrain.engine.graphs.capture import NotReplayable, has_graphs, is_watched, why_python_must_run
 from qtrain.engine.graphs.fingerprint import Fingerprint
-from qtrain.engine.graphs.pools import Pools
+from qtrain.engine.graphs.pools import Pools, scratch_bytes
 from qtrain.engine.graphs.recording import Recording
 from qtrain.engine.host_embedding import HostEmbedding
 from qtrain.errors import first_line
 from qtrain.fused.by_document import ByDocument
 from qtrain.fused.checks import why_not_attention
 from qtrain.fused.model_pass import Pass
-from qtrain.fused.state import Decode, ModelState, layer_state
+from qtrain.fused.state import Decode, ModelChanged, ModelState, layer_state
 from qtrain.fused.unpadded import may_flatten
 from qtrain.ops.documents import Documents
 
@@ -38,17 +39,23 @@ _MOST_CREDIT, _PRICE, _EARNED_UNREPLAYED = 256, 8, 1 / 8
 class _Setup:
     """One state of the model: its mode, its adapters and its weights. Its passes are told apart by `_kind_of`."""
 
-    fingerprint: Fingerprint
+    fingerprint: Fingerprint  # of the decoder
+    around_layers: list[Fingerprint]  # of its other parts, such as the embedding
     seen: set[Any] = field(default_factory=set)  # kinds
     recordings: dict[Any, Recording] = field(default_factory=dict)  # by kind and size
     refusal: str | None = None
+
+    def is_safe(self, state: ModelState) -> bool:
+        """To replay before all else is checked: no kernel could fault, on freed memory or on a new token's id."""
+        has_parts = [each.root for each in self.around_layers] == _around_layers(state)
+        return has_parts and all(map(Fingerprint.matches, self.around_layers)) and self.fingerprint.has_its_tensors()
 
 
 class Replays:
     def __init__(self) -> None:
         self.pools = Pools()
         self._setups: list[_Setup] = []  # the last that matched is first
-        self._current: _Setup | None = None  # as `most_tokens` has just found
+        self._streak = 0  # how often it has matched since another did
         self._said: set[str] = set()
         self.restart(is_on=True, most_bytes=math.inf)
 
@@ -59,11 +66,16 @@ class Replays:
     def restart(self, is_on: bool, most_bytes: float) -> None:
         self.is_on, self.pools.most_bytes = is_on, most_bytes
         self._most_tokens, self._credit = MOST_TOKENS, float(_MOST_CREDIT)
+        self._patience = 1  # the streak after which a setup is presumed; it grows, so that few replays are wasted
         self.forget()
 
     @property
     def recordings(self) -> int:
         return sum(len(setup.recordings) for setup in self._setups)
+
+    @property
+    def scratch(self) -> Tensor | None:
+        return self.pools.scratch
 
     def why_not(self, state: ModelState) -> str | None:
         """Why no pass of the model, as it is now, will be replayed."""
@@ -85,13 +97,19 @@ class Replays:
         return why_python_must_run(*decoder.children())
 
     def most_tokens(self, run: Pass, given: dict[str, Any]) -> int:
-        state = run.state
+        state, run.setup, run.is_presumed = run.state, None, False
         if not (self.is_on and run.is_training and not run.around_layer and may_flatten(run, given)):
             return 0
         device = state.model.device
         if not has_graphs(device) or is_watched(device) or not math.prod(run.shape):
             return 0
-        self._current = setup = next((setup for setup in self._setups if setup.fingerprint.matches()), None)
+        # Checking every module takes several milliseconds, which the GPU can spend on the replay.
+        if self._streak >= self._patience and (last := self._setups[0]).recordings and last.is_safe(state):
+            run.setup, run.is_presumed = last, True
+            return self._most_tokens
+
+        run.setup = setup = next((setup for setup in self._setups if setup.fingerprint.matches()), None)
+        self._streak = self._streak + 1 if setup and setup is self._setups[0] else 0
         if setup:
             self._setups.sort(key=lambda each: each is not setup)
         elif reason := self.why_not(state):
@@ -104,16 +122,17 @@ class Replays:
             self.make_room(run)
             return decode(run, given)
 
-        setup, inputs = self._current, _inputs_of(run, given)
+        setup, inputs = run.setup, _inputs_of(run, given)
         key = (kind := _kind_of(run, given, inputs)), _size_of(run, inputs)
         is_due = setup and kind in setup.seen and key not in setup.recordings
         if setup and is_due and (self._credit >= _PRICE or self.pools.are_in_the_way(run)):
+            self._confirm(run)
             self._credit -= _PRICE
             self._record(setup, key, decode, run, given)
         recording = setup.recordings.get(key) if setup else None
         self._credit = min(_MOST_CREDIT, self._credit + (1 if recording else _EARNED_UNREPLAYED))
         if recording:
-            return recording(inputs)
+            return recording(inputs, partial(self._confirm, run, was_replayed=True))
 
         self.make_room(run)
         output = decode(run, given)
@@ -126,6 +145,7 @@ class Replays:
 
     def make_room(self, run: Pass) -> None:
         """For a pass that runs as Python, and so cannot use the pools."""
+        self._confirm(run)
         if self.pools.are_in_the_way(run):
             self.release()
 
@@ -138,12 +158,19 @@ class Replays:
     def forget(self) -> None:
         """After a change that no module shows."""
         self.release()
-        self._setups, self._current = [], None
+        self._setups, self._streak = [], 0
+
+    def _confirm(self, run: Pass, was_replayed: bool = False) -> None:
+        if run.is_presumed and not run.setup.fingerprint.matches():
+            self._streak, self._patience = 0, self._patience * (2 if was_replayed else 1)
+            raise ModelChanged
+        run.is_presumed = False
 
     def _add_setup(self, state: ModelState) -> _Setup:
         if len(self._setups) == _MOST_SETUPS and self._setups.pop().recordings:
             self.release()
-        self._setups.insert(0, setup := _Setup(Fingerprint(state.parts.decoder)))
+        setup = _Setup(Fingerprint(state.parts.decoder), list(map(Fingerprint, _around_layers(state))))
+        self._setups.insert(0, setup)
         return setup
 
     def _record(self, setup: _Setup, key: Any, decode: Decode, run: Pass, given: dict[str, Any]) -> None:
@@ -156,8 +183,9 @@ class Replays:
             return decode(*_with_inputs(run, given, inputs))
 
         try:
+            pool, inputs = self.pools.take(run), _inputs_of(run, given)
             setup.recordings[key] = Recording(
-                self.pools.take(run), state.parts.decoder, setup.fingerprint, with_inputs, _inputs_of(run, given)
+                pool, state.parts.decoder, setup.fingerprint, with_inputs, inputs, scratch_bytes(run)
             )
             setup.recordings[key].kept = _constants_of(state)
             if self.pools.room(run) >= 0:
@@ -178,6 +206,10 @@ class Replays:
             self._said.add(reason)
             logger.log(level, f"Passes run without CUDA graphs: {reason}.")
         return reason
+
+
+def _around_layers(state: ModelState) -> list[nn.Module]:
+    return [part for part in state.parts.decoder.children() if part is not state.parts.layer_list]
 
 
 def _kind_of(run: Pass, given: dict[str, Any], inputs: list[Tensor]) -> tuple[Any, ...]:

@@ -22,9 +22,9 @@ def stand_in(monkeypatch):
 
 @pytest.fixture
 def replayed(monkeypatch):
-    """Counts the passes that were."""
+    """Counts the passes that were, and in `launched` those too that were thrown away."""
     counter, call = mock.Mock(), Recording.__call__
-    monkeypatch.setattr(Recording, "__call__", lambda *args: (counter(), call(*args))[1])
+    monkeypatch.setattr(Recording, "__call__", lambda *args: (counter.launched(), call(*args), counter())[1])
     return counter
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from qtrain import QtrainError
+from qtrain.engine.engine import engine_of
 from qtrain.model_parts import language_model_of
 from support.compare import relative_error
 from support.models import (
@@ -54,6 +55,44 @@ def test_a_change_to_the_model_takes_effect(change, build):
             grads = torch.autograd.grad(loss, list(trained(each).values()), materialize_grads=True)
             results.append(torch.cat([grad.flatten().cpu() for grad in grads]))
         assert relative_error(*results) < 1e-4
+
+
+def test_a_replay_that_was_launched_before_a_change_was_noticed_leaves_no_trace(build, replayed):
+    def loop(model, inputs):
+        for _ in range(3):
+            plain(model, inputs)
+        up_of(model).scale_layer(1.5)
+
+    model = build(lora_dropout=0.3)[0]
+    assert relative_error(*(learned(each, loop) for each in (unreplayed(model), model))) < 1e-4
+    assert replayed.launched.call_count > replayed.call_count > 0
+
+
+def test_a_hook_that_comes_between_replays_sees_the_rows_once(build):
+    model, shapes = warm(build()[0]), []
+    up_of(model).register_forward_hook(lambda _, args, __: shapes.append(args[0].shape[:2]))
+    plain(model, batch(20, 9))
+    assert shapes == [(2, 20)]
+
+
+def test_a_token_that_is_added_between_replays_is_found(build):
+    model = warm(build()[0])
+    model.resize_token_embeddings(size := model.config.vocab_size + 64, mean_resizing=False)
+    inputs = batch(20, 9)
+    inputs["input_ids"][0, 3] = size - 1
+    assert relative_error(*(each(**inputs).loss.detach() for each in (model, unreplayed(model)))) < 1e-5
+
+
+def test_changes_that_recur_waste_few_replays_and_count_no_pass_twice(build, replayed):
+    model = warm(build()[0])
+    engine = engine_of(model)
+    engine.compute, engine.tuner.is_due = "auto", False
+    for factor in [2.0, 0.5] * 5:
+        up_of(model).scale_layer(factor)
+        for _ in range(3):
+            plain(model, batch(20, 9))
+    assert engine.tuner.passes == 30
+    assert (replayed.call_count, replayed.launched.call_count) == (30, 32)
 
 
 def test_8_bits_follow_a_base_that_is_loaded_again(build, tmp_path):
