@@ -58,6 +58,16 @@ def stock_qwen3_5_on_the_cpu():
 
 
 @pytest.fixture
+def stock_qwen3_5_moe_on_the_cpu():
+    from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
+
+    from qtrain.engine.proof import without_kernel_packages
+
+    with without_kernel_packages([modeling_qwen3_5_moe.__name__]):
+        yield
+
+
+@pytest.fixture
 def own_accelerate_state():
     """A Trainer leaves its device and precision in Accelerate's globals and the environment."""
     from accelerate.state import AcceleratorState

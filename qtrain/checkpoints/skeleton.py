@@ -22,6 +22,7 @@ from qtrain.checkpoints.messages import library_errors_as
 from qtrain.checkpoints.tensors import Shapes
 from qtrain.checkpoints.text_model import decoder_path, towers
 from qtrain.errors import QtrainError
+from qtrain.layers.experts.stacks import is_experts
 from qtrain.model_parts import language_model_of
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
@@ -100,12 +101,19 @@ def _refuse_absurd_sizes(outline: nn.Module) -> None:
 
 
 def refuse_experts(model: nn.Module) -> None:
-    """By the modules: a dense model's config can count experts that none of its layers has."""
+    """Those that do not follow transformers' experts interface, and so could not be packed.
+
+    By the modules: a dense model's config can count experts that none of its layers has.
+    """
+    if any(map(is_experts, model.modules())):
+        return
     for name, module in model.named_modules():
         counts = [] if isinstance(module, PreTrainedModel) else [vars(module).get(key) for key in _EXPERT_COUNTS]
         if name.endswith(".experts") or any(isinstance(count, int) and count > 1 for count in counts):
             kind = language_model_of(model).config.get_text_config().model_type
-            raise QtrainError(f"{kind} is a mixture-of-experts model; qtrain supports dense models only")
+            raise QtrainError(
+                f"{kind}'s experts do not follow transformers' experts interface, so qtrain cannot load them"
+            )
 
 
 def require_known_ids(model: nn.Module, largest: SupportsInt) -> None:

@@ -132,7 +132,7 @@ def _fastest_mix(trial: Trial, int8_cosine: float, sizes: dict[Site, int]) -> tu
 def _sizes(state: ModelState) -> dict[Site, int]:
     """Each site's multiply-adds for a token, in either pass."""
     return {
-        (index, name): matmul.formats[0].in_features * matmul.out_features
+        (index, name): matmul.multiply_adds
         for index, layer in enumerate(state.parts.layers)
         for name, matmul in sorted(layer_state(layer).matmuls.items())
     }

@@ -10,13 +10,17 @@ from torch.autograd.graph import saved_tensors_hooks
 from qtrain.engine.autotune import why_not_compute
 from qtrain.engine.warmup import try_each_kind
 from qtrain.fused.attention import Attention
+from qtrain.fused.experts import Experts
 from qtrain.fused.leaf import modules_at
 from qtrain.fused.linears import GatedMlp, Linear
 from qtrain.fused.lora_modules import base_of
 from qtrain.fused.mix import EXACT, Mix
 from qtrain.fused.state import ModelState, layer_state
-from qtrain.layers.linear import QuantLinear, backend_of
+from qtrain.layers.experts.stacks import projection_names, projection_shape
+from qtrain.layers.linear import QuantLinear
 from qtrain.layers.matmul.choice import can_share
+from qtrain.layers.placed import backend_of
+from qtrain.model_parts import unwrapped
 from qtrain.ops.attention_memo import LEAST_SPAN
 
 _LEAST_STEP = 64  # between the lengths measured: whole chunks of a recurrent module
@@ -100,15 +104,29 @@ def _layer_bytes(state: ModelState, layer: Any, hidden: int, saved: int, longest
             *first, down = map(base_of, modules_at(module, leaf.linears).values())
             inner = down.in_features * size
             tile_saved += hidden + 2 * inner
-            tile_scratch = hidden + 3 * inner
+            tile_scratch = max(tile_scratch, hidden + 3 * inner)
             if not _can_share(first[0]):  # one matrix's rows, between their two transforms
                 tile_scratch += hidden + _decoded_together(first) // down.out_features * size
             elif (mix := _hungriest_mix(state)) != EXACT:  # the product's codes, and perhaps the input's in place of it
                 tile_saved += (inner if mix.exact_forwards else inner - hidden) // 2
+        elif isinstance(leaf, Experts) and not leaf.why_not(module):
+            own_saved, own_scratch, decoded = _experts_bytes(unwrapped(module), leaf.choices, size)
+            tile_saved, tile_scratch, weights = (
+                tile_saved + own_saved,
+                max(tile_scratch, own_scratch),
+                max(weights, decoded),
+            )
     whole_saved = saved - tile_saved
     return LayerBytes(
         hidden, whole_saved, int(_SCRATCH * (whole_saved - hidden)), tile_saved, tile_scratch, result, weights
     )
+
+
+def _experts_bytes(experts: Any, choices: int, size: int) -> tuple[int, int, int]:
+    """What they save for a token, what they need besides for one, and the most that they decode at once."""
+    (count, outputs, hidden), (_, _, inner) = (projection_shape(experts, name) for name in projection_names(experts))
+    scratch = choices * max(hidden + outputs, inner + outputs) + hidden
+    return size * choices * outputs, size * scratch, size * count * outputs * hidden
 
 
 def _can_share(linear: Any) -> bool:

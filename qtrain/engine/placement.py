@@ -1,6 +1,7 @@
 """Gives each quantized layer its back ends, and puts its tensors where those need them."""
 
 import itertools
+import re
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 from qtrain.errors import QtrainError
 from qtrain.layers.backends import BACKENDS, ON_HOST, Backend, why_not_backend
 from qtrain.layers.embedding import QuantEmbedding
-from qtrain.layers.linear import QuantLinear, backend_of, set_backends, stored_weight
 from qtrain.layers.packed import Packed
+from qtrain.layers.placed import Placed, backend_of, set_backends
 from qtrain.layers.prefetch import Slot, WeightPrefetcher
 from qtrain.model_parts import decoder_layers
 from qtrain.rules import Rules
@@ -21,13 +22,13 @@ from qtrain.rules import Rules
 class Placement:
     """Choosing one checks everything and changes nothing."""
 
-    backends: dict[QuantLinear, tuple[str, str]]  # for calls of many tokens, and of one
+    backends: dict[Placed, tuple[str, str]]  # for calls of many tokens, and of one
     device: torch.device
 
     @classmethod
     def choose(cls, model: nn.Module, backend: object, prefill: object, device: torch.device) -> Self:
         modules = model.named_modules()
-        layers = {name.removesuffix(".base_layer"): part for name, part in modules if isinstance(part, QuantLinear)}
+        layers = {_name_in_rules(name): part for name, part in modules if isinstance(part, Placed)}
         per_token = _by_layer("backend", backend, layers, device)
         general = per_token | ({} if prefill is None else _by_layer("prefill", prefill, layers, device))
         backends = {layer: (general.get(name, "auto"), per_token.get(name, "auto")) for name, layer in layers.items()}
@@ -45,7 +46,7 @@ class Placement:
         return placement
 
     @property
-    def on_host(self) -> set[QuantLinear]:
+    def on_host(self) -> set[Placed]:
         return {layer for layer, names in self.backends.items() if set(names) & set(ON_HOST)}
 
     def apply(self, model: nn.Module) -> None:
@@ -82,8 +83,8 @@ def device_of(model: nn.Module) -> torch.device:
     return torch.device("cpu")
 
 
-def hosted_layers(model: nn.Module) -> list[QuantLinear]:
-    return [part for part in model.modules() if isinstance(part, QuantLinear) and backend_of(part).slot]
+def hosted_layers(model: nn.Module) -> list[Placed]:
+    return [part for part in model.modules() if isinstance(part, Placed) and backend_of(part).slot]
 
 
 def hosted_tensors(model: nn.Module) -> list[Tensor]:
@@ -94,16 +95,21 @@ def prefetchers_of(model: nn.Module) -> set[WeightPrefetcher]:
     return {slot.prefetcher for part in model.modules() if (slot := backend_of(part).slot)}
 
 
-def _tensors_of(layers: list[QuantLinear]) -> list[Tensor]:
-    return list(dict.fromkeys(tensor for layer in layers for tensor in stored_weight(layer).tensors))
+def _tensors_of(layers: list[Placed]) -> list[Tensor]:
+    return list(dict.fromkeys(tensor for layer in layers for tensor in layer._tensors()))
 
 
-def _by_layer(setting: str, given: object, layers: dict[str, QuantLinear], device: torch.device) -> dict[str, str]:
+def _name_in_rules(path: str) -> str:
+    """As in the stock model."""
+    return re.sub(r"_stack$", "_proj", path.replace(".base_layer", ""))
+
+
+def _by_layer(setting: str, given: object, layers: dict[str, Placed], device: torch.device) -> dict[str, str]:
     rules = Rules.parse(setting, given, BACKENDS)
     if not layers and set(rules.choices.values()) - {"auto"}:
         raise QtrainError(f"{setting} is {given!r}, but back ends are for quantized layers, and this model has none")
     chosen = rules.choose(layers)
     for name, choice in chosen.items():
-        if reason := why_not_backend(choice, stored_weight(layers[name]).format, device):
+        if reason := why_not_backend(choice, layers[name].format, device):
             raise QtrainError(f"{name}: the back end {reason}" if name else f"the back end {reason}")
     return chosen

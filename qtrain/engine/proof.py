@@ -24,10 +24,12 @@ from qtrain.fused import llama
 from qtrain.fused.attention import Attention
 from qtrain.fused.causal_lm import visit_layers
 from qtrain.fused.checks import settings_of
+from qtrain.fused.experts import Experts
 from qtrain.fused.leaf import is_close, wide_values
 from qtrain.fused.linears import Linear
 from qtrain.fused.state import Fusion, LayerKind, layer_state
 from qtrain.fused.stock import Snapshot, has_hooks, stock_class
+from qtrain.layers.experts.stacks import QuantStack
 from qtrain.model_parts import ModelParts, unwrapped
 from qtrain.ops.cross_entropy import LogitTransform
 from qtrain.ops.recompute import Recomputation
@@ -82,7 +84,7 @@ class _Proof:
             self._kinds, self._around_layers, self._mixers = recognize(stand_in, self._padded)
         stand_in.stop_dropout()
         for kind in self._kinds:
-            paths = [path for path, leaf in kind.leaves.items() if isinstance(leaf, Linear)]
+            paths = [path for path, leaf in kind.leaves.items() if isinstance(leaf, Linear | Experts)]
             stand_in.adapt(self._parts.layers[kind.indices[0]], paths)
         # Which also keeps the loss from decoding the head.
         stand_in.adapt(
@@ -275,6 +277,8 @@ def _description(module: nn.Module) -> Iterator[Any]:
     """All that a proof depends on besides the config. Linears and embeddings are replaced, whatever they are."""
     if isinstance(module := unwrapped(module), nn.Linear | nn.Embedding):
         yield tuple(module.weight.shape), getattr(module, "bias", None) is None
+        return
+    if isinstance(module, QuantStack):
         return
     kind, settings = Snapshot.of(module)
     yield kind, kind.forward, vars(module).get("_loss_function"), *settings.items()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from qtrain.engine.stand_in import StandIn
 from qtrain.fused.attention import Attention
 from qtrain.fused.by_document import ByDocument
+from qtrain.fused.experts import Experts
 from qtrain.fused.leaf import Call, Leaf, with_hidden
 from qtrain.fused.linears import GatedMlp, Linear
 from qtrain.fused.norms import RmsNorm
@@ -18,6 +19,7 @@ from qtrain.fused.recurrent import Recurrent
 from qtrain.fused.state import LayerKind
 from qtrain.fused.stock import Snapshot, Unknown, library_class
 from qtrain.fused.swap import swap_forward
+from qtrain.layers.experts.routers import router_linears
 from qtrain.model_parts import ModelParts
 
 Calls = Mapping[nn.Module, Call]
@@ -92,11 +94,12 @@ def _leaves_of(layer: nn.Module, calls: Calls, stand_in: StandIn, mixers: Mappin
     """Code from outside the libraries might do what no probe shows, so it is never replaced."""
     called = {path: part for path, part in layer.named_modules() if path and part in calls}
     linears = {path: part for path, part in called.items() if isinstance(part, nn.Linear) and calls[part].args}
-    leaves: dict[str, Leaf | None] = dict(Linear.recognize(linears, calls))
+    leaves: dict[str, Leaf | None] = dict(Linear.recognize(linears, calls, router_linears(layer)))
     for path, part in called.items():
         if path not in leaves and library_class(part) is not Unknown:
             leaves[path] = (
-                Attention.recognize(part, calls[part], stand_in.originals[part])
+                Experts.recognize(path, part, calls[part].args, calls[part].kwargs)
+                or Attention.recognize(part, calls[part], stand_in.originals[part])
                 or _norm(part, calls)
                 or GatedMlp.recognize(path, part, calls)
             )

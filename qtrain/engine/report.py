@@ -6,7 +6,7 @@ from qtrain.fused import llama
 from qtrain.fused.checks import why_not_attention, why_not_fused_loss, why_not_packed_by_masks
 from qtrain.fused.leaf import modules_at
 from qtrain.fused.state import ModelState, layer_state
-from qtrain.layers.matmul.base import Matmul
+from qtrain.layers.matmul.base import SharedInput
 
 
 class Report(NamedTuple):
@@ -15,7 +15,7 @@ class Report(NamedTuple):
 
     fused: list[str]
     unfused: dict[str, str]  # each with the reason
-    matmuls: dict[str, type[Matmul]]  # of each group that the last call ran fused, such as "layers.0.qkv"
+    matmuls: dict[str, type[SharedInput]]  # of each group that the last call ran fused, such as "layers.0.qkv"
     is_all_llama: bool  # whether every layer runs whole
 
     @classmethod
@@ -26,7 +26,7 @@ class Report(NamedTuple):
             "packing": attention and why_not_packed_by_masks(state, {}),
             "loss": why_not_fused_loss(state, {}),
         }
-        matmuls: dict[str, type[Matmul]] = {}
+        matmuls: dict[str, type[SharedInput]] = {}
         is_all_llama = not attention
         for path, module in modules_at(state.parts.decoder, state.fusion.around_layers).items():
             parts[path] = state.fusion.around_layers[path].why_not(module)

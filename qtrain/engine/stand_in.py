@@ -21,6 +21,8 @@ from qtrain.attachments import detach_all
 from qtrain.checkpoints.bare_weights import bypass_fused_kernels
 from qtrain.formats.base import Format, NativeMatmul, Weight, add_into
 from qtrain.fused.stock import stock_class
+from qtrain.layers.experts.packed import unextended
+from qtrain.layers.experts.stacks import QuantStack, is_experts, projection_names, projection_shape
 from qtrain.layers.linear import QuantLinear
 from qtrain.model_parts import unwrapped
 
@@ -28,6 +30,8 @@ _MOST_DENSE = 2**22  # weights in a linear; larger ones stand in as a product of
 _RANK = 64
 _SPANS = ("window", "chunk_size")  # settings so named are made small enough to act on a small batch
 _LEAST_SPAN = 3
+_PLAINEST = {"_experts_implementation_internal": "eager", "output_router_logits": False}
+_EXPERT_WIDTH = 8
 _ADAPTER = LoraConfig(r=2, init_lora_weights=False)
 
 
@@ -58,6 +62,9 @@ class StandIn:
         self._copies: dict[int, Any] = {}
         self._values, self._starts = torch.randn(2**16), itertools.count(0, 17)
         self.model = self._copy(model)
+        for module in self.model.modules():
+            if any(map(is_experts, module.children())):
+                _calm_routers(module)
         bypass_fused_kernels(self.model)
 
         self._settings = [
@@ -76,11 +83,17 @@ class StandIn:
             settings.update({name: shrunk(settings[name]) for name in names})
             if "_attn_implementation_internal" in settings:  # the one that computes everything, soft caps too
                 settings["_attn_implementation_internal"] = "eager"
+            settings |= {name: value for name, value in _PLAINEST.items() if name in settings}
 
     def adapt(self, parent: nn.Module, paths: Iterable[str]) -> None:
         for path in paths:
-            base = parent.get_submodule(path)
-            parent.set_submodule(path, lora.Linear(base, "default", config=_ADAPTER, r=_ADAPTER.r, lora_alpha=1))
+            module, options = parent.get_submodule(path), {"config": _ADAPTER, "r": _ADAPTER.r, "lora_alpha": 1}
+            if is_experts(module):
+                for name in projection_names(module):
+                    module = lora.ParamWrapper(module, "default", name, **options)
+            else:
+                module = lora.Linear(module, "default", **options)
+            parent.set_submodule(path, module)
 
     def stop_dropout(self) -> None:
         for settings in self._settings:
@@ -92,6 +105,8 @@ class StandIn:
     def _copy(self, value: Any) -> Any:
         if isinstance(value, PreTrainedConfig):
             return copy.deepcopy(value, self._copies)
+        if isinstance(value, QuantStack):
+            return None
         if isinstance(value, nn.Module):
             if id(original := unwrapped(value)) not in self._copies:
                 self._copies[id(original)] = module = self._copy_module(original)
@@ -109,7 +124,7 @@ class StandIn:
     def _copy_module(self, original: Any) -> nn.Module:
         if isinstance(original, nn.Linear | Conv1D):
             return self._linear(original)
-        kind = stock_class(original.__class__)
+        kind = unextended(stock_class(original.__class__))
         if isinstance(original, nn.Embedding) and "weight" not in original._parameters:  # it is packed
             return nn.Embedding.from_pretrained(self._random(original.num_embeddings, original.embedding_dim))
         module = object.__new__(kind)
@@ -120,7 +135,22 @@ class StandIn:
         detach_all(module)
         if "gradient_checkpointing" in own:
             module.gradient_checkpointing = False
+        if is_experts(module):
+            self._narrow(module, original)
         return module
+
+    def _narrow(self, experts: Any, original: Any) -> None:
+        """As many experts, but far smaller. They have no packed stacks."""
+        experts._modules = {name: child for name, child in experts._modules.items() if child is not None}
+        (first, last), (count, hidden, _) = projection_names(original), projection_shape(original, "down_proj")
+        for name, outputs, inputs in [
+            (first, _EXPERT_WIDTH * (1 + experts.has_gate), hidden),
+            (last, hidden, _EXPERT_WIDTH),
+        ]:
+            weight = self._random(count, outputs, inputs, spread=inputs**-0.5)
+            setattr(experts, name, nn.Parameter(weight.mT if experts.is_transposed else weight, requires_grad=False))
+            if experts.has_bias:
+                setattr(experts, f"{name}_bias", nn.Parameter(self._random(count, outputs), requires_grad=False))
 
     def _linear(self, original: Any) -> nn.Module:
         sizes = (original.nf, original.nx) if isinstance(original, Conv1D) else None
@@ -141,3 +171,14 @@ class StandIn:
         if start + size > len(self._values):
             self._values = torch.randn(2 * (start + size))
         return (spread * self._values[start : start + size]).as_strided(shape, strides)
+
+
+def _calm_routers(block: nn.Module) -> None:
+    """Their scores would saturate and tie, and pass no gradient back."""
+    for child in block.children():
+        if (
+            not isinstance(child, nn.Linear)
+            and (weight := child._parameters.get("weight")) is not None
+            and weight.ndim == 2
+        ):
+            weight.data = weight.data * weight.shape[1] ** -0.5

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from qtrain.distributed.agreement import over_ranks
 from qtrain.distributed.units import with_unsharded
+from qtrain.fused.experts import Experts
 from qtrain.fused.head import Targets, summed_loss
 from qtrain.fused.layer import recomputation_of
 from qtrain.fused.leaf import hidden_of
@@ -46,6 +47,8 @@ class Trial:
 
     def __init__(self, run: Pass, decode: Callable[[], Any], count: Tensor) -> None:
         self._run, self._decode, self._scale = run, decode, _LOSS_SCALE / count.clamp(min=1)
+        routed = [kind for kind in run.state.fusion.kinds if any(isinstance(x, Experts) for x in kind.leaves.values())]
+        run.routings = {index: [] for kind in routed for index in kind.indices}
         self._exact = [part.cpu() for part in self._gradient(EXACT)]  # the memory plan has no room for it
 
     def cosine(self, mix: Mix) -> float:

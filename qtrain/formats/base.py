@@ -79,6 +79,10 @@ class Format(ABC):
         """The weight of those outputs alone, if they can be picked without decoding the others."""
         return None
 
+    def recast(self, tensors: Sequence[Tensor], other: "Format") -> Sequence[Tensor] | None:
+        """The same weight's tensors in another format, if that holds it exactly. A stack's weights need one format."""
+        return tensors if other == self else None
+
     def to_spec(self) -> str:
         """The format as a string, since custom operators take no objects."""
         return json.dumps([type(self).__name__, asdict(self)])
@@ -109,6 +113,9 @@ class Weight(NamedTuple):
 
     def to(self, device: torch.device | str) -> "Weight":
         return Weight(self.format, [tensor.to(device) for tensor in self.tensors])
+
+    def tile_decoder(self) -> TileDecoder | None:
+        return self.format.tile_decoder(self.tensors)
 
 
 def decode_transposed(weights: Sequence[Weight], dtype: torch.dtype, spare_rows: int = 0) -> Tensor:

@@ -5,7 +5,8 @@ convert every floating-point parameter and would round them.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,8 @@ from qtrain.formats.grid import Grid, Levels
 from qtrain_kernels import grouped_int
 from qtrain_kernels.bit_packing import pack, reorder, unpack
 from qtrain_kernels.decode import TileDecoder
+
+_UNEVEN: dict[str, Any] = {"act_order": False, "is_uneven": True}
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,17 @@ class GroupedInt(Format):
         words, scales, zeros, groups = self.unsorted(tensors)
         codes, table = unpack(words, self.bits, self.in_features).T, torch.arange(2.0**self.bits, device=words.device)
         return Levels(codes, table, scales.T.float()[:, groups], store, zeros.T[:, groups])
+
+    def recast(self, tensors: Sequence[Tensor], other: Format) -> Sequence[Tensor] | None:
+        """Tools leave act-order out for an expert that calibration never reached."""
+        if other == self:
+            return tensors
+        if other == replace(self, act_order=True) and not self.is_uneven:
+            return [*tensors, torch.arange(self.in_features, dtype=torch.int32, device=tensors[0].device)]
+        if isinstance(other, GroupedInt) and other == replace(self, group_size=other.group_size, **_UNEVEN):
+            words, *_, groups = self.unsorted(tensors)
+            return [words, *tensors[1:3], groups.int()]
+        return None
 
     def codes(self, tensors: Sequence[Tensor]) -> grouped_int.GroupedCodes:
         words, scale_bytes, zeros = tensors[:3]

@@ -14,7 +14,8 @@ from qtrain.fused.lora_modules import adapters_of, base_of, why_not_fused
 from qtrain.fused.swap import Forward, swap_forward
 from qtrain.layers.backends import SHARED
 from qtrain.layers.frozen import compute_dtype_of
-from qtrain.layers.linear import backend_of, stored_weight
+from qtrain.layers.linear import stored_weight
+from qtrain.layers.placed import backend_of
 from qtrain.layers.streams import is_capturing
 from qtrain.model_parts import unwrapped
 from qtrain.ops.cross_entropy import LinearCrossEntropy, LogitTransform

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from qtrain.fused.causal_lm import PASS
 from qtrain.fused.leaf import CHECKPOINTS, Scope, current_scope, leaf_forward, swap_in
 from qtrain.fused.mix import EXACT, Mix
 from qtrain.fused.model_pass import Pass, is_no_mask
+from qtrain.fused.same_routing import SameRouting
 from qtrain.fused.state import LayerState, layer_state
 from qtrain.fused.swap import Forward
 from qtrain.ops.recompute import Recomputation, recomputed, tiled
@@ -57,7 +59,7 @@ def _run_layer(
         scope = Scope.of(run, state, layer, mix)
         if state.is_llama and not args and (attend := llama.attention_if_plain(scope, layer, hidden, kwargs)):
             return llama.run_layer(scope, layer, hidden, kwargs["position_embeddings"], attend)
-        with scope.entered():
+        with scope.entered(), SameRouting(run.routings[state.index]) if state.index in run.routings else nullcontext():
             return stock_forward(hidden, *args, **kwargs)
 
     if not layer.training or run.has_cache or not (how := recomputation_of(run, layer, state, hidden)):

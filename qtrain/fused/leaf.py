@@ -93,13 +93,16 @@ class Scope:
 
     def read(self, path: str, linears: Sequence[nn.Module], x: Tensor, is_exact: bool = False) -> Linears:
         """`path` is that of the group's first linear, however the layer runs: outliers and mixes go by it."""
-        bits, name = None, _LLAMA_GROUPS.get(path, path) if self.state.is_llama else path
-        if (quant_dtype := QUANT_DTYPES[self.mix.mode]) and not is_exact:
-            rounds_forward = (self.state.index, name) not in self.mix.exact_forwards
-            bits = EightBits(quant_dtype, compute_dtype_of(x), self.state.outliers[name], rounds_forward)
-        group, tensors = read_group(linears, x, bits)
+        name = _LLAMA_GROUPS.get(path, path) if self.state.is_llama else path
+        group, tensors = read_group(linears, x, None if is_exact else self.eight_bits(name, x))
         self.state.matmuls[name] = group.matmul
         return group, tensors
+
+    def eight_bits(self, group: str, x: Tensor) -> EightBits | None:
+        if not (quant_dtype := QUANT_DTYPES[self.mix.mode]):
+            return None
+        rounds_forward = (self.state.index, group) not in self.mix.exact_forwards
+        return EightBits(quant_dtype, compute_dtype_of(x), self.state.outliers[group], rounds_forward)
 
 
 def current_scope() -> Scope | None:

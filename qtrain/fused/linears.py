@@ -27,16 +27,19 @@ class Linear(Leaf):
     """The first of a group to be called computes them all. The others take their part if they get the same input."""
 
     group: tuple[str, ...]
-    is_narrow: bool
+    is_exact: bool
 
     @classmethod
-    def recognize(cls, linears: Mapping[str, Any], calls: Mapping[nn.Module, Call]) -> dict[str, Self]:
+    def recognize(
+        cls, linears: Mapping[str, Any], calls: Mapping[nn.Module, Call], routers: set[str]
+    ) -> dict[str, Self]:
         groups = defaultdict(list)
         for path, linear in linears.items():
-            groups[id(calls[linear].args[0]), linear.out_features * _NARROW <= linear.in_features].append(path)
+            is_exact = path in routers or linear.out_features * _NARROW <= linear.in_features
+            groups[id(calls[linear].args[0]), is_exact].append(path)
         return {
-            path: cls(Snapshot.of(linears[path]), tuple(group), is_narrow)
-            for (_, is_narrow), group in groups.items()
+            path: cls(Snapshot.of(linears[path]), tuple(group), is_exact)
+            for (_, is_exact), group in groups.items()
             for path in group
         }
 
@@ -57,7 +60,7 @@ class Linear(Leaf):
             return stock_forward(x)
         present = [scope.modules[path] for path in self.group if path in scope.modules]
         members = [each for each in present if each is module or not why_not_fused(each)]
-        group, tensors = scope.read(self.group[0], members, x, self.is_narrow)
+        group, tensors = scope.read(self.group[0], members, x, self.is_exact)
         out, _ = lora_linear(x, group, tensors)
         if len(members) == 1:
             return out

@@ -13,9 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from qtrain.fused.stock import described, plain_class
 from qtrain.layers.frozen import compute_dtype_of
-from qtrain.layers.linear import QuantLinear, backend_of, stored_weight
+from qtrain.layers.linear import QuantLinear, stored_weight
 from qtrain.layers.matmul.choice import choose_matmul, is_one_token
 from qtrain.layers.matmul.eight_bit import EightBits
+from qtrain.layers.placed import backend_of
 from qtrain.ops.group import LinearGroup
 from qtrain.ops.lora import LoraSlice
 

@@ -12,7 +12,7 @@ from qtrain.attachments import attached
 from qtrain.distributed.sequence import Splittable
 from qtrain.fused.leaf import Leaf
 from qtrain.fused.mix import Mix
-from qtrain.layers.matmul.base import Matmul
+from qtrain.layers.matmul.base import SharedInput
 from qtrain.layers.matmul.eight_bit import OutlierState
 from qtrain.model_parts import ModelParts
 from qtrain.ops.cross_entropy import LogitTransform
@@ -53,7 +53,7 @@ class LayerState:
     index: int = -1  # among the decoder's layers
     recomputation: Recomputation | None = None  # unless it keeps its activations
     outliers: defaultdict[str, OutlierState] = field(default_factory=lambda: defaultdict(OutlierState))  # by group
-    matmuls: dict[str, Matmul] = field(default_factory=dict)  # of the groups that its last call ran fused
+    matmuls: dict[str, SharedInput] = field(default_factory=dict)  # of the groups that its last call ran fused
 
 
 Decode = Callable[["Pass", dict[str, Any]], Any]  # runs the decoder in a pass, with these arguments

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules import module as every_module
 
 from qtrain.fused.swap import Swapped
+from qtrain.layers.experts.packed import unextended
 
 Hook = Callable[..., Any]
 
@@ -43,11 +44,11 @@ class Snapshot(NamedTuple):
     def of(cls, module: Any) -> Self:
         plain = {name: value for name, value in vars(module).items() if isinstance(value, int | float | str | None)}
         settings = {name: value for name, value in plain.items() if name not in _NO_SETTINGS and name[0] != "_"}
-        return cls(stock_class(module.__class__), settings)
+        return cls(unextended(stock_class(module.__class__)), settings)
 
     def why_not(self, module: nn.Module) -> str | None:
         """Why it is no longer that module. Hooks are the caller's concern."""
-        if library_class(module) is not self.kind:
+        if (kind := library_class(module)) is not self.kind and unextended(kind) is not self.kind:
             return described(module)
         if self.settings.items() <= vars(module).items():
             return None

@@ -79,7 +79,8 @@ def guard_merges_over(packed: type[nn.Module]) -> None:
 
 
 def _merge(tuner: nn.Module, method: str, packed: type[nn.Module], *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(part._modules.get("base_layer"), packed) for part in tuner.modules()):
+    bases = [base for part in tuner.modules() if (base := part._modules.get("base_layer")) is not None]
+    if any(isinstance(part, packed) for base in bases for part in base.modules()):
         raise QtrainError(
             f"{method} cannot write into quantized layers, and has changed nothing. "
             "Call qtrain.merge(model), which returns a dense model"

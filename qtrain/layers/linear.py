@@ -1,6 +1,5 @@
 """The quantized linear layer."""
 
-from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -9,14 +8,12 @@ from torch import Tensor, nn
 from qtrain.errors import QtrainError
 from qtrain.formats.base import Dense, Weight
 from qtrain.formats.gptq import read_gptq
-from qtrain.layers.backends import Backend
 from qtrain.layers.frozen import FrozenMatmul, compute_dtype_of
 from qtrain.layers.matmul.choice import is_one_token
-from qtrain.layers.packed import Packed
-from qtrain.layers.prefetch import on_host
+from qtrain.layers.placed import Placed, backend_of
 
 
-class QuantLinear(Packed, nn.Linear):  # type: ignore[override]
+class QuantLinear(Placed, nn.Linear):  # type: ignore[override]
     """A frozen linear layer whose weight stays packed. Build one with `from_gptq`.
 
     It computes in its input's dtype, or autocast's. The packed tensors are integer Parameters, so they move, save and
@@ -27,7 +24,6 @@ class QuantLinear(Packed, nn.Linear):  # type: ignore[override]
         super().__init__(weight, compute_dtype)
         self.in_features, self.out_features = weight.format.in_features, weight.format.out_features
         self._spec = weight.format.to_spec()
-        self._backend = self._token_backend = Backend()  # the second for calls of one token
         if bias is not None and bias.shape != (self.out_features,):
             raise QtrainError(f"bias has shape {list(bias.shape)}, but the layer has {self.out_features} outputs")
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
@@ -69,19 +65,6 @@ class QuantLinear(Packed, nn.Linear):  # type: ignore[override]
         out = FrozenMatmul.apply(rows, bias, self._spec, backend_of(self, is_one_token(x)), *self._tensors())
         return out.view(*x.shape[:-1], self.out_features)
 
-    @property
-    def _device(self) -> torch.device:
-        return self._backend.slot.prefetcher.device if self._backend.slot else self.first_tensor.device
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A weight that a back end keeps on the host goes there, and its prefetcher follows the module."""
-        if (slot := self._backend.slot) is None:
-            return super()._apply(fn, recurse)
-        slot.prefetcher.move_to(device := fn(torch.empty(0, device=self._device)).device)
-        is_pinned = device.type == "cuda" and {self._backend.name, self._token_backend.name} != {"cpu"}
-        packed = set(self._tensors())
-        return super()._apply(lambda tensor: on_host(tensor, is_pinned) if tensor in packed else fn(tensor), recurse)
-
     def extra_repr(self) -> str:
         return f"{self.format}, bias={self.bias is not None}"
 
@@ -91,13 +74,3 @@ def stored_weight(layer: nn.Linear) -> Weight:
     if isinstance(layer, QuantLinear):
         return Weight(layer.format, layer._tensors())
     return Weight(Dense(layer.out_features, layer.in_features), [layer.weight])
-
-
-def backend_of(layer: nn.Module, one_token: bool = False) -> Backend:
-    if not isinstance(layer, QuantLinear):
-        return Backend()
-    return layer._token_backend if one_token else layer._backend
-
-
-def set_backends(layer: QuantLinear, general: Backend, one_token: Backend) -> None:
-    layer._backend, layer._token_backend = general, one_token

@@ -6,6 +6,7 @@ back a tile of tokens at a time, a last matmul that no gradient reads is not rep
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
@@ -83,12 +84,12 @@ def needs_tiles(x: Tensor) -> bool:
     return bool((run := _run.get()) and run.how and x.shape[:-1].numel() > run.how.tile)
 
 
-def in_tiles(function: Callable[[Tensor], Tensor], x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-    """`function(x)`, which takes each token alone and keeps its width. Its activations never exist for all of them."""
+def in_tiles(function: Callable[..., Tensor], x: Tensor, parameters: Sequence[Tensor], *others: Tensor) -> Tensor:
+    """`function(x, *others)`, which takes each token alone and keeps its width. Its activations never exist for all."""
     run, trained = _run.get(), [parameter for parameter in parameters if parameter.requires_grad]
     assert run and run.how
-    tile = run.how.tile
-    return sparing_result(lambda backward_only: _Tiled.apply(function, tile, backward_only, x, *trained))
+    sizes = run.how.tile, 1 + len(others)
+    return sparing_result(lambda backward_only: _Tiled.apply(function, *sizes, backward_only, x, *others, *trained))
 
 
 class _AllSaved(Exception):
@@ -150,40 +151,48 @@ def _never_unpacked(_: None) -> Tensor:
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Any, tile: int, backward_only: bool, x: Tensor, *trained: Tensor) -> Tensor:
-        ctx.function, ctx.tile, ctx.trained, ctx.conditions = function, tile, trained, Conditions(x)
-        ctx.save_for_backward(x)
+    def forward(ctx: Any, function: Any, tile: int, count: int, backward_only: bool, *tensors: Tensor) -> Tensor:
+        """The first `count` tensors are its inputs, and the rest are trained."""
+        inputs, x = tensors[:count], tensors[0]
+        ctx.function, ctx.tile, ctx.trained, ctx.conditions = function, tile, tensors[count:], Conditions(x)
+        ctx.save_for_backward(*inputs)
         if backward_only:
             return x.new_zeros(()).expand(x.shape)
         with _Run(None).entered():
-            return _joined(map(function, _tiles(x, tile)), x)
+            return _joined(([function(*parts)] for parts in _tiles(inputs, tile)), [x])[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), totals = ctx.saved_tensors, list[Any]([None] * len(ctx.trained))
+        inputs, totals = ctx.saved_tensors, list[Any]([None] * len(ctx.trained))
 
-        def back_through(rows: Tensor, grad_rows: Tensor) -> Tensor:
+        def back_through(grad_rows: Tensor, *parts: Tensor) -> Sequence[Tensor]:
+            leaves = [part.requires_grad_() for part in parts if part.is_floating_point()]
             with ctx.conditions.autocast(), _Run(None, unread=0).entered():
-                out = ctx.function(rows.requires_grad_())
-            grad_x, *grads = torch.autograd.grad(out, [rows, *ctx.trained], grad_rows, allow_unused=True)
-            totals[:] = [part if total is None else total + part for total, part in zip(totals, grads, strict=True)]
-            return grad_x
+                out = ctx.function(*parts)
+            grads = torch.autograd.grad(out, [*leaves, *ctx.trained], grad_rows, allow_unused=True)
+            pairs = zip(totals, grads[len(leaves) :], strict=True)
+            totals[:] = [part if total is None else total + part for total, part in pairs]
+            return grads[: len(leaves)]
 
         with ctx.conditions.same_random_numbers():
-            grad_x = _joined(map(back_through, _tiles(x, ctx.tile), _tiles(grad, ctx.tile)), x)
-        return None, None, None, grad_x, *totals
+            tiles = itertools.starmap(back_through, _tiles([grad, *inputs], ctx.tile))
+            grads = iter(_joined(tiles, [x for x in inputs if x.is_floating_point()]))
+        return *[None] * 4, *(next(grads) if x.is_floating_point() else None for x in inputs), *totals
 
 
-def _tiles(x: Tensor, tile: int) -> Sequence[Tensor]:
-    return x.detach().flatten(0, -2)[None].split(tile, dim=1)
+def _tiles(inputs: Sequence[Tensor], tile: int) -> Iterator[tuple[Tensor, ...]]:
+    """With as many axes as before, of which only the tokens' and the last are longer than 1."""
+    rows = (x.detach().reshape(*[1] * (x.ndim - 2), -1, x.shape[-1]) for x in inputs)
+    return zip(*(x.split(tile, dim=-2) for x in rows), strict=True)
 
 
-def _joined(tiles: Iterator[Tensor], like: Tensor) -> Tensor:
+def _joined(tiles: Iterator[Sequence[Tensor]], like: Sequence[Tensor]) -> list[Tensor]:
     """Each is copied as it comes, or they would all exist twice."""
-    out, first = None, 0
-    for part in tiles:
-        out = part.new_empty(like.shape) if out is None else out
-        out.view(-1, like.shape[-1])[first : (first := first + part.shape[1])] = part[0]
-    assert out is not None
-    return out
+    outs, first = list[Tensor](), 0
+    for parts in tiles:
+        outs = outs or [part.new_empty(x.shape) for part, x in zip(parts, like, strict=True)]
+        rows = slice(first, first := first + parts[0].shape[-2])
+        for out, part in zip(outs, parts, strict=True):
+            out.view(-1, out.shape[-1])[rows] = part.flatten(0, -2)
+    return outs

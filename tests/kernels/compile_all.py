@@ -9,6 +9,7 @@ import itertools
 import pkgutil
 import sys
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,6 +20,10 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 import qtrain_kernels
 from qtrain.formats.gguf import BLOCK_TYPES
+from qtrain.formats.grouped_int import round_to_nearest
+from qtrain.formats.stack import Stack
+from qtrain.layers.matmul import grouped
+from qtrain.layers.matmul.eight_bit import EightBits, OutlierState
 from qtrain_kernels import (
     causal_conv,
     cross_entropy,
@@ -43,6 +48,10 @@ from qtrain_kernels.decode import decode_tiles
 from qtrain_kernels.delta_rule import Chunks, operands
 from qtrain_kernels.eight_bit import decode, matmul, norm, outer, quantize
 from qtrain_kernels.eight_bit import glu as glu_8
+from qtrain_kernels.experts.glu import Glu, weighted_glu, weighted_glu_backward
+from qtrain_kernels.experts.matmul import grouped_matmul
+from qtrain_kernels.experts.outer import grouped_outer
+from qtrain_kernels.experts.routing import route, sum_by_token
 from qtrain_kernels.kv import attention, matmuls
 from qtrain_kernels.kv.codes import Coded
 from qtrain_kernels.kv.decode import decode as decode_kv
@@ -203,6 +212,23 @@ def call_every_format():
         fp8_matmul.quantize_triton(x)
 
 
+def call_the_experts_launchers(dtype):
+    stack = Stack.of([round_to_nearest(torch.ones(128, 256), 4, 32)] * 2)
+    for tokens in (1, 256):
+        routing, _ = route(torch.zeros(tokens, 2), 2)
+        x, thin, factor = (torch.zeros(shape, dtype=dtype) for shape in [(512, 256), (512, 16), (2, 256, 16)])
+        for backward, gathers in [(False, True), (True, False)]:
+            rows = grouped.Rows(x[:, :128] if backward else x, routing, gathers, (thin, factor), factor[..., 0])
+            out, bits = x if backward else x[:, :128], EightBits(torch.int8, dtype, OutlierState())
+            for way in (grouped.decoding_first, grouped.decoding_inside, *[partial(grouped.in_8_bits, bits)] * 2):
+                way(out, [stack], stack.tensors, rows, backward)
+        grouped_matmul(thin, x, factor.mT, routing, True)
+    grouped_outer(thin, x, routing, True)
+    sum_by_token(x, routing)
+    for gate in (Glu("silu"), Glu("silu", True, 7.0, 1.702, 1.0)):
+        weighted_glu_backward(x, x[:, 0], gate, weighted_glu(x, x[:, 0], gate))
+
+
 def call_attention(dtype):
     first_keys = torch.zeros(1, 64, dtype=torch.int32)
     variants = [(256, None, 50.0), (512, None, None), (128, None, None), (64, torch.zeros(2), None)]
@@ -254,6 +280,7 @@ def main():
         call_every_8_bit_launcher(dtype, torch.int8)
         call_the_hybrids_launchers(dtype)
         call_the_codecs(dtype)
+        call_the_experts_launchers(dtype)
         call_attention(dtype)
         call_every_quip_launcher(dtype)
     call_every_format()

@@ -6,12 +6,13 @@ The forward matmul sums over the inputs and takes the rows of `W`; the backward 
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qtrain_kernels.decode import TileDecoder, decode_tiles, input_of
+from qtrain_kernels.decode import TileDecoder, decode_tiles, dense_decoder, input_of, of_expert
 from qtrain_kernels.eight_bit.quantize import ORDER, Scheme, hadamard, store_codes
 from qtrain_kernels.runtime import Block, Index, Pointer, gpu_info, jit, launch, tl
 from qtrain_kernels.sizes import ceil_div
@@ -45,6 +46,7 @@ def _decode_and_quantize_kernel(
     codes_ptr: Pointer,
     stride: Index,
     scales_ptr: Pointer,
+    stack_strides: Index,
     is_outlier_ptr: Pointer,
     hadamard_ptr: Pointer,
     tensors: Pointer,
@@ -52,12 +54,20 @@ def _decode_and_quantize_kernel(
     rows: Index,
     columns: Index,
     span: Index,
+    STRIDES: tl.constexpr,
     DECODE_TILE: tl.constexpr,
     OPTIONS: tl.constexpr,
     BACKWARD: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
+    if STRIDES is not None:
+        expert = tl.program_id(2).to(tl.int64)
+        codes_ptr, scales_ptr = codes_ptr + expert * stack_strides[0], scales_ptr + expert * stack_strides[1]
+        tensors = of_expert(tensors, STRIDES, expert)
+        if order_ptr is not None:
+            order_ptr += expert * rows
+
     first, start = tl.program_id(0) * BLOCK_COLUMNS, tl.program_id(1) * span
     i, j = tl.arange(0, BLOCK_COLUMNS)[:, None], tl.arange(0, BLOCK_COLUMNS)[None, :]
     column = first + j
@@ -81,21 +91,6 @@ def _decode_and_quantize_kernel(
         store_codes(codes_ptr + row.to(tl.int64) * stride + column, rotated, scale, is_row)
 
 
-@jit
-def _load_tile(
-    tensors: Pointer,
-    first_k: Index,
-    first_n: Index,
-    K: Index,
-    N: Index,
-    OPTIONS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> Block:
-    k, n = first_k + tl.arange(0, BLOCK_K)[:, None], first_n + tl.arange(0, BLOCK_N)[None, :]
-    return tl.load(tensors[0] + k.to(tl.int64) * N + n, mask=(k < K) & (n < N), other=0.0).to(tl.float32)
-
-
 def decode_and_quantize_tiles(
     codes: Tensor,
     columns: int,
@@ -105,32 +100,38 @@ def decode_and_quantize_tiles(
     dtype: torch.dtype,
     backward: bool,
 ) -> None:
-    """Fill `codes`, which may be a slice of a group's, with rows of `columns` values rounded to `dtype` on the way."""
+    """Fill `codes`, which may be a slice of a group's, with rows of `columns` values rounded to `dtype` on the way.
+
+    For a stack, `codes` and `scales` have a first axis for the experts.
+    """
+    *stack, rows, _ = codes.shape
     if decoder.order is not None and not backward:  # a rotated run needs neighbouring inputs, which no tile then has
-        decode_tiles(dense := codes.new_empty(columns, len(codes), dtype=dtype), decoder)
-        decoder = decoder._replace(function=_load_tile, tensors=(dense,), options=(), order=None)
+        decode_tiles(dense := codes.new_empty(*stack, columns, rows, dtype=dtype), decoder)
+        decoder = dense_decoder(dense)
 
     gpu, tiling = gpu_info(codes.device), _ONE_RUN
     if gpu.capability[0] != 9 or dtype == torch.float32:  # more must then be held in registers
         tiling = tiling._replace(registers=None)
     elif decoder.has_one_bit_fields and not backward and columns % _TWO_RUNS.columns == 0:
         tiling = _TWO_RUNS
-    strips = ceil_div(columns, tiling.columns)
-    parts = _parts_of_a_strip(strips, places=tiling.programs_per_processor * gpu.processors)
-    span = ceil_div(len(codes), parts * tiling.rows) * tiling.rows
+    strips, experts = ceil_div(columns, tiling.columns), math.prod(stack)
+    parts = _parts_of_a_strip(strips * experts, places=tiling.programs_per_processor * gpu.processors)
+    span = ceil_div(rows, parts * tiling.rows) * tiling.rows
     launch(
         _decode_and_quantize_kernel,
-        (strips, ceil_div(len(codes), span)),
+        (strips, ceil_div(rows, span), experts),
         codes,
-        codes.stride(0),
+        codes.stride(-2),
         scales,
+        (codes.stride(0), scales.stride(0)) if stack else None,
         scheme.is_outlier,
         hadamard(codes.device, dtype),
         decoder.tensors,
         decoder.order,
-        len(codes),
+        rows,
         columns,
         span,
+        STRIDES=decoder.strides,
         DECODE_TILE=decoder.function,
         OPTIONS=decoder.options,
         BACKWARD=backward,

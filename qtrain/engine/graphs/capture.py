@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from qtrain.distributed.units import is_sharded
 from qtrain.engine.placement import hosted_layers
 from qtrain.fused.stock import described, first_unknown
-from qtrain.layers.linear import backend_of
+from qtrain.layers.placed import backend_of
 from qtrain.layers.streams import is_capturing, join_side_streams
 from qtrain_kernels.runtime import uses_triton
 

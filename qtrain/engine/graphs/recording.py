@@ -83,10 +83,10 @@ class Recording:
         return edge
 
     def _capture_backward(self, edge: GradientEdge, leaves: list[Tensor], scratch_bytes: int) -> None:
-        """It leaves the gradients in one tensor for each dtype."""
+        """The gradients stay where it makes them, until they are copied out together for each dtype."""
         if not (wanted := [index for index, leaf in enumerate(leaves) if leaf.requires_grad]):
             raise NotReplayable("nothing in the decoder is trained")
-        self._gradients: list[tuple[Tensor, list[int]]] = []
+        self._gradients: list[tuple[list[Tensor], list[int]]] = []
         unowned, like = self._pool.capturer.unowned, self._hidden
         one_thread = torch.autograd.set_multithreading_enabled(False)  # cuBLAS would give the other a workspace too
         with one_thread, self._capturing() as self._backward, torch.autocast(like.device.type, enabled=False):
@@ -101,7 +101,7 @@ class Recording:
                 raise NotReplayable("the gradient is sparse, or there is none")
             for dtype in dict.fromkeys(grad.dtype for grad in found.values()):
                 own = {index: grad.flatten() for index, grad in found.items() if grad.dtype == dtype}
-                self._gradients.append((unowned(torch.cat(list(own.values()))), list(own)))
+                self._gradients.append((list(map(unowned, own.values())), list(own)))
 
     @contextlib.contextmanager
     def _capturing(self) -> Iterator[Replay]:
@@ -133,7 +133,7 @@ class Recording:
         self._pool.turn.holder, sources = None, [*self._inputs, *self._weights]
         self._grad.copy_(grad)
         self._backward()
-        parts = (_unflatten_dense_tensors(flat.clone(), [sources[i] for i in own]) for flat, own in self._gradients)
+        parts = (_unflatten_dense_tensors(torch.cat(flat), [sources[i] for i in own]) for flat, own in self._gradients)
         return list(itertools.chain.from_iterable(parts))
 
 

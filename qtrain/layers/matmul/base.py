@@ -26,12 +26,30 @@ class Started(Protocol):
 
 
 @dataclass
-class Matmul(ABC):
-    """With weights that share an input, as if they were one `W`. It holds no tensor: sharding swaps those."""
+class SharedInput:
+    """Weights that share an input, as if they were one `W`. It holds no tensor: sharding swaps those."""
 
     formats: Sequence[Format]
     backends: Sequence[Backend]
 
+    @property
+    def out_features(self) -> int:
+        return sum(form.out_features for form in self.formats)
+
+    @property
+    def multiply_adds(self) -> int:
+        """For a token, in either pass."""
+        return self.formats[0].in_features * self.out_features
+
+    def weights(self, stored: Sequence[Tensor], device: torch.device) -> list[Weight]:
+        tensors = iter(stored)
+        return [
+            Weight(form, backend.fetch(list(itertools.islice(tensors, len(form.tensor_names))), device))
+            for form, backend in zip(self.formats, self.backends, strict=True)
+        ]
+
+
+class Matmul(SharedInput, ABC):
     @abstractmethod
     def start(self, stored: Sequence[Tensor], like: Any, backward: bool, rank: int = 0) -> Started:
         """Call it before LoRA's thin matmuls, which decoding may then run beside.
@@ -47,17 +65,6 @@ class Matmul(ABC):
     def grad_scheme(self) -> Scheme | None:
         """The same for its output's gradient."""
         return None
-
-    @property
-    def out_features(self) -> int:
-        return sum(form.out_features for form in self.formats)
-
-    def weights(self, stored: Sequence[Tensor], device: torch.device) -> list[Weight]:
-        tensors = iter(stored)
-        return [
-            Weight(form, backend.fetch(list(itertools.islice(tensors, len(form.tensor_names))), device))
-            for form, backend in zip(self.formats, self.backends, strict=True)
-        ]
 
 
 def addmm(x: Tensor, right: Tensor, addend: Tensor | None, out: Tensor | None = None) -> Tensor:

@@ -8,16 +8,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qtrain.formats.base import Format, NativeMatmul
+from qtrain.formats.base import Dense, Format, NativeMatmul
 from qtrain.layers.backends import SHARED, Backend
-from qtrain.layers.matmul import per_weight
+from qtrain.layers.matmul import grouped, per_weight
 from qtrain.layers.matmul.base import Matmul
 from qtrain.layers.matmul.dequantized import Dequantized
 from qtrain.layers.matmul.eight_bit import EightBits, Rotated8Bit
 from qtrain.layers.matmul.exact_forward import ExactForward
+from qtrain.layers.matmul.grouped import Grouped, Way
 from qtrain.layers.matmul.per_weight import OneMatmul, PerWeight, Run
+from qtrain_kernels.experts.routing import Routing
 from qtrain_kernels.few_rows import MOST_ROWS
 from qtrain_kernels.runtime import references_only
+
+# For an expert, on average. With fewer, decoding them all costs more than the matmul then saves.
+LEAST_ROWS_ROUNDED, LEAST_ROWS_DECODED_FIRST = 384, 768
 
 
 def choose_matmul(
@@ -45,6 +50,28 @@ def choose_matmul(
         function = _for_one_weight(native, name, is_few, eight_bits.dtype if eight_bits and name in SHARED else None)
         runs.append(Run(len(list(alike)), function, native.join if native else list))
     return PerWeight(formats, backends, runs, adds_lora_last=set(names) == {"fp8"})
+
+
+def choose_grouped(
+    formats: Sequence[Format], backends: Sequence[Backend], routing: Routing, eight_bits: EightBits | None = None
+) -> Grouped:
+    """For stacks that share an input. Experts with few rows stay exact whatever is asked, since that is faster."""
+    names, is_few = {backend.name for backend in backends}, routing.mean_rows < LEAST_ROWS_ROUNDED
+    exact: Way = grouped.decoding_inside
+    if "cpu" in names:
+        exact = grouped.on_cpu
+    elif "torch" in names:
+        exact = grouped.by_references
+    elif "fused" not in names:
+        is_dense = all(isinstance(form, Dense) for form in formats)
+        if is_dense or "decode" in names or routing.mean_rows >= LEAST_ROWS_DECODED_FIRST:
+            exact = grouped.decoding_first
+
+    forward = backward = exact
+    if eight_bits and not is_few and names <= {*SHARED, "fp8"}:
+        backward = partial(grouped.in_8_bits, eight_bits)
+        forward = backward if eight_bits.rounds_forward else exact
+    return Grouped(formats, backends, routing.rows.shape[1], forward, backward)
 
 
 def can_share(form: Format, backend: str) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qtrain.formats.base import Weight, decode_transposed
+from qtrain.formats.stack import Stack, decode_stacks
 from qtrain.layers.matmul.base import Matmul, Operand, Started
 from qtrain.layers.matmul.side_stream import on_side_stream
 from qtrain.layers.streams import is_capturing
@@ -16,6 +17,10 @@ from qtrain_kernels.eight_bit.matmul import LowRank, matmul
 from qtrain_kernels.eight_bit.quantize import ORDER, OUTLIERS, Rotated, Scheme, quantize
 from qtrain_kernels.runtime import uses_triton
 from qtrain_kernels.sizes import ceil_div
+
+Weights = Sequence[Weight | Stack]
+
+_WEIGHTS_AT_ONCE = 2**25
 
 
 class OutlierState:
@@ -44,9 +49,9 @@ class OutlierState:
         return self._schemes[quant_dtype, device]
 
     def quantize_weight(
-        self, weights: Sequence[Weight], stored: Sequence[Tensor], scheme: Scheme, dtype: torch.dtype, backward: bool
+        self, weights: Weights, stored: Sequence[Tensor], scheme: Scheme, dtype: torch.dtype, backward: bool
     ) -> Rotated:
-        """The rows of the group's `W`, or of `W.T` if `backward`. Use them and let them go.
+        """The rows of the group's `W`, or of `W.T` if `backward`; of stacks, each expert's. Use them and let them go.
 
         `stored` is the layers' own tensors, of which `weights` may hold passing copies.
         """
@@ -57,8 +62,7 @@ class OutlierState:
             _, scales, outliers = self._row_constants[backward]
             return Rotated(_decode_and_quantize(weights, scales, scheme, dtype, backward), scales, outliers, scheme)
 
-        transposed = decode_transposed(weights, dtype)
-        rows = quantize(transposed if backward else transposed.T, scheme)
+        rows = (_quantize_stacks if isinstance(weights[0], Stack) else _quantize)(weights, scheme, dtype, backward)
         # What a capture computes does not last.
         if uses_triton(device) and _decodes_straight_to_codes(weights) and not is_capturing(device):
             self._row_constants[backward] = identity, rows.scales, rows.outliers
@@ -102,22 +106,42 @@ class Rotated8Bit(Matmul):
         return finish
 
 
-def _decodes_straight_to_codes(weights: Sequence[Weight]) -> bool:
+def _quantize(weights: Any, scheme: Scheme, dtype: torch.dtype, backward: bool) -> Rotated:
+    transposed = decode_transposed(weights, dtype)
+    return quantize(transposed if backward else transposed.T, scheme)
+
+
+def _quantize_stacks(stacks: Any, scheme: Scheme, dtype: torch.dtype, backward: bool) -> Rotated:
+    """A few experts at a time, since all of them in 16 bits would set the step's peak."""
+    experts, out = stacks[0].experts, list[Any]()
+    step = max(1, _WEIGHTS_AT_ONCE // sum(stack.format.out_features * stack.format.in_features for stack in stacks))
+    for first in range(0, experts, step):
+        dense = decode_stacks([Stack(form, [x[first : first + step] for x in own]) for form, own in stacks], dtype)
+        rows = dense.mT if backward else dense
+        parts = [x.unflatten(0, rows.shape[:2]) for x in quantize(rows.flatten(0, 1), scheme)[:3] if x is not None]
+        out = out or [part.new_empty(experts, *part.shape[1:]) for part in parts]
+        for whole, part in zip(out, parts, strict=True):
+            whole[first : first + step] = part
+    return Rotated(out[0], out[1], out[2] if out[2:] else None, scheme)
+
+
+def _decodes_straight_to_codes(weights: Weights) -> bool:
     """Each linear fills its own part of the codes, so no rotated run may span two."""
     is_aligned = all(weight.format.out_features % ORDER == 0 for weight in weights[:-1])
-    return is_aligned and all(weight.format.tile_decoder(weight.tensors) for weight in weights)
+    return is_aligned and all(weight.tile_decoder() for weight in weights)
 
 
 def _decode_and_quantize(
-    weights: Sequence[Weight], scales: Tensor, scheme: Scheme, dtype: torch.dtype, backward: bool
+    weights: Weights, scales: Tensor, scheme: Scheme, dtype: torch.dtype, backward: bool
 ) -> Tensor:
     K, N = weights[0].format.in_features, sum(weight.format.out_features for weight in weights)
-    codes = scales.new_empty(len(scales), ceil_div(N if backward else K, ORDER) * ORDER, dtype=scheme.dtype)
+    codes = scales.new_empty(*scales.shape, ceil_div(N if backward else K, ORDER) * ORDER, dtype=scheme.dtype)
     first = 0
-    for form, tensors in weights:
-        decoder, outputs = form.tile_decoder(tensors), slice(first, first + form.out_features)
+    for weight in weights:
+        decoder, width = weight.tile_decoder(), weight.format.out_features
         assert decoder is not None
-        part = (codes[:, first:], form.out_features, scales) if backward else (codes[outputs], K, scales[outputs])
+        own = slice(first, first + width)
+        part = (codes[..., first:], width, scales) if backward else (codes[..., own, :], K, scales[..., own])
         decode_and_quantize_tiles(*part, decoder, scheme, dtype, backward)
-        first = outputs.stop
+        first = own.stop
     return codes

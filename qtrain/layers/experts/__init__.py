@@ -1,0 +1,1 @@
+"""A layer's routed experts: one module, with the attributes of transformers' experts interface."""

@@ -1,0 +1,115 @@
+"""Packs an experts module where it stands. It keeps its class's name, its activation and its biases.
+
+PEFT adapts a projection by wrapping the module, and adds `B @ A` to the weights at each call. Around packed experts its
+wrappers pass their factors down instead.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qtrain.errors import QtrainError
+from qtrain.formats.stack import Stack, decode_stacks
+from qtrain.layers.experts.forward import Adapters, ExpertsForward, why_not_grouped
+from qtrain.layers.experts.linear import Factors
+from qtrain.layers.experts.stacks import CHILDREN, Outline, QuantStack, packed_stacks, projection_names, stacks_of
+
+
+class PackedExperts:
+    """The first base of their class."""
+
+    @torch.compiler.disable
+    def forward(self: Any, *args: Tensor, adapters: Adapters | None = None, **kwargs: Tensor) -> Tensor:
+        if reason := why_not_grouped(self):
+            raise QtrainError(f"{reason} cannot run beside packed ones; load the model without quantizing any of them")
+        return ExpertsForward(self, adapters or {}, None)(*in_order(args, kwargs))
+
+
+class PassingFactors:
+    """The first base of a wrapper's class."""
+
+    def forward(self: Any, x: Tensor, *args: Any, adapters: Adapters | None = None, **kwargs: Any) -> Tensor:
+        self._check_forward_args(x, *args, **kwargs)
+        kwargs.pop("adapter_names", None)
+        return self.base_layer(x, *args, adapters={**(adapters or {}), self.parameter_name: factors_of(self)}, **kwargs)
+
+
+def pack(experts: Any, projection: str, stacks: Sequence[Stack], dtype: torch.dtype) -> None:
+    """`stacks` is the projection whole, or gate and then up. Each has `[out, in]` weights, even for gpt-oss."""
+    if vars(experts).get("has_post_expert_norm"):
+        raise QtrainError("experts that have a norm on their outputs cannot be packed; load a dense model")
+    if len(stacks) > 1 and not vars(experts).get("is_concatenated", True):
+        raise QtrainError("this model interleaves gate and up, but the checkpoint holds them apart")
+    _adapt_wrappers_from_now_on()
+    for name, stack in zip(CHILDREN[projection][len(stacks) - 1], stacks, strict=True):
+        experts.add_module(name, QuantStack(stack, dtype))
+    setattr(experts, projection, Outline.of(getattr(experts, projection).shape, stacks[0].tensors[0].device))
+    _extend(experts, PackedExperts)
+
+
+def dequantized(experts: Any, projection: str, dtype: torch.dtype) -> Tensor:
+    """As the stock module's Parameter."""
+    device = getattr(experts, projection).device
+    dense = decode_stacks([stack.to(device) for stack in stacks_of(experts, projection)], dtype)
+    return (dense.mT if experts.is_transposed else dense).contiguous()
+
+
+def unpack(experts: Any, dtype: torch.dtype) -> None:
+    """Make it a stock module again. It must not be swapped."""
+    for projection in projection_names(experts):
+        if packed := packed_stacks(experts, projection):
+            setattr(experts, projection, nn.Parameter(dequantized(experts, projection, dtype), requires_grad=False))
+            for name in [name for name, child in experts.named_children() if child in packed]:
+                delattr(experts, name)
+    experts.__class__ = unextended(type(experts))
+
+
+def factors_of(wrapper: Any) -> list[Factors]:
+    """Of its active adapters. PEFT stores A expert after expert, but B rank after rank."""
+    names = [] if wrapper.disable_adapters or wrapper.merged else wrapper.active_adapters
+    return [
+        Factors(
+            wrapper.lora_A[name].weight.unflatten(0, (wrapper.num_experts, -1)),
+            wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1),
+            wrapper.scaling[name],
+        )
+        for name in names
+        if name in wrapper.lora_A
+    ]
+
+
+def in_order(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tokens, their experts and their weights. Families name them differently, but only the second is integers."""
+    x, *rest = *args, *kwargs.values()
+    return [x, *sorted(rest, key=torch.is_floating_point)]
+
+
+def unextended(kind: Any) -> Any:
+    """The library's own class."""
+    return kind.__bases__[1] if kind.__bases__[0] in (PackedExperts, PassingFactors) else kind
+
+
+def _extend(module: nn.Module, base: type) -> None:
+    if not isinstance(module, base):
+        module.__class__ = _extended(type(module), base)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _extended(stock: type, base: type) -> type:
+    return type(stock.__name__, (base, stock), {"__module__": stock.__module__})
+
+
+@functools.cache
+def _adapt_wrappers_from_now_on() -> None:
+    """PEFT tells a module nothing when it wraps it, but torch announces each new child."""
+
+    def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if name == "base_layer" and isinstance(child, PackedExperts | PassingFactors):
+            if "parameter_name" not in vars(parent):
+                raise QtrainError("packed experts take only LoRA, through target_parameters")
+            _extend(parent, PassingFactors)
+
+    nn.modules.module.register_module_module_registration_hook(on_new_child)
