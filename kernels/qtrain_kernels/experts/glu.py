@@ -78,12 +78,13 @@ def _store_pair(
 @jit
 def _factors(gate: Block, up: Block, GLU: tl.constexpr) -> Block:
     """The product's two, and their slopes."""
+    ACTIVATION: tl.constexpr = GLU[0]
     LIMIT: tl.constexpr = GLU[2]
     if LIMIT is None:
-        activated, slope = activate(gate * GLU[3], GLU[0])
+        activated, slope = activate(gate * GLU[3], ACTIVATION)
         up_slope = 1.0
     else:  # by `where`, since a minimum would drop a NaN
-        activated, slope = activate(tl.where(gate > LIMIT, LIMIT, gate) * GLU[3], GLU[0])
+        activated, slope = activate(tl.where(gate > LIMIT, LIMIT, gate) * GLU[3], ACTIVATION)
         slope, up_slope = tl.where(gate > LIMIT, 0.0, slope), tl.where(tl.abs(up) > LIMIT, 0.0, 1.0)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
     return activated * (1 / GLU[3]), up + GLU[4], slope, up_slope
