@@ -23,12 +23,12 @@ from qtrain.errors import QtrainError, first_line
 from qtrain.fused import llama
 from qtrain.fused.attention import Attention
 from qtrain.fused.causal_lm import visit_layers
-from qtrain.fused.checks import settings_of
+from qtrain.fused.checks import names_read_by, settings_of
 from qtrain.fused.experts import Experts
 from qtrain.fused.leaf import is_close, wide_values
 from qtrain.fused.linears import Linear
 from qtrain.fused.state import Fusion, LayerKind, layer_state
-from qtrain.fused.stock import Snapshot, has_hooks, stock_class
+from qtrain.fused.stock import Snapshot, has_hooks
 from qtrain.layers.experts.stacks import QuantStack
 from qtrain.model_parts import ModelParts, unwrapped
 from qtrain.ops.cross_entropy import LogitTransform
@@ -40,6 +40,8 @@ TOLERANCE = 1e-4  # of each tensor's norm; float32's own rounding gives about 1e
 _ROWS = ((5, 12), (9, 8))  # their documents' lengths
 _MASK_SETTINGS = ("sliding_window", "layer_types", "attention_chunk_size")
 _NOT_IN_A_STAND_IN = ("_name_or_path", "quantization_config", "dtype")
+_MAY_CHANGE = ("vocab_size", "_id", "training", "return_dict")  # of the settings that the model's forward reads
+_OF_ROUTERS = ("router", "aux_loss")  # whose loss the stock forward still adds
 _UNTRIED = "untried"
 
 Outcome = dict[str, Tensor]  # the output, and each adapter's gradients
@@ -99,9 +101,9 @@ class _Proof:
         self._why_not_loss = _failure(self._recognize_loss) if self._is_loss_stock else "is a custom loss_function"
 
     def fusion(self) -> Fusion:
-        read = inspect.unwrap(stock_class(self._parts.model.__class__).forward).__code__.co_names
+        read = names_read_by(self._parts.model)
         numbers = [name for name in read if isinstance(self._settings.get(name, ""), int | float | None)]
-        names = [name for name in numbers if not name.endswith(("vocab_size", "_id", "training", "return_dict"))]
+        names = [name for name in numbers if not (name.endswith(_MAY_CHANGE) or any(w in name for w in _OF_ROUTERS))]
         fusion = Fusion(
             self._kinds,
             self._around_layers,

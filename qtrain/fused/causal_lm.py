@@ -1,8 +1,10 @@
 """The forwards of the model and its backbones. They start a pass, and run transformers' own forward inside it."""
 
+import contextlib
 import functools
 import inspect
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from qtrain.attachments import attached
 from qtrain.fused import arguments
-from qtrain.fused.checks import option, why_not_fused_loss
+from qtrain.fused.checks import has_router_loss, option, why_not_fused_loss
 from qtrain.fused.head import Targets, swap_head
 from qtrain.fused.leaf import Scope, current_scope
 from qtrain.fused.model_pass import Pass, warn
@@ -28,7 +30,9 @@ PASS = "qtrain_pass"  # the keyword that brings it to the layers, even when a wr
 @torch.compiler.disable
 def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
     state, given = _state_of(model), _by_name(model, args, kwargs)
-    run = _start(state, given)
+    mask, run = given.get("attention_mask"), _start(state, given)
+    if has_router_loss(state, given):  # which reads the caller's mask
+        run.for_backbone, given["attention_mask"] = {"attention_mask": given.get("attention_mask")}, mask
     scope = _scope_around_layers(run)
     if given.get("labels") is not None:
         if not (reason := why_not_fused_loss(state, given)):
@@ -46,6 +50,7 @@ def backbone_forward(backbone: Any, stock_forward: Forward, *args: Any, **kwargs
     state, given = _state_of(backbone), _by_name(backbone, args, kwargs)
     if not (scope := current_scope()) or scope.run.state is not state:
         scope = _scope_around_layers(_start(state, given))
+    given, scope.run.for_backbone = given | scope.run.for_backbone, {}
     if backbone is state.parts.decoder:
         return _decode(backbone, stock_forward, scope.run, given)
     with scope.entered():
@@ -75,19 +80,38 @@ def _with_fused_loss(model: Any, stock_forward: Forward, scope: Scope, given: di
             return head(hidden[:, slice(-keep, None) if isinstance(keep, int) else keep])
         return hidden.new_empty(*hidden.shape[:-1], 0)  # for the stock forward to scale or cap
 
+    def mean_loss(*_: Any, **__: Any) -> Tensor:
+        (total,) = totals
+        divisor = torch.as_tensor((targets != IGNORED).sum() if count is None else count, device=total.device)
+        return (split.total(total) if split else total) / divisor.clamp(min=1)
+
+    # Where the stock forward has a term to add, it takes ours for its own loss.
+    adds_a_term = has_router_loss(state, given)
+    own_loss = _with_loss_function(model, mean_loss) if adds_a_term else contextlib.nullcontext()
+    given |= dict.fromkeys(arguments.OF_THE_LOSS) | {"return_dict": True, "labels": targets if adds_a_term else None}
     swap_head(state.parts.head)  # resizing the vocabulary builds a new one
     run.around_head = around_head
     try:
-        with scope.entered():
-            output = _call(stock_forward, given | dict.fromkeys(arguments.OF_THE_LOSS) | {"return_dict": True})
+        with scope.entered(), own_loss:
+            output = _call(stock_forward, given)
     finally:
         run.around_head = None  # or the graph would hold the pass, and the pass the graph
 
-    (total,) = totals
-    count = torch.as_tensor((targets != IGNORED).sum() if count is None else count, device=total.device)
-    loss = (split.total(total) if split else total) / count.clamp(min=1)
+    loss = output.loss if adds_a_term else mean_loss()
     output = type(output)(**{**output, "loss": loss, "logits": output.logits if wants_logits else None})
     return output if is_dict else output.to_tuple()
+
+
+@contextlib.contextmanager
+def _with_loss_function(model: Any, function: Forward) -> Iterator[None]:
+    """In place of transformers' own, which the proof found there."""
+    before = {name: value for name, value in vars(model).items() if name == "_loss_function"}
+    vars(model)["_loss_function"] = function
+    try:
+        yield
+    finally:
+        del vars(model)["_loss_function"]
+        vars(model).update(before)
 
 
 def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
@@ -109,6 +133,8 @@ def _decode_flattened(stock_forward: Forward, run: Pass, given: dict[str, Any]) 
     output = _decode_rows(stock_forward, run, given)
     if row:
         output.last_hidden_state = row.padded(output.last_hidden_state)
+        if output.get("router_logits"):
+            output.router_logits = tuple(map(row.padded, output.router_logits))
     return output
 
 

@@ -4,6 +4,7 @@ Each function returns what it does not know, in words, or None. Linears, norms a
 each can step aside alone.
 """
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +31,10 @@ _ATTENTIONS = ("sdpa_attention_forward", "flash_attention_forward", "flex_attent
 
 def option(model: Any, given: dict[str, Any], name: str) -> Any:
     return getattr(model.config, name, None) if given.get(name) is None else given[name]
+
+
+def has_router_loss(state: ModelState, given: dict[str, Any]) -> bool:
+    return any(option(part, given, "output_router_logits") for part in (state.model, state.parts.decoder))
 
 
 def settings_of(parts: ModelParts) -> dict[str, Any]:
@@ -80,12 +85,19 @@ def why_not_fused_loss(state: ModelState, given: dict[str, Any]) -> str | None:
     if (part := stock.first_unknown(head, may_be_sharded=True)) is not None:
         return f"{stock.described(part)} in the head"
 
+    if has_router_loss(state, given) and "loss_function" not in names_read_by(model):
+        return "output_router_logits"
     if given.get("ignore_index") not in (None, IGNORED):
         return "the argument ignore_index"
     keep = given.get("logits_to_keep")
     if given.get("shift_labels") is not None and keep is not None and not (isinstance(keep, int) and keep == 0):
         return "shift_labels for only the logits_to_keep"
     return None
+
+
+def names_read_by(model: Any) -> tuple[str, ...]:
+    """In its stock forward."""
+    return inspect.unwrap(stock.stock_class(model.__class__).forward).__code__.co_names
 
 
 def unknown_attention_function(model: Any) -> str | None:

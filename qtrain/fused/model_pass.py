@@ -43,6 +43,7 @@ class Pass:
     labels: Tensor | None = None  # less each document's first token, which nothing predicts
     targets: Tensor | None = None  # what each position of a whole row must predict
     wants_whole_rows: bool = True  # of the decoder, where they are split
+    for_backbone: dict[str, Any] = field(default_factory=dict)  # arguments that the model's own forward must not get
     routings: dict[int, list[Tensor]] = field(default_factory=dict)  # of the layers that must repeat their first one
     around_layer: Callable[..., Any] | None = None  # is given each layer, its call as a function, and its input
     around_head: Callable[..., Any] | None = None  # is given its call as a function, and its input

@@ -83,9 +83,11 @@ class Unpadded:
         return cls(row, given, run.shape, tokens[:count])
 
     def padded(self, row: Tensor) -> Tensor:
-        """With zeros for what was dropped."""
-        whole = row.new_zeros(self._shape[0] * self._shape[1], *row.shape[2:])
-        return whole.index_copy_(0, self._tokens.to(row.device), row[0, : len(self._tokens)]).unflatten(0, self._shape)
+        """With zeros for what was dropped. A matrix has one axis for all the tokens, as routers' logits do."""
+        kept = (row if row.ndim == 2 else row[0])[: len(self._tokens)]
+        whole = row.new_zeros(self._shape[0] * self._shape[1], *kept.shape[1:])
+        whole.index_copy_(0, self._tokens.to(row.device), kept)
+        return whole if row.ndim == 2 else whole.unflatten(0, self._shape)
 
 
 def _needed_tokens(run: Pass, positions: Tensor) -> Tensor:

@@ -8,7 +8,11 @@ from torch import Tensor, nn
 from transformers import LlamaConfig, PreTrainedConfig, PreTrainedModel
 
 from qtrain.checkpoints.skeleton import build_skeleton, linear_shapes
+from qtrain.formats.stack import Stack
 from qtrain.layers.embedding import QuantEmbedding
+from qtrain.layers.experts.packed import pack
+from qtrain.layers.experts.routers import router_linears
+from qtrain.layers.experts.stacks import is_experts, projection_names, projection_shape
 from qtrain.layers.linear import QuantLinear
 from random_weights import BASES, normal
 
@@ -25,14 +29,24 @@ SHAPES = {
 def random_model(config: PreTrainedConfig, base: str) -> PreTrainedModel:
     """On the GPU. "gguf" is like Q4_K_M: the head and half the v and down projections are Q6_K, and the rest Q4_K."""
     model = build_skeleton(config, torch.bfloat16)
+    for experts in filter(is_experts, list(model.modules())):
+        for name in projection_names(experts):
+            pack(experts, name, [random_stack(*projection_shape(experts, name), base)], torch.bfloat16)
+    routers = router_linears(model)
     for name, shape in linear_shapes(model).items():
         is_finer = name == "lm_head" or (name.endswith(("v_proj", "down_proj")) and int(name.split(".")[2]) % 2)
-        if base == "gguf" or name != "lm_head":
+        if name not in routers and (base == "gguf" or name != "lm_head"):
             weight = BASES["Q6_K" if base == "gguf" and is_finer else base](normal(*shape))
             model.set_submodule(name, QuantLinear(weight, None, torch.bfloat16))
     if base == "gguf":
         model.model.embed_tokens = QuantEmbedding(BASES[base](normal(VOCABULARY, config.hidden_size)), torch.bfloat16)
     return filled(model)
+
+
+def random_stack(experts: int, outputs: int, inputs: int, base: str) -> Stack:
+    """Of a few different weights, which saves time and costs the kernels the same."""
+    weights = [BASES[base](normal(outputs, inputs)) for _ in range(3)]
+    return Stack.of([weights[index % 3] for index in range(experts)])
 
 
 def filled(model: PreTrainedModel) -> PreTrainedModel:

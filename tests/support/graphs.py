@@ -5,14 +5,23 @@ import threading
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qtrain.engine.graphs import pools, replays
 from qtrain.engine.graphs.capture import NotReplayable
+from qtrain.layers.experts import linear
+from qtrain.layers.matmul import grouped
 
 aten = torch.ops.aten
 _WAITING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten.lift_fresh)
+_WAITING_REFERENCES = [
+    (grouped, "decoding_first"),
+    (grouped, "decoding_inside"),
+    (linear, "grouped_matmul"),
+    (linear, "grouped_outer"),
+]
+_TOLIST = torch.Tensor.tolist
 
 
 def graphs_on_the_cpu(set_attribute):
@@ -20,7 +29,26 @@ def graphs_on_the_cpu(set_attribute):
         set_attribute(pools, "Capturer", Capturer)
         # The proof's thread has a model on the CPU wherever the real one is.
         set_attribute(replays, "has_graphs", lambda _: threading.current_thread() is threading.main_thread())
+        for module, name in _WAITING_REFERENCES:
+            set_attribute(module, name, _as_one_operation(getattr(module, name)))
         set_attribute(pools, "_unused_bytes", lambda _, most: min(most, 2**36))
+
+
+def _as_one_operation(function):
+    """For a reference that reads the routing on the host, as its kernel does not."""
+
+    def operation(*args):
+        if not isinstance(graph := _get_current_dispatch_mode(), _Graph):
+            return function(*args)
+        with _disable_current_modes(), mock.patch.object(torch.Tensor, "tolist", _TOLIST):
+            out = function(*args)
+            kept = [x if x is None else x.data for x in tree_leaves(out)]
+            graph.calls.append(
+                (function, tree_map_only(torch.Tensor, lambda x: x.data, args), {}, kept, [out is not None])
+            )
+        return out
+
+    return operation
 
 
 def _wait(*_):
@@ -40,7 +68,7 @@ class _Graph(TorchDispatchMode):
         is_new = [torch.is_tensor(x) and x.untyped_storage().data_ptr() not in given for x in tree_leaves(out)]
         if torch.Tag.inplace_view not in func.tags and (func._schema.is_mutable or any(is_new)):
             call = tree_map_only(torch.Tensor, lambda x: x.data, (args, kwargs, tree_leaves(out)))
-            if func.overloadpacket not in (aten.empty, aten.new_empty):
+            if func.overloadpacket not in (aten.empty, aten.new_empty, aten.empty_like):
                 self.calls.append((func, *call, is_new))
                 self.made += [x for x, new in zip(call[2], is_new, strict=True) if new and x.is_floating_point()]
         return out

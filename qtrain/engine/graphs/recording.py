@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch._utils import _unflatten_dense_tensors
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from qtrain.engine.graphs.capture import NotReplayable, Replay
 from qtrain.engine.graphs.fingerprint import Fingerprint
@@ -50,52 +51,56 @@ class Recording:
         no_cache = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
         with _fresh_leaves(decoder) as weights, no_cache, taping_seeds(), same_dropout(pool.capturer.device):
             leaves = [own.detach().requires_grad_(x.requires_grad) for own, x in zip(self._inputs, inputs, strict=True)]
-            if edge := self._capture_forward(partial(decode, *leaves)):
-                self._capture_backward(edge, [*leaves, *weights], scratch_bytes)
+            if edges := self._capture_forward(partial(decode, *leaves)):
+                self._capture_backward(edges, [*leaves, *weights], scratch_bytes)
             self._try_out()
         if not fingerprint.matches():
             raise NotReplayable("a module changes its own attributes as it runs")
 
     def __call__(self, inputs: list[Tensor], confirm: Callable[[], None]) -> Any:
         """`confirm` runs while the GPU works. If it raises, the replay leaves no trace."""
-        conditions = Conditions(self._hidden)
+        conditions = Conditions(self._outputs[0])
         self._run_forward(inputs)
         try:
             confirm()
         except ModelChanged:
             conditions.rewind()
             raise
-        if not self._backward:
-            return self._kind(last_hidden_state=self._hidden.clone())
-        sources = [*inputs, *self._weights]
-        used = [sources[index] for _, indices in self._gradients for index in indices]
-        return self._kind(last_hidden_state=_Replayed.apply(self, inputs, conditions, *used))
+        if self._backward:
+            sources = [*inputs, *self._weights]
+            used = [sources[index] for _, indices in self._gradients for index in indices]
+            outputs = _Replayed.apply(self, inputs, conditions, *used)
+        else:
+            outputs = [x.clone() for x in self._outputs]
+        return self._kind(**tree_unflatten(outputs, self._layout))
 
-    def _capture_forward(self, decode: Callable[[], Any]) -> GradientEdge | None:
-        """Return where the backward pass begins, and not the output, whose memory that can use."""
+    def _capture_forward(self, decode: Callable[[], Any]) -> dict[int, GradientEdge]:
+        """Return where the backward pass begins, by output, and not the outputs, whose memory that can use."""
         with self._capturing() as self._forward:
-            output = decode()
-            hidden, self._kind = output.last_hidden_state, type(output)
-            self._hidden = self._pool.capturer.unowned(hidden)
-            edge = get_gradient_edge(hidden) if hidden.requires_grad else None
-        if len(output) > 1:
-            raise NotReplayable("the decoder returns more than its last hidden state")
-        return edge
+            self._kind = type(output := decode())
+            if output.keys() - {"last_hidden_state", "router_logits"}:
+                raise NotReplayable("the decoder returns more than its last hidden state")
+            outputs, self._layout = tree_flatten(dict(output))
+            edges = {index: get_gradient_edge(x.view_as(x)) for index, x in enumerate(outputs) if x.requires_grad}
+        self._outputs = list(map(self._pool.capturer.unowned, outputs))
+        return edges
 
-    def _capture_backward(self, edge: GradientEdge, leaves: list[Tensor], scratch_bytes: int) -> None:
+    def _capture_backward(self, edges: dict[int, GradientEdge], leaves: list[Tensor], scratch_bytes: int) -> None:
         """The gradients stay where it makes them, until they are copied out together for each dtype."""
         if not (wanted := [index for index, leaf in enumerate(leaves) if leaf.requires_grad]):
             raise NotReplayable("nothing in the decoder is trained")
         self._gradients: list[tuple[list[Tensor], list[int]]] = []
-        unowned, like = self._pool.capturer.unowned, self._hidden
+        unowned, like = self._pool.capturer.unowned, self._outputs[0]
         one_thread = torch.autograd.set_multithreading_enabled(False)  # cuBLAS would give the other a workspace too
         with one_thread, self._capturing() as self._backward, torch.autocast(like.device.type, enabled=False):
             self._scratch = unowned(like.new_empty(scratch_bytes, dtype=torch.uint8)) if scratch_bytes else None
-            # The output's gradient enters by a hook, since `grad` would hold it to the end.
-            entering = [like.new_empty(like.shape)]
-            self._grad = unowned(entering[0])
-            edge.node.register_prehook(lambda grads: _with(grads, edge.output_nr, entering.pop()))
-            grads = torch.autograd.grad([edge], [leaves[index] for index in wanted], [self._grad], allow_unused=True)
+            # The outputs' gradients enter by hooks, since `grad` would hold them to the end.
+            held = {index: torch.empty_like(self._outputs[index]) for index in edges}
+            self._grads = {index: unowned(place) for index, place in held.items()}
+            for index, edge in edges.items():
+                edge.node.register_prehook(lambda _, index=index: (held.pop(index),))
+            roots, entering = list(edges.values()), list(self._grads.values())
+            grads = torch.autograd.grad(roots, [leaves[index] for index in wanted], entering, allow_unused=True)
             found = {index: grad for index, grad in zip(wanted, grads, strict=True) if grad is not None}
             if not found or any(grad.is_sparse for grad in found.values()):
                 raise NotReplayable("the gradient is sparse, or there is none")
@@ -114,7 +119,7 @@ class Recording:
 
     def _try_out(self) -> None:
         """Only a replay shows whether the backward pass draws numbers, where it should repeat the forward's."""
-        self._pool.turn.holder, device = None, self._hidden.device
+        self._pool.turn.holder, device = None, self._outputs[0].device
         before = _generator_state(device)
         self._forward()
         if self._backward and not torch.equal(before, between := _generator_state(device)):
@@ -128,10 +133,10 @@ class Recording:
             own.copy_(given.detach())
         self._forward()
 
-    def _run_backward(self, grad: Tensor) -> list[Tensor]:
+    def _run_backward(self, grads: Sequence[Tensor]) -> list[Tensor]:
         assert self._backward
         self._pool.turn.holder, sources = None, [*self._inputs, *self._weights]
-        self._grad.copy_(grad)
+        torch._foreach_copy_(list(self._grads.values()), [grads[index] for index in self._grads])
         self._backward()
         parts = (_unflatten_dense_tensors(torch.cat(flat), [sources[i] for i in own]) for flat, own in self._gradients)
         return list(itertools.chain.from_iterable(parts))
@@ -141,15 +146,15 @@ class _Replayed(torch.autograd.Function):
     """Stands for a forward replay that has just been launched."""
 
     @staticmethod
-    def forward(ctx: Any, recording: Recording, inputs: list[Tensor], conditions: Conditions, *used: Tensor) -> Tensor:
+    def forward(ctx: Any, recording: Recording, inputs: list[Tensor], conditions: Conditions, *used: Tensor) -> Any:
         ctx.replay = recording, [x.detach().clone() for x in inputs], conditions
         ctx.save_for_backward(*used)
         recording._pool.turn.holder = conditions
-        return recording._hidden.clone()
+        return tuple(x.clone() for x in recording._outputs)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # which raises if this has run before, or if a weight has been updated since
         recording, inputs, conditions = ctx.replay
         if not torch._C._autograd._get_current_graph_task_keep_graph():
@@ -159,7 +164,7 @@ class _Replayed(torch.autograd.Function):
         if recording._pool.turn.holder is not conditions:
             with conditions.same_random_numbers():
                 recording._run_forward(inputs)
-        return None, None, None, *recording._run_backward(grad)
+        return None, None, None, *recording._run_backward(grads)
 
 
 @contextlib.contextmanager
@@ -174,10 +179,6 @@ def _fresh_leaves(module: nn.Module) -> Iterator[list[Tensor]]:
     finally:
         for table, name, weight in places:
             table[name] = weight
-
-
-def _with(values: Sequence[Tensor], index: int, value: Tensor) -> tuple[Tensor, ...]:
-    return *values[:index], value, *values[index + 1 :]
 
 
 def _generator_state(device: torch.device) -> Tensor:
