@@ -1,7 +1,6 @@
 """What a checkpoint supplies to a model, whether it is a folder of safetensors or a GGUF file."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,15 +10,17 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from qtrain.checkpoints.config import read_config, read_generation_config
 from qtrain.checkpoints.conversions import convert, converters_of
 from qtrain.checkpoints.dense import refuse_packed
+from qtrain.checkpoints.expert_layers import join_experts, read_with_experts
+from qtrain.checkpoints.experts import expert_weights
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
 from qtrain.checkpoints.hub import pinned_revisions
 from qtrain.checkpoints.messages import brief_errors
-from qtrain.checkpoints.skeleton import linear_shapes, tensor_renamer
+from qtrain.checkpoints.quantization import PackedWeights
+from qtrain.checkpoints.skeleton import linear_shapes, router_shapes, tensor_renamer
 from qtrain.checkpoints.split_layers import join_halves
 from qtrain.checkpoints.tensors import Tensors, weight_files
 from qtrain.checkpoints.text_model import drop_absent_towers
-from qtrain.formats.base import Weight
 
 
 class Checkpoint(Protocol):
@@ -27,8 +28,8 @@ class Checkpoint(Protocol):
     is_quantized: bool
     commit: str | None  # on the Hub
 
-    def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[Iterator[tuple[str, Weight]], Tensors]:
-        """For the skeleton `model`: the packed weights by module, and the tensors that are left once those are read."""
+    def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[PackedWeights, Tensors]:
+        """For the skeleton `model`: the packed weights, and the tensors that are left once those are read."""
 
     def weight_files(self) -> list[Path]: ...
 
@@ -61,16 +62,18 @@ class FolderCheckpoint:
         self.config, self.settings = read_config(folder)
         self.is_quantized = self.settings is not None
 
-    def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[Iterator[tuple[str, Weight]], Tensors]:
+    def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[PackedWeights, Tensors]:
         tensors = Tensors.open(self.weight_files(), tensor_renamer(model))
         convert(tensors, model, converters_of(model))
         drop_absent_towers(model, tensors.remaining())
+        experts = expert_weights(model, tensors.remaining())
         if not self.settings:
             refuse_packed(tensors)
+            join_experts(tensors, experts)
             return iter(()), tensors
-        join_halves(tensors, shapes := linear_shapes(model))
+        join_halves(tensors, shapes := linear_shapes(model) | router_shapes(model))
         # Any linear may have been left dense, so each is decided by the tensors that it has.
-        return self.settings.read_weights(tensors, shapes), tensors
+        return read_with_experts(self.settings, tensors, shapes, experts), tensors
 
     def weight_files(self) -> list[Path]:
         return weight_files(self.folder, self.settings.file_stem if self.settings else None)

@@ -168,7 +168,7 @@ class Mxfp4(Layout):
             return fp4_weight(codes, scales, divisor)
 
     def write(self, weight: Weight) -> Tensor:
-        return _bytes_of(weight.tensors[0], weight.format.in_features // 2)
+        return fp4_pairs(weight)
 
     def _take_divisor(self, tensors: Tensors, name: str) -> Tensor | None:
         return None
@@ -182,6 +182,11 @@ class Nvfp4(Mxfp4):
         if (divisor := tensors.take_reals(name, (1,) if tensors.peek(name).ndim else ())) < _LEAST_DIVISOR:
             raise QtrainError(f"{name} is {divisor.item():g}, which no weight has; the checkpoint is damaged")
         return divisor
+
+
+def fp4_pairs(weight: Weight) -> Tensor:
+    """The bytes that `fp4_weight` was given."""
+    return _bytes_of(weight.tensors[0], weight.format.in_features // 2)
 
 
 def _bytes_of(words: Tensor, count: int) -> Tensor:

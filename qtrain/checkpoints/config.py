@@ -15,6 +15,7 @@ from qtrain.checkpoints.config_rules import GENERATION_RULES, MODEL_RULES, check
 from qtrain.checkpoints.folder import Folder, split_revision
 from qtrain.checkpoints.gptq import GptqSettings
 from qtrain.checkpoints.messages import brief_errors, library_errors_as
+from qtrain.checkpoints.mxfp4 import Mxfp4Settings
 from qtrain.checkpoints.quantization import Quantization
 from qtrain.checkpoints.quip_for_all import QuipForAllSettings
 from qtrain.checkpoints.quip_official import OfficialQuipSettings
@@ -28,6 +29,7 @@ _PARSERS: dict[str, Callable[[dict[str, Any]], Quantization]] = {
     "compressed-tensors": CompressedTensorsSettings.parse,
     "bitsandbytes": BitsandbytesSettings.parse,
     "fp8": BlockFp8Settings.parse,
+    "mxfp4": Mxfp4Settings.parse,
     "quip": QuipForAllSettings.parse,
 }
 QUANTIZATION_KEYS = ("quip_params", "quantization_config")

@@ -6,21 +6,29 @@ from functools import partial
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
+from transformers.core_model_loading import (
+    WeightConverter,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
+from qtrain.checkpoints.experts import stacks_experts
 from qtrain.checkpoints.messages import library_errors_as
 from qtrain.checkpoints.tensors import Tensors
 
 
 def converters_of(model: PreTrainedModel) -> list[WeightConverter]:
-    return [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter)]
+    """Less those that join experts' layers, which may be quantized. `join_experts` does that."""
+    rules = get_model_conversion_mapping(model)
+    return [rule for rule in rules if isinstance(rule, WeightConverter) and not stacks_experts(rule)]
 
 
 def convert(tensors: Tensors, model: PreTrainedModel, rules: list[WeightConverter]) -> set[str]:
     """Let the renamed `tensors` be taken in the model's form, and return the names that `rules` make."""
     known, made = model.state_dict().keys() if rules else (), set()
     sources: dict[str, dict[str, str]] = {}  # by the first tensor that they make: their names and patterns
-    for name in tensors.remaining() if rules else ():
+    for name in sorted(tensors.remaining(), key=dot_natural_key) if rules else ():  # a rule may stack them in turn
         first, pattern = rename_source_key(name, [], rules)
         if pattern and first in known:
             sources.setdefault(first, {})[name] = pattern

@@ -11,6 +11,7 @@ from qtrain.checkpoints.tensors import Tensors, is_finite
 from qtrain.errors import QtrainError
 
 _PACKED_SUFFIXES = (".qweight", ".Qidxs", ".weight_packed", ".weight.absmax", ".weight_scale", ".weight_scale_inv")
+_PACKED_SUFFIXES += ("_proj_blocks",)
 
 
 def fill(

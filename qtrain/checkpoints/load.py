@@ -18,11 +18,12 @@ from qtrain.checkpoints.identity import Identity
 from qtrain.checkpoints.messages import brief_errors
 from qtrain.checkpoints.record import Record, keep_record
 from qtrain.checkpoints.rounding import parse_rounding, rounded_weights
-from qtrain.checkpoints.skeleton import build_skeleton
+from qtrain.checkpoints.skeleton import build_skeleton, router_shapes
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.errors import QtrainError, first_line, located
 from qtrain.formats.base import Weight, decode_transposed
 from qtrain.layers.embedding import QuantEmbedding
+from qtrain.layers.experts.packed import pack
 from qtrain.layers.linear import QuantLinear, stored_weight
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -39,8 +40,8 @@ def load(
 
     Args:
         source: a Hub id, a folder, or a .gguf file, which on the Hub is "owner/repository/file.gguf".
-        quantize: "int4", "int8", "nf4" or "fp8", to round a dense checkpoint's linear layers as they load, but for
-            the head and any tower. Or rules by module name, such as `{"down_proj": "int8", "*": "nf4"}`.
+        quantize: "int4", "int8", "nf4" or "fp8", to round a dense checkpoint's linear layers and experts as they
+            load, but for the head, routers and any tower. Or rules by name, as `{"down_proj": "int8", "*": "nf4"}`.
         dtype: for activations and for whatever is not quantized. By default float32 on a CPU, and on a GPU bfloat16
             if it has that, else float16.
         device: by default this process's GPU, if there is one.
@@ -72,10 +73,16 @@ def load_through(
             raise QtrainError(f"this checkpoint is quantized already; leave out quantize={quantize!r}")
         model = build_skeleton(checkpoint.config, dtype)
         bypass_fused_kernels(model)
-        (packed, tensors), dense = checkpoint.read(model, worker), needed_dense(model)
+        (packed, tensors), dense = checkpoint.read(model, worker), needed_dense(model).union(router_shapes(model))
         for name, weight in rounded_weights(model, tensors, rounding, worker) if rounding else packed:
-            if name in dense:  # which the checkpoint's tool quantized all the same
+            if not isinstance(weight, Weight):
+                path, _, projection = name.rpartition(".")
+                with located(path):
+                    pack(model.get_submodule(path), projection, [stack.to(device) for stack in weight], dtype)
+            elif name in dense:  # which the checkpoint's tool quantized all the same
                 tensors.add(f"{name}.weight", decode_transposed([weight], torch.float32).T.contiguous())
+                if not _has_bias(model.get_submodule(name)):
+                    tensors.drop_spare_bias(name)
             else:
                 model.set_submodule(name, _packed_layer(model, name, weight, tensors, dtype).to(device))
         _record_tie(model)
@@ -137,13 +144,15 @@ def _record_tie(model: PreTrainedModel) -> None:
         model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
 
 
-def _take_bias(tensors: Tensors, name: str, module: nn.Module, dtype: torch.dtype) -> Tensor | None:
-    if isinstance(module.bias, Tensor):
+def _take_bias(tensors: Tensors, name: str, module: Any, dtype: torch.dtype) -> Tensor | None:
+    if _has_bias(module):
         return tensors.take_floats(f"{name}.bias", module.bias.shape).to(dtype)
-    # Early AutoGPTQ stored zeros for every layer that has no bias.
-    if (spare := tensors.take_optional(f"{name}.bias")) is not None and spare.any():
-        raise QtrainError(f"{name}.bias is not zero, but the model that config.json describes has no bias there")
+    tensors.drop_spare_bias(name)
     return None
+
+
+def _has_bias(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "bias", None), Tensor)
 
 
 def _save_adapter_only(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:

@@ -7,6 +7,10 @@ from torch import Tensor
 
 from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.formats.base import Weight
+from qtrain.formats.stack import Stack
+
+# Each layer's weight under its path, and each projection of experts under its Parameter's name.
+PackedWeights = Iterator[tuple[str, Weight | list[Stack]]]
 
 
 class Quantization(Protocol):

@@ -1,7 +1,7 @@
-"""Rounds a dense checkpoint's linear layers as they load, with no calibration, and stores the result."""
+"""Rounds a dense checkpoint's linear layers and experts as they load, with no calibration, and stores the result."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints import bitsandbytes, block_fp8, gptq
 from qtrain.checkpoints.bare_weights import needed_dense
-from qtrain.checkpoints.quantization import Rounded
+from qtrain.checkpoints.experts import ExpertWeights, expert_weights
+from qtrain.checkpoints.quantization import PackedWeights, Rounded
 from qtrain.checkpoints.skeleton import linear_shapes, out_by_in
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.checkpoints.text_model import text_modules
@@ -21,6 +22,8 @@ from qtrain.formats.base import Format, Weight
 from qtrain.formats.block_fp8 import BlockFp8, round_to_fp8
 from qtrain.formats.grouped_int import GroupedInt, round_to_nearest
 from qtrain.formats.nf4 import Nf4, round_to_nf4
+from qtrain.formats.stack import Stack
+from qtrain.layers.experts.routers import router_linears
 from qtrain.rules import EVERY, Rules, matches
 
 # At 4 bits, groups of 64 lose more than NF4 does (docs/checkpoints.md).
@@ -39,15 +42,17 @@ def parse_rounding(quantize: object) -> Rules | None:
     return rules if set(rules.choices.values()) - {"none"} else None
 
 
-def rounded_weights(
-    model: PreTrainedModel, tensors: Tensors, rules: Rules, device: torch.device
-) -> Iterator[tuple[str, Weight]]:
-    """The head is rounded only if a rule names it."""
-    needed, aliases = needed_dense(model), defaultdict(list)
+def rounded_weights(model: PreTrainedModel, tensors: Tensors, rules: Rules, device: torch.device) -> PackedWeights:
+    """The head is rounded only if a rule names it, and a router never."""
+    needed, aliases = needed_dense(model) | router_linears(model), defaultdict(list)
+    experts = {weights.name: weights for weights in expert_weights(model)}
     for key, placeholder in model.named_parameters(remove_duplicate=False):
         aliases[placeholder].append(key)
-    for name, choice in _choices(model, rules).items():
+    for name, choice in _choices(model, experts, rules).items():
         if choice == "none" or name in needed:
+            continue
+        if name in experts:
+            yield name, [_rounded_stack(experts[name], tensors, choice, device)]
             continue
         is_head = (module := model.get_submodule(name)) is model.get_output_embeddings()
         if is_head and not any(matches(pattern, name) for pattern in rules.choices if pattern != EVERY):
@@ -62,9 +67,17 @@ def rounded_weights(
         yield name, weight
 
 
-def _choices(model: PreTrainedModel, rules: Rules) -> dict[str, str]:
+def _rounded_stack(weights: ExpertWeights, tensors: Tensors, choice: str, device: torch.device) -> Stack:
+    """Gate and up stay one matrix, and so one launch."""
+    dense = weights.out_by_in(tensors.take_floats(weights.name, weights.parameter_shape))
+    with located(weights.name):
+        return Stack.of([ROUNDINGS[choice](matrix.to(device)) for matrix in dense])
+
+
+def _choices(model: PreTrainedModel, experts: dict[str, ExpertWeights], rules: Rules) -> dict[str, str]:
     """A rule that matches in the text model stops there. So only one that is meant for a tower rounds that."""
-    layers, text = linear_shapes(model), text_modules(model)
+    layers, text = [*linear_shapes(model), *experts], set(text_modules(model))
+    text.update(name for name, weights in experts.items() if weights.module in text)
     in_text = [name for name in layers if name in text]
     own = {key: choice for key, choice in rules.choices.items() if not any(matches(key, name) for name in in_text)}
     chosen = {name: choice for name, choice in rules.choose(layers).items() if name in text}

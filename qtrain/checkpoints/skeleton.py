@@ -22,6 +22,7 @@ from qtrain.checkpoints.messages import library_errors_as
 from qtrain.checkpoints.tensors import Shapes
 from qtrain.checkpoints.text_model import decoder_path, towers
 from qtrain.errors import QtrainError
+from qtrain.layers.experts.routers import router_modules
 from qtrain.layers.experts.stacks import is_experts
 from qtrain.model_parts import language_model_of
 
@@ -125,6 +126,12 @@ def linear_shapes(model: nn.Module, prefix: str = "") -> Shapes:
     """Of the layers that a QuantLinear can replace."""
     linears = [pair for pair in model.named_modules(prefix=prefix) if isinstance(pair[1], nn.Linear | Conv1D)]
     return {name: tuple(out_by_in(module, module.weight).shape) for name, module in linears}  # type: ignore[misc]
+
+
+def router_shapes(model: nn.Module) -> Shapes:
+    """Most routers were linear layers before transformers 5, so a tool may have quantized any."""
+    weights = {path: module._parameters.get("weight") for path, module in router_modules(model).items()}
+    return {path: (len(w), w.shape[1]) for path, w in weights.items() if w is not None and w.ndim == 2}
 
 
 def out_by_in(module: nn.Module, weight: Tensor) -> Tensor:

@@ -65,7 +65,9 @@ class Tensors:
 
     def combine(self, names: Sequence[str], makers: Mapping[str, Callable[..., Tensor]]) -> None:
         """Replace `names` by tensors that are made from theirs as they are read."""
-        readers = [self._readers.pop(name) for name in names]
+        readers = list(map(self._reader, names))
+        for name in names:
+            del self._readers[name]
 
         def made(make: Callable[..., Tensor]) -> Tensor:
             return make(*(read() for read in readers))
@@ -73,9 +75,7 @@ class Tensors:
         self._readers |= {name: functools.partial(made, make) for name, make in makers.items()}
 
     def peek(self, name: str) -> Tensor:
-        if name not in self._readers:
-            raise QtrainError(f"the checkpoint has no tensor {name}")
-        return self._readers[name]()
+        return self._reader(name)()
 
     def take(self, name: str) -> Tensor:
         tensor = self.peek(name)
@@ -84,6 +84,11 @@ class Tensors:
 
     def take_optional(self, name: str) -> Tensor | None:
         return self.take(name) if name in self else None
+
+    def drop_spare_bias(self, module: str) -> None:
+        """Early AutoGPTQ stored zeros for every layer that has no bias."""
+        if (spare := self.take_optional(name := f"{module}.bias")) is not None and spare.any():
+            raise QtrainError(f"{name} is not zero, but the model that config.json describes has no bias there")
 
     def take_exactly(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         if (tensor := self.take_shaped(name, shape)).dtype != dtype:
@@ -108,6 +113,11 @@ class Tensors:
 
     def remaining(self) -> list[str]:
         return sorted(self._readers)
+
+    def _reader(self, name: str) -> Callable[[], Tensor]:
+        if name not in self._readers:
+            raise QtrainError(f"the checkpoint has no tensor {name}")
+        return self._readers[name]
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -5,12 +5,16 @@ from torch import nn
 from qtrain.layers.experts.stacks import is_experts
 
 
-def router_linears(root: nn.Module) -> set[str]:
-    """Their paths, as in a model without adapters. Most families' routers are no `nn.Linear`, and so need no care."""
-    found = set()
+def router_modules(root: nn.Module) -> dict[str, nn.Module]:
+    """Routers, their parts and the gates of shared experts, by their paths in a model without adapters."""
+    found: dict[str, nn.Module] = {}
     for path, parent in root.named_modules():
         for name, child in parent.named_children() if any(map(is_experts, parent.children())) else ():
-            if "router" in name or name == "gate":
-                linears = child.named_modules(prefix=f"{path}.{name}".lstrip("."))
-                found |= {name for name, part in linears if isinstance(part, nn.Linear)}
+            if "router" in name or name.endswith("gate"):
+                found.update(child.named_modules(prefix=f"{path}.{name}".lstrip(".")))
     return found
+
+
+def router_linears(root: nn.Module) -> set[str]:
+    """Most families' routers are no `nn.Linear`, and so need no care."""
+    return {path for path, module in router_modules(root).items() if isinstance(module, nn.Linear)}
