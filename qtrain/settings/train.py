@@ -32,6 +32,8 @@ class TrainSettings(DataSettings):
     """Dropout on the adapters' input."""
     target_modules: list[str] = field(default_factory=lambda: ["all-linear"])
     """The layers that get adapters, as in [q_proj,v_proj]."""
+    adapt_experts: bool | None = None
+    """Give each routed expert adapters too. By default, with all-linear and where they fit in memory."""
     modules_to_save: list[str] = field(default_factory=list)
     """Dense modules to train in full, as in [lm_head]."""
     rslora: bool = False
@@ -105,10 +107,22 @@ class TrainSettings(DataSettings):
         if not 0 <= self.lora_dropout < 1:
             raise QtrainError(f"lora_dropout is {self.lora_dropout}, but must be at least 0 and below 1")
         require_kv_bits(self, "kv_bits")
-        if not self.target_modules:
+        if self.adapt_experts and (reason := self.why_not_experts()):
+            raise QtrainError(f"adapt_experts is true, but {reason}")
+        if not self.target_modules and not self.adapt_experts:
             raise QtrainError("target_modules is empty, so there would be nothing to train")
         if "all-linear" in self.target_modules and len(self.target_modules) > 1:
             raise QtrainError("target_modules takes all-linear only on its own; to add a layer, name them all")
+
+    def why_not_experts(self) -> str | None:
+        """What rules out adapters on routed experts, however much memory there is."""
+        if self.adapt_experts is False:
+            return "adapt_experts is false"
+        if self.dora or self.lora_dropout:
+            return f"PEFT cannot adapt experts with {'dora' if self.dora else 'lora_dropout'}"
+        if not self.adapt_experts and self.target_modules != ["all-linear"]:
+            return "target_modules names the layers; --adapt_experts adds them"
+        return None
 
     def learning_rate_at(self, done: int, total: int) -> float:
         """For the update that follows `done` others."""

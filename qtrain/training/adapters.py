@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
@@ -21,9 +22,12 @@ from qtrain.checkpoints.text_model import text_modules, towers
 from qtrain.data.encoding import Example
 from qtrain.errors import QtrainError, located, one_line
 from qtrain.layers.embedding import QuantEmbedding
+from qtrain.layers.experts.routers import router_linears
+from qtrain.layers.experts.stacks import is_experts
 from qtrain.layers.packed import Packed
 from qtrain.settings import TrainSettings
 from qtrain.training.adapter_files import read_adapter, read_adapter_config
+from qtrain.training.expert_adapters import beside_experts, expert_parameters, mistaken_for_experts, routed_experts
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +38,7 @@ class _Places(NamedTuple):
     target_modules: str | list[str]
     modules_to_save: list[str] | None
     trainable_token_indices: dict[str, list[int]] | None
+    target_parameters: list[str] | None = None
 
 
 def add_adapters(base: PreTrainedModel, settings: TrainSettings, token_ids: Sequence[int] = ()) -> PeftModel:
@@ -49,7 +54,10 @@ def add_adapters(base: PreTrainedModel, settings: TrainSettings, token_ids: Sequ
             name = path.rpartition(".")[2]
             raise QtrainError(f"modules_to_save names {name}, which is quantized and cannot be trained in full")
 
-    rows = _token_rows(base, token_ids, settings)
+    rows, parameters = _token_rows(base, token_ids, settings), expert_parameters(base, settings)
+    if routed_experts(base):  # PEFT's "all-linear" would take the routers too, and double some ranks
+        linears = beside_experts(_within_pefts_reach(base, targets, is_all), dict(base.named_modules()))
+        return _adapted(base, settings, _Places(linears, saved or None, rows, parameters))
     # By anything less than whole paths, PEFT would find the layers that were left out too.
     if towers(base) or (is_all and len(targets) < len(_linears(base, modules))):
         return _adapted(base, settings, _Places(targets, saved or None, rows))
@@ -71,6 +79,17 @@ def add_adapters_of(checkpoint: Path, base: PreTrainedModel, settings: TrainSett
         return _adapted(base, settings, _Places(*(getattr(config, name) for name in _Places._fields)))
 
 
+def adapted_names(model: PeftModel) -> str:
+    """What has adapters, in words."""
+    layers = {path: part for path, part in model.named_modules() if isinstance(part, LoraLayer)}
+    names = []
+    for path, layer in layers.items():
+        *_, parent, name = path.replace(".base_layer", "").split(".")
+        own = f"{name}.{layer.parameter_name}" if isinstance(layer, ParamWrapper) else name
+        names.append(f"{parent}.{own}" if "expert" in parent else own)
+    return ", ".join(dict.fromkeys(names))
+
+
 def _adapted(base: PreTrainedModel, settings: TrainSettings, places: _Places) -> PeftModel:
     config = LoraConfig(
         task_type="CAUSAL_LM",
@@ -82,10 +101,13 @@ def _adapted(base: PreTrainedModel, settings: TrainSettings, places: _Places) ->
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
         **places._asdict(),
     )
+    has_experts = bool(routed_experts(base))
     try:
         model = get_peft_model(base, config)
     except ValueError as error:
         raise QtrainError(f"PEFT cannot add these adapters: {one_line(error)}") from error
+    if has_experts:  # PEFT shortens a long list to names that it would read as the experts' when it loads them
+        config.target_modules = set(places.target_modules)
     for parameter in model.parameters():
         if parameter.requires_grad:  # 16-bit weights would round small updates away, and a loss scaler refuses them
             parameter.data = parameter.data.float()
@@ -122,8 +144,8 @@ def untrained_tokens(
 
 
 def _all_linear(base: PreTrainedModel, modules: dict[str, nn.Module]) -> list[str]:
-    """Those whose adapters text would reach, also in stock transformers with any kernels."""
-    linears, bare = _linears(base, modules), needed_dense(base) | offered_to_kernels(base)
+    """Those whose adapters text would reach, also in stock transformers with any kernels. Routers get none."""
+    linears, bare = _linears(base, modules), needed_dense(base) | offered_to_kernels(base) | router_linears(base)
     # A recurrent layer's kernels may refuse a model that waits on the host, and such models have no idle layers.
     is_recurrent = any(isinstance(module, nn.Conv1d) for module in modules.values())
     idle = set() if is_recurrent else _idle_linears(base)
@@ -132,6 +154,15 @@ def _all_linear(base: PreTrainedModel, modules: dict[str, nn.Module]) -> list[st
     if "mamba" in base.config.model_type:  # PEFT refuses it there, even where no kernel would take it
         bare |= {path for path in linears if path.endswith(".out_proj")}
     return [path for path, module in linears.items() if path not in bare and module not in idle]
+
+
+def _within_pefts_reach(base: PreTrainedModel, targets: list[str], may_skip: bool) -> list[str]:
+    if mistaken := mistaken_for_experts(base, targets):
+        fault = "this release of PEFT takes shared experts and dense MLPs for routed experts"
+        if not may_skip:
+            raise QtrainError(f"{mistaken[0]} cannot be adapted: {fault}; install peft 0.22 or later")
+        logger.warning(f"{len(mistaken)} linear layers get no adapters, since {fault}. Install peft 0.22 or later.")
+    return [path for path in targets if path not in mistaken]
 
 
 def _linears(base: PreTrainedModel, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
@@ -166,7 +197,10 @@ def _paths_named(modules: dict[str, nn.Module], settings: TrainSettings, setting
         if not (found := [path for path in modules if path == name or path.endswith(f".{name}")]):
             # PEFT passes over a misspelt name if any other matches.
             names = {path.rpartition(".")[2] for path, module in modules.items() if hasattr(module, "weight")}
-            raise QtrainError(f"{setting} names {name}, but the text model's layers are {', '.join(sorted(names))}")
+            hint = "; for the routed experts there is adapt_experts" * any(map(is_experts, modules.values()))
+            raise QtrainError(
+                f"{setting} names {name}, but the text model's layers are {', '.join(sorted(names))}{hint}"
+            )
         paths += found
     return paths
 

@@ -29,6 +29,8 @@ def summed_loss(model: nn.Module, examples: Sequence[Example], batching: Batchin
     require_next_token_loss(model)
     device = language_model_of(model).device
     options = {"logits_to_keep": 1} if fuses_loss(model) else {}  # the fused loss does without them
+    if getattr(language_model_of(model).config.get_text_config(), "output_router_logits", False):
+        options["output_router_logits"] = False  # the routers' loss is no part of a perplexity
     total = torch.zeros((), dtype=torch.float64, device=device)
     with _evaluating(model):
         for rows in batching.arrange(examples):

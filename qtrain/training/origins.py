@@ -93,11 +93,16 @@ class Origin:
 
 
 def as_resumed(settings: TrainSettings, origin: Origin) -> TrainSettings:
-    """With the run's inputs where it found them: from any folder, and at the same commit of a branch that has moved."""
+    """With the run's inputs where it found them: from any folder, and at the same commit of a branch that has moved.
+
+    It keeps its choice of adapting the experts, whatever memory there is now.
+    """
     changes: dict[str, Any] = {}
     for name in PATH_SETTINGS:
         if (typed := getattr(settings, name)) and typed == origin.run.get(name):
             changes[name] = origin.find(typed) if isinstance(typed, str) else list(map(origin.find, typed))
+    if settings.adapt_experts is None:
+        changes["adapt_experts"] = origin.run.get("adapt_experts")
     if "model" in changes and origin.record and origin.record.commit:
         changes["model"] = at_revision(origin.run["model"], origin.record.commit)
     return dataclasses.replace(settings, **changes)

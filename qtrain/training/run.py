@@ -27,6 +27,8 @@ from qtrain.model_parts import language_model_of
 from qtrain.settings import TrainSettings
 from qtrain.training import inputs, launch
 from qtrain.training.adapter_files import save_adapter
+from qtrain.training.adapters import adapted_names
+from qtrain.training.expert_adapters import least_room
 from qtrain.training.inference import answer, summed_loss
 from qtrain.training.output import run_folder
 from qtrain.training.output.model_card import model_card
@@ -48,8 +50,9 @@ class Run:
         self.strategy = launch.start(settings)
         self.accelerator = accelerator = self.strategy.accelerator
         self.output = Output(settings, accelerator.is_main_process, locks)
+        room = least_room(accelerator.device, settings.memory_gib)
         with failing_together():
-            self._inputs = given = RunInputs(settings, self.output.folder, self.strategy)
+            self._inputs = given = RunInputs(settings, self.output.folder, self.strategy, room)
         self.settings = settings = given.settings
         self.adapted, self.tokenizer = given.adapted, given.tokenizer
         self.examples, self.held_out = given.examples, given.held_out
@@ -101,6 +104,7 @@ class Run:
 
         self.output.open(recorded, done, bool(self.held_out) if done == total else self.evaluates_at(done))
         launch.start_trackers(self.accelerator, recorded, self.output.folder)
+        logger.info(f"Adapting {adapted_names(self.adapted)}.")
         kernels = "Triton kernels" if uses_triton(self.accelerator.device) else "PyTorch code"
         logger.info(
             f"Training {self._inputs.trained_size:,} parameters for {total} steps on {self._layout()}, with {kernels}."
@@ -210,6 +214,7 @@ class Run:
         compute = self._engine.mix.mode if self._engine else "exact"
         facts = {
             "Examples": f"{len(self.examples):,}",
+            "Adapted": adapted_names(self.adapted),
             "Trained parameters": f"{self._inputs.trained_size:,}",
             "Trained on": f"{self._layout()}, in {launch.choose_dtype(self.settings)} with {compute} matmuls",
         }

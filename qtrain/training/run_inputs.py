@@ -21,6 +21,7 @@ from qtrain.settings import TrainSettings
 from qtrain.training import inputs, kv_codebooks, launch
 from qtrain.training.adapter_files import restore_adapter
 from qtrain.training.adapters import add_adapters, add_adapters_of, untrained_tokens
+from qtrain.training.expert_adapters import choose_experts
 from qtrain.training.inference import stop_tokens
 from qtrain.training.origins import PATH_SETTINGS, Origin, as_resumed, as_typed, current_folder_from
 from qtrain.training.output.run_folder import last_checkpoint
@@ -37,7 +38,8 @@ _LOCAL_SETTINGS = {*PATH_SETTINGS, "template_date", "output_dir", "memory_gib"}
 class RunInputs:
     """Building it writes nothing, and waits for no other rank."""
 
-    def __init__(self, typed: TrainSettings, folder: Path, strategy: Strategy) -> None:
+    def __init__(self, typed: TrainSettings, folder: Path, strategy: Strategy, room: float) -> None:
+        """`room` is the memory that every rank has, in bytes."""
         self._strategy = strategy
         self.checkpoint = checkpoint = last_checkpoint(folder) if typed.resume else None
         self.state = read_state(checkpoint) if checkpoint else None
@@ -56,7 +58,7 @@ class RunInputs:
         self.prompt = sample_prompt(itertools.chain(self.held_out, self.examples), encoder, self.examples.has_chats)
 
         started_in = origin.record.started_in if origin and origin.record else current_folder_from(folder)
-        self.adapted = optimize(self._adapt(self._load_base(started_in)), settings.compute)
+        self.adapted = optimize(self._adapt(self._load_base(started_in), room), settings.compute)
         require_next_token_loss(self.adapted)
         if settings.kv_bits:
             kv_codebooks.check_run(self.adapted, self.examples, settings)
@@ -97,10 +99,12 @@ class RunInputs:
         update_record(base, max_length=settings.max_length, layout=layout, started_in=started_in)
         return base
 
-    def _adapt(self, base: PreTrainedModel) -> PeftModel:
+    def _adapt(self, base: PreTrainedModel, room: float) -> PeftModel:
         set_seed(self.settings.seed)
         if self.checkpoint:
             return add_adapters_of(self.checkpoint, base, self.settings)
+        choice = choose_experts(base, self.settings, self._strategy, room)
+        self.settings.adapt_experts = self.recorded_settings.adapt_experts = choice
         return add_adapters(base, self.settings, untrained_tokens(base, self.tokenizer, self.examples))
 
 

@@ -13,10 +13,12 @@ from qtrain.engine.graphs.recording import Recording
 from qtrain.kv.codebooks import Codebooks
 from support.cases import crossed, only, slow
 from support.compare import relative_error
+from support.experts import tiny_mixture
 from support.gptq import write_gptq_folder
 from support.graphs import graphs_on_the_cpu
 from support.models import MIXED_GROUP, QUIP_LAYOUTS, tiny_model
 from support.runs import metrics, qtrain_command, sums, write_model, write_rows
+from support.tokenizer import tiny_tokenizer
 from support.trainer import with_two_layers
 from support.watched import rank, round_nothing, train_on_ranks
 
@@ -102,6 +104,20 @@ def test_other_models_and_adapters_shard(config, other, settings, layers, train,
     settings |= more | {"model": tmp_path / "other", "max_steps": 3}
     assert_wrapped(train_on_ranks(config, **settings, output_dir=tmp_path / "two"), config)
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["ddp", *SHARDED])
+@pytest.mark.parametrize(("family", "recomputes"), [("qwen3_moe", False), ("gpt_oss", True)])
+def test_packed_experts_and_their_adapters(config, family, recomputes, settings, train, tmp_path):
+    tiny_mixture(family).save_pretrained(tmp_path / "experts")
+    tiny_tokenizer().save_pretrained(tmp_path / "experts")
+    settings |= {"model": tmp_path / "experts", "gradient_checkpointing": recomputes}
+    two = partial(train_on_ranks, config, **settings, output_dir=tmp_path / "two")
+    assert_wrapped(two(max_steps=1), config)
+    assert_wrapped(two("--resume", max_steps=3), config)
+    assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2, max_steps=3))
+    assert any(".experts." in name for name in adapter_of(tmp_path / "two"))
 
 
 @pytest.mark.parametrize(
