@@ -19,6 +19,7 @@ from qtrain.fused.state import ModelState, layer_state
 from qtrain.layers.experts.stacks import projection_names, projection_shape
 from qtrain.layers.linear import QuantLinear
 from qtrain.layers.matmul.choice import can_share
+from qtrain.layers.matmul.grouped import MOST_DECODED
 from qtrain.layers.placed import backend_of
 from qtrain.model_parts import unwrapped
 from qtrain.ops.attention_memo import LEAST_SPAN
@@ -126,7 +127,7 @@ def _experts_bytes(experts: Any, choices: int, size: int) -> tuple[int, int, int
     """What they save for a token, what they need besides for one, and the most that they decode at once."""
     (count, outputs, hidden), (_, _, inner) = (projection_shape(experts, name) for name in projection_names(experts))
     scratch = choices * max(hidden + outputs, inner + outputs) + hidden
-    return size * choices * outputs, size * scratch, size * count * outputs * hidden
+    return size * choices * outputs, size * scratch, min(MOST_DECODED, size * count * outputs * hidden)
 
 
 def _can_share(linear: Any) -> bool:

@@ -84,22 +84,28 @@ def round_to_nf4(dense: Tensor) -> Weight:
 
     Every device gives the same bytes: each operation is correctly rounded, and the one sum is of integers.
     """
+    return nf4_weight("nf4", *round_matrices(dense))
+
+
+def round_matrices(dense: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Nested]:
+    """The arguments of `nf4_weight` for each matrix of `[..., out, in]`. They share the tables."""
     require_finite(dense)
     table, nested_table = (torch.tensor(values, device=dense.device) for values in (_NF4_TABLE, _NESTED_TABLE))
-    codes, absmax = _round_blocks(dense.flatten(), table, _BLOCK_SIZE)
-    offset = absmax.new_tensor([_mean(absmax)])
+    codes, absmax = _round_blocks(dense.flatten(-2), table, _BLOCK_SIZE)
+    offset = absmax.new_tensor(list(map(_mean, absmax.view(-1, absmax.shape[-1])))).view(*absmax.shape[:-1], 1)
     scale_codes, nested_scales = _round_blocks(absmax - offset, nested_table, _NESTED_BLOCK_SIZE)
     nested = Nested(nested_table, nested_scales, offset, _BLOCK_SIZE * _NESTED_BLOCK_SIZE)
-    return nf4_weight("nf4", codes.view(dense.shape), table, scale_codes, _BLOCK_SIZE, nested)
+    return codes.view(dense.shape), table, scale_codes, _BLOCK_SIZE, nested
 
 
 def _round_blocks(values: Tensor, table: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
-    """Each value's nearest entry in the sorted `table`, and each block's largest magnitude."""
-    blocks = F.pad(values.float(), (0, -len(values) % block_size)).view(-1, block_size)
-    absmax = blocks.abs().amax(1)
-    scaled = blocks * absmax.clamp(min=torch.finfo(torch.float32).tiny).reciprocal()[:, None]
+    """Along the last axis: each value's nearest entry in the sorted `table`, and each block's largest magnitude."""
+    count = values.shape[-1]
+    blocks = F.pad(values.float(), (0, -count % block_size)).unflatten(-1, (-1, block_size))
+    absmax = blocks.abs().amax(-1)
+    scaled = blocks * absmax.clamp(min=torch.finfo(torch.float32).tiny).reciprocal()[..., None]
     codes = torch.bucketize(scaled, (table[:-1] + table[1:]) * 0.5, out_int32=True)
-    return codes.flatten()[: len(values)].to(torch.uint8), absmax
+    return codes.flatten(-2)[..., :count].to(torch.uint8), absmax
 
 
 def _mean(magnitudes: Tensor) -> float:

@@ -1,7 +1,7 @@
 """One weight for each expert, all in one format. Each of the format's tensors gains a first axis."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -36,12 +36,21 @@ class Stack(NamedTuple):
         names = " and ".join(dict.fromkeys(form.name for form in formats))
         raise QtrainError(f"its experts are not stored alike ({names}), and qtrain needs one format for them all")
 
+    @classmethod
+    def cut(cls, tall: Weight, experts: int, axis: int) -> "Stack":
+        """From one weight with each expert's outputs in turn, which all its tensors must have along `axis`."""
+        tensors = [tensor.unflatten(axis, (experts, -1)).movedim(axis, 0).contiguous() for tensor in tall.tensors]
+        return cls(replace(tall.format, out_features=tall.format.out_features // experts), tensors)
+
     @property
     def experts(self) -> int:
         return len(self.tensors[0])
 
     def expert(self, index: int) -> Weight:
         return Weight(self.format, [tensor[index] for tensor in self.tensors])
+
+    def part(self, experts: slice) -> "Stack":
+        return Stack(self.format, [tensor[experts] for tensor in self.tensors])
 
     def to(self, device: torch.device | str) -> "Stack":
         return Stack(self.format, [tensor.to(device) for tensor in self.tensors])

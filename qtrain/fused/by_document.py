@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_with_path
 from qtrain.fused.leaf import Call, Leaf, Scope, hidden_of, with_hidden
 from qtrain.fused.stock import Snapshot
 from qtrain.fused.swap import Forward
+from qtrain.layers.experts.stacks import is_experts
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class ByDocument(Leaf):
         x, usual, axes = tensors[0], output_with(), {}
         if not torch.is_tensor(usual) or usual.shape[:2] != x.shape[:2]:
             return None
-        if torch.allclose(usual[:, 1:], output_with(x, x.index_fill(1, torch.tensor(0), 1))[:, 1:]):
+        # A token that changes experts changes the sizes of their matmuls, and so how they round.
+        noise = 1e-4 * float(usual.abs().max()) if any(map(is_experts, module.modules())) else 1e-8
+        if torch.allclose(usual[:, 1:], output_with(x, x.index_fill(1, torch.tensor(0), 1))[:, 1:], atol=noise):
             return None
 
         def note(path: Any, value: Any) -> None:

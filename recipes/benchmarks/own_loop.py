@@ -4,8 +4,8 @@
     python recipes/benchmarks/own_loop.py gemma4-e4b 4x2048:ckpt --paths plain exact int8
     python recipes/benchmarks/own_loop.py gpt-oss-20b 1x2048:ckpt --base mxfp4 --frozen_experts --cap_gib 14
 
-By default the base is in `int4`, with rank-16 adapters on every projection in the layers. The step is forward, backward and fused
-AdamW. `ckpt` turns on gradient checkpointing, and `plain` is before `optimize`.
+By default the base is in `int4`, with rank-16 adapters on every projection in the layers. The step is forward, backward
+and fused AdamW. `ckpt` turns on gradient checkpointing, and `plain` is before `optimize`.
 """
 
 import argparse

@@ -10,6 +10,7 @@ import qtrain
 from qtrain import QtrainError
 from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
+from qtrain.fused.by_document import ByDocument
 from qtrain.layers.matmul import choice
 from qtrain.model_parts import language_model_of
 from support.compare import relative_error
@@ -36,7 +37,7 @@ def test_each_family_fuses_whole_and_has_the_dense_gradients(family, device):
     report = engine_of(qtrain.optimize(model)).report()
     assert not report.unfused and any(name.endswith(".experts") for name in report.fused)
     leaves = [leaf for path, leaf in engine_of(model).layers[-1].leaves.items() if path.endswith("experts")]
-    assert leaves[0].glu
+    assert leaves[0].glu and not any(isinstance(x, ByDocument) for x in engine_of(model).layers[-1].leaves.values())
     assert_alike(model, dense)
     MemoryPlan(0, 2, 0).apply(engine_of(model))
     assert_alike(model, dense)
@@ -66,7 +67,7 @@ def test_dense_experts_fuse_too(family, device):
         {"target_parameters": EXPERTS[1:]},
         {"target_parameters": None},
         {"target_modules": "all-linear", "target_parameters": None},  # which PEFT turns into the router and the experts
-        {"rank_pattern": {"gate_up_proj": 7}, "use_rslora": True},
+        {"rank_pattern": {"experts.gate_up_proj": 7}, "use_rslora": True},
     ],
     ids=["down", "attention", "all-linear", "ranks"],
 )
@@ -74,6 +75,11 @@ def test_any_of_pefts_targets(lora, device):
     model, dense = adapted_twins(device=device, **lora)
     assert_alike(model, dense)
     assert_alike(qtrain.optimize(model), dense)
+
+
+def test_wide_layers_are_not_taken_to_mix_tokens():
+    model = qtrain.optimize(tiny_mixture(hidden_size=1024, num_experts=32, num_hidden_layers=1).requires_grad_(False))
+    assert "layers.0.mlp" not in engine_of(model).report().fused
 
 
 def test_trained_biases_get_their_gradients(device):
@@ -136,7 +142,7 @@ def test_8_bits_keep_the_gradient_where_experts_have_many_rows(family, compute, 
     model, dense = adapted_twins(family, device, sizes=sizes | {"swiglu_limit": 7.0})
     ids = random_ids()
     few = cosine(qtrain.optimize(model, compute, cuda_graphs=False), dense, ids)
-    monkeypatch.setattr(choice, "LEAST_ROWS_ROUNDED", 8)
+    monkeypatch.setattr(choice, "MANY_ROWS", 8)
     for _ in range(2):  # the second decodes straight to codes
         assert least < cosine(model, dense, ids) < few
 

@@ -48,7 +48,7 @@ def test_replays_follow_the_routing(monkeypatch):
 
 
 def test_auto_does_not_count_another_choice_of_experts_as_error(device, monkeypatch):
-    monkeypatch.setattr(choice, "LEAST_ROWS_ROUNDED", 1)
+    monkeypatch.setattr(choice, "MANY_ROWS", 1)
     model, _ = adapted_twins(device=device, sizes={"num_experts": 32, "num_hidden_layers": 3})
     for name, weight in model.named_parameters():
         if name.endswith("gate.weight"):

@@ -146,12 +146,18 @@ class _Tiling(NamedTuple):
 
 
 def _tiling(block_m: int, N: int, dtype: torch.dtype, encoded: Encoded | None, gpu: GpuInfo) -> _Tiling:
+    """For 128 rows on Hopper, the best of a sweep on an H200."""
     if dtype == torch.float32:  # no tensor cores
         return _Tiling(64, 32, 8, 2)
+    if encoded and block_m <= 32:
+        return _Tiling(64, 128, 4, 3)
     if encoded:
-        return _Tiling(64, 128, 4, 3) if block_m <= 32 else _Tiling(128, 64, 8, 3)
+        is_hopper = gpu.has_descriptors
+        return _Tiling(128, 64, 4, 3) if encoded.is_transposed else _Tiling(128, 64, 8, 3, 128 if is_hopper else None)
     if N <= 64:  # LoRA's factors
         return _Tiling(max(16, next_power_of_2(N)), 64, 4, 4)
+    if block_m == 128 and gpu.has_descriptors and -N % 256 <= N // 8:
+        return _Tiling(256, 128 // dtype.itemsize, 8, 4)
     return _Tiling(128, 128 // dtype.itemsize, 8 if block_m > 64 else 4, 3)
 
 

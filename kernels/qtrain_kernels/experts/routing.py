@@ -42,6 +42,12 @@ class Routing(NamedTuple):
         bounds = itertools.pairwise(self.bounds.tolist())
         return ((expert, slice(first, end)) for expert, (first, end) in enumerate(bounds) if first < end)
 
+    def part(self, experts: slice) -> Routing:
+        """For a matmul with only those, which leaves the other rows alone."""
+        if (first := experts.start) == 0 and experts.stop >= self.experts:
+            return self
+        return _tiled(self._replace(bounds=self.bounds[first : experts.stop + 1]))
+
     def to(self, device: torch.device | str) -> Routing:
         return Routing(*(part.to(device) for part in self))
 
@@ -73,14 +79,17 @@ def route(choices: Tensor, experts: int) -> tuple[Routing, Tensor]:
     bounds = torch.searchsorted(chosen, torch.arange(experts + 1, dtype=torch.int16, device=device), out_int32=True)
     numbers = torch.arange(count, dtype=torch.int32, device=device)
     rows = torch.empty_like(numbers).scatter_(0, order, numbers).view(choices.shape)
-    routing = Routing(order.int() // choices.shape[1], rows, bounds, bounds.new_empty(0, 3))
-    if not uses_triton(device):
-        return routing, order
+    return _tiled(Routing(order.int() // choices.shape[1], rows, bounds, bounds.new_empty(0, 3))), order
 
+
+def _tiled(routing: Routing) -> Routing:
+    bounds, count, experts = routing.bounds, len(routing.tokens), routing.experts
+    if not uses_triton(bounds.device):
+        return routing
     tiles = bounds.new_empty(min(count, count // routing.tile_rows + experts), 3)
     sizes = len(tiles), experts, routing.tile_rows, next_power_of_2(experts), _TILES_AT_ONCE
     launch(_tiles_kernel, (ceil_div(len(tiles), _TILES_AT_ONCE),), tiles, bounds, *sizes)
-    return routing._replace(tiles=tiles), order
+    return routing._replace(tiles=tiles)
 
 
 def sum_by_token_reference(values: Tensor, routing: Routing) -> Tensor:

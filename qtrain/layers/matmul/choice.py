@@ -21,8 +21,7 @@ from qtrain_kernels.experts.routing import Routing
 from qtrain_kernels.few_rows import MOST_ROWS
 from qtrain_kernels.runtime import references_only
 
-# For an expert, on average. With fewer, decoding them all costs more than the matmul then saves.
-LEAST_ROWS_ROUNDED, LEAST_ROWS_DECODED_FIRST = 384, 768
+MANY_ROWS = 160  # for an expert, on average. With fewer, decoding it first costs more than the matmul then saves
 
 
 def choose_matmul(
@@ -56,7 +55,7 @@ def choose_grouped(
     formats: Sequence[Format], backends: Sequence[Backend], routing: Routing, eight_bits: EightBits | None = None
 ) -> Grouped:
     """For stacks that share an input. Experts with few rows stay exact whatever is asked, since that is faster."""
-    names, is_few = {backend.name for backend in backends}, routing.mean_rows < LEAST_ROWS_ROUNDED
+    names, is_few = {backend.name for backend in backends}, routing.mean_rows < MANY_ROWS
     exact: Way = grouped.decoding_inside
     if "cpu" in names:
         exact = grouped.on_cpu
@@ -64,7 +63,7 @@ def choose_grouped(
         exact = grouped.by_references
     elif "fused" not in names:
         is_dense = all(isinstance(form, Dense) for form in formats)
-        if is_dense or "decode" in names or routing.mean_rows >= LEAST_ROWS_DECODED_FIRST:
+        if is_dense or "decode" in names or not is_few:
             exact = grouped.decoding_first
 
     forward = backward = exact

@@ -29,7 +29,7 @@ class OutlierState:
     def __init__(self, channels: Tensor | None = None) -> None:
         self.channels = channels
         self._schemes: dict[tuple[torch.dtype, torch.device], Scheme] = {}
-        self._row_constants: dict[bool, tuple[Any, Tensor, Tensor | None]] = {}
+        self._row_constants: dict[tuple[bool, int], tuple[Any, Tensor, Tensor | None]] = {}
 
     def constants(self) -> list[Any]:
         """For a CUDA graph to hold, since later calls may replace them."""
@@ -49,7 +49,13 @@ class OutlierState:
         return self._schemes[quant_dtype, device]
 
     def quantize_weight(
-        self, weights: Weights, stored: Sequence[Tensor], scheme: Scheme, dtype: torch.dtype, backward: bool
+        self,
+        weights: Weights,
+        stored: Sequence[Tensor],
+        scheme: Scheme,
+        dtype: torch.dtype,
+        backward: bool,
+        first_expert: int = 0,
     ) -> Rotated:
         """The rows of the group's `W`, or of `W.T` if `backward`; of stacks, each expert's. Use them and let them go.
 
@@ -58,14 +64,14 @@ class OutlierState:
         device = weights[0].tensors[0].device
         # Scales that outlived their weight would overflow its codes. Loading a state dict changes the versions.
         identity = (scheme.dtype, dtype, device, [(id(tensor), tensor._version) for tensor in stored])
-        if backward in self._row_constants and self._row_constants[backward][0] == identity:
-            _, scales, outliers = self._row_constants[backward]
+        if (key := (backward, first_expert)) in self._row_constants and self._row_constants[key][0] == identity:
+            _, scales, outliers = self._row_constants[key]
             return Rotated(_decode_and_quantize(weights, scales, scheme, dtype, backward), scales, outliers, scheme)
 
         rows = (_quantize_stacks if isinstance(weights[0], Stack) else _quantize)(weights, scheme, dtype, backward)
         # What a capture computes does not last.
         if uses_triton(device) and _decodes_straight_to_codes(weights) and not is_capturing(device):
-            self._row_constants[backward] = identity, rows.scales, rows.outliers
+            self._row_constants[key] = identity, rows.scales, rows.outliers
         return rows
 
 
@@ -116,7 +122,7 @@ def _quantize_stacks(stacks: Any, scheme: Scheme, dtype: torch.dtype, backward: 
     experts, out = stacks[0].experts, list[Any]()
     step = max(1, _WEIGHTS_AT_ONCE // sum(stack.format.out_features * stack.format.in_features for stack in stacks))
     for first in range(0, experts, step):
-        dense = decode_stacks([Stack(form, [x[first : first + step] for x in own]) for form, own in stacks], dtype)
+        dense = decode_stacks([stack.part(slice(first, first + step)) for stack in stacks], dtype)
         rows = dense.mT if backward else dense
         parts = [x.unflatten(0, rows.shape[:2]) for x in quantize(rows.flatten(0, 1), scheme)[:3] if x is not None]
         out = out or [part.new_empty(experts, *part.shape[1:]) for part in parts]

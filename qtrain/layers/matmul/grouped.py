@@ -1,6 +1,6 @@
 """The ways to multiply rows by their experts' frozen weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,9 @@ from qtrain_kernels.eight_bit.quantize import Scheme, quantize
 from qtrain_kernels.experts.matmul import Encoded, grouped_matmul
 from qtrain_kernels.experts.routing import Routing
 from qtrain_kernels.runtime import references_only, uses_triton
+from qtrain_kernels.sizes import ceil_div
+
+MOST_DECODED = 3 * 2**26  # bytes at once, unless one expert has more
 
 
 class Rows(NamedTuple):
@@ -52,8 +55,11 @@ class Grouped(SharedInput):
 
 
 def decoding_first(out: Tensor, stacks: Sequence[Stack], stored: Sequence[Tensor], rows: Rows, backward: bool) -> None:
-    dense = decode_stacks(stacks, out.dtype, rows.routing)
-    grouped_matmul(out, rows.x, dense.mT if backward else dense, *rows[1:])
+    is_ready = len(stacks) == 1 and stacks[0].dense is not None and stacks[0].dense.dtype == out.dtype
+    for _, own_stacks, own in _in_parts(stacks, rows, 0 if is_ready else out.itemsize):
+        dense = decode_stacks(own_stacks, out.dtype, own.routing)
+        grouped_matmul(out, own.x, dense.mT if backward else dense, *own[1:])
+        del dense  # or two parts would be alive at once
 
 
 def decoding_inside(out: Tensor, stacks: Sequence[Stack], stored: Sequence[Tensor], rows: Rows, backward: bool) -> None:
@@ -81,8 +87,11 @@ def in_8_bits(
     x, scheme = rows.x, Scheme(bits.dtype)
     if rows.gathers and not backward:
         scheme = bits.outliers.input_scheme(bits.dtype, x.shape[1], x.device, lambda: x)
-    weights = bits.outliers.quantize_weight(stacks, stored, scheme, out.dtype, backward)
-    grouped_matmul(out, quantize(x, scheme), weights, *rows[1:])
+    codes = quantize(x, scheme)
+    for first, own_stacks, own in _in_parts(stacks, rows, 1):
+        weights = bits.outliers.quantize_weight(own_stacks, stored, scheme, out.dtype, backward, first)
+        grouped_matmul(out, codes, weights, *own[1:])
+        del weights
 
 
 by_references: Way = references_only()(decoding_first)
@@ -96,3 +105,14 @@ def on_cpu(out: Tensor, stacks: Sequence[Stack], stored: Sequence[Tensor], rows:
         result := torch.empty_like(out, device="cpu"), [x.to("cpu") for x in stacks], stored, on_host, backward
     )
     out.copy_(result)
+
+
+def _in_parts(stacks: Sequence[Stack], rows: Rows, itemsize: int) -> Iterator[tuple[int, list[Stack], Rows]]:
+    """Equal runs of experts that fit when decoded, each with the number of its first."""
+    x, routing, gathers, low_rank, bias = rows
+    each = itemsize * sum(stack.format.out_features * stack.format.in_features for stack in stacks)
+    step = ceil_div(routing.experts, max(1, ceil_div(routing.experts * each, MOST_DECODED)))
+    for first in range(0, routing.experts, step):
+        own = slice(first, first + step)
+        terms = low_rank and (low_rank[0], low_rank[1][own]), None if bias is None else bias[own]
+        yield first, [stack.part(own) for stack in stacks], Rows(x, routing.part(own), gathers, *terms)

@@ -104,6 +104,13 @@ def test_lopsided_routings(choices, way, any_device):
     check_a_way(function, weights, CHOICES[choices](), any_device, tolerance, gathers=choices == "some of none")
 
 
+@pytest.mark.parametrize("way", ["first", "int8"])
+def test_experts_that_are_too_many_to_decode_at_once(way, any_device, monkeypatch):
+    monkeypatch.setattr(grouped, "MOST_DECODED", 3 * N * K)
+    weights, (function, tolerance) = [[FORMATS["int4"](N, expert) for expert in range(E)]], way_named(way)
+    check_a_way(function, weights, CHOICES["some of none"](), any_device, tolerance)
+
+
 @pytest.mark.parametrize("choices", CHOICES)
 def test_sums_by_token_and_by_expert(choices, any_device):
     dtype, (routing, tokens, experts) = half_or_float(any_device), routed(CHOICES[choices](), any_device)
