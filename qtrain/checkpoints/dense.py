@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qtrain.checkpoints.skeleton import is_spare
+from qtrain.checkpoints.skeleton import is_spare, stays_float32
 from qtrain.checkpoints.tensors import Tensors, is_finite
 from qtrain.errors import QtrainError
 
-_PACKED_SUFFIXES = (".qweight", ".Qidxs", ".weight_packed", ".weight.absmax", ".weight_scale", ".weight_scale_inv")
-_PACKED_SUFFIXES += ("_proj_blocks",)
+_PACKED_SUFFIXES = (
+    *(".qweight", ".Qidxs", ".weight_packed", ".weight.absmax", ".weight_scale", ".weight_scale_inv"),
+    "_proj_blocks",
+)
 
 
 def fill(
@@ -22,7 +24,7 @@ def fill(
     only: Container[str] | None = None,
 ) -> None:
     for placeholder, names, stored in read_dense(model, tensors, only):
-        value = _placed(stored, placeholder, dtype, device)
+        value = _placed(stored, placeholder, torch.float32 if stays_float32(model, names[0], dtype) else dtype, device)
         if value.dtype == torch.float16 != stored.dtype and not is_finite(value) and is_finite(stored):
             raise QtrainError(f"{names[0]} holds values too large for float16; use dtype bfloat16 or float32")
         for name in names:

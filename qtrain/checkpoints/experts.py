@@ -84,6 +84,11 @@ def expert_weights(model: PreTrainedModel, stored: Iterable[str] | None = None) 
     return [described(path, module, name) for path, module in modules.items() for name in projection_names(module)]
 
 
+def has_expert_layers(model: PreTrainedModel) -> bool:
+    """Whether transformers saves this family's experts as layers, and not as stacks."""
+    return any(map(stacks_experts, get_model_conversion_mapping(model)))
+
+
 def stacks_experts(rule: WeightTransform) -> bool:
     """Whether this rule of transformers' does no more than join the experts' layers."""
     operations = [type(operation) for operation in getattr(rule, "operations", ())]

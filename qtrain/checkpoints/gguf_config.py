@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from qtrain.checkpoints.config import build_config
+from qtrain.checkpoints.gguf_experts import expert_fields, has_experts
 from qtrain.checkpoints.gguf_file import FLOAT_TYPES, GgufFile
 from qtrain.checkpoints.gguf_gemma import gemma3_fields, gemma4_fields
 from qtrain.checkpoints.gguf_layout import EMBEDDING, HEAD
@@ -49,7 +50,19 @@ def _llama_fields(file: GgufFile, family: str, common: dict[str, Any]) -> dict[s
         fields["attention_bias"] = "blk.0.attn_q.bias" in file.tensors
     if family == "llama":
         fields["mlp_bias"] = "blk.0.ffn_up.bias" in file.tensors
+    if family == "llama" and has_experts(file, family):
+        del fields["attention_bias"], fields["mlp_bias"]
+        fields |= {"model_type": "mixtral"} | expert_fields(file, family, "num_local_experts", "num_experts_per_tok")
     return fields
+
+
+def _qwen3_moe_fields(file: GgufFile, family: str, common: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **_llama_fields(file, family, common),
+        **expert_fields(file, family, "num_experts", "num_experts_per_tok", "moe_intermediate_size"),
+        "model_type": "qwen3_moe",
+        "norm_topk_prob": True,  # no file says so, but llama.cpp always does
+    }
 
 
 # By `general.architecture`: what each adds to the fields that all have.
@@ -57,9 +70,11 @@ _FAMILIES = {
     "llama": _llama_fields,
     "qwen2": _llama_fields,
     "qwen3": _llama_fields,
+    "qwen3moe": _qwen3_moe_fields,
     "gemma3": gemma3_fields,
     "gemma4": gemma4_fields,
 }
+_WITH_EXPERTS = ("llama", "qwen3moe", "gemma4")
 
 
 def _architecture(file: GgufFile) -> str:
@@ -67,8 +82,8 @@ def _architecture(file: GgufFile) -> str:
         raise QtrainError("this is a GGUF adapter, not a model; qtrain reads adapters in PEFT's format")
     if (family := file.get("general.architecture", str)) not in _FAMILIES:
         raise QtrainError(f"the architecture {family!r} is not supported; qtrain reads {', '.join(_FAMILIES)}")
-    if (experts := file.get(f"{family}.expert_count", int, 0)) > 1:
-        raise QtrainError(f"this is a mixture of {experts} experts; qtrain supports dense models only")
+    if has_experts(file, family) and family not in _WITH_EXPERTS:
+        raise QtrainError(f"{family}.expert_count is set, but qtrain reads experts only in {', '.join(_WITH_EXPERTS)}")
     if not file.get(f"{family}.attention.causal", bool, True):
         raise QtrainError(f"{family}.attention.causal is false; qtrain supports causal language models only")
     return family

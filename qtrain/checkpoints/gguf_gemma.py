@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from qtrain.checkpoints.gguf_experts import expert_fields, has_experts
 from qtrain.checkpoints.gguf_file import GgufFile
 from qtrain.checkpoints.gguf_layout import ROPE_DIVISORS
 from qtrain.checkpoints.gguf_rope import read_head_size
@@ -32,6 +33,9 @@ def gemma4_fields(file: GgufFile, family: str, common: dict[str, Any]) -> dict[s
     file.tensor(ROPE_DIVISORS)  # or every channel would turn
     widths = _by_layer(file, f"{family}.feed_forward_length", len(kinds))
     kv_heads = _by_layer(file, f"{family}.attention.head_count_kv", len(kinds), common["num_attention_heads"])
+    if has_experts(file, family):
+        fields["enable_moe_block"] = True
+        fields |= expert_fields(file, family, "num_experts", "top_k_experts", "moe_intermediate_size")
     return fields | {
         "model_type": "gemma4_text",
         "intermediate_size": widths[0],

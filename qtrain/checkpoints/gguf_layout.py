@@ -1,6 +1,7 @@
 """How llama.cpp names a model's tensors, and where their values differ from transformers'."""
 
 import functools
+import re
 from typing import Any
 
 from torch import Tensor
@@ -12,15 +13,21 @@ EMBEDDING, HEAD, ROPE_DIVISORS = "token_embd.weight", "output.weight", "rope_fre
 ARCHITECTURES = {  # by model_type
     "llama": "llama",
     "mistral": "llama",
+    "mixtral": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen3_moe": "qwen3moe",
     **dict.fromkeys(("gemma3", "gemma3_text"), "gemma3"),
     **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), "gemma4"),
 }
+# Gemma 4's. The converter names these itself, so the package's map lacks them.
+_ROUTER_SCALES = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
 
 
 def gguf_name(name: str, config: PreTrainedConfig) -> str:
     """Of a tensor that transformers calls `name`."""
+    if (match := re.search(r"\.(\d+)\.(.+)", name)) and match[2] in _ROUTER_SCALES:
+        return f"blk.{match[1]}.{_ROUTER_SCALES[match[2]]}"
     names = _name_map(ARCHITECTURES[config.model_type], config.get_text_config().num_hidden_layers)
     in_text_model = name.replace(".language_model.", ".")
     if not (found := names.get_name(in_text_model, try_suffixes=(".weight", ".bias"))):

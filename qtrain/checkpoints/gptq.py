@@ -94,7 +94,7 @@ def gptq_config(
         "lm_head": False,
         "pack_dtype": "int32",
         "meta": {"quantizer": [f"qtrain:{metadata.version('qtrain')}"], "damp_percent": damping},
-    } | ({"dynamic": {f"-:{re.escape(name)}$": {} for name in dense}} if dense else {})
+    } | ({"dynamic": {f"-:{_pattern_for(name)}": {} for name in dense}} if dense else {})
 
 
 def width_multiple(bits: int) -> int:
@@ -113,13 +113,18 @@ def rounded_config(model: Rounded) -> dict[str, Any]:
             )
         if (form.bits, form.group_size) != usual:
             own = {"bits": form.bits, "group_size": form.group_size}
-            config.setdefault("dynamic", {})[f"+:{re.escape(name)}$"] = own
+            config.setdefault("dynamic", {})[f"+:{_pattern_for(name)}"] = own
     return config | {"lm_head": model.head in model.formats}
 
 
 def rounded_tensors(form: GroupedInt, tensors: Sequence[Tensor], dtype: str) -> dict[str, Tensor]:
     words, scales, zeros, groups = form.unsorted(tensors)
     return gptq.write_gptq(unpack(words, form.bits, form.in_features), scales, zeros, groups, form.bits, "gptq_v2")
+
+
+def _pattern_for(layer: str) -> str:
+    """A `*` in its name stands for every expert's number."""
+    return r"\d+".join(map(re.escape, layer.split("*"))) + "$"
 
 
 def _expression(dynamic_key: str) -> str:

@@ -1,7 +1,8 @@
 """Rounds a dense checkpoint's linear layers and experts as they load, with no calibration, and stores the result."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from qtrain.checkpoints import bitsandbytes, block_fp8, gptq
 from qtrain.checkpoints.bare_weights import needed_dense
 from qtrain.checkpoints.experts import ExpertWeights, expert_weights
 from qtrain.checkpoints.quantization import PackedWeights, Rounded
-from qtrain.checkpoints.skeleton import linear_shapes, out_by_in
+from qtrain.checkpoints.skeleton import linear_shapes, out_by_in, router_shapes, stays_float32
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.checkpoints.text_model import text_modules
 from qtrain.errors import QtrainError, located
@@ -23,16 +24,25 @@ from qtrain.formats.block_fp8 import BlockFp8, round_to_fp8
 from qtrain.formats.grouped_int import GroupedInt, round_to_nearest
 from qtrain.formats.nf4 import Nf4, round_to_nf4
 from qtrain.formats.stack import Stack
+from qtrain.formats.stack_rounding import stack_to_fp8, stack_to_nearest, stack_to_nf4
 from qtrain.layers.experts.routers import router_linears
 from qtrain.rules import EVERY, Rules, matches
 
 # At 4 bits, groups of 64 lose more than NF4 does (docs/checkpoints.md).
+_INT4, _INT8 = {"bits": 4, "group_size": 32}, {"bits": 8, "group_size": 128}
 ROUNDINGS: dict[str, Callable[[Tensor], Weight]] = {
-    "int4": partial(round_to_nearest, bits=4, group_size=32),
-    "int8": partial(round_to_nearest, bits=8, group_size=128),
+    "int4": partial(round_to_nearest, **_INT4),
+    "int8": partial(round_to_nearest, **_INT8),
     "nf4": round_to_nf4,
     "fp8": round_to_fp8,
 }
+STACK_ROUNDINGS: dict[str, Callable[[Tensor], Stack]] = {
+    "int4": partial(stack_to_nearest, **_INT4),
+    "int8": partial(stack_to_nearest, **_INT8),
+    "nf4": stack_to_nf4,
+    "fp8": stack_to_fp8,
+}
+_WEIGHTS_AT_ONCE = 2**25  # of experts on a GPU, where rounding them takes some 16 bytes for each
 _WRITERS = {GroupedInt: gptq, Nf4: bitsandbytes, BlockFp8: block_fp8}  # the standard checkpoint for each
 
 
@@ -43,13 +53,13 @@ def parse_rounding(quantize: object) -> Rules | None:
 
 
 def rounded_weights(model: PreTrainedModel, tensors: Tensors, rules: Rules, device: torch.device) -> PackedWeights:
-    """The head is rounded only if a rule names it, and a router never."""
+    """The head is rounded only if a rule names it, and a router or what transformers keeps in float32 never."""
     needed, aliases = needed_dense(model) | router_linears(model), defaultdict(list)
     experts = {weights.name: weights for weights in expert_weights(model)}
     for key, placeholder in model.named_parameters(remove_duplicate=False):
         aliases[placeholder].append(key)
     for name, choice in _choices(model, experts, rules).items():
-        if choice == "none" or name in needed:
+        if choice == "none" or name in needed or stays_float32(model, f"{name}.weight"):
             continue
         if name in experts:
             yield name, [_rounded_stack(experts[name], tensors, choice, device)]
@@ -70,8 +80,10 @@ def rounded_weights(model: PreTrainedModel, tensors: Tensors, rules: Rules, devi
 def _rounded_stack(weights: ExpertWeights, tensors: Tensors, choice: str, device: torch.device) -> Stack:
     """Gate and up stay one matrix, and so one launch."""
     dense = weights.out_by_in(tensors.take_floats(weights.name, weights.parameter_shape))
+    at_once = _WEIGHTS_AT_ONCE if device.type == "cuda" else 0  # a CPU is faster within its caches
     with located(weights.name):
-        return Stack.of([ROUNDINGS[choice](matrix.to(device)) for matrix in dense])
+        runs = [STACK_ROUNDINGS[choice](run.to(device)) for run in dense.split(at_once // dense[0].numel() or 1)]
+    return Stack(runs[0].format, [torch.cat(parts) for parts in zip(*(run.tensors for run in runs), strict=True)])
 
 
 def _choices(model: PreTrainedModel, experts: dict[str, ExpertWeights], rules: Rules) -> dict[str, str]:
@@ -84,8 +96,12 @@ def _choices(model: PreTrainedModel, experts: dict[str, ExpertWeights], rules: R
     return chosen | Rules(rules.setting, own).choose(name for name in layers if name not in text)
 
 
-def rounded_config(model: PreTrainedModel, formats: dict[str, Format], dtype: str) -> dict[str, Any]:
-    """The `quantization_config` that describes these rounded layers. `dtype` names the dense checkpoint's."""
+def rounded_config(model: PreTrainedModel, layers: Mapping[str, Format | None], dtype: str) -> dict[str, Any]:
+    """The `quantization_config` that describes these layers. `dtype` names the dense checkpoint's.
+
+    A `*` in a name stands for every expert. A layer that has no format, or is not named, is dense.
+    """
+    formats = {name: form for name, form in layers.items() if form}
     (first, form), *others = formats.items()
     for name, other in others:
         if type(other) is not type(form):
@@ -93,10 +109,23 @@ def rounded_config(model: PreTrainedModel, formats: dict[str, Format], dtype: st
                 f"{first} is {form.name} and {name} is {other.name}, and no one format holds both; "
                 "merge with --format dense, or round all layers to nf4, to fp8, or to int4 and int8"
             )
-    dense = [name for name in linear_shapes(model) if name not in formats]
+    dense = [name for name in linear_shapes(model) | router_shapes(model) | dict(layers) if name not in formats]
     head = next(name for name, part in model.named_modules() if part is model.get_output_embeddings())
-    is_transposed = isinstance(model.get_submodule(first), Conv1D)
+    is_transposed = isinstance(dict(model.named_modules()).get(first), Conv1D)
     return _WRITERS[type(form)].rounded_config(Rounded(formats, dense, head, is_transposed, dtype))
+
+
+def rounded_parts(weight: Weight, count: int) -> list[Weight]:
+    """An expert's matrix as so many layers: its gate and its up, or itself."""
+    form, tensors = weight
+    if isinstance(form, Nf4):
+        raise QtrainError("no standard checkpoint holds experts in NF4; merge with --format dense")
+    rows = form.out_features // count
+    if isinstance(form, BlockFp8) and count > 1 and rows % form.block_rows:
+        raise QtrainError("gate and up share a block of FP8, so they cannot be stored apart; merge with --format dense")
+    outputs = 0 if isinstance(form, BlockFp8) else 1
+    parts = zip(*(tensor.chunk(count, outputs) for tensor in tensors), strict=True)
+    return [Weight(replace(form, out_features=rows), [tensor.contiguous() for tensor in own]) for own in parts]
 
 
 def rounded_tensors(weight: Weight, dtype: str) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ from qtrain.checkpoints.tensors import Shapes
 from qtrain.checkpoints.text_model import decoder_path, towers
 from qtrain.errors import QtrainError
 from qtrain.layers.experts.routers import router_modules
-from qtrain.layers.experts.stacks import is_experts
+from qtrain.layers.experts.stacks import is_experts, projection_shape
 from qtrain.model_parts import language_model_of
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
@@ -32,6 +32,8 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_n
 _COMPUTED = r"(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$"
 
 _MOST_WEIGHTS = 2**33  # in one tensor; the largest embeddings have under a third of that
+_MOST_STACKED_WEIGHTS = 2**35  # Kimi K2's experts have a third of that
+_MOST_EXPERTS = 2**12
 _MOST_TABLE_BYTES = 2**30
 
 
@@ -48,6 +50,7 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
             outline = model_class(config)
         refuse_experts(outline)
         _refuse_absurd_sizes(outline)
+        _check_routing(outline)
         with init_empty_weights(include_buffers=False):
             model = model_class(config)
         model.tie_weights()
@@ -92,13 +95,33 @@ def _check_rope(model: PreTrainedModel) -> None:
 
 
 def _refuse_absurd_sizes(outline: nn.Module) -> None:
-    for name, parameter in outline.named_parameters():
-        if parameter.numel() > _MOST_WEIGHTS:
-            raise QtrainError(f"the config gives {name} the shape {list(parameter.shape)}, which no model has")
+    stacks = {stack for module in filter(is_experts, outline.modules()) for stack in module.parameters()}
+    for name, weight in outline.named_parameters():
+        if weight.numel() > (_MOST_STACKED_WEIGHTS if weight in stacks else _MOST_WEIGHTS):
+            raise QtrainError(f"the config gives {name} the shape {list(weight.shape)}, which no model has")
     tables = {name: buffer.nbytes for name, buffer in outline.named_buffers()}
     if (size := sum(tables.values())) > _MOST_TABLE_BYTES:
         largest = max(tables, key=tables.__getitem__)
         raise QtrainError(f"the config implies {size:,} bytes of tables such as {largest}; the limit is 1 GiB")
+
+
+def _check_routing(model: nn.Module) -> None:
+    for path, (count, active) in expert_counts(model).items():
+        if not 0 < count <= _MOST_EXPERTS:
+            raise QtrainError(f"the config gives {path} {count:,} experts, but must give from 1 to {_MOST_EXPERTS:,}")
+        if active is not None and not 0 < active <= count:
+            raise QtrainError(f"the config sends each token to {active} of the {count} experts in {path}")
+
+
+def expert_counts(model: nn.Module) -> dict[str, tuple[int, int | None]]:
+    """By their module's path: how many there are, and how many serve a token, if the model says."""
+    counts = {}
+    for path, experts in model.named_modules():
+        if is_experts(experts):
+            near = model.get_submodule(path.rpartition(".")[0]).modules()
+            said = [vars(module).get("top_k") for module in near] + [getattr(experts.config, "top_k_experts", None)]
+            counts[path] = projection_shape(experts, "down_proj")[0], next((k for k in said if k is not None), None)
+    return counts
 
 
 def refuse_experts(model: nn.Module) -> None:
@@ -160,6 +183,11 @@ def tensor_renamer(model: PreTrainedModel) -> Callable[[str], str]:
         return moves[start] + name.removeprefix(start) if start else name
 
     return rename
+
+
+def stays_float32(model: PreTrainedModel, name: str, dtype: torch.dtype = torch.bfloat16) -> bool:
+    """Whether transformers keeps this tensor so in a model of `dtype`, as it does DeepSeek's routers."""
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in model._get_dtype_plan(dtype))
 
 
 def is_spare(model: PreTrainedModel, name: str) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import torch
@@ -12,10 +13,12 @@ from transformers import PreTrainedModel
 from qtrain.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from qtrain.checkpoints.dense import read_dense, refuse_unplaced
 from qtrain.checkpoints.messages import brief_errors
-from qtrain.checkpoints.skeleton import build_skeleton
+from qtrain.checkpoints.skeleton import build_skeleton, expert_counts
 from qtrain.engine.engine import Engine
 from qtrain.engine.proof import prove
 from qtrain.errors import QtrainError, located
+from qtrain.formats.base import Format, Weight
+from qtrain.formats.stack import Stack
 from qtrain.model_parts import ModelParts
 from qtrain.settings import InspectSettings
 
@@ -24,7 +27,7 @@ _TEXT_COLUMNS = 2
 
 
 class Stored(NamedTuple):
-    """One matrix or vector, which may serve several layers."""
+    """One matrix, vector or stack of experts, which may serve several layers."""
 
     names: Sequence[str]
     format: str
@@ -47,8 +50,19 @@ def inspect(settings: InspectSettings) -> None:
 
     packed = [stored for stored in everything if stored.is_packed]
     totals = [_row(title, "", members) for title, members in [("Quantized", packed), ("Total", everything)] if members]
-    print(f"{settings.model}: {type(model).__name__}\n")
+    print(f"{settings.model}: {type(model).__name__}", *_experts(model, everything), "", sep="\n")
     print(_table([_HEADINGS], rows, totals), _fusion(model), sep="\n\n")
+
+
+def _experts(model: PreTrainedModel, everything: Sequence[Stored]) -> Iterator[str]:
+    counts = expert_counts(model)
+    for (count, active), layers in Counter(counts.values()).items():
+        where = "1 layer" if layers == 1 else f"each of {layers} layers"
+        yield f"Experts: {count} in {where}" + (f", of which a token uses {active}." if active else ".")
+    shares = {path: Fraction(active, count) for path, (count, active) in counts.items() if active}
+    if counts and len(shares) == len(counts):
+        used = sum(stored.weights * shares.get(stored.names[0].rpartition(".")[0], 1) for stored in everything)
+        yield f"Active weights: {round(used):,} of {sum(stored.weights for stored in everything):,}."
 
 
 def _fusion(model: PreTrainedModel) -> str:
@@ -81,17 +95,38 @@ def _read(checkpoint: Checkpoint, model: PreTrainedModel) -> Iterator[Stored]:
     dense_names = set(model.state_dict())
     biases: set[str] = set()
     # Layers that share tensors come one after another. They are tied, or each has a part of the matrix.
-    for _, sharers in itertools.groupby(packed, key=lambda pair: id(pair[1].tensors[0])):
+    for _, sharers in itertools.groupby(packed, key=lambda pair: id(_pieces(pair[1])[0].tensors[0])):
         layers = dict(sharers)
-        first, names = next(iter(layers.values())), [f"{layer}.weight" for layer in layers]
-        count = sum(part.out_features * part.in_features for part in {weight.format for weight in layers.values()})
-        yield Stored(names, first.format.name, count, sum(tensor.nbytes for tensor in first.tensors), True)
+        if isinstance(first := next(iter(layers.values())), Weight):
+            names, parts = [f"{name}.weight" for name in layers], {_pieces(own)[0].format for own in layers.values()}
+            yield Stored(names, first.format.name, sum(map(_weights_in, parts)), _size_of(first), True)
+            biases.update(f"{layer}.bias" for layer in layers)  # early AutoGPTQ stored one for every layer
+        else:
+            yield from _stacked(names := list(layers), first)
         dense_names.difference_update(names)
-        biases.update(f"{layer}.bias" for layer in layers)  # early AutoGPTQ stored one for every layer
 
     for _, names, tensor in read_dense(model, tensors, dense_names):
         yield Stored(names, str(tensor.dtype).removeprefix("torch."), tensor.numel(), tensor.nbytes, False)
     refuse_unplaced(model, [name for name in tensors.remaining() if name not in biases])
+
+
+def _pieces(weight: Weight | list[Stack]) -> Sequence[Weight | Stack]:
+    return [weight] if isinstance(weight, Weight) else weight
+
+
+def _stacked(names: list[str], stacks: list[Stack]) -> Iterator[Stored]:
+    """Gate and up count as one, unless their formats differ."""
+    for form, alike in itertools.groupby(stacks, key=lambda stack: stack.format.name):
+        counts, sizes = zip(*((s.experts * _weights_in(s.format), _size_of(s)) for s in alike), strict=True)
+        yield Stored(names, form, sum(counts), sum(sizes), True)
+
+
+def _weights_in(form: Format) -> int:
+    return form.out_features * form.in_features
+
+
+def _size_of(weight: Weight | Stack) -> int:
+    return sum(tensor.nbytes for tensor in weight.tensors)
 
 
 def _kind(names: Sequence[str]) -> str:

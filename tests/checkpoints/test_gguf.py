@@ -162,7 +162,7 @@ def test_hub_ids(tmp_path, hub):
     [
         ({"general.architecture": "gemma3n"}, "architecture 'gemma3n' is not supported"),
         ({"general.type": "adapter"}, "a GGUF adapter, not a model"),
-        ({"llama.expert_count": 8}, "mixture of 8 experts"),
+        ({"llama.expert_count": 8}, "metadata has no llama.expert_used_count"),
         ({"llama.attention.causal": False}, "causal language models only"),
         ({"llama.rope.dimension_count": 16}, "rope.dimension_count is 16"),
         ({"llama.rope.scaling.type": "longrope"}, "type is 'longrope'"),

@@ -116,7 +116,7 @@ def test_layers_that_share_keys_may_have_unused_ones_of_their_own(tmp_path):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("expert_count", 128, "mixture of 128 experts"),
+        ("expert_count", 128, "metadata has no gemma4.expert_used_count"),
         ("block_count", 2**31, "block_count is 2147483648, but there are only"),
         ("feed_forward_length", [96, 96], "feed_forward_length has 2 entries for 4 layers"),
         ("attention.head_count_kv", [2, 0, 2, 2], "head_count_kv holds 0"),

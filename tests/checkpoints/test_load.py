@@ -129,13 +129,10 @@ def test_a_tensor_with_no_place_is_refused(folder):
         qtrain.load(folder)
 
 
-@pytest.mark.parametrize(("family", "experts"), [("mixtral", "num_local_experts"), ("qwen3_moe", "num_experts")])
-def test_mixtures_of_experts_are_refused(family, experts, tmp_path):
-    model = tiny_model(family, **{experts: 2, "num_experts_per_tok": 1})
-    model.save_pretrained(tmp_path)
-    for attempt in (lambda: qtrain.load(tmp_path, "int4"), lambda: qtrain.optimize(model)):
-        with pytest.raises(QtrainError, match="mixture-of-experts"):
-            attempt()
+def test_experts_outside_transformers_interface_are_refused(tmp_path):
+    tiny_model("llama4_text", num_local_experts=2, intermediate_size_mlp=96).save_pretrained(tmp_path)
+    with pytest.raises(QtrainError, match="llama4_text's experts do not follow transformers' experts interface"):
+        qtrain.load(tmp_path, "int4")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import qtrain
 from qtrain import QtrainError, QuantLinear
@@ -41,7 +40,7 @@ from support.packed import (
     json_tensor,
     write_folder,
 )
-from support.shared import NEWER_FIXTURES, fixture_folder
+from support.shared import NEWER_FIXTURES
 
 SETTINGS = {
     "awq": AwqSettings,
@@ -85,20 +84,6 @@ def read_layer(settings, stored, shape=SHAPE):
 )
 def test_fixture_gives_its_tools_weights_and_logits(name, device):
     assert_loads_as_its_tool_does(name, device)
-
-
-def test_llm_compressors_block_fp8_gives_its_weights():
-    """Only a model with experts has it, so its layers are read one by one."""
-    folder = fixture_folder("moe-qwen3-ct-fp8-block")
-    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
-    stored, expected = (load_file(folder / f"{name}.safetensors") for name in ("model", "expected"))
-    modules = [key.removeprefix("weight::") for key in expected if key.startswith("weight::")]
-    assert len(modules) == 3
-    for module in modules:
-        own = {key: stored[f"{module}.{key}"] for key in ("weight", "weight_scale")}
-        layer = read_layer(settings, own, tuple(own["weight"].shape))
-        torch.testing.assert_close(layer.dequantize()[:32], expected[f"weight::{module}"], atol=1e-6, rtol=0)
-        assert layer.format.native_matmul.is_fp8
 
 
 PER_TENSOR = {"strategy": "tensor", "format": "naive-quantized"}

@@ -5,8 +5,12 @@ import pytest
 
 import qtrain
 from qtrain.formats import gptq
+from qtrain.layers.experts.stacks import Outline
+from support.expert_folders import write_expert_folder
+from support.experts import tiny_mixture
 from support.gptq import edited_tensors, write_gptq_folder
 from support.models import tiny_model
+from support.packed import AWQ, awq_layer
 from support.runs import qtrain_command
 from support.shared import fixture_folder
 
@@ -47,14 +51,29 @@ def test_rows_by_kind_and_format_with_a_tied_head_counted_once(tmp_path, capsys)
         ("quip-official-e8p12", ["self_attn.q_proj + k_proj + v_proj", "QuIP# E8P12", "2", "262,144"]),
         ("gguf-q4_k_m", ["mlp.down_proj", "GGUF Q6_K", "1", "131,072"]),
         ("bnb-nf4-doublequant", ["mlp.down_proj", "NF4, blocks of 64", "1", "131,072"]),
+        ("moe-gptoss-mxfp4", ["mlp.experts.gate_up_proj", "MXFP4", "2", "196,608"]),
+        ("moe-qwen3-gguf", ["mlp.experts.down_proj", "GGUF Q6_K", "1", "131,072"]),
         ("fp8-block128", ["mlp.down_proj", "FP8, blocks of 128x128", "1", "131,072"]),
     ],
 )
 def test_the_quantized_size_is_what_the_loaded_model_holds(name, row, capsys):
     rows, model = inspected(fixture_folder(name), capsys), qtrain.load(fixture_folder(name), device="cpu")
     assert row in [found[:4] for found in rows]
-    size = sum(parameter.nbytes for parameter in model.parameters() if not parameter.is_floating_point())
+    size = sum(part.nbytes for part in model.parameters() if not (part.is_floating_point() or type(part) is Outline))
     assert rows[-2][3] == f"{size / 1024:.2f} KiB"
+
+
+def test_experts_are_counted_as_the_stock_model_counts_them(tmp_path, capsys):
+    write_expert_folder(dense := tiny_mixture(), tmp_path, AWQ, awq_layer)
+    total, idle = dense.num_parameters(), 2 * (5 - 2) * 3 * 32 * 64
+    assert inspected(tmp_path, capsys, section=0)[1:] == [
+        ["Experts: 5 in each of 2 layers, of which a token uses 2."],
+        [f"Active weights: {total - idle:,} of {total:,}."],
+    ]
+    rows = inspected(tmp_path, capsys)
+    assert ["mlp.experts.gate_up_proj", "int4, groups of 32", "2", "40,960", "23.75 KiB", "4.75"] in rows
+    assert ["mlp.gate", "float32", "2", "640", "2.50 KiB", "32.00"] in rows
+    assert rows[-1][:3] == ["Total", str(len(list(dense.parameters()))), f"{total:,}"]
 
 
 def test_layers_are_let_go_as_they_are_counted(tmp_path, capsys, monkeypatch):

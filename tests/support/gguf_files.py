@@ -38,21 +38,27 @@ GEMMAS = {
         | {_FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e3}},
     },
 }
+_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32}
+MIXTURES = {  # options for `write_gguf`
+    "qwen3moe": _EXPERTS | {"model_type": "qwen3_moe", "num_experts_per_tok": 2, "norm_topk_prob": True},
+    "llama": {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma4": _EXPERTS | {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0},
+}
+_ROUTER_SCALES = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
 
 
 def write_gguf(path, family="llama", kinds=_MIXED, kind="Q5_0", metadata=None, edit=None, parts=0, **options):
     """Returns the dense twin. `edit` may change the tensors, which are pairs of an array and a type, by name."""
-    model_type = f"{family}_text" if family in GEMMAS else family
+    model_type = options.pop("model_type", f"{family}_text" if family in GEMMAS else family)
     dense = tiny_model(model_type, **copy.deepcopy(GEMMAS.get(family, {"use_sliding_window": False})) | options)
     config, tensors = dense.config, {}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
-    for name, parameter in dense.named_parameters():
-        key = names.get_name(name, try_suffixes=(".weight", ".bias"))
+    for name, key, parameter in _named_tensors(dense, names):
         role = key.split(".")[-2]
-        stored_type = gguf.GGMLQuantizationType[kinds.get(role, kind) if parameter.ndim == 2 else "F32"]
+        stored_type = gguf.GGMLQuantizationType[kinds.get(role, kind) if parameter.ndim > 1 else "F32"]
         shift = family == "gemma3" and name.endswith("norm.weight")
-        stored = gguf.quantize(parameter.detach().numpy() + shift, stored_type)
-        parameter.data = torch.tensor(gguf.dequantize(stored, stored_type) - shift)
+        stored = gguf.quantize(parameter.numpy() + shift, stored_type)
+        parameter.copy_(torch.tensor(gguf.dequantize(stored, stored_type) - shift))
         if family == "llama" and role in ("attn_q", "attn_k"):
             half = config.head_dim // 2
             stored = stored[
@@ -71,10 +77,27 @@ def write_gguf(path, family="llama", kinds=_MIXED, kind="Q5_0", metadata=None, e
         "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "expert_count": getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None),
+        "expert_used_count": options.get("num_experts_per_tok") or options.get("top_k_experts"),
+        "expert_feed_forward_length": options.get("moe_intermediate_size"),
     } | {"gemma3": _gemma3_fields, "gemma4": _gemma4_fields}.get(family, _llama_fields)(dense)
     fields = {"general.architecture": family} | {f"{family}.{key}": value for key, value in sizes.items()}
     _write(path, fields | byte_pair_fields() | (metadata or {}), tensors, parts)
     return dense
+
+
+def _named_tensors(model, names):
+    """Views of the parameters, with the model's name and the file's. Only Gemma 4's gate and up stay one stack."""
+    for name, parameter in model.named_parameters():
+        block, _, own = name.removeprefix("model.layers.").partition(".")
+        if own == "mlp.experts.gate_up_proj":
+            for part, half in zip(("gate", "up"), parameter.detach().chunk(2, dim=1), strict=True):
+                yield name, f"blk.{block}.ffn_{part}_exps.weight", half
+        elif own in _ROUTER_SCALES:
+            yield name, f"blk.{block}.{_ROUTER_SCALES[own]}", parameter.detach()
+        else:
+            key = names.get_name(name, try_suffixes=(".weight", ".bias"))
+            yield name, f"{key}.weight" if key.endswith("_exps") else key, parameter.detach()
 
 
 def _llama_fields(model):

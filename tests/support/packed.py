@@ -103,10 +103,10 @@ def auto_round_layer(shape, bits=4, group_size=32):
     return {key: tensor for key, tensor in weight.tensors("gptq_v2").items() if key != "g_idx"}, weight.dense()
 
 
-def bitsandbytes_layer(shape, kind="nf4", block=64, nested_block=256, storage=torch.uint8):
+def bitsandbytes_layer(shape, kind="nf4", block=64, nested_block=256, storage=torch.uint8, table=None):
     """The tables are random too, since a reader must use the stored ones. `nested_block` None is plain scales."""
     count, block_count = shape[0] * shape[1], -(-shape[0] * shape[1] // block)
-    codes, table = torch.randint(16, (count + count % 2,)), torch.rand(16) * 2 - 1
+    codes, table = torch.randint(16, (count + count % 2,)), torch.rand(16) * 2 - 1 if table is None else table.clone()
     state = {"quant_type": kind, "blocksize": block, "dtype": "bfloat16", "shape": list(shape)}
     tensors = {
         "weight": (codes[::2] * 16 + codes[1::2]).to(torch.uint8).view(storage)[:, None],

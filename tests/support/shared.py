@@ -24,6 +24,11 @@ NEWER_FIXTURES = [
     *("format-autoround", "format-autoround-asym"),
 ]
 
+MIXTURE_FIXTURES = [
+    *(f"moe-qwen3-{name}" for name in ("gptq", "ct-w4a16", "ct-fp8-block", "gguf", "gguf-mxfp4")),
+    *("moe-mixtral-ct-w4a16", "moe-gptoss-mxfp4", "family-deepseek-v3-fp8-block"),
+]
+
 
 def fixture_folder(name):
     for parent in _PARENTS:
