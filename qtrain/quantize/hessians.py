@@ -18,12 +18,12 @@ def input_groups(call: BlockCall, layers: dict[str, nn.Module], window: Window) 
     """The layers' names, grouped by the tensor that they read, in the order in which the block reaches them."""
     groups: dict[Tensor, list[str]] = {}
 
-    def note(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
-        groups.setdefault(args[0], []).append(name)
+    def note(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        groups.setdefault([*args, *kwargs.values()][0], []).append(name)
 
     with contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
+            hooks.enter_context(layer.register_forward_pre_hook(partial(note, name), with_kwargs=True))
         call(window)
     for name in layers:
         if (count := sum(group.count(name) for group in groups.values())) != 1:
@@ -56,9 +56,13 @@ def hessian_at(call: BlockCall, layer: nn.Module, windows: Sequence[Window]) -> 
             with contextlib.suppress(Reached):
                 call(window)
     assert total is not None
-    if not total.diagonal().isfinite().all():
-        raise QtrainError("its inputs hold NaN or infinity; if the checkpoint is sound, use dtype bfloat16 or float32")
+    require_finite(total)
     return total
+
+
+def require_finite(hessian: Tensor) -> None:
+    if not hessian.diagonal().isfinite().all():
+        raise QtrainError("its inputs hold NaN or infinity; if the checkpoint is sound, use dtype bfloat16 or float32")
 
 
 def damped(hessian: Tensor, damping: float = DAMPING) -> Tensor:

@@ -1,64 +1,20 @@
 """`qtrain quantize`, on tiny random models."""
 
-import json
-import random
-
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import qtrain
 from qtrain.quantize import draft, pipeline
 from qtrain.quantize.source import Source
 from support.cases import SLOW, crossed
-from support.compare import relative_error
 from support.gptq import edited_json, edited_tensors
-from support.runs import qtrain_command, write_model, write_rows
+from support.quantizing import LENGTH, logit_error, on_test_text, prose, stored_tensors
+from support.runs import write_model, write_rows
 from support.tokenizer import tiny_tokenizer
 from support.wrappers import DECODERS, WRAPPERS, write_family
 
-LENGTH = 64
 QUICK = [("gemma4", 0), ("qwen3_5", 0)]
-
-
-def prose(characters, seed=0):
-    return "".join(random.Random(seed).choices("abcdefghijklmnopqrstuvwxz .,", k=characters))
-
-
-@pytest.fixture
-def dense(tmp_path):
-    return write_model(tmp_path / "model", gptq=False)
-
-
-@pytest.fixture
-def quantize(tmp_path, dense, capsys):
-    """Returns the folder and the report."""
-    (tmp_path / "text.txt").write_text(prose(12 * LENGTH))
-    (tmp_path / "test.txt").write_text(prose(2 * LENGTH, seed=1))
-    defaults = {"model": tmp_path / "model", "data": tmp_path / "text.txt", "eval_data": tmp_path / "test.txt"}
-    defaults |= {"max_length": LENGTH, "windows": 10, "shuffle": False, "dtype": "float32", "method": "gptq", "bits": 4}
-
-    def run(name="out", **settings):
-        given = {key: value for key, value in (defaults | settings).items() if value is not None}
-        qtrain_command("quantize", **given, output_dir=tmp_path / name)
-        return tmp_path / name, json.loads(capsys.readouterr().out)
-
-    return run
-
-
-@torch.no_grad()
-def on_test_text(model):
-    ids = torch.tensor(tiny_tokenizer()(prose(2 * LENGTH, seed=1))["input_ids"], device=model.device).view(2, LENGTH)
-    return model(input_ids=ids, labels=ids)
-
-
-def logit_error(folder, dense):
-    return relative_error(on_test_text(qtrain.load(folder, dtype="float32")).logits, on_test_text(dense).logits)
-
-
-def stored_tensors(folder):
-    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
 @pytest.mark.parametrize(
