@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from qtrain.checkpoints.experts import expert_weights
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.folder_tokenizer import save_tokenizer
 from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.checkpoints.load import DTYPES, default_device
 from qtrain.checkpoints.rounding import parse_rounding
-from qtrain.checkpoints.skeleton import require_known_ids
+from qtrain.checkpoints.skeleton import build_skeleton, require_known_ids
 from qtrain.data.batches import Batching
 from qtrain.data.encoding import Encoder, Example
 from qtrain.data.examples import end_to_end, largest_id
@@ -31,8 +32,9 @@ from qtrain.errors import QtrainError
 from qtrain.export.dense_format import write_dense
 from qtrain.export.gguf_lora import write_gguf_lora
 from qtrain.export.gguf_model import write_gguf_model
-from qtrain.export.merge import merge
+from qtrain.export.merge import merge_but_experts, supplying
 from qtrain.export.source_format import write_source_format
+from qtrain.export.vllm_lora import write_vllm_lora
 from qtrain.model_parts import language_model_of
 from qtrain.settings import MergeSettings
 from qtrain.training import inputs
@@ -67,6 +69,13 @@ def merge_adapter(settings: MergeSettings) -> None:
         with staged(folder) as staging:
             write_gguf_lora(inputs.load_adapted(settings, "float32", "cpu"), staging / _GGUF_LORA)
         print(f"Wrote {folder / _GGUF_LORA}")
+    elif settings.format == "vllm-lora":
+        with staged(folder) as staging:
+            write_vllm_lora(inputs.load_adapted(settings, "float32", "cpu"), staging)
+            if origin and origin.record:
+                origin.record.write(staging)
+            save_tokenizer(tokenizer, staging)
+        print(f"Wrote {folder}")
     else:
         calibration, held_out = _choose_text(settings, Encoder(tokenizer, settings.template_date), origin)
         try:
@@ -96,6 +105,11 @@ def _is_quantized(settings: MergeSettings) -> bool:
     return inputs.checkpoint_of(settings).is_quantized or parse_rounding(settings.quantize) is not None
 
 
+def _has_dense_experts(settings: MergeSettings) -> bool:
+    config = inputs.checkpoint_of(settings).config
+    return not _is_quantized(settings) and bool(expert_weights(build_skeleton(config, torch.float32)))
+
+
 def _choose_weights(settings: MergeSettings, origin: Origin) -> tuple[MergeSettings, str]:
     """For a base that was rounded at load. Returns the choice in words too, which name the other.
 
@@ -116,22 +130,25 @@ def _write_dense(settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, fo
     dtype = DTYPES.get(settings.dtype, stored if stored in DTYPES.values() else torch.float32)
 
     # On the CPU, since the dense model of a base that just fits a GPU does not. In float32, so as to round once.
-    model = inputs.load_adapted(settings, "float32", "cpu")
+    # Dense experts would take twice the memory so, and lose nothing in their own dtype.
+    name = str(dtype).removeprefix("torch.")
+    loaded = name if dtype == stored and _has_dense_experts(settings) else "float32"
+    model = inputs.load_adapted(settings, loaded, "cpu")
     probe = tokenizer(_PROBE, return_tensors="pt")["input_ids"]
     require_known_ids(model, probe.max())
-    dense = merge(model, dtype)
-    expected = model(input_ids=probe).logits
-    difference = dense(input_ids=probe).logits - expected
+    dense, stacks = merge_but_experts(model, dtype)
+    expected = model(input_ids=probe).logits.float()
+    with supplying(dense, stacks):
+        difference = dense(input_ids=probe).logits - expected
     gap = difference.abs().max()
     if not difference.norm() < _LARGEST_ROUNDING_ERROR * expected.norm():
         raise QtrainError(f"the merged logits are off by up to {gap:.2g}, so nothing was written; try --dtype float32")
     dense.generation_config.eos_token_id = stop_tokens(dense, tokenizer)
 
     with staged(folder) as staging:
-        write_dense(dense, checkpoint, staging)
+        write_dense(dense, stacks, checkpoint, staging)
         _write_tokenizer(tokenizer, staging)
-    name = str(dtype).removeprefix("torch.")
-    print(f"Wrote {folder} in {name}. Largest logit gap to the unmerged model in float32: {gap:.2g}")
+    print(f"Wrote {folder} in {name}. Largest logit gap to the unmerged model in {loaded}: {gap:.2g}")
 
 
 def _write_quantized(

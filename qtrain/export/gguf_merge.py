@@ -18,6 +18,7 @@ from qtrain.checkpoints.gguf_layout import EMBEDDING, HEAD, to_file
 from qtrain.checkpoints.record import stop_tokens_of
 from qtrain.checkpoints.skeleton import build_skeleton
 from qtrain.errors import QtrainError, located
+from qtrain.export.experts import AdaptedExperts
 from qtrain.export.gguf_recode import MergedTensor, calibration_windows, is_large_change, recode_tensors
 from qtrain.export.gguf_tools import CALIBRATOR, QUANTIZER, is_installed, requantize
 from qtrain.export.gguf_writing import ENCODED_TYPES, scalar, write_file
@@ -53,7 +54,7 @@ def write_merged(
         tensors, to_recode = dict(checkpoint.file.tensors), {}
         for name, tensor in merged.items():
             with located(name):
-                new = rounded.get(name) if len(tensor.original.shape) == 2 else None
+                new = None if tensor.keeps_type else rounded.get(name)
                 if new := _choose_tensor(tensor, new or _from_package(tensor, kind)):
                     tensors[name] = new
                 else:
@@ -71,7 +72,9 @@ def _merged_tensors(model: PreTrainedModel, checkpoint: GgufCheckpoint) -> dict[
         original, layer = checkpoint.file.tensors[key], model.get_submodule(path)
         is_untouched = isinstance(layer, Packed) and original.kind not in FLOAT_TYPES
         has_trained_rows = isinstance(layer, TrainableTokensWrapper)
-        return MergedTensor(path, original, partial(values, path, attribute, key), is_untouched, has_trained_rows)
+        keeps_type = len(original.shape) < 2 or ".ffn_gate_inp." in key
+        read = partial(values, path, attribute, key)
+        return MergedTensor(path, original, read, is_untouched, has_trained_rows, keeps_type)
 
     def values(path: str, attribute: str, key: str) -> Tensor:
         fill_merged([(path, layer := copy.deepcopy(skeleton.get_submodule(path)))], model, torch.float32)
@@ -82,16 +85,32 @@ def _merged_tensors(model: PreTrainedModel, checkpoint: GgufCheckpoint) -> dict[
         head, embedding = merged("lm_head.weight", EMBEDDING), tensors[EMBEDDING]
         if not (head.is_untouched and embedding.is_untouched) and not torch.equal(head.values(), embedding.values()):
             tensors[HEAD] = head
+    return tensors | _merged_stacks(model, checkpoint.file, checkpoint.stored_stacks(skeleton))
+
+
+def _merged_stacks(model: PreTrainedModel, file: GgufFile, stored: dict[str, list[str]]) -> dict[str, MergedTensor]:
+    experts, tensors = AdaptedExperts.all_in(model), {}
+
+    def values(path: str, projection: str, part: int, parts: int) -> Tensor:
+        return experts[path].merged(projection).chunk(parts, dim=1)[part]
+
+    for name, keys in stored.items():
+        path, _, projection = name.rpartition(".")
+        with located(path):
+            is_untouched = not experts[path].factors(projection) and file.tensors[keys[0]].kind not in FLOAT_TYPES
+        for part, key in enumerate(keys):
+            read = partial(values, path, projection, part, len(keys))
+            tensors[key] = MergedTensor(path, file.tensors[key], read, is_untouched)
     return tensors
 
 
-def _kind_for(original: GgufTensor, kind: str | None) -> str:
-    return kind if kind and len(original.shape) == 2 else original.kind  # norms and biases stay as they are
+def _kind_for(tensor: MergedTensor, kind: str | None) -> str:
+    return kind if kind and not tensor.keeps_type else tensor.original.kind
 
 
 def _unrounded(merged: dict[str, MergedTensor]) -> dict[str, GgufTensor]:
     return {
-        name: tensor.original if tensor.is_untouched else tensor.encoded(_kind_for(tensor.original, "F16"))
+        name: tensor.original if tensor.is_untouched else tensor.encoded(_kind_for(tensor, "F16"))
         for name, tensor in merged.items()
     }
 
@@ -113,7 +132,7 @@ def _choose_tool(kind: str, calibration_text: str | None) -> str | None:
 
 
 def _from_package(tensor: MergedTensor, kind: str | None) -> GgufTensor | None:
-    return tensor.encoded(own) if (own := _kind_for(tensor.original, kind)) in ENCODED_TYPES else None
+    return tensor.encoded(own) if (own := _kind_for(tensor, kind)) in ENCODED_TYPES else None
 
 
 def _choose_tensor(tensor: MergedTensor, new: GgufTensor | None) -> GgufTensor | None:

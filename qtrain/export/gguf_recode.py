@@ -5,7 +5,7 @@ So such a tensor has only its codes chosen again, which needs no encoder.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qtrain.checkpoints.gguf import GgufCheckpoint
+from qtrain.checkpoints.gguf_experts import gguf_stack, with_expert_codes
 from qtrain.checkpoints.gguf_file import GgufTensor
 from qtrain.checkpoints.load import default_device
 from qtrain.errors import located
@@ -34,38 +35,58 @@ class MergedTensor(NamedTuple):
     original: GgufTensor
     values: Callable[[], Tensor]  # in float32, as the file lays them out
     is_untouched: bool  # quantized and with no adapter, so that the original's bytes are exact
-    has_trained_rows: bool  # those of single tokens
+    has_trained_rows: bool = False  # those of single tokens
+    keeps_type: bool = False  # as norms, biases and routers do
+
+    @property
+    def is_stack(self) -> bool:
+        return len(self.original.shape) == 3
 
     def encoded(self, kind: str) -> GgufTensor:
         return encoded(kind, self.original.shape, self.values)
 
 
 def is_large_change(tensor: MergedTensor) -> bool:
-    grid, targets = _aim(tensor)
-    return bool((targets - grid.values(grid.codes)).norm() > _LARGE_CHANGE * grid.spacing(grid.codes).norm())
+    norms = [((aim - grid.values(grid.codes)).norm(), grid.spacing(grid.codes).norm()) for grid, aim in _aims(tensor)]
+    change, step = torch.tensor(norms).norm(dim=0)
+    return bool(change > _LARGE_CHANGE * step)
 
 
-def _aim(tensor: MergedTensor) -> tuple[Grid, Tensor]:
-    device = default_device()
-    return tensor.original.grid(device), tensor.values().to(device)[..., None]
+def _aims(tensor: MergedTensor) -> Iterator[tuple[Grid, Tensor]]:
+    """The grid and the targets of its matrix, or of each expert's in turn."""
+    device, original = default_device(), tensor.original
+    if not tensor.is_stack:
+        yield original.grid(device), tensor.values().to(device)[..., None]
+        return
+    stack = gguf_stack(original.kind, original.rows().to(device))
+    for expert, values in enumerate(tensor.values()):
+        yield stack.format.grid(stack.expert(expert).tensors), values.to(device)[..., None]
+
+
+def _with_codes(tensor: MergedTensor, codes: Iterator[Tensor]) -> GgufTensor:
+    if not tensor.is_stack:
+        return tensor.original.with_codes(next(codes))
+    kind, pairs = tensor.original.kind, zip(tensor.original.rows(), codes, strict=True)
+    stored = torch.stack([with_expert_codes(kind, rows, own).cpu() for rows, own in pairs])
+    return tensor.original._replace(read=stored.numpy().ravel)
 
 
 def recode_tensors(
     base: PreTrainedModel, tensors: dict[str, MergedTensor], windows: Tensor | None, seed: int
 ) -> dict[str, GgufTensor]:
-    names, device = {tensor.module: name for name, tensor in tensors.items()}, default_device()
+    names, device = {tensor.module: name for name, tensor in tensors.items() if not tensor.is_stack}, default_device()
     random, recoded = torch.Generator(device).manual_seed(seed), {}
 
     def recode(name: str, hessian: Tensor | None) -> None:
-        grid, targets = _aim(tensors[name])
-        codes = round_at_random(grid, targets, random) if hessian is None else _round_in_full(grid, targets, hessian)
-        recoded[name] = tensors[name].original.with_codes(codes)
+        aims = _aims(tensors[name])
+        codes = (round_at_random(*aim, random) if hessian is None else _round_in_full(*aim, hessian) for aim in aims)
+        recoded[name] = _with_codes(tensors[name], codes)
 
     if windows is not None:
         for module, hessian in damped_hessians(base, names, windows, device):
             with located(names[module]):
                 recode(names[module], hessian)
-    for name in [name for name in tensors if name not in recoded]:  # with text, only the embedding and the head
+    for name in [name for name in tensors if name not in recoded]:  # with text, only tables and experts
         recode(name, None)
     return recoded
 
@@ -86,6 +107,6 @@ def calibration_windows(checkpoint: GgufCheckpoint, text: str | None) -> Tensor 
     ids = torch.tensor(checkpoint.tokenizer().encode(text, add_special_tokens=False))
     length = min(WINDOW, len(ids))
     windows = ids[: len(ids) // length * length].view(-1, length)
-    widest = max(tensor.shape[-1] for name, tensor in checkpoint.file.tensors.items() if ".ffn_down." in name)
-    require_enough_tokens(windows, {"ffn_down": widest})
+    shapes = {name: tensor.shape for name, tensor in checkpoint.file.tensors.items() if name.startswith("blk.")}
+    require_enough_tokens(windows, {name: shape[1] for name, shape in shapes.items() if len(shape) == 2})
     return windows

@@ -1,7 +1,8 @@
 """Merges adapters into a dense copy of the base."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.config import fit_to_save
+from qtrain.checkpoints.experts import ExpertWeights, expert_weights
 from qtrain.checkpoints.load import resolve_dtype
 from qtrain.checkpoints.skeleton import build_skeleton, configs_in
 from qtrain.checkpoints.tensors import is_finite
@@ -20,12 +22,15 @@ from qtrain.checkpoints.text_model import drop_absent_towers
 from qtrain.engine.engine import engine_of
 from qtrain.engine.optimize import learns_a_prompt
 from qtrain.errors import QtrainError, located
+from qtrain.export.experts import AdaptedExperts
 from qtrain.export.narrowing import narrowed
 from qtrain.layers.deferred import ATTENTION
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.linear import QuantLinear
 from qtrain.layers.packed import Packed
 from qtrain.model_parts import language_model_of
+
+LateStacks = dict[str, Callable[[], Tensor]]  # by their Parameters' names
 
 
 @torch.no_grad()
@@ -39,19 +44,44 @@ def merge(model: nn.Module, dtype: torch.dtype | str | None = None) -> PreTraine
         model: a PEFT model over a quantized or dense base, or a base alone.
         dtype: bfloat16, float16 or float32; by default the model's.
     """
+    dense, stacks = merge_but_experts(model, dtype)
+    for name, make in stacks.items():
+        _set(dense, name, make())
+    return dense.to(mergeable_model(model).get_input_embeddings().weight.device)
+
+
+@torch.no_grad()
+def merge_but_experts(model: nn.Module, dtype: torch.dtype | str | None) -> tuple[PreTrainedModel, LateStacks]:
+    """The experts' weights, which are nearly all of a mixture, stay empty, and come with a way to make each."""
     if engine := engine_of(source := mergeable_model(model)):
         engine.graphs.release()
     embedding = source.get_input_embeddings().weight
     dtype = resolve_dtype(dtype or source.config.dtype or embedding.dtype, embedding.device)
 
     dense = untied_skeleton(source, dtype)
-    fill_merged(dense.named_modules(), source, dtype)
+    stacks: LateStacks = {own.name: partial(_merged_stack, source, own, dtype) for own in expert_weights(dense)}
+    fill_merged(dense.named_modules(), source, dtype, omitted=stacks)
     if stays_tied(source, dense):
         dense.config.tie_word_embeddings = True
         dense.all_tied_weights_keys = dense.get_expanded_tied_weights_keys(all_submodels=True)
         dense.tie_weights()
     dense.generation_config = fit_to_save(source.generation_config)
-    return dense.to(embedding.device).eval()
+    return dense, stacks
+
+
+@contextmanager
+def supplying(dense: PreTrainedModel, stacks: LateStacks) -> Iterator[None]:
+    """Let the model run, with each layer's experts made for their call alone."""
+
+    def swap(name: str, make: Callable[[], Tensor], *_: object) -> None:
+        _set(dense, name, make())
+
+    with ExitStack() as hooks:
+        for name, make in stacks.items():
+            experts, empty = dense.get_submodule(name.rpartition(".")[0]), dense.get_parameter(name)
+            hooks.enter_context(experts.register_forward_pre_hook(partial(swap, name, make)))
+            hooks.enter_context(experts.register_forward_hook(partial(swap, name, empty.detach)))
+        yield
 
 
 def mergeable_model(model: nn.Module) -> PreTrainedModel:
@@ -71,20 +101,53 @@ def untied_skeleton(source: PreTrainedModel, dtype: torch.dtype) -> PreTrainedMo
     return skeleton
 
 
-def fill_merged(targets: Iterable[tuple[str, nn.Module]], source: PreTrainedModel, dtype: torch.dtype) -> None:
+def fill_merged(
+    targets: Iterable[tuple[str, nn.Module]], source: PreTrainedModel, dtype: torch.dtype, omitted: Container[str] = ()
+) -> None:
     """Give each of a skeleton's modules its own tensors, from the module of that name in `source`."""
     for name, target in targets:
-        if names := [key for key in target.state_dict() if "." not in key]:
-            module = source.get_submodule(name)
-            cast = narrowed if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) else _copied
+        if keys := [key for key in target.state_dict() if "." not in key and f"{name}.{key}" not in omitted]:
+            module = _module_at(source, name)
             with located(name):
-                _fill(target, names, _effective(module), partial(cast, dtype=dtype))
+                read = _reader(module, isinstance(target, Conv1D))
+                for key in keys:
+                    if isinstance(getattr(target, key), nn.Parameter):
+                        _set(target, key, _cast(key, read(key), module, dtype))
+                    else:
+                        setattr(target, key, read(key).clone())
 
 
 def stays_tied(source: PreTrainedModel, dense: PreTrainedModel) -> bool:
     """Training the head or the embedding parts them; a tie in the saved config would then drop the head."""
     tied = getattr(source.config, "tie_word_embeddings", False)
     return tied and torch.equal(dense.get_output_embeddings().weight, dense.get_input_embeddings().weight)
+
+
+@torch.no_grad()
+def _merged_stack(source: PreTrainedModel, weights: ExpertWeights, dtype: torch.dtype) -> Tensor:
+    module, name = source.get_submodule(weights.module), weights.projection
+    with located(weights.module):
+        return _cast(name, _reader(module, as_conv1d=False)(name), module, dtype)
+
+
+def _module_at(source: nn.Module, path: str) -> nn.Module:
+    """The wrappers of experts hide their children."""
+    parent, _, name = path.rpartition(".")
+    adapted = AdaptedExperts.of(source.get_submodule(parent))
+    return adapted.experts.get_submodule(name) if adapted else source.get_submodule(path)
+
+
+def _reader(module: nn.Module, as_conv1d: bool) -> Callable[[str], Tensor]:
+    """Of its merged tensors, by name. Experts' are made only as they are asked for."""
+    if adapted := AdaptedExperts.of(module):
+        return adapted.merged
+    layer = _effective(module)
+
+    def read(name: str) -> Tensor:
+        tensor: Tensor = getattr(layer, name).detach()
+        return tensor.T if name == "weight" and as_conv1d and not isinstance(layer, Conv1D) else tensor
+
+    return read
 
 
 def _effective(module: nn.Module) -> nn.Module:
@@ -127,18 +190,14 @@ def _decoded(layer: Packed) -> nn.Linear | nn.Embedding:
     return dense
 
 
-def _copied(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype, copy=True)
+def _cast(name: str, tensor: Tensor, owner: nn.Module, dtype: torch.dtype) -> Tensor:
+    """A copy. Only what may have been trained is rounded stochastically."""
+    is_wrapped = isinstance(owner, BaseTunerLayer | AuxiliaryTrainingWrapper)
+    if not is_finite(value := narrowed(tensor, dtype) if is_wrapped else tensor.to(dtype, copy=True)):
+        raise QtrainError(f"{name} holds NaN, or is too large for {value.dtype}; is the adapter damaged?")
+    return value.contiguous()
 
 
-def _fill(target: nn.Module, names: list[str], source: nn.Module, cast: Callable[[Tensor], Tensor]) -> None:
-    for name in names:
-        tensor: Tensor = getattr(source, name).detach()
-        if name == "weight" and isinstance(target, Conv1D) and not isinstance(source, Conv1D):
-            tensor = tensor.T
-        if isinstance(getattr(target, name), nn.Parameter):
-            if not is_finite(value := cast(tensor)):
-                raise QtrainError(f"{name} holds NaN, or is too large for {value.dtype}; is the adapter damaged?")
-            setattr(target, name, nn.Parameter(value.contiguous()))
-        else:
-            setattr(target, name, tensor.clone())
+def _set(root: nn.Module, name: str, value: Tensor) -> None:
+    path, _, attribute = name.rpartition(".")
+    setattr(root.get_submodule(path), attribute, nn.Parameter(value))

@@ -10,9 +10,12 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.skeleton import linear_shapes, out_by_in, require_known_ids
 from qtrain.checkpoints.text_model import text_blocks
-from qtrain.errors import QtrainError
+from qtrain.errors import QtrainError, located
+from qtrain.export.experts import AdaptedExperts
 from qtrain.export.merge import fill_merged, stays_tied
 from qtrain.formats.base import Weight
+from qtrain.formats.stack import Stack
+from qtrain.layers.experts.stacks import packed_stacks, projection_names
 from qtrain.layers.linear import QuantLinear, stored_weight
 from qtrain.quantize.blockwise import Shell
 from qtrain.quantize.hessians import require_enough_tokens
@@ -25,6 +28,7 @@ class Merged(NamedTuple):
 
     packed: dict[str, Weight]  # every quantized layer's
     changed: set[str]  # those of them that were rounded again
+    stacks: dict[str, list[Stack]]  # every packed projection of experts, by its Parameter's name
     dense: dict[str, Tensor]  # every other tensor, in float32
     is_tied: bool
 
@@ -35,17 +39,19 @@ def requantize(
 ) -> Merged:
     """`source` is in float32 on the CPU, and `model` is its untied skeleton. `windows` are ids to calibrate on."""
     layers, blocks = quantized_layers(model, source), text_blocks(model)
-    if windows is not None:
+    if (windows := windows if layers else None) is not None:
         _check(model, blocks, layers, windows)
     random = torch.Generator(device).manual_seed(seed)
+    stacks = _recoded_experts(source, random)
+    packed_names = {*stacks, *(f"{name}.weight" for name in layers)}
     recoded: dict[str, Weight] = {}
     dense: dict[str, Tensor] = {}
 
     def merge(modules: dict[str, nn.Module]) -> list[Matrix]:
         """Fill them, keep their dense tensors, and return their quantized matrices that the adapters change."""
-        fill_merged(modules.items(), source, torch.float32)
+        fill_merged(modules.items(), source, torch.float32, stacks if windows is None else ())
         for name, module in modules.items():
-            own = [key for key in module.state_dict() if "." not in key and (name not in layers or key != "weight")]
+            own = [key for key in module.state_dict() if "." not in key and f"{name}.{key}" not in packed_names]
             dense.update({f"{name}.{key}".lstrip("."): getattr(module, key).data for key in own})
         return _changed_matrices(model, source, {name: layers[name] for name in modules if name in layers})
 
@@ -71,13 +77,32 @@ def requantize(
         block.to("meta")
 
     packed = {name: stored_weight(layer) for name, layer in layers.items()} | recoded
-    return Merged(packed, set(recoded), dense, stays_tied(source, model))
+    return Merged(packed, set(recoded), stacks, dense, stays_tied(source, model))
 
 
 def quantized_layers(skeleton: PreTrainedModel, source: PreTrainedModel) -> dict[str, QuantLinear]:
     """From inside their adapters."""
     parts = ((name, part) for name in linear_shapes(skeleton) for part in source.get_submodule(name).modules())
     return {name: part for name, part in parts if isinstance(part, QuantLinear)}
+
+
+def packed_experts(source: PreTrainedModel) -> dict[str, AdaptedExperts]:
+    """By the Parameter's name, for each projection that is packed."""
+    return {
+        f"{path}.{name}": adapted
+        for path, adapted in AdaptedExperts.all_in(source).items()
+        for name in projection_names(adapted.experts)
+        if packed_stacks(adapted.experts, name)
+    }
+
+
+def _recoded_experts(source: PreTrainedModel, random: torch.Generator) -> dict[str, list[Stack]]:
+    """Stochastically, even with text: that gives each expert too few tokens to measure its inputs."""
+    packed, stacks = packed_experts(source), {}
+    for name, adapted in tqdm(packed.items(), unit="stack", disable=not packed):
+        with located(name):
+            stacks[name] = adapted.recoded(name.rpartition(".")[2], random)
+    return stacks
 
 
 def _weight_of(model: PreTrainedModel, name: str) -> Tensor:

@@ -1,5 +1,7 @@
 """Writes a base's checkpoint again with its adapters merged. What they leave alone is copied."""
 
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,18 +13,22 @@ from qtrain.checkpoints.checkpoint import FolderCheckpoint
 from qtrain.checkpoints.companions import set_everywhere, write_companions
 from qtrain.checkpoints.config import SIDE_FILES
 from qtrain.checkpoints.conversions import convert, converters_of
+from qtrain.checkpoints.experts import ExpertWeights, expert_weights
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.rounding import rounded_config, rounded_tensors
-from qtrain.checkpoints.skeleton import tensor_renamer
+from qtrain.checkpoints.quantization import Quantization
+from qtrain.checkpoints.rounding import rounded_config, rounded_parts, rounded_tensors
+from qtrain.checkpoints.skeleton import router_shapes, tensor_renamer
 from qtrain.checkpoints.split_layers import as_stored, join_halves
 from qtrain.checkpoints.tensors import Tensors, is_finite, weight_files
 from qtrain.durable import write_json
-from qtrain.errors import QtrainError
+from qtrain.errors import QtrainError, located
 from qtrain.export.merge import mergeable_model, untied_skeleton
 from qtrain.export.narrowing import narrowed
-from qtrain.export.requantize import Merged, quantized_layers, requantize
+from qtrain.export.requantize import Merged, packed_experts, quantized_layers, requantize
 from qtrain.export.shards import Replacements, copy_shards, index_name
-from qtrain.formats.base import decode_transposed
+from qtrain.formats.base import Format, Weight, decode_transposed
+from qtrain.formats.stack import Stack
+from qtrain.layers.experts.stacks import stacks_of
 from qtrain.layers.linear import stored_weight
 
 
@@ -43,19 +49,31 @@ def write_source_format(
     folder, settings, skeleton = checkpoint.folder, checkpoint.settings, untied_skeleton(base, torch.float32)
     files = {name: content for name in SIDE_FILES if (content := folder.or_cache().read_json(name))}
     config, dtype = checkpoint.stored_config(), str(checkpoint.config.dtype or torch.float32).removeprefix("torch.")
-    if settings is None:  # first, since it may refuse
-        formats = {name: stored_weight(layer).format for name, layer in quantized_layers(skeleton, base).items()}
-        config["quantization_config"] = rounded_config(skeleton, formats, dtype)
-
-    merged = requantize(skeleton, base, windows, device, seed)
     stem, rename = settings.file_stem if settings else "model", tensor_renamer(skeleton)
     stored = Tensors.open(paths := weight_files(folder, stem), rename)
+    experts = expert_weights(skeleton, stored.remaining())
+    if settings is None:  # first, since it may refuse
+        experts = _as_rounded_layers(experts, skeleton, base)
+        config["quantization_config"] = rounded_config(skeleton, _rounded_formats(skeleton, base, experts), dtype)
+
+    merged = requantize(skeleton, base, windows, device, seed)
     join_halves(whole := Tensors.open(paths, rename), merged.packed)
     for name in convert(whole, skeleton, converters_of(skeleton)):
         if name not in merged.dense or not torch.equal(merged.dense.pop(name), whole.peek(name).float()):
             raise QtrainError(f"the base stores {name} in another form than the model has; merge with --format dense")
     _leave_decoded_layers(merged, checkpoint, base)
+    for weights in experts:
+        if weights.name in merged.dense and not weights.is_stacked:
+            layers = weights.by_layer(merged.dense.pop(weights.name))
+            merged.dense.update({f"{layer}.weight": value for layer, value in layers.items()})
     replacements = _dense_replacements(merged, stored, _table_names(skeleton))
+    for weights in experts:
+        if stacks := merged.stacks.pop(weights.name, None):
+            replacements |= (
+                _expert_codes(weights, stacks, settings, stored)
+                if settings
+                else _rounded_experts(weights, stacks[0], dtype)
+            )
     for module, weight in merged.packed.items():
         if settings is None:
             replacements[f"{module}.weight"] = rounded_tensors(weight, dtype)
@@ -73,15 +91,67 @@ def write_source_format(
         write_json(destination / name, content)
 
 
+def _as_rounded_layers(
+    stored: list[ExpertWeights], skeleton: PreTrainedModel, base: PreTrainedModel
+) -> list[ExpertWeights]:
+    """A stack that was rounded is written as its family's layers, since no standard format has stacks."""
+    packed = packed_experts(base)
+    return [
+        replace(own, parts=usual.parts) if own.is_stacked and own.name in packed else own
+        for own, usual in zip(stored, expert_weights(skeleton), strict=True)
+    ]
+
+
+def _rounded_formats(
+    skeleton: PreTrainedModel, base: PreTrainedModel, experts: list[ExpertWeights]
+) -> dict[str, Format | None]:
+    """A `*` in a name stands for every expert. Those that are dense have None."""
+    packed = packed_experts(base)
+    formats: dict[str, Format | None] = {}
+    formats |= {name: stored_weight(layer).format for name, layer in quantized_layers(skeleton, base).items()}
+    for weights in experts:
+        form = None
+        if weights.name in packed:
+            (stack,) = stacks_of(packed[weights.name].experts, weights.projection)
+            with located(weights.name):
+                form = rounded_parts(stack.expert(0), len(weights.parts))[0].format
+        formats |= {f"{weights.module}.*.{part}": form for part in weights.parts}
+    return formats
+
+
+def _rounded_experts(weights: ExpertWeights, stack: Stack, dtype: str) -> Replacements:
+    layers = {
+        f"{expert}.{part}": rounded_tensors(weight, dtype)
+        for expert in range(stack.experts)
+        for part, weight in zip(weights.parts, rounded_parts(stack.expert(expert), len(weights.parts)), strict=True)
+    }
+    if weights.is_stacked:
+        return {weights.name: {f"{layer}.{key}": own[key] for layer, own in layers.items() for key in own}}
+    return {f"{weights.module}.{layer}.weight": own for layer, own in layers.items()}
+
+
+def _expert_codes(weights: ExpertWeights, stacks: list[Stack], settings: Quantization, stored: Tensors) -> Replacements:
+    """Where all the experts' codes are one tensor, each gives its slice of that."""
+    found = defaultdict(list)
+    for part, stack in zip(weights.parts, stacks, strict=True):
+        for expert, layer in enumerate(weights.layers(part)):
+            name, codes = settings.stored_codes(layer, stack.expert(expert), stored)
+            found[name].append(codes)
+    return {name: {name.rpartition(".")[2]: torch.stack(own) if own[1:] else own[0]} for name, own in found.items()}
+
+
 def _leave_decoded_layers(merged: Merged, checkpoint: FolderCheckpoint, base: PreTrainedModel) -> None:
     """Those that the checkpoint holds packed, and the model needs dense, keep their tensors."""
-    if not (checkpoint.is_quantized and needed_dense(base)):
+    skeleton = untied_skeleton(base, torch.float32)
+    if not (checkpoint.is_quantized and (needed_dense(base) or router_shapes(skeleton))):
         return
-    packed, _ = checkpoint.read(untied_skeleton(base, torch.float32), torch.device("cpu"))
+    packed, _ = checkpoint.read(skeleton, torch.device("cpu"))
     for name, weight in packed:
         value = merged.dense.pop(f"{name}.weight", None)
-        if value is not None and not torch.equal(value, decode_transposed([weight], torch.float32).T):
-            raise QtrainError(f"{name} was trained in full, but is quantized in the base; merge with --format dense")
+        if value is None or not isinstance(weight, Weight):
+            continue
+        if not torch.equal(value, decode_transposed([weight], torch.float32).T):
+            raise QtrainError(f"{name} was trained, but is quantized in the base; merge with --format dense")
 
 
 def _dense_replacements(merged: Merged, stored: Tensors, tables: list[str]) -> Replacements:

@@ -16,8 +16,9 @@ class MergeSettings(DataSettings, AdapterSettings):
 
     output_dir: str
     """Must be new or empty."""
-    format: Literal["dense", "source", "gguf", "gguf-lora"] = "dense"
-    """source: the kind of checkpoint that was loaded. gguf: a GGUF base, merged. gguf-lora: the adapter alone."""
+    format: Literal["dense", "source", "gguf", "gguf-lora", "vllm-lora"] = "dense"
+    """source: the kind of checkpoint that was loaded. gguf: a GGUF base, merged. gguf-lora, vllm-lora: the
+    adapter alone, as llama.cpp or vLLM reads it."""
     gguf_type: str | None = None
     """As llama.cpp names it, such as Q8_0 or Q4_K_M. By default each tensor keeps the type that it has."""
 
@@ -35,8 +36,8 @@ class MergeSettings(DataSettings, AdapterSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 1, "windows")
-        if self.format == "gguf-lora" and not self.adapter:
-            raise QtrainError("the format gguf-lora holds only an adapter; pass --adapter")
+        if self.format.endswith("-lora") and not self.adapter:
+            raise QtrainError(f"the format {self.format} holds only an adapter; pass --adapter")
 
 
 @dataclass(kw_only=True)

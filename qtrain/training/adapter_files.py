@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,13 @@ import torch
 from accelerate.utils import extract_model_from_parallel
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.messages import FROM_BAD_VALUES
+from qtrain.checkpoints.messages import FROM_BAD_VALUES, library_errors_as
 from qtrain.checkpoints.record import Record, attach_record, stop_tokens_of
 from qtrain.checkpoints.tensors import is_finite
 from qtrain.errors import QtrainError, allocating, located, one_line
@@ -24,6 +26,7 @@ from qtrain.training.adapter_paths import fit_paths
 # PEFT checks few of a configuration's values. A bad one of these would not even fail before the first pass.
 _FIELD_TYPES = {"base_model_name_or_path": str, "revision": str, "use_rslora": bool, "use_dora": bool}
 _FIELD_TYPES |= {"alora_invocation_tokens": list}
+_OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def save_adapter(model: nn.Module, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
@@ -118,6 +121,9 @@ def _home_of(folder: Folder, *names: str) -> str:
 
 def _matching_weights(model: PeftModel, stored: dict[str, Tensor], source: str) -> dict[str, Tensor]:
     needed = get_peft_model_state_dict(model, save_embedding_layers=False)
+    if any(map(_OF_ONE_EXPERT.search, stored.keys() - needed.keys())):
+        with library_errors_as(f"{source} does not fit this model: PEFT cannot join its experts' factors"):
+            stored = convert_peft_adapter_state_dict_for_transformers(model, model.active_peft_config, stored)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # PEFT warns where there are no embeddings to add
         allowed = get_peft_model_state_dict(model, save_embedding_layers=True)
     # With an adapted embedding or head, PEFT saves the base's packed tensors too. They belong to that base alone.

@@ -4,7 +4,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from qtrain.checkpoints.folder import Folder
+from support.experts import tiny_mixture
 from support.runs import qtrain_command, sums, write_model, write_rows
+from support.tokenizer import tiny_tokenizer
 
 
 @pytest.fixture
@@ -85,3 +87,23 @@ def test_a_refusal_leaves_nothing_behind(settings, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
         qtrain_command("merge", model=tmp_path / "dense", **settings, output_dir=tmp_path / "merged")
     assert Folder(tmp_path).names() == ["dense"]
+
+
+def test_a_run_on_experts_is_written_in_each_format(train, printed, tmp_path):
+    tiny_mixture(num_hidden_layers=1, output_router_logits=True).save_pretrained(tmp_path / "experts")
+    tiny_tokenizer().save_pretrained(tmp_path / "experts")
+    run, rows = train("run", model=tmp_path / "experts", max_steps=4), tmp_path / "data.jsonl"
+    merge = {
+        "adapter": run,
+        "format": "source",
+        "data": rows,
+        "eval_data": write_rows(tmp_path / "held.jsonl", sums(3)),
+    }
+    report, _ = printed("merge", **merge, output_dir=tmp_path / "source")
+    assert report["gain_kept"] > 0.8
+
+    qtrain_command("merge", adapter=run, quantize="int4", output_dir=tmp_path / "dense")
+    qtrain_command("merge", adapter=run, format="vllm-lora", output_dir=tmp_path / "vllm")
+    for written in ({"model": tmp_path / "dense"}, {"adapter": tmp_path / "vllm"}):
+        loss = printed("eval", **written, data=merge["eval_data"])[0]["loss"]
+        assert loss == pytest.approx(report["loss_adapter"], rel=1e-4)

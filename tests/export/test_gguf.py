@@ -179,7 +179,7 @@ def test_calibration_adds_less_noise_than_stochastic_rounding(tmp_path, caplog):
     stochastic = logit_error(export(model, source), model, ids)
     assert "Rounding stochastically" in caplog.text
     assert logit_error(export(model, source, None, text), model, ids) < 0.6 * stochastic
-    with pytest.raises(QtrainError, match="96 inputs, which 5 tokens of calibration cannot all measure"):
+    with pytest.raises(QtrainError, match="128 inputs, which 5 tokens of calibration cannot all measure"):
         export(model, source, None, "short")
 
 

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from qtrain import durable
-from qtrain.export import dense_format
+from qtrain.export import shards
 from qtrain.training import run
 from qtrain.training.output import writer
 from support.runs import adapter_bytes, metrics, names_in, qtrain_command
@@ -55,7 +55,7 @@ def test_a_full_disk_under_any_writer_is_one_line_and_the_run_resumes(train, tmp
     assert metrics(folder) == pytest.approx(metrics(unbroken), rel=tolerance, abs=0)
     assert names_in(folder) == names_in(unbroken) and (tolerance or adapter_bytes(folder) == adapter_bytes(unbroken))
 
-    limit_files(monkeypatch, dense_format, "save_torch_state_dict", 20_000)
+    limit_files(monkeypatch, shards, "save_file", 20_000)
     with pytest.raises(SystemExit, match=r"cannot write \S*merged: File too large"):
         qtrain_command("merge", adapter=folder, output_dir=tmp_path / "merged")
     assert not names_in(tmp_path, "merged*")

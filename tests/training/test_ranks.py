@@ -110,7 +110,8 @@ def test_other_models_and_adapters_shard(config, other, settings, layers, train,
 @pytest.mark.parametrize("config", ["ddp", *SHARDED])
 @pytest.mark.parametrize(("family", "recomputes"), [("qwen3_moe", False), ("gpt_oss", True)])
 def test_packed_experts_and_their_adapters(config, family, recomputes, settings, train, tmp_path):
-    tiny_mixture(family).save_pretrained(tmp_path / "experts")
+    count = {"num_experts": 11} if family == "qwen3_moe" else {}  # which two ranks cannot share evenly
+    tiny_mixture(family, **count).save_pretrained(tmp_path / "experts")
     tiny_tokenizer().save_pretrained(tmp_path / "experts")
     settings |= {"model": tmp_path / "experts", "gradient_checkpointing": recomputes}
     two = partial(train_on_ranks, config, **settings, output_dir=tmp_path / "two")
