@@ -92,9 +92,10 @@ def _skipping_forward(layer: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _leaves_of(layer: nn.Module, calls: Calls, stand_in: StandIn, mixers: Mapping[str, ByDocument]) -> dict[str, Leaf]:
     """Code from outside the libraries might do what no probe shows, so it is never replaced."""
-    called = {path: part for path, part in layer.named_modules() if path and part in calls}
+    routers = router_linears(layer)
+    called = {path: part for path, part in layer.named_modules() if path and part in calls and path not in routers}
     linears = {path: part for path, part in called.items() if isinstance(part, nn.Linear) and calls[part].args}
-    leaves: dict[str, Leaf | None] = dict(Linear.recognize(linears, calls, router_linears(layer)))
+    leaves: dict[str, Leaf | None] = dict(Linear.recognize(linears, calls))
     for path, part in called.items():
         if path not in leaves and library_class(part) is not Unknown:
             leaves[path] = (

@@ -22,6 +22,7 @@ from qtrain.checkpoints.bare_weights import bypass_fused_kernels
 from qtrain.formats.base import Format, NativeMatmul, Weight, add_into
 from qtrain.fused.stock import stock_class
 from qtrain.layers.experts.packed import unextended
+from qtrain.layers.experts.routers import router_modules
 from qtrain.layers.experts.stacks import QuantStack, is_experts, projection_names, projection_shape
 from qtrain.layers.linear import QuantLinear
 from qtrain.model_parts import unwrapped
@@ -61,10 +62,11 @@ class StandIn:
         self.originals: dict[nn.Module, nn.Module] = {}
         self._copies: dict[int, Any] = {}
         self._values, self._starts = torch.randn(2**16), itertools.count(0, 17)
+        self._routers = set(router_modules(model).values())  # some are linears with a forward of their own
         self.model = self._copy(model)
-        for module in self.model.modules():
-            if any(map(is_experts, module.children())):
-                _calm_routers(module)
+        for weight in (x for part in router_modules(self.model).values() for x in part.parameters(recurse=False)):
+            if weight.ndim == 2:  # or its scores would saturate and tie, and pass no gradient back
+                weight.data = weight.data * weight.shape[1] ** -0.5
         bypass_fused_kernels(self.model)
 
         self._settings = [
@@ -122,7 +124,7 @@ class StandIn:
         return copy.copy(value) if isinstance(value, list | set) else value
 
     def _copy_module(self, original: Any) -> nn.Module:
-        if isinstance(original, nn.Linear | Conv1D):
+        if isinstance(original, nn.Linear | Conv1D) and original not in self._routers:
             return self._linear(original)
         kind = unextended(stock_class(original.__class__))
         if isinstance(original, nn.Embedding) and "weight" not in original._parameters:  # it is packed
@@ -171,14 +173,3 @@ class StandIn:
         if start + size > len(self._values):
             self._values = torch.randn(2 * (start + size))
         return (spread * self._values[start : start + size]).as_strided(shape, strides)
-
-
-def _calm_routers(block: nn.Module) -> None:
-    """Their scores would saturate and tie, and pass no gradient back."""
-    for child in block.children():
-        if (
-            not isinstance(child, nn.Linear)
-            and (weight := child._parameters.get("weight")) is not None
-            and weight.ndim == 2
-        ):
-            weight.data = weight.data * weight.shape[1] ** -0.5

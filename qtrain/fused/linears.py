@@ -15,6 +15,7 @@ from qtrain.fused.leaf import Call, Leaf, Scope, is_close, modules_at, wide_valu
 from qtrain.fused.lora_modules import why_not_fused
 from qtrain.fused.stock import Snapshot, described, first_unknown, has_hooks
 from qtrain.fused.swap import Forward
+from qtrain.layers.experts.stacks import is_experts
 from qtrain.ops.linear import lora_linear
 from qtrain.ops.mlp import ACTIVATIONS, gated_mlp
 from qtrain.ops.recompute import in_tiles, needs_tiles
@@ -27,19 +28,16 @@ class Linear(Leaf):
     """The first of a group to be called computes them all. The others take their part if they get the same input."""
 
     group: tuple[str, ...]
-    is_exact: bool
+    is_narrow: bool
 
     @classmethod
-    def recognize(
-        cls, linears: Mapping[str, Any], calls: Mapping[nn.Module, Call], routers: set[str]
-    ) -> dict[str, Self]:
+    def recognize(cls, linears: Mapping[str, Any], calls: Mapping[nn.Module, Call]) -> dict[str, Self]:
         groups = defaultdict(list)
         for path, linear in linears.items():
-            is_exact = path in routers or linear.out_features * _NARROW <= linear.in_features
-            groups[id(calls[linear].args[0]), is_exact].append(path)
+            groups[id(calls[linear].args[0]), linear.out_features * _NARROW <= linear.in_features].append(path)
         return {
-            path: cls(Snapshot.of(linears[path]), tuple(group), is_exact)
-            for (_, is_exact), group in groups.items()
+            path: cls(Snapshot.of(linears[path]), tuple(group), is_narrow)
+            for (_, is_narrow), group in groups.items()
             for path in group
         }
 
@@ -60,7 +58,7 @@ class Linear(Leaf):
             return stock_forward(x)
         present = [scope.modules[path] for path in self.group if path in scope.modules]
         members = [each for each in present if each is module or not why_not_fused(each)]
-        group, tensors = scope.read(self.group[0], members, x, self.is_exact)
+        group, tensors = scope.read(self.group[0], members, x, self.is_narrow)
         out, _ = lora_linear(x, group, tensors)
         if len(members) == 1:
             return out
@@ -83,7 +81,9 @@ class GatedMlp(Leaf):
         """Its linears are made to return values of our choice, which real inputs might never reach."""
         called = {name: part for name, part in mlp.named_modules() if name and part in calls}
         linears = {name: part for name, part in called.items() if isinstance(part, nn.Linear)}
-        if len(linears) not in (2, 3) or len(calls[mlp].args) != 1 or calls[mlp].kwargs:
+        if any(map(is_experts, called.values())) or len(linears) not in (2, 3):
+            return None
+        if len(calls[mlp].args) != 1 or calls[mlp].kwargs:
             return None
         x = wide_values(*calls[mlp].args[0].shape)
         inputs, outputs = {}, {name: wide_values(*x.shape[:-1], part.out_features) for name, part in linears.items()}

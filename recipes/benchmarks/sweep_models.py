@@ -1,4 +1,4 @@
-"""Trains every dense causal family that transformers can make tiny, and checks it against stock PEFT over a dense twin.
+"""Trains every causal family that transformers can make tiny, and checks it against stock PEFT over a dense twin.
 
     python recipes/benchmarks/sweep_models.py [FAMILY ...] > table.md
 
@@ -11,6 +11,7 @@ import io
 import sys
 import tempfile
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -25,6 +26,8 @@ from qtrain.checkpoints.skeleton import out_by_in, refuse_experts
 from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.errors import first_line
+from qtrain.layers.experts.packed import dequantized
+from qtrain.layers.experts.stacks import is_experts, projection_names
 from qtrain.layers.matmul.eight_bit import Rotated8Bit
 from tiny_models import WRAPPERS, causal_families, tiny_config
 
@@ -47,6 +50,7 @@ def dense_model(family: str) -> Any:
     torch.manual_seed(0)
     auto = transformers.AutoModelForImageTextToText if family in WRAPPERS else transformers.AutoModelForCausalLM
     model = auto.from_config(tiny_config(family), dtype=torch.float32, attn_implementation="eager")
+    model.set_experts_implementation("eager")
     for parameter in model.parameters():
         spread = 0.2 * min(1.0, float(parameter.data.abs().max()) or 1.0) if parameter.ndim == 1 else 0.05
         parameter.data += spread * torch.randn_like(parameter)
@@ -63,7 +67,12 @@ def twins(dense: Any, **options: Any) -> tuple[Any, Any]:
         linear = dense.get_submodule(path)
         out_by_in(linear, linear.weight.data).copy_(model.get_submodule(path).dequantize(torch.float32))
     targets = [path for path in paths if not path.endswith(("mixer.out_proj", "mamba.out_proj"))]  # PEFT refuses those
-    model, dense = (peft.get_peft_model(each, peft.LoraConfig(r=4, target_modules=targets)) for each in (model, dense))
+    experts = {path: module for path, module in model.named_modules() if is_experts(module)}
+    stacks = {f"{path}.{name}": (module, name) for path, module in experts.items() for name in projection_names(module)}
+    for path, place in stacks.items():
+        dense.get_parameter(path).data.copy_(dequantized(*place, torch.float32))
+    lora = partial(peft.LoraConfig, r=4, target_modules=targets, target_parameters=list(stacks) or None)
+    model, dense = (peft.get_peft_model(each, lora()) for each in (model, dense))
     for name, weight in trained(dense).items():
         weight.data += 0.05 * torch.randn_like(weight)
         model.get_parameter(name).data.copy_(weight)
@@ -142,7 +151,7 @@ def main() -> int:
             refuse_experts(stock := dense_model(family))
             ids = torch.randint(10, 250, (2, 8))
             stock(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids, use_cache=False).loss.backward()
-        except Exception as error:  # noqa: BLE001  it has experts, or is no text decoder, or cannot be made tiny
+        except Exception as error:  # noqa: BLE001  qtrain refuses it, or it is no text decoder, or none that is tiny
             print(f"{family}: left out: {first_line(error)}", file=sys.stderr)
             continue
         try:

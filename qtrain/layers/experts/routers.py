@@ -2,14 +2,14 @@
 
 from torch import nn
 
-from qtrain.layers.experts.stacks import is_experts
+from qtrain.layers.experts.stacks import holds_experts
 
 
 def router_modules(root: nn.Module) -> dict[str, nn.Module]:
-    """Routers, their parts and the gates of shared experts, by their paths in a model without adapters."""
+    """Routers, their parts and the gates of shared experts, by their paths."""
     found: dict[str, nn.Module] = {}
     for path, parent in root.named_modules():
-        for name, child in parent.named_children() if any(map(is_experts, parent.children())) else ():
+        for name, child in parent.named_children() if any(map(holds_experts, parent.children())) else ():
             if "router" in name or name.endswith("gate"):
                 found.update(child.named_modules(prefix=f"{path}.{name}".lstrip(".")))
     return found

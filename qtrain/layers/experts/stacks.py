@@ -60,6 +60,11 @@ def is_experts(module: nn.Module) -> bool:
     return "has_gate" in vars(module) and "down_proj" in module._parameters
 
 
+def holds_experts(module: nn.Module) -> bool:
+    """Whether it is experts, perhaps in PEFT's wrappers."""
+    return holds_experts(inner) if (inner := module._modules.get("base_layer")) is not None else is_experts(module)
+
+
 def projection_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
