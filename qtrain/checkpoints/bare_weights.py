@@ -29,7 +29,9 @@ class _Uses(NamedTuple):
 
 def needed_dense(model: nn.Module) -> set[str]:
     """The paths of the layers that can be neither quantized nor adapted."""
-    return {prefix + name for prefix, _, uses in _uses_in(model) for name in uses.needed}
+    linears = {path: type(module) for path, module in model.named_modules() if isinstance(module, nn.Linear)}
+    needed = {prefix + name for prefix, _, uses in _uses_in(model) for name in uses.needed}
+    return needed | {path for path, kind in linears.items() if _reshapes_its_weight(kind)}  # type: ignore[arg-type]
 
 
 def offered_to_kernels(model: nn.Module) -> set[str]:
@@ -83,6 +85,14 @@ def _uses_by(kind: type) -> _Uses:
                 case _:
                     uses.needed.add(name)
     return uses
+
+
+@functools.cache
+def _reshapes_its_weight(kind: type) -> bool:
+    """Such a subclass is no plain matmul. DeepSeek-V4's `o_a_proj` is one for each group of heads."""
+    methods = [method for method in _methods_of(kind) if "weight" in method.__code__.co_names]
+    reads = [node for method in methods for node in ast.walk(_tree_of(method)) if isinstance(node, ast.Attribute)]
+    return any(node.attr in ("view", "reshape") and _child_in(node.value) == "weight" for node in reads)
 
 
 def _methods_of(kind: type) -> Iterator[types.FunctionType]:

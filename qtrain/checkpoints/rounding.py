@@ -29,7 +29,8 @@ from qtrain.layers.experts.routers import router_linears
 from qtrain.rules import EVERY, Rules, matches
 
 # At 4 bits, groups of 64 lose more than NF4 does (docs/checkpoints.md).
-_INT4, _INT8 = {"bits": 4, "group_size": 32}, {"bits": 8, "group_size": 128}
+_INT4: dict[str, Any] = {"bits": 4, "group_size": 32}
+_INT8: dict[str, Any] = {"bits": 8, "group_size": 128}
 ROUNDINGS: dict[str, Callable[[Tensor], Weight]] = {
     "int4": partial(round_to_nearest, **_INT4),
     "int8": partial(round_to_nearest, **_INT8),
@@ -79,7 +80,7 @@ def rounded_weights(model: PreTrainedModel, tensors: Tensors, rules: Rules, devi
 
 def _rounded_stack(weights: ExpertWeights, tensors: Tensors, choice: str, device: torch.device) -> Stack:
     """Gate and up stay one matrix, and so one launch."""
-    dense = weights.out_by_in(tensors.take_floats(weights.name, weights.parameter_shape))
+    dense = weights.out_by_in(tensors.take_any_floats(weights.name, weights.parameter_shape))
     at_once = _WEIGHTS_AT_ONCE if device.type == "cuda" else 0  # a CPU is faster within its caches
     with located(weights.name):
         runs = [STACK_ROUNDINGS[choice](run.to(device)) for run in dense.split(at_once // dense[0].numel() or 1)]

@@ -176,9 +176,12 @@ def tensor_renamer(model: PreTrainedModel) -> Callable[[str], str]:
         if start + child not in known
     }
 
-    def rename(name: str) -> str:
+    def rename(stored: str) -> str:
+        name = stored
         for rule in renamings:
             name, _ = rule.rename_source_key(name)
+        if stored in known and name not in known:  # a rule for another layout has caught it, as DeepSeek-V4's norm
+            return stored
         start = next((start for start in moves if name.startswith(f"{start}.")), None)
         return moves[start] + name.removeprefix(start) if start else name
 

@@ -100,10 +100,14 @@ class Tensors:
             raise QtrainError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         return tensor
 
-    def take_floats(self, name: str, shape: Sequence[int]) -> Tensor:
+    def take_any_floats(self, name: str, shape: Sequence[int]) -> Tensor:
+        """For a caller that looks for NaN and infinity itself, on a faster device."""
         if (tensor := self.take_shaped(name, shape)).dtype not in _FLOATS:
             raise QtrainError(f"{name} is {tensor.dtype}, a storage that qtrain does not read")
-        if not is_finite(tensor):
+        return tensor
+
+    def take_floats(self, name: str, shape: Sequence[int]) -> Tensor:
+        if not is_finite(tensor := self.take_any_floats(name, shape)):
             raise QtrainError(f"{name} holds NaN or infinity; the checkpoint is damaged")
         return tensor
 

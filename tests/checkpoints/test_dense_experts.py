@@ -14,10 +14,11 @@ from qtrain.checkpoints.rounding import ROUNDINGS, STACK_ROUNDINGS
 from qtrain.checkpoints.skeleton import tensor_renamer
 from qtrain.formats.stack import Stack
 from qtrain.layers.experts.stacks import is_experts, packed_stacks, projection_names
+from support.compare import relative_error
 from support.experts import FAMILIES, packed_twin, tiny_mixture
 from support.gptq import edited_tensors
 from support.loading import assert_loads_as
-from support.models import random_ids
+from support.models import random_ids, tiny_model
 from support.wrappers import WRAPPERS
 
 EXPERTS = "model.layers.1.mlp.experts"
@@ -107,6 +108,24 @@ def test_routers_are_never_rounded(tmp_path, family, router):
     (dense := tiny_mixture(family)).save_pretrained(tmp_path)
     name = f"model.layers.0.{router}.weight"
     assert torch.equal(qtrain.load(tmp_path, "int4", device="cpu").get_parameter(name), dense.get_parameter(name))
+
+
+@pytest.mark.parametrize("quantize", [None, *ROUNDINGS])
+def test_a_damaged_stack_is_named(tmp_path, quantize):
+    dense = tiny_mixture("gpt_oss")
+    dense.get_parameter(f"{EXPERTS}.down_proj").data[3, 0, 0] = torch.inf
+    dense.save_pretrained(tmp_path)
+    with pytest.raises(QtrainError, match=r"layers\.1\.mlp\.experts\.down_proj.* holds NaN or infinity"):
+        qtrain.load(tmp_path, quantize)
+
+
+def test_deepseek_v4_keeps_its_final_norms_name_and_its_grouped_linear(tmp_path):
+    sizes = {"n_routed_experts": 8, "moe_intermediate_size": 32, "q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2}
+    (dense := tiny_model("deepseek_v4", **sizes, num_key_value_heads=1, head_dim=64)).save_pretrained(tmp_path)
+    model, ids = qtrain.load(tmp_path, "int8", device="cpu"), random_ids()
+    attention = model.model.layers[0].self_attn
+    assert isinstance(attention.o_b_proj, QuantLinear) and not isinstance(attention.o_a_proj, QuantLinear)
+    assert relative_error(model(ids).logits, dense(ids).logits.detach()) < 0.05
 
 
 def test_one_projection_is_dense_at_a_time(folder, monkeypatch):
