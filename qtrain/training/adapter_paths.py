@@ -33,23 +33,31 @@ def fit_paths(
     parts = tuple(f"{_PEFT_PREFIX}{alone}." for alone in paths.keys() - dict(base.named_modules()).keys())
     if not any(name.startswith(parts) for name in weights):
         return config, weights
-    require_quick_adapter_patterns(config, paths)
     moved = {name.replace(_PEFT_PREFIX + _ALONE, _PEFT_PREFIX + decoder, 1): own for name, own in weights.items()}
-    return _with_whole_paths(config, paths, moved), moved
+    names = [name for name, _ in base.named_parameters() if name.startswith(decoder)]
+    parameters = {name.replace(decoder, _ALONE, 1): name for name in names}
+    require_quick_adapter_patterns(config, paths | parameters)
+    return _with_whole_paths(config, paths, parameters, moved), moved
 
 
-def _with_whole_paths(config: Any, paths: dict[str, str], weights: dict[str, Tensor]) -> PeftConfig:
+def _with_whole_paths(
+    config: Any, paths: dict[str, str], parameters: dict[str, str], weights: dict[str, Tensor]
+) -> PeftConfig:
     """Less than a whole path could match in a tower too."""
     fields: dict[str, Any] = dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
     if getattr(config, "target_modules", None):
         fields["target_modules"] = {path for alone, path in paths.items() if check_target_module_exists(config, alone)}
+    adapted = {}
+    if targets := tuple(f".{name}" for name in getattr(config, "target_parameters", None) or ()):
+        adapted = {alone: path for alone, path in parameters.items() if f".{alone}".endswith(targets)}
+        fields["target_parameters"] = list(adapted.values())
     if saved := tuple(getattr(config, "modules_to_save", None) or ()):
         # PEFT's releases differ on whether "norm" names `input_layernorm` too. The weights show what this one did.
         named = [path for alone, path in paths.items() if alone.endswith(saved)]
         fields["modules_to_save"] = [path for path in named if any(f"{path}." in name for name in weights)]
     for name in ("rank_pattern", "alpha_pattern"):
         if values := getattr(config, name, None):
-            keys = {path: get_pattern_key(values, alone) for alone, path in paths.items()}
+            keys = {path: get_pattern_key(values, alone) for alone, path in (paths | adapted).items()}
             fields[name] = {path: values[key] for path, key in keys.items() if key in values}
     if isinstance(rows := getattr(config, "trainable_token_indices", None), dict):
         fields["trainable_token_indices"] = {paths.get(name, name): ids for name, ids in rows.items()}

@@ -7,6 +7,7 @@ from qtrain.checkpoints.folder import Folder
 from support.experts import tiny_mixture
 from support.runs import qtrain_command, sums, write_model, write_rows
 from support.tokenizer import tiny_tokenizer
+from support.wrappers import tiny_family
 
 
 @pytest.fixture
@@ -107,3 +108,16 @@ def test_a_run_on_experts_is_written_in_each_format(train, printed, tmp_path):
     for written in ({"model": tmp_path / "dense"}, {"adapter": tmp_path / "vllm"}):
         loss = printed("eval", **written, data=merge["eval_data"])[0]["loss"]
         assert loss == pytest.approx(report["loss_adapter"], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("stock_qwen3_5_moe_on_the_cpu")
+@pytest.mark.parametrize("is_wrapper", [False, True])
+def test_dense_experts_are_merged_in_their_own_dtype(is_wrapper, train, printed, tmp_path, capsys):
+    (tiny_family("qwen3_5_moe") if is_wrapper else tiny_mixture()).bfloat16().save_pretrained(tmp_path / "experts")
+    tiny_tokenizer().save_pretrained(tmp_path / "experts")
+    run, rows = train("run", model=tmp_path / "experts", max_steps=2), tmp_path / "data.jsonl"
+    qtrain_command("merge", adapter=run, output_dir=tmp_path / "dense")
+    assert "unmerged model in bfloat16" in capsys.readouterr().out
+    expected = printed("eval", adapter=run, quantize="none", data=rows)[0]["loss"]
+    assert printed("eval", model=tmp_path / "dense", data=rows)[0]["loss"] == pytest.approx(expected, rel=0.01)

@@ -57,10 +57,14 @@ WRAPPERS = {
 }
 
 
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_MIXTURES = {"qwen3_5_moe": (WRAPPERS["qwen3_5"][0] | _EXPERTS, *WRAPPERS["qwen3_5"][1:])}
+
+
 def tiny_family(family):
     if family in DECODERS:
         return tiny_model(family, **DECODERS[family])
-    text, vision, own = WRAPPERS[family]
+    text, vision, own = (WRAPPERS | _MIXTURES)[family]
     config = AutoConfig.for_model(family, text_config=_TEXT | text, vision_config=dict(vision), **own)
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     for parameter in model.parameters():

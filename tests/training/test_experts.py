@@ -9,7 +9,9 @@ import pytest
 import torch
 import yaml
 from packaging.version import Version
+from transformers import AutoModelForCausalLM
 
+import qtrain
 from qtrain import QtrainError
 from qtrain.cli.flags import parse_settings
 from qtrain.layers.experts.stacks import is_experts
@@ -24,6 +26,7 @@ from support.models import random_ids, tiny_model, trained
 from support.ranks import ROOT
 from support.runs import adapter_bytes, metrics, qtrain_command, sums, write_rows
 from support.tokenizer import tiny_tokenizer
+from support.wrappers import write_family
 
 pytestmark = pytest.mark.usefixtures("stock_qwen3_5_moe_on_the_cpu")
 
@@ -138,6 +141,19 @@ def test_the_routers_loss_is_trained_on_but_not_held_out(train, dense_twin, tmp_
     assert 0.5 * 2 <= metrics(whole)[1] - metrics(plain)[1] < 0.5 * 5  # between even loads, and one expert's
     for key in ("loss", "grad_norm"):
         assert metrics(split, key) == pytest.approx(metrics(whole, key), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_an_adapter_of_the_text_model_alone_opens_on_the_wrapper(tmp_path):
+    write_family(tmp_path / "base", "qwen3_5_moe")
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["model.layers.1.mlp.experts.down_proj", EXPERTS[0]]}
+    alone = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    alone, ids = peft.get_peft_model(alone, peft.LoraConfig(**targets, alpha_pattern={"gate_up_proj": 3})), random_ids()
+    for weight in trained(alone).values():
+        weight.data += 0.1 * torch.randn_like(weight)
+    alone.save_pretrained(tmp_path / "adapter")
+    model = load_adapter(qtrain.load(tmp_path / "base", device="cpu"), str(tmp_path / "adapter"))
+    assert relative_error(model(input_ids=ids).logits, alone(input_ids=ids).logits) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["gpt_oss_20b", "qwen3_30b_a3b"])
