@@ -32,10 +32,11 @@ def convert(tensors: Tensors, model: PreTrainedModel, rules: list[WeightConverte
         first, pattern = rename_source_key(name, [], rules)
         if pattern and first in known:
             sources.setdefault(first, {})[name] = pattern
+    skeleton = copy.deepcopy(model) if sources else model  # a rule may read shapes, from layers that are packed by then
     for first, patterns in sources.items():
         rule = next(rule for rule in rules if set(patterns.values()) <= set(rule.source_patterns))
         names = [first.replace(rule.target_patterns[0], target) for target in rule.target_patterns]
-        makers = {name: partial(_converted, model, rule, patterns, first, name) for name in names}
+        makers = {name: partial(_converted, skeleton, rule, patterns, first, name) for name in names}
         tensors.combine(list(patterns), makers)
         made.update(names)
     return made

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,7 +26,10 @@ from qtrain.formats.nf4 import Nf4, round_to_nf4
 from qtrain.formats.stack import Stack
 from qtrain.formats.stack_rounding import stack_to_fp8, stack_to_nearest, stack_to_nf4
 from qtrain.layers.experts.routers import router_linears
+from qtrain.layers.streams import side_stream
 from qtrain.rules import EVERY, Rules, matches
+
+Packed = TypeVar("Packed", Weight, Stack)
 
 # At 4 bits, groups of 64 lose more than NF4 does (docs/checkpoints.md).
 _INT4: dict[str, Any] = {"bits": 4, "group_size": 32}
@@ -63,7 +66,7 @@ def rounded_weights(model: PreTrainedModel, tensors: Tensors, rules: Rules, devi
         if choice == "none" or name in needed or stays_float32(model, f"{name}.weight"):
             continue
         if name in experts:
-            yield name, [_rounded_stack(experts[name], tensors, choice, device)]
+            yield name, [_in_own_blocks(partial(_rounded_stack, experts[name], tensors, choice, device), device)]
             continue
         is_head = (module := model.get_submodule(name)) is model.get_output_embeddings()
         if is_head and not any(matches(pattern, name) for pattern in rules.choices if pattern != EVERY):
@@ -71,11 +74,26 @@ def rounded_weights(model: PreTrainedModel, tensors: Tensors, rules: Rules, devi
         # Each layer that shares a weight gets a rounded copy, as a tied head does of the embedding, which stays dense.
         if len(sharers := aliases.pop(module.weight, [])) > 1:
             tensors.tie(sharers)
-        dense = tensors.take_floats(f"{name}.weight", module.weight.shape).to(device)
-        with located(name):
-            weight = ROUNDINGS[choice](out_by_in(module, dense))
-        del dense  # or it would last while the next one is read
-        yield name, weight
+        yield name, _in_own_blocks(partial(_rounded_layer, name, module, tensors, choice, device), device)
+
+
+def _in_own_blocks(rounding: Callable[[], Packed], device: torch.device) -> Packed:
+    """Left in a block that rounding has freed, a weight would keep the rest of it from the driver for good: 0.3 GiB for
+    8B weights. The allocator keeps each stream's blocks apart."""
+    if device.type != "cuda":
+        return rounding()
+    with torch.cuda.stream(side_stream(device, "rounding")):
+        rounded = rounding()
+    torch.cuda.synchronize(device)
+    own = rounded._replace(tensors=[tensor.clone() for tensor in rounded.tensors])
+    torch.cuda.synchronize(device)
+    return own
+
+
+def _rounded_layer(name: str, module: Any, tensors: Tensors, choice: str, device: torch.device) -> Weight:
+    dense = tensors.take_floats(f"{name}.weight", module.weight.shape).to(device)
+    with located(name):
+        return ROUNDINGS[choice](out_by_in(module, dense))
 
 
 def _rounded_stack(weights: ExpertWeights, tensors: Tensors, choice: str, device: torch.device) -> Stack:

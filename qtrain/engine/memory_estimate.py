@@ -28,7 +28,7 @@ class MemoryEstimate:
     def of(cls, parts: ModelParts, layers: Sequence[LayerBytes], tokens: int, gathered: int = 0) -> Self:
         """A sharded model holds up to `gathered` bytes of other ranks' weights."""
         model, head, size = parts.model, unwrapped(parts.head), parts.model.dtype.itemsize
-        logits = min(tokens, chunk_tokens(head.out_features, model.device)) * head.out_features
+        logits = min(tokens, chunk_tokens(model.device)) * head.out_features
         is_trained = any(parameter.requires_grad for parameter in parts.head.parameters())
         copies = isinstance(head, QuantLinear) + 2 * is_trained
         held = sum(held_bytes(weight) * (5 if weight.requires_grad else 1) for weight in model.parameters())

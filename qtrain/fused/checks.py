@@ -4,6 +4,7 @@ Each function returns what it does not know, in words, or None. Linears, norms a
 each can step aside alone.
 """
 
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +26,8 @@ from qtrain.layers.linear import QuantLinear
 from qtrain.model_parts import ModelParts
 from qtrain_kernels.cross_entropy import IGNORED
 
-_STATEFUL = Recurrent | ByDocument  # leaves that documents would leak through, whatever the mask
+_STATEFUL = Recurrent, ByDocument  # leaves that documents would leak through, whatever the mask
+_is_among = functools.cache(issubclass)  # an abstract class's own check is slow, and a replay waits for these
 _ATTENTIONS = ("sdpa_attention_forward", "flash_attention_forward", "flex_attention_forward")
 
 
@@ -52,7 +54,7 @@ def why_not_attention(state: ModelState, given: dict[str, Any]) -> str | None:
         or _unknown_argument(state, given)
         or unknown_attention_function(parts.decoder)
         or _changed(state.fusion.mask_settings, parts)
-        or _why_not_mixers(parts, Attention | _STATEFUL, sees_masks=True)
+        or _why_not_mixers(parts, (Attention, *_STATEFUL), sees_masks=True)
     )
 
 
@@ -153,7 +155,7 @@ def _why_not_in_layer(layer: Any, kinds: Any, sees_masks: bool) -> str | None:
         return f"a {type(layer).__name__} that came after optimize"
     if stock.library_class(layer) is stock.Unknown or (sees_masks and stock.has_hooks_on_keywords(layer)):
         return stock.described(layer)
-    mixers = {path: leaf for path, leaf in state.leaves.items() if isinstance(leaf, kinds)}
+    mixers = {path: leaf for path, leaf in state.leaves.items() if _is_among(type(leaf), kinds)}
     modules = modules_at(layer, mixers)
     for path, leaf in mixers.items():
         if (module := modules.get(path)) is None:

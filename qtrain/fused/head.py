@@ -17,19 +17,16 @@ from qtrain.layers.frozen import compute_dtype_of
 from qtrain.layers.linear import stored_weight
 from qtrain.layers.placed import backend_of
 from qtrain.layers.streams import is_capturing
-from qtrain.model_parts import unwrapped
 from qtrain.ops.cross_entropy import LinearCrossEntropy, LogitTransform
 from qtrain_kernels.cross_entropy import IGNORED
 
-# Each chunk reads the whole head again, which a GPU hides only behind about 2,000 rows.
-_GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 2048, 256
+# Each chunk reads the whole head again. On a GPU, twice as many rows would spare at most 1% of a step.
+_GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 1024, 256
 _LEAST_SKIPPED = 1 / 32  # of the rows; fewer are not worth a copy of the rest
-_MOST_LOGITS = 3 * 2**27  # in a chunk; with more, the largest vocabularies would set a recomputed step's peak
 
 
-def chunk_tokens(vocabulary: int, device: torch.device) -> int:
-    fitting = max(1, _MOST_LOGITS // vocabulary // _CPU_CHUNK_TOKENS) * _CPU_CHUNK_TOKENS
-    return min(_GPU_CHUNK_TOKENS, fitting) if device.type == "cuda" else _CPU_CHUNK_TOKENS
+def chunk_tokens(device: torch.device) -> int:
+    return _GPU_CHUNK_TOKENS if device.type == "cuda" else _CPU_CHUNK_TOKENS
 
 
 def swap_head(head: nn.Module) -> None:
@@ -80,7 +77,7 @@ def summed_loss(
     scratch: Tensor | None = None,
 ) -> Tensor:
     hidden, targets = given.with_rows(hidden)
-    chunk = chunk_tokens(unwrapped(head).out_features, hidden.device)
+    chunk = chunk_tokens(hidden.device)
 
     if is_frozen_linear(head):
         needs_grad = torch.is_grad_enabled() and hidden.requires_grad

@@ -6,6 +6,7 @@ from torch.nn.functional import cosine_similarity
 import qtrain
 from qtrain.engine import autotune
 from qtrain.engine.engine import engine_of
+from qtrain.engine.graphs import outlet
 from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.engine.trial import Trial
 from qtrain.fused.mix import INT8
@@ -37,6 +38,7 @@ def test_the_auxiliary_loss_is_the_stock_models_with_padding_dropped_and_in_repl
 
 def test_replays_follow_the_routing(monkeypatch):
     graphs_on_the_cpu(monkeypatch.setattr)
+    monkeypatch.setattr(outlet, "LEAST_SENT", 4096)  # the experts' gradients, and not attention's
     model, dense = adapted_twins(device=DEVICE)
     qtrain.optimize(model)
     for step in range(4):

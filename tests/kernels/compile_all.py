@@ -34,6 +34,7 @@ from qtrain_kernels import (
     gguf,
     glu,
     grouped_int,
+    indirect,
     nf4,
     rms_norm,
     rope,
@@ -105,6 +106,7 @@ def call_every_launcher(dtype):
         cross_entropy.cross_entropy(x.view(2, -1), torch.zeros(2, dtype=torch.int64), transform)
     adapters = [lora_stack.Factors(x[:16].float(), tall[:, :16].float(), 2.0, 0, first) for first in (0, 16)]
     lora_stack.stack_into(x[:32], tall[:, :32], adapters)
+    indirect.copy_to_address(x, torch.zeros(1, dtype=torch.int64))
     spare_columns.pad_into(tall, x.T[:64, :48])
     feedback.round_to_grid(x.float(), tall.float(), x[:1].half(), x[:1].byte(), 4)
 

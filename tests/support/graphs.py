@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qtrain.engine.graphs import pools, replays
+from qtrain.engine.graphs import outlet, pools, replays
 from qtrain.engine.graphs.capture import NotReplayable
 from qtrain.layers.experts import linear
 from qtrain.layers.matmul import grouped
@@ -20,6 +20,7 @@ _WAITING_REFERENCES = [
     (grouped, "decoding_inside"),
     (linear, "grouped_matmul"),
     (linear, "grouped_outer"),
+    (outlet, "copy_to_address"),
 ]
 _TOLIST = torch.Tensor.tolist
 
@@ -35,13 +36,13 @@ def graphs_on_the_cpu(set_attribute):
 
 
 def _as_one_operation(function):
-    """For a reference that reads the routing on the host, as its kernel does not."""
+    """For a reference that reads values on the host, as its kernel does not."""
 
     def operation(*args):
         if not isinstance(graph := _get_current_dispatch_mode(), _Graph):
             return function(*args)
         with _disable_current_modes(), mock.patch.object(torch.Tensor, "tolist", _TOLIST):
-            out = function(*args)
+            out = None if function.__name__ == "copy_to_address" else function(*args)  # which has no address yet
             kept = [x if x is None else x.data for x in tree_leaves(out)]
             graph.calls.append(
                 (function, tree_map_only(torch.Tensor, lambda x: x.data, args), {}, kept, [out is not None])

@@ -97,7 +97,7 @@ def scratch_bytes(run: Pass) -> int:
 
 def _logits_at_once(run: Pass) -> int:
     tokens, vocabulary = math.prod(run.shape), unwrapped(run.state.parts.head).out_features
-    return vocabulary * (min(tokens, chunk_tokens(vocabulary, run.state.model.device)) if run.fuses_loss else tokens)
+    return vocabulary * (min(tokens, chunk_tokens(run.state.model.device)) if run.fuses_loss else tokens)
 
 
 def _unused_bytes(device: torch.device, most: float) -> float:

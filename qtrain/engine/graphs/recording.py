@@ -6,20 +6,19 @@ that finds its own gone replays the forward again.
 """
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._utils import _unflatten_dense_tensors
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from qtrain.engine.graphs.capture import NotReplayable, Replay
 from qtrain.engine.graphs.fingerprint import Fingerprint
+from qtrain.engine.graphs.outlet import Outlet
 from qtrain.engine.graphs.pools import Pool
 from qtrain.engine.placement import prefetchers_of
 from qtrain.engine.trial import same_dropout, trained
@@ -68,7 +67,7 @@ class Recording:
             raise
         if self._backward:
             sources = [*inputs, *self._weights]
-            used = [sources[index] for _, indices in self._gradients for index in indices]
+            used = [sources[index] for index in self._outlet.indices]
             outputs = _Replayed.apply(self, inputs, conditions, *used)
         else:
             outputs = [x.clone() for x in self._outputs]
@@ -86,10 +85,9 @@ class Recording:
         return edges
 
     def _capture_backward(self, edges: dict[int, GradientEdge], leaves: list[Tensor], scratch_bytes: int) -> None:
-        """The gradients stay where it makes them, until they are copied out together for each dtype."""
         if not (wanted := [index for index, leaf in enumerate(leaves) if leaf.requires_grad]):
             raise NotReplayable("nothing in the decoder is trained")
-        self._gradients: list[tuple[list[Tensor], list[int]]] = []
+        self._outlet = Outlet(self._pool.capturer, leaves)
         unowned, like = self._pool.capturer.unowned, self._outputs[0]
         one_thread = torch.autograd.set_multithreading_enabled(False)  # cuBLAS would give the other a workspace too
         with one_thread, self._capturing() as self._backward, torch.autocast(like.device.type, enabled=False):
@@ -101,12 +99,7 @@ class Recording:
                 edge.node.register_prehook(lambda _, index=index: (held.pop(index),))
             roots, entering = list(edges.values()), list(self._grads.values())
             grads = torch.autograd.grad(roots, [leaves[index] for index in wanted], entering, allow_unused=True)
-            found = {index: grad for index, grad in zip(wanted, grads, strict=True) if grad is not None}
-            if not found or any(grad.is_sparse for grad in found.values()):
-                raise NotReplayable("the gradient is sparse, or there is none")
-            for dtype in dict.fromkeys(grad.dtype for grad in found.values()):
-                own = {index: grad.flatten() for index, grad in found.items() if grad.dtype == dtype}
-                self._gradients.append((list(map(unowned, own.values())), list(own)))
+            self._outlet.collect(dict(zip(wanted, grads, strict=True)))
 
     @contextlib.contextmanager
     def _capturing(self) -> Iterator[Replay]:
@@ -123,7 +116,7 @@ class Recording:
         before = _generator_state(device)
         self._forward()
         if self._backward and not torch.equal(before, between := _generator_state(device)):
-            self._backward()
+            self._outlet.run(self._backward)
             if not torch.equal(between, _generator_state(device)):
                 raise NotReplayable("a graph can repeat only LoRA's dropout for recomputation")
 
@@ -135,11 +128,9 @@ class Recording:
 
     def _run_backward(self, grads: Sequence[Tensor]) -> list[Tensor]:
         assert self._backward
-        self._pool.turn.holder, sources = None, [*self._inputs, *self._weights]
+        self._pool.turn.holder = None
         torch._foreach_copy_(list(self._grads.values()), [grads[index] for index in self._grads])
-        self._backward()
-        parts = (_unflatten_dense_tensors(torch.cat(flat), [sources[i] for i in own]) for flat, own in self._gradients)
-        return list(itertools.chain.from_iterable(parts))
+        return self._outlet.run(self._backward)
 
 
 class _Replayed(torch.autograd.Function):

@@ -87,13 +87,15 @@ class _Linear(torch.autograd.Function):
         if A is not None:
             own_A, own_B = fixed.cast(A, B, grad.dtype)
             low_rank = _thin(grad, own_B.mT, routing, gathers), own_A.mT
+            del own_B
+        if ctx.needs_input_grad[0]:  # first, since it sets the peak
+            grad_x = fixed.matmul(fixed.stored, Rows(grad, routing, gathers, low_rank), backward=True)
+            grad_x = grad_x if gathers else sum_by_token(grad_x, routing)
+        if low_rank:
             grad_A = grouped_outer(low_rank[0], x, routing, fixed.gathers)
             grad_B = grouped_outer(shrunk, grad, routing, gathers, fixed.scale).mT
         if ctx.needs_input_grad[3]:
             grad_bias = grouped_outer(grad.new_ones(len(grad), 1), grad, routing, gathers)[:, 0]
-        if ctx.needs_input_grad[0]:
-            grad_x = fixed.matmul(fixed.stored, Rows(grad, routing, gathers, low_rank), backward=True)
-            grad_x = grad_x if gathers else sum_by_token(grad_x, routing)
         return grad_x, grad_A, grad_B, grad_bias, None, None, None
 
 

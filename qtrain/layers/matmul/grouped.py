@@ -17,7 +17,7 @@ from qtrain_kernels.experts.routing import Routing
 from qtrain_kernels.runtime import references_only, uses_triton
 from qtrain_kernels.sizes import ceil_div
 
-MOST_DECODED = 3 * 2**26  # bytes at once, unless one expert has more
+MOST_DECODED = 2**27  # bytes at once, unless one expert has more
 
 
 class Rows(NamedTuple):

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import qtrain
 from qtrain.engine.engine import engine_of
-from qtrain.engine.graphs import replays
+from qtrain.engine.graphs import outlet, replays
 from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.fused.unpadded import bucket_of
 from qtrain.model_parts import language_model_of
@@ -171,6 +171,14 @@ def test_ddp_reduces_what_a_replay_gives(finds_unused, build, replayed, tmp_path
     finally:
         dist.destroy_process_group()
     assert relative_error(*results) < 1e-4 and replayed.call_count == 7
+
+
+@pytest.mark.parametrize("loop", [accumulating, two_forwards])
+def test_large_gradients_leave_the_pool_for_tensors_of_their_own(loop, build, replayed, monkeypatch):
+    monkeypatch.setattr(outlet, "LEAST_SENT", 1500)
+    model = build()[0]
+    assert relative_error(*(learned(each, loop) for each in (unreplayed(model), model))) < 1e-4
+    assert replayed.call_count
 
 
 def test_each_replay_draws_new_masks(build):
