@@ -1,7 +1,5 @@
 """Writes a base's checkpoint again with its adapters merged. What they leave alone is copied."""
 
-from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,23 +11,20 @@ from qtrain.checkpoints.checkpoint import FolderCheckpoint
 from qtrain.checkpoints.companions import set_everywhere, write_companions
 from qtrain.checkpoints.config import SIDE_FILES
 from qtrain.checkpoints.conversions import convert, converters_of
-from qtrain.checkpoints.experts import ExpertWeights, expert_weights
+from qtrain.checkpoints.experts import expert_weights
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.quantization import Quantization
-from qtrain.checkpoints.rounding import rounded_config, rounded_parts, rounded_tensors
+from qtrain.checkpoints.rounding import rounded_config, rounded_tensors
 from qtrain.checkpoints.skeleton import router_shapes, tensor_renamer
 from qtrain.checkpoints.split_layers import as_stored, join_halves
 from qtrain.checkpoints.tensors import Tensors, is_finite, weight_files
 from qtrain.durable import write_json
-from qtrain.errors import QtrainError, located
+from qtrain.errors import QtrainError
 from qtrain.export.merge import mergeable_model, untied_skeleton
 from qtrain.export.narrowing import narrowed
-from qtrain.export.requantize import Merged, packed_experts, quantized_layers, requantize
+from qtrain.export.requantize import Merged, requantize
 from qtrain.export.shards import Replacements, copy_shards, index_name
-from qtrain.formats.base import Format, Weight, decode_transposed
-from qtrain.formats.stack import Stack
-from qtrain.layers.experts.stacks import stacks_of
-from qtrain.layers.linear import stored_weight
+from qtrain.export.source_experts import as_rounded_layers, expert_codes, rounded_experts, rounded_formats
+from qtrain.formats.base import Weight, decode_transposed
 
 
 def write_source_format(
@@ -53,8 +48,8 @@ def write_source_format(
     stored = Tensors.open(paths := weight_files(folder, stem), rename)
     experts = expert_weights(skeleton, stored.remaining())
     if settings is None:  # first, since it may refuse
-        experts = _as_rounded_layers(experts, skeleton, base)
-        config["quantization_config"] = rounded_config(skeleton, _rounded_formats(skeleton, base, experts), dtype)
+        experts = as_rounded_layers(experts, skeleton, base)
+        config["quantization_config"] = rounded_config(skeleton, rounded_formats(skeleton, base, experts), dtype)
 
     merged = requantize(skeleton, base, windows, device, seed)
     join_halves(whole := Tensors.open(paths, rename), merged.packed)
@@ -70,9 +65,9 @@ def write_source_format(
     for weights in experts:
         if stacks := merged.stacks.pop(weights.name, None):
             replacements |= (
-                _expert_codes(weights, stacks, settings, stored)
+                expert_codes(weights, stacks, settings, stored)
                 if settings
-                else _rounded_experts(weights, stacks[0], dtype)
+                else rounded_experts(weights, stacks[0], dtype)
             )
     for module, weight in merged.packed.items():
         if settings is None:
@@ -89,55 +84,6 @@ def write_source_format(
     write_companions(folder, destination, config)
     for name, content in files.items():
         write_json(destination / name, content)
-
-
-def _as_rounded_layers(
-    stored: list[ExpertWeights], skeleton: PreTrainedModel, base: PreTrainedModel
-) -> list[ExpertWeights]:
-    """A stack that was rounded is written as its family's layers, since no standard format has stacks."""
-    packed = packed_experts(base)
-    return [
-        replace(own, parts=usual.parts) if own.is_stacked and own.name in packed else own
-        for own, usual in zip(stored, expert_weights(skeleton), strict=True)
-    ]
-
-
-def _rounded_formats(
-    skeleton: PreTrainedModel, base: PreTrainedModel, experts: list[ExpertWeights]
-) -> dict[str, Format | None]:
-    """A `*` in a name stands for every expert. Those that are dense have None."""
-    packed = packed_experts(base)
-    formats: dict[str, Format | None] = {}
-    formats |= {name: stored_weight(layer).format for name, layer in quantized_layers(skeleton, base).items()}
-    for weights in experts:
-        form = None
-        if weights.name in packed:
-            (stack,) = stacks_of(packed[weights.name].experts, weights.projection)
-            with located(weights.name):
-                form = rounded_parts(stack.expert(0), len(weights.parts))[0].format
-        formats |= {f"{weights.module}.*.{part}": form for part in weights.parts}
-    return formats
-
-
-def _rounded_experts(weights: ExpertWeights, stack: Stack, dtype: str) -> Replacements:
-    layers = {
-        f"{expert}.{part}": rounded_tensors(weight, dtype)
-        for expert in range(stack.experts)
-        for part, weight in zip(weights.parts, rounded_parts(stack.expert(expert), len(weights.parts)), strict=True)
-    }
-    if weights.is_stacked:
-        return {weights.name: {f"{layer}.{key}": own[key] for layer, own in layers.items() for key in own}}
-    return {f"{weights.module}.{layer}.weight": own for layer, own in layers.items()}
-
-
-def _expert_codes(weights: ExpertWeights, stacks: list[Stack], settings: Quantization, stored: Tensors) -> Replacements:
-    """Where all the experts' codes are one tensor, each gives its slice of that."""
-    found = defaultdict(list)
-    for part, stack in zip(weights.parts, stacks, strict=True):
-        for expert, layer in enumerate(weights.layers(part)):
-            name, codes = settings.stored_codes(layer, stack.expert(expert), stored)
-            found[name].append(codes)
-    return {name: {name.rpartition(".")[2]: torch.stack(own) if own[1:] else own[0]} for name, own in found.items()}
 
 
 def _leave_decoded_layers(merged: Merged, checkpoint: FolderCheckpoint, base: PreTrainedModel) -> None:
