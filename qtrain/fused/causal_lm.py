@@ -17,6 +17,7 @@ from qtrain.fused.checks import has_router_loss, option, why_not_fused_loss
 from qtrain.fused.head import Targets, swap_head
 from qtrain.fused.leaf import Scope, current_scope
 from qtrain.fused.model_pass import Pass, warn
+from qtrain.fused.outputs import output_of
 from qtrain.fused.state import LayerState, ModelChanged, ModelState
 from qtrain.fused.stock import has_hooks
 from qtrain.fused.swap import Forward
@@ -32,7 +33,8 @@ def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: 
     state, given = _state_of(model), _by_name(model, args, kwargs)
     mask, run = given.get("attention_mask"), _start(state, given)
     if has_router_loss(state, given):  # which reads the caller's mask
-        run.for_backbone, given["attention_mask"] = {"attention_mask": given.get("attention_mask")}, mask
+        run.for_backbone = {"attention_mask": given.get("attention_mask")}
+        given["attention_mask"] = mask
     scope = _scope_around_layers(run)
     if given.get("labels") is not None:
         if not (reason := why_not_fused_loss(state, given)):
@@ -50,7 +52,8 @@ def backbone_forward(backbone: Any, stock_forward: Forward, *args: Any, **kwargs
     state, given = _state_of(backbone), _by_name(backbone, args, kwargs)
     if not (scope := current_scope()) or scope.run.state is not state:
         scope = _scope_around_layers(_start(state, given))
-    given, scope.run.for_backbone = given | scope.run.for_backbone, {}
+    given |= scope.run.for_backbone
+    scope.run.for_backbone = {}  # any backbone inside gets what this one makes of it
     if backbone is state.parts.decoder:
         return _decode(backbone, stock_forward, scope.run, given)
     with scope.entered():
@@ -98,7 +101,7 @@ def _with_fused_loss(model: Any, stock_forward: Forward, scope: Scope, given: di
         run.around_head = None  # or the graph would hold the pass, and the pass the graph
 
     loss = output.loss if adds_a_term else mean_loss()
-    output = type(output)(**{**output, "loss": loss, "logits": output.logits if wants_logits else None})
+    output = output_of(type(output), {**output, "loss": loss, "logits": output.logits if wants_logits else None})
     return output if is_dict else output.to_tuple()
 
 
@@ -134,7 +137,7 @@ def _decode_flattened(stock_forward: Forward, run: Pass, given: dict[str, Any]) 
     if row:
         output.last_hidden_state = row.padded(output.last_hidden_state)
         if output.get("router_logits"):
-            output.router_logits = tuple(map(row.padded, output.router_logits))
+            output["router_logits"] = tuple(map(row.padded, output["router_logits"]))
     return output
 
 

@@ -13,7 +13,8 @@ from qtrain.fused.stock import Snapshot, Unknown, described, has_hooks, plain_cl
 from qtrain.fused.swap import Forward
 from qtrain.layers.experts.forward import ExpertsForward, why_not_grouped
 from qtrain.layers.experts.packed import factors_of, in_order
-from qtrain.layers.experts.stacks import is_experts, projection_names
+from qtrain.layers.experts.stacks import is_experts, projection_names, projection_shape
+from qtrain.layers.matmul.choice import are_many
 from qtrain.layers.matmul.eight_bit import EightBits
 from qtrain.layers.matmul.grouped import Grouped
 from qtrain.ops.recompute import in_tiles, needs_tiles, sparing_result
@@ -24,6 +25,7 @@ from qtrain_kernels.glu import ACTIVATIONS
 @dataclass(frozen=True)
 class Experts(Leaf):
     path: str
+    count: int
     choices: int  # of each token
     glu: Glu | None  # None where the module's own activation runs
     activation: Snapshot | None  # of its `act_fn`
@@ -34,11 +36,15 @@ class Experts(Leaf):
             return None
         activation = Snapshot.of(child) if (child := module._modules.get("act_fn")) is not None else None
         glu = _recognize_glu(module) if module.has_gate else None
-        return cls(Snapshot.of(module), path, in_order(args, kwargs)[1].shape[-1], glu, activation)
+        sizes = projection_shape(module, "down_proj")[0], in_order(args, kwargs)[1].shape[-1]
+        return cls(Snapshot.of(module), path, *sizes, glu, activation)
 
     @property
     def name(self) -> str:
         return f"experts, {self.glu.activation if self.glu else 'with their own activation'}"
+
+    def has_many_rows(self, tokens: int) -> bool:
+        return are_many(tokens * self.choices / self.count)
 
     def as_found_in(self, module: nn.Module) -> Self:
         return super().as_found_in(_wrappers_and_experts(module)[1])
@@ -74,7 +80,8 @@ class _Fused(ExpertsForward):
     path: str
 
     def eight_bits(self, projection: str, x: Tensor) -> EightBits | None:
-        return self.scope.eight_bits(f"{self.path}.{projection}", x)
+        bits = self.scope.eight_bits(f"{self.path}.{projection}", x)
+        return bits and bits._replace(with_few_rows=bool(self.scope.run.routings))  # a trial stands for longer batches
 
     def chose(self, projection: str, matmul: Grouped) -> None:
         self.scope.state.matmuls[f"{self.path}.{projection}"] = matmul

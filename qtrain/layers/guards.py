@@ -58,7 +58,10 @@ class WeightGuard(Tensor):
 class FrozenParameter(nn.Parameter):
     def requires_grad_(self, mode: bool = True) -> Tensor:
         if mode:
-            raise QtrainError("a quantized layer is frozen; name it in target_modules, not in modules_to_save")
+            raise QtrainError(
+                "a quantized layer is frozen; name it in target_modules, not in modules_to_save. For experts, use "
+                "target_parameters"
+            )
         return self
 
 

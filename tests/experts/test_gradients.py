@@ -120,6 +120,17 @@ def test_an_adapter_opens_in_stock_peft_and_back(tmp_path):
             assert relative_error(peft.PeftModel.from_pretrained(base, tmp_path)(ids).logits, model(ids).logits) < 1e-5
 
 
+def test_adapters_on_packed_experts_biases_are_refused():
+    with pytest.raises(QtrainError, match="no adapter on down_proj_bias"):
+        adapted_twins("gpt_oss", target_parameters=["experts.down_proj_bias"])
+
+
+def test_a_base_whose_parameters_were_replaced_takes_adapters():
+    model = packed_twin(dense := tiny_mixture("gpt_oss"))
+    model.load_state_dict(model.state_dict(), assign=True)
+    assert_alike(*with_adapters(model, dense, target_modules=ATTENTION, target_parameters=EXPERTS))
+
+
 def test_peft_cannot_merge_into_packed_experts():
     model, _ = adapted_twins()
     with pytest.raises(QtrainError, match="has changed nothing"):

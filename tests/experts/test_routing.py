@@ -10,7 +10,7 @@ from qtrain.engine.graphs import outlet
 from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.engine.trial import Trial
 from qtrain.fused.mix import INT8
-from qtrain.layers.matmul import choice
+from qtrain.layers.matmul import choice, grouped
 from support.compare import relative_error
 from support.experts import adapted_twins
 from support.graphs import graphs_on_the_cpu
@@ -36,10 +36,11 @@ def test_the_auxiliary_loss_is_the_stock_models_with_padding_dropped_and_in_repl
     assert output.logits is None and relative_error(output.aux_loss.detach(), expected.aux_loss.detach()) < 1e-5
 
 
-def test_replays_follow_the_routing(monkeypatch):
+@pytest.mark.parametrize("rank", [4, 1])  # whose gradients are not contiguous
+def test_replays_follow_the_routing(rank, monkeypatch):
     graphs_on_the_cpu(monkeypatch.setattr)
     monkeypatch.setattr(outlet, "LEAST_SENT", 4096)  # the experts' gradients, and not attention's
-    model, dense = adapted_twins(device=DEVICE)
+    model, dense = adapted_twins(device=DEVICE, r=rank)
     qtrain.optimize(model)
     for step in range(4):
         inputs = batch(40, 9)
@@ -47,6 +48,24 @@ def test_replays_follow_the_routing(monkeypatch):
         actual, expected = (loss_and_gradients(each, **inputs) for each in (model, dense))
         assert relative_error(joined(actual[1]), joined(expected[1])) < 1e-4
     assert graphs_of(model).recordings == 1
+
+
+def test_experts_that_first_get_many_rows_run_as_python_once_more(monkeypatch):
+    """Which calibrates their 8 bits."""
+    graphs_on_the_cpu(monkeypatch.setattr)
+    monkeypatch.setattr(choice, "MANY_ROWS", 100)
+    model, recordings = qtrain.optimize(adapted_twins(device=DEVICE)[0], "int8"), []
+    for length in (40, 40, 200, 200):
+        loss_and_gradients(model, **batch(length, 9))
+        recordings.append(graphs_of(model).recordings)
+    assert recordings == [0, 1, 1, 2]
+
+
+def test_auto_tries_the_experts_on_a_short_batch_too(device, monkeypatch):
+    model, tried, in_8_bits = adapted_twins(device=device)[0], [], grouped.in_8_bits
+    monkeypatch.setattr(grouped, "in_8_bits", lambda *args: tried.append(in_8_bits(*args)))
+    loss_and_gradients(qtrain.optimize(model, "auto"), input_ids=random_ids())
+    assert tried
 
 
 def test_auto_does_not_count_another_choice_of_experts_as_error(device, monkeypatch):

@@ -18,6 +18,7 @@ _WAITING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_sele
 _WAITING_REFERENCES = [
     (grouped, "decoding_first"),
     (grouped, "decoding_inside"),
+    (grouped, "in_8_bits"),
     (linear, "grouped_matmul"),
     (linear, "grouped_outer"),
     (outlet, "copy_to_address"),

@@ -26,10 +26,7 @@ class Outlet:
         self._sent: list[int] = []
         self._waiting: defaultdict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
         large = [index for index, leaf in enumerate(leaves) if leaf.requires_grad and leaf.nbytes >= LEAST_SENT]
-        self._addresses = torch.zeros(len(large), 2, dtype=torch.int64, device=capturer.device)  # aligned alike
-        for dtype in {leaves[index].dtype for index in large}:  # to compile, which a capture must not
-            sample = torch.zeros(16, dtype=dtype, device=capturer.device)
-            copy_to_address(sample, torch.tensor([sample.data_ptr()], device=capturer.device))
+        self._addresses = torch.zeros(len(large), dtype=torch.int64, device=capturer.device)
         for index in large:
             leaves[index].register_hook(partial(self._send, index))
 
@@ -42,15 +39,16 @@ class Outlet:
         found = {index: grad for index, grad in grads.items() if grad is not None}
         if not found or any(grad.is_sparse for grad in found.values()):
             raise NotReplayable("the gradient is sparse, or there is none")
-        for index, grad in found.items():
-            if index not in self._sent:
-                self._waiting[grad.dtype][index] = self._capturer.unowned(grad.flatten())
+        # All at once, or one that has to be copied could take the place of the last such copy.
+        flat = {index: grad.flatten() for index, grad in found.items() if index not in self._sent}
+        for index, grad in flat.items():
+            self._waiting[grad.dtype][index] = self._capturer.unowned(grad)
 
     def run(self, backward: Replay) -> list[Tensor]:
         device, sent = self._capturer.device, [self._leaves[index] for index in self._sent]
         grads = [like.new_empty(like.shape, device=device) for like in sent]
         if grads:
-            addresses = torch.tensor([[grad.data_ptr(), 0] for grad in grads])
+            addresses = torch.tensor([grad.data_ptr() for grad in grads])
             self._addresses[: len(grads)].copy_(addresses, non_blocking=True)
         backward()
         for own in self._waiting.values():
@@ -60,6 +58,6 @@ class Outlet:
     def _send(self, index: int, grad: Tensor | None) -> Tensor | None:
         if grad is None or grad.is_sparse:
             return None
-        copy_to_address(grad, self._addresses[len(self._sent), :1])
+        copy_to_address(grad, self._addresses[len(self._sent)])
         self._sent.append(index)
         return grad.new_empty(()).expand(grad.shape)

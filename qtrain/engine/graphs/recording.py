@@ -23,6 +23,7 @@ from qtrain.engine.graphs.pools import Pool
 from qtrain.engine.placement import prefetchers_of
 from qtrain.engine.trial import same_dropout, trained
 from qtrain.errors import QtrainError
+from qtrain.fused.outputs import output_of
 from qtrain.fused.state import ModelChanged
 from qtrain.ops.conditions import Conditions, taping_seeds
 
@@ -71,7 +72,7 @@ class Recording:
             outputs = _Replayed.apply(self, inputs, conditions, *used)
         else:
             outputs = [x.clone() for x in self._outputs]
-        return self._kind(**tree_unflatten(outputs, self._layout))
+        return output_of(self._kind, tree_unflatten(outputs, self._layout))
 
     def _capture_forward(self, decode: Callable[[], Any]) -> dict[int, GradientEdge]:
         """Return where the backward pass begins, by output, and not the outputs, whose memory that can use."""

@@ -21,6 +21,7 @@ from qtrain.engine.host_embedding import HostEmbedding
 from qtrain.errors import first_line
 from qtrain.fused.by_document import ByDocument
 from qtrain.fused.checks import why_not_attention
+from qtrain.fused.experts import Experts
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import Decode, ModelChanged, ModelState, layer_state
 from qtrain.fused.unpadded import may_flatten
@@ -84,6 +85,8 @@ class Replays:
             return "they need a GPU"
         if not self.is_on:
             return "cuda_graphs is false"
+        if state.model.device.type == "cuda" and torch.cuda.get_allocator_backend() != "native":
+            return "only torch's own allocator keeps a pool's memory where it is"
         if state.sequence_group:
             return "sequence parallelism communicates inside the pass"
         if reason := why_not_attention(state, {}):
@@ -217,7 +220,9 @@ def _kind_of(run: Pass, given: dict[str, Any], inputs: list[Tensor]) -> tuple[An
     assert run.documents
     device = run.state.model.device.type
     plan = (layer_state(layer).recomputation for layer in run.state.parts.layers)
+    leaves = (leaf for kind in run.state.fusion.kinds for leaf in kind.leaves.values() if type(leaf) is Experts)
     return (
+        tuple(leaf.has_many_rows(math.prod(run.shape)) for leaf in leaves),  # and so may need calibrating
         run.documents.cu_seqlens is None and run.shape,  # cuDNN plans for each shape of whole rows
         tuple((x.dtype, x.requires_grad) for x in inputs),
         tuple((path, torch.is_tensor(value) or value) for path, value in tree_leaves_with_path(given)),

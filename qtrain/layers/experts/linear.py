@@ -45,16 +45,16 @@ class Projection(NamedTuple):
         """From rows to tokens. If nothing will read them, they are zeros, but their gradients are right."""
         return self._apply(rows, routing, None, False, backward_only)
 
-    def _apply(self, x: Tensor, routing: Routing, bias: Tensor | None, gathers: bool, backward_only: bool) -> Tensor:
+    def _apply(self, x: Tensor, routing: Routing, bias: Tensor | None, spreads: bool, backward_only: bool) -> Tensor:
         A, B, scale = self.factors or (None, None, 1.0)
-        return _Linear.apply(x, A, B, bias, routing, _Fixed(self.matmul, self.stored, scale, gathers), backward_only)
+        return _Linear.apply(x, A, B, bias, routing, _Fixed(self.matmul, self.stored, scale, spreads), backward_only)
 
 
 class _Fixed(NamedTuple):
     matmul: Grouped
     stored: Sequence[Tensor]
     scale: float
-    gathers: bool
+    spreads: bool  # the forward pass gathers its input; otherwise the backward pass gathers its gradient
 
     def cast(self, A: Tensor, B: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Again in each pass: with an adapter for every expert, copies would rival the activations."""
@@ -69,20 +69,20 @@ class _Linear(torch.autograd.Function):
         low_rank = None
         if A is not None:
             own_A, own_B = fixed.cast(A, B, x.dtype)
-            low_rank = _thin(x, own_A, routing, fixed.gathers), own_B
+            low_rank = _thin(x, own_A, routing, fixed.spreads), own_B
         # The routing too, so that it always goes with its rows, whatever a second run of the router chooses.
         ctx.fixed = fixed
         ctx.save_for_backward(*((x, A, B, low_rank[0]) if low_rank else [None] * 4), *routing)
         if backward_only:
             return x.new_zeros(()).expand(len(routing.rows), fixed.matmul.out_features)
-        out = fixed.matmul(fixed.stored, Rows(x, routing, fixed.gathers, low_rank, bias), backward=False)
-        return out if fixed.gathers else sum_by_token(out, routing)
+        out = fixed.matmul(fixed.stored, Rows(x, routing, fixed.spreads, low_rank, bias), backward=False)
+        return out if fixed.spreads else sum_by_token(out, routing)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, A, B, shrunk, *tables), fixed, grad = ctx.saved_tensors, ctx.fixed, grad.contiguous()
-        routing, gathers = Routing(*tables), not fixed.gathers
+        routing, gathers = Routing(*tables), not fixed.spreads
         low_rank = grad_x = grad_A = grad_B = grad_bias = None
         if A is not None:
             own_A, own_B = fixed.cast(A, B, grad.dtype)
@@ -92,7 +92,7 @@ class _Linear(torch.autograd.Function):
             grad_x = fixed.matmul(fixed.stored, Rows(grad, routing, gathers, low_rank), backward=True)
             grad_x = grad_x if gathers else sum_by_token(grad_x, routing)
         if low_rank:
-            grad_A = grouped_outer(low_rank[0], x, routing, fixed.gathers)
+            grad_A = grouped_outer(low_rank[0], x, routing, fixed.spreads)
             grad_B = grouped_outer(shrunk, grad, routing, gathers, fixed.scale).mT
         if ctx.needs_input_grad[3]:
             grad_bias = grouped_outer(grad.new_ones(len(grad), 1), grad, routing, gathers)[:, 0]

@@ -15,11 +15,27 @@ from qtrain.errors import QtrainError
 from qtrain.formats.stack import Stack, decode_stacks
 from qtrain.layers.experts.forward import Adapters, ExpertsForward, why_not_grouped
 from qtrain.layers.experts.linear import Factors
-from qtrain.layers.experts.stacks import CHILDREN, Outline, QuantStack, packed_stacks, projection_names, stacks_of
+from qtrain.layers.experts.stacks import (
+    CHILDREN,
+    Outline,
+    QuantStack,
+    packed_stacks,
+    projection_names,
+    projection_shape,
+    stacks_of,
+)
 
 
 class PackedExperts:
     """The first base of their class."""
+
+    def __getattr__(self: Any, name: str) -> Any:
+        """PEFT takes a Parameter's shape from `ds_shape`, as of one that DeepSpeed has partitioned."""
+        value = nn.Module.__getattr__(self, name)
+        if name in CHILDREN and packed_stacks(self, name):
+            count, *sizes = projection_shape(self, name)
+            vars(value).setdefault("ds_shape", torch.Size([count, *sizes[:: -1 if self.is_transposed else 1]]))
+        return value
 
     @torch.compiler.disable
     def forward(self: Any, *args: Tensor, adapters: Adapters | None = None, **kwargs: Tensor) -> Tensor:
@@ -46,7 +62,7 @@ def pack(experts: Any, projection: str, stacks: Sequence[Stack], dtype: torch.dt
     _adapt_wrappers_from_now_on()
     for name, stack in zip(CHILDREN[projection][len(stacks) - 1], stacks, strict=True):
         experts.add_module(name, QuantStack(stack, dtype))
-    setattr(experts, projection, Outline.of(getattr(experts, projection).shape, stacks[0].tensors[0].device))
+    setattr(experts, projection, Outline(stacks[0].tensors[0].new_zeros(stacks[0].experts, dtype=torch.uint8), False))
     _extend(experts, PackedExperts)
 
 
@@ -110,6 +126,8 @@ def _adapt_wrappers_from_now_on() -> None:
         if name == "base_layer" and isinstance(child, PackedExperts | PassingFactors):
             if "parameter_name" not in vars(parent):
                 raise QtrainError("packed experts take only LoRA, through target_parameters")
+            if parent.parameter_name not in CHILDREN:
+                raise QtrainError(f"packed experts take no adapter on {parent.parameter_name}; only on their matrices")
             _extend(parent, PassingFactors)
 
     nn.modules.module.register_module_module_registration_hook(on_new_child)

@@ -38,21 +38,7 @@ class QuantStack(Placed):
 
 
 class Outline(FrozenParameter):
-    """What stays of a packed projection's Parameter, for `target_parameters` to name: a byte for each expert.
-
-    PEFT takes the shape from `ds_shape`, as of a weight that DeepSpeed has partitioned.
-    """
-
-    ds_shape: torch.Size
-
-    @classmethod
-    def of(cls, shape: torch.Size, device: torch.device) -> "Outline":
-        outline = cls(torch.zeros(shape[0], dtype=torch.uint8, device=device), requires_grad=False)
-        outline.ds_shape = shape
-        return outline
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Outline":
-        return memo.setdefault(id(self), self.of(self.ds_shape, self.device))
+    """What stays of a packed projection's Parameter, for `target_parameters` to name: a byte for each expert."""
 
 
 def is_experts(module: nn.Module) -> bool:

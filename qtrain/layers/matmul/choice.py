@@ -54,8 +54,8 @@ def choose_matmul(
 def choose_grouped(
     formats: Sequence[Format], backends: Sequence[Backend], routing: Routing, eight_bits: EightBits | None = None
 ) -> Grouped:
-    """For stacks that share an input. Experts with few rows stay exact whatever is asked, since that is faster."""
-    names, is_few = {backend.name for backend in backends}, routing.mean_rows < MANY_ROWS
+    """For stacks that share an input. Experts with few rows stay exact, since that is faster."""
+    names, is_few = {backend.name for backend in backends}, not are_many(routing.mean_rows)
     exact: Way = grouped.decoding_inside
     if "cpu" in names:
         exact = grouped.on_cpu
@@ -67,10 +67,14 @@ def choose_grouped(
             exact = grouped.decoding_first
 
     forward = backward = exact
-    if eight_bits and not is_few and names <= {*SHARED, "fp8"}:
+    if eight_bits and (eight_bits.with_few_rows or not is_few) and names <= {*SHARED, "fp8"}:
         backward = partial(grouped.in_8_bits, eight_bits)
         forward = backward if eight_bits.rounds_forward else exact
     return Grouped(formats, backends, routing.rows.shape[1], forward, backward)
+
+
+def are_many(rows_of_an_expert: float) -> bool:
+    return rows_of_an_expert >= MANY_ROWS
 
 
 def can_share(form: Format, backend: str) -> bool:

@@ -82,6 +82,7 @@ class EightBits(NamedTuple):
     out_dtype: torch.dtype
     outliers: OutlierState
     rounds_forward: bool = True
+    with_few_rows: bool = False  # even for experts, where it is then slower
 
 
 @dataclass
