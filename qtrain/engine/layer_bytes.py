@@ -19,17 +19,19 @@ from qtrain.fused.state import ModelState, layer_state
 from qtrain.layers.experts.stacks import projection_names, projection_shape
 from qtrain.layers.linear import QuantLinear
 from qtrain.layers.matmul.choice import can_share
+from qtrain.layers.matmul.eight_bit import WEIGHTS_AT_ONCE
 from qtrain.layers.matmul.grouped import MOST_DECODED
 from qtrain.layers.placed import backend_of
 from qtrain.model_parts import unwrapped
 from qtrain.ops.attention_memo import LEAST_SPAN
+from qtrain_kernels.eight_bit.quantize import OUTLIERS
 
 _LEAST_STEP = 64  # between the lengths measured: whole chunks of a recurrent module
 _SCRATCH = 1.45  # of what a module saves, the most that its backward pass needs besides; measured on Llama's attention
 
 
 class LayerBytes(NamedTuple):
-    """For one token, but for the last."""
+    """For one token, but for the last two."""
 
     hidden: int
     whole_saved: int  # what exists for all tokens at once, even when the layer is recomputed
@@ -38,6 +40,7 @@ class LayerBytes(NamedTuple):
     tile_scratch: int
     attention_result: int  # 0 where documents or windows are too short for saving it to pay
     weight_scratch: int
+    constants: int = 0  # that its experts' 8-bit matmuls keep
 
 
 class LayerSamples:
@@ -93,7 +96,7 @@ def _layer_bytes(state: ModelState, layer: Any, hidden: int, saved: int, longest
     leaves, size = layer_state(layer).leaves, state.model.dtype.itemsize
     modules = modules_at(layer, leaves)
     window = min(longest, getattr(state.parts.decoder.config, "sliding_window", None) or longest)
-    result = tile_saved = tile_scratch = weights = 0
+    result = tile_saved = tile_scratch = weights = constants = 0
     for path, module in modules.items():
         leaf = leaves[path]
         if isinstance(leaf, Attention) and (window if leaf.has_window else longest) >= LEAST_SPAN:
@@ -111,23 +114,34 @@ def _layer_bytes(state: ModelState, layer: Any, hidden: int, saved: int, longest
             elif (mix := _hungriest_mix(state)) != EXACT:  # the product's codes, and perhaps the input's in place of it
                 tile_saved += (inner if mix.exact_forwards else inner - hidden) // 2
         elif isinstance(leaf, Experts) and not leaf.why_not(module):
-            own_saved, own_scratch, decoded = _experts_bytes(unwrapped(module), leaf.choices, size)
-            tile_saved, tile_scratch, weights = (
-                tile_saved + own_saved,
-                max(tile_scratch, own_scratch),
-                max(weights, decoded),
-            )
+            own = _experts_bytes(unwrapped(module), leaf.choices, size, _hungriest_mix(state) != EXACT)
+            tile_saved, tile_scratch = tile_saved + own.tile_saved, max(tile_scratch, own.tile_scratch)
+            weights, constants = max(weights, own.weight_scratch), constants + own.constants
     whole_saved = saved - tile_saved
     return LayerBytes(
-        hidden, whole_saved, int(_SCRATCH * (whole_saved - hidden)), tile_saved, tile_scratch, result, weights
+        hidden,
+        whole_saved,
+        int(_SCRATCH * (whole_saved - hidden)),
+        tile_saved,
+        tile_scratch,
+        result,
+        weights,
+        constants,
     )
 
 
-def _experts_bytes(experts: Any, choices: int, size: int) -> tuple[int, int, int]:
-    """What they save for a token, what they need besides for one, and the most that they decode at once."""
+def _experts_bytes(experts: Any, choices: int, size: int, is_rounded: bool) -> LayerBytes:
     (count, outputs, hidden), (_, _, inner) = (projection_shape(experts, name) for name in projection_names(experts))
-    scratch = choices * max(hidden + outputs, inner + outputs) + hidden
-    return size * choices * outputs, size * scratch, min(MOST_DECODED, size * count * outputs * hidden)
+    scratch = size * (hidden + choices * (outputs + max(hidden, inner)))
+    decoded = min(max(MOST_DECODED, size * outputs * hidden), size * count * outputs * hidden)
+    own = LayerBytes(0, 0, 0, size * choices * outputs, scratch, 0, decoded)
+    if not is_rounded:
+        return own
+    calibrating = (2 * size + 1) * min(max(WEIGHTS_AT_ONCE, outputs * hidden), count * outputs * hidden)
+    constants = count * (4 * (outputs + 2 * hidden + inner) + size * OUTLIERS * outputs)  # rows' scales, and outliers
+    return own._replace(
+        tile_scratch=scratch + choices * outputs, weight_scratch=decoded + calibrating, constants=constants
+    )
 
 
 def _can_share(linear: Any) -> bool:

@@ -34,7 +34,7 @@ class MemoryEstimate:
         held = sum(held_bytes(weight) * (5 if weight.requires_grad else 1) for weight in model.parameters())
         return cls(
             tokens,
-            resident=gathered + held - _bytes_on_host(parts),
+            resident=gathered + held + sum(layer.constants for layer in layers) - _bytes_on_host(parts),
             spare=_spare_bytes(model) if model.device.type == "cuda" and not gathered else 0,
             layers=tuple(layers),
             loss_scratch=logits * (size + 12 * is_trained) + head.out_features * head.in_features * size * copies,

@@ -20,7 +20,7 @@ from qtrain_kernels.sizes import ceil_div
 
 Weights = Sequence[Weight | Stack]
 
-_WEIGHTS_AT_ONCE = 2**25
+WEIGHTS_AT_ONCE = 2**24  # of experts, while their rows' scales are found
 
 
 class OutlierState:
@@ -121,7 +121,7 @@ def _quantize(weights: Any, scheme: Scheme, dtype: torch.dtype, backward: bool) 
 def _quantize_stacks(stacks: Any, scheme: Scheme, dtype: torch.dtype, backward: bool) -> Rotated:
     """A few experts at a time, since all of them in 16 bits would set the step's peak."""
     experts, out = stacks[0].experts, list[Any]()
-    step = max(1, _WEIGHTS_AT_ONCE // sum(stack.format.out_features * stack.format.in_features for stack in stacks))
+    step = max(1, WEIGHTS_AT_ONCE // sum(stack.format.out_features * stack.format.in_features for stack in stacks))
     for first in range(0, experts, step):
         dense = decode_stacks([stack.part(slice(first, first + step)) for stack in stacks], dtype)
         rows = dense.mT if backward else dense
