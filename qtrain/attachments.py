@@ -17,7 +17,10 @@ def attach(module: nn.Module, state: State) -> State:
 
 
 def attached(module: nn.Module, kind: type[State]) -> State | None:
-    return next((state for state in vars(module).get(_ATTRIBUTE, ()) if isinstance(state, kind)), None)
+    for state in vars(module).get(_ATTRIBUTE, ()):
+        if isinstance(state, kind):
+            return state
+    return None
 
 
 def detach_all(module: nn.Module) -> None:

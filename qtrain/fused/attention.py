@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from inspect import unwrap
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -98,7 +99,7 @@ class Attention(Leaf):
     def why_not(self, module: Any) -> str | None:
         if reason := self.snapshot.why_not(module):
             return reason
-        named = globals_named_in(self.snapshot.kind.forward) if self.ropes else {}
+        named = unwrap(self.snapshot.kind.forward).__globals__
         return next((f"a patched {name}" for name in self.ropes if not is_library_code(named[name])), None)
 
     def forward(self, scope: Scope, module: Any, stock_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
