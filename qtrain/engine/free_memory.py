@@ -38,7 +38,8 @@ def room_on_gpu(device: torch.device) -> float:
     unused, total = torch.cuda.mem_get_info(device)
     if is_integrated(device):  # CUDA takes the page cache for used, and a model's own files fill that
         unused = room_on_host()
-    return min(unused + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+    share = torch.cuda.get_per_process_memory_fraction(device.index)  # which takes no device without an index
+    return min(unused + torch.cuda.memory_reserved(device), total * share)
 
 
 def is_integrated(device: torch.device) -> bool:
