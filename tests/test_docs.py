@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from support.experts import tiny_mixture
 from support.kv import write_codebooks
 from support.models import tiny_model
 from support.processes import ROOT
@@ -24,6 +25,7 @@ def test_python_examples_run(code, tmp_path, monkeypatch, own_accelerate_state):
     model = tiny_model()
     model.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")  # a folder of that name spares the download
     tiny_tokenizer().save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tiny_mixture("granitemoe").save_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
     write_codebooks(tmp_path / "kv.safetensors", model)
     exec(code, names := {})
     assert "model" in names or "layer" in names
