@@ -8,21 +8,16 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 from torch.distributed import ReduceOp
 
 from qtrain.distributed.agreement import over_ranks
-from qtrain.engine.trial import NoChain, Trial, gradients, same_dropout, trained, while_whole
-from qtrain.fused.experts import Experts
-from qtrain.fused.leaf import Leaf, Scope
-from qtrain.fused.linears import GatedMlp, Linear
+from qtrain.engine.speedup import int8_speedup
+from qtrain.engine.trial import NoChain, Trial, trained, while_whole
 from qtrain.fused.mix import EXACT, INT8, Mix, Site
 from qtrain.fused.model_pass import Pass
-from qtrain.fused.state import LayerState, ModelState, layer_state
-from qtrain.layers.experts.stacks import projection_shape
-from qtrain.model_parts import unwrapped
+from qtrain.fused.state import ModelState, layer_state
 from qtrain_kernels.cross_entropy import IGNORED
-from qtrain_kernels.runtime import gpu_info, uses_triton
+from qtrain_kernels.runtime import gpu_info
 
 LEAST_COSINE = 0.98  # training runs lose nothing measurable here, and begin to at 0.96: see docs/performance.md
 # The passes before which it tries; then as often as the last. The gradient shrinks fastest at the start.
@@ -30,7 +25,6 @@ TRIALS = (0, 64, 256, 512)
 _AIM = 0.8  # of the error that is allowed, since harms only estimate it
 _MOST_GUESSES = 3  # before the last resort, which rounds no forward matmul
 _LEAST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
-_MOST_TIMED_TOKENS = 8192
 
 
 def why_not_compute(compute: str, device: torch.device) -> str | None:
@@ -154,47 +148,3 @@ def _in_words(mix: Mix, sizes: dict[Site, int]) -> str:
 def _spans(numbers: list[int]) -> str:
     runs = ([number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda at: at[1] - at[0]))
     return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-
-
-def int8_speedup(run: Pass, tokens: int) -> float:
-    """Of the first layer's experts if they have many rows, or else its MLP, or else its widest linear. Forward and
-    back, launched as the steps will be: short ones wait on Python unless replayed."""
-    model, layer, tokens = run.state.model, run.state.parts.layers[0], min(tokens, _MOST_TIMED_TOKENS)
-    if not (model.device.type == "cuda" and uses_triton(model.device)):
-        return 0.0
-    from triton.testing import do_bench, do_bench_cudagraph
-
-    own, bench = layer_state(layer), do_bench_cudagraph if run.is_graphed else do_bench
-    state = LayerState(own.leaves)
-    leaves: dict[Any, Any] = Scope.of(run, state, layer).leaves
-    ranks = {module: rank for module, leaf in leaves.items() if (rank := _worth_timing(module, leaf, tokens))}
-    if not ranks:
-        return 0.0
-    module = max(ranks, key=ranks.__getitem__)
-    with same_dropout(model.device):
-        x, *routes = _random_inputs(module, leaves[module], tokens, model)
-
-        def both_ways(mix: Mix) -> None:
-            with Scope.of(run, state, layer, mix).entered():
-                out = module(rows := x.detach().requires_grad_(), *routes)
-            gradients(out, [rows], out.detach())
-
-        exact, rounded = (bench(partial(both_ways, mix), rep=10, return_mode="median") for mix in (EXACT, INT8))
-    return exact / rounded
-
-
-def _worth_timing(module: Any, leaf: Leaf, tokens: int) -> tuple[int, int] | None:
-    if not isinstance(leaf, Experts | GatedMlp | Linear) or leaf.why_not(module):
-        return None
-    if isinstance(leaf, Experts):
-        return (2, 0) if leaf.has_many_rows(tokens) else None
-    return (1, 0) if isinstance(leaf, GatedMlp) else (0, module.out_features)
-
-
-def _random_inputs(module: Any, leaf: Leaf, tokens: int, model: Any) -> list[Tensor]:
-    normal = partial(torch.randn, dtype=model.dtype, device=model.device)
-    if isinstance(leaf, Experts):
-        weights, choices = normal(tokens, leaf.count).topk(leaf.choices)
-        return [normal(tokens, projection_shape(unwrapped(module), "down_proj")[1]), choices, weights]
-    first = module.get_submodule(leaf.linears[0]) if isinstance(leaf, GatedMlp) else module
-    return [normal(1, tokens, first.in_features)]
