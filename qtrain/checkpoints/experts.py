@@ -15,11 +15,11 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightTransform
 
+from qtrain.checkpoints.split_layers import HALVES
 from qtrain.checkpoints.tensors import Shapes
 from qtrain.errors import QtrainError
 from qtrain.layers.experts.stacks import is_experts, projection_names, projection_shape
 
-_HALVES = {"gate_up_proj": ("gate_proj", "up_proj")}
 _IN_LAYER = re.compile(r"(?P<layer>(?P<module>.+)\.\d+\.(?P<part>\w+))\.")
 _PART_IN_RULE = re.compile(r"experts\\?\.\*\\?\.(\w+)\\?\.weight\$?$")
 
@@ -99,5 +99,5 @@ def stacks_experts(rule: WeightTransform) -> bool:
 def _spellings(experts: Any, projection: str, rules: list[WeightTransform]) -> list[tuple[str, ...]]:
     """The family's own, as Mixtral's `w1` and `w3`; those that tools give every family; and the projection whole."""
     own = [rule.source_patterns for rule in rules if rule.target_patterns[0].endswith(f".{projection}")]
-    halves = [_HALVES[projection]] if projection in _HALVES and vars(experts).get("is_concatenated", True) else []
+    halves = [HALVES[projection]] if projection in HALVES and vars(experts).get("is_concatenated", True) else []
     return [*(tuple(_PART_IN_RULE.findall(name)[0] for name in names) for names in own), *halves, (projection,)]

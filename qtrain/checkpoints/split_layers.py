@@ -9,7 +9,7 @@ from torch import Tensor
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.errors import QtrainError
 
-_HALVES = {"gate_up_proj": ("gate_proj", "up_proj")}
+HALVES = {"gate_up_proj": ("gate_proj", "up_proj")}
 _OUTPUT_AXES = {"qweight": 1, "qzeros": 1, "scales": 1, "g_idx": None, "weight": 0, "bias": 0}
 
 
@@ -31,7 +31,7 @@ def as_stored(name: str, tensor: Tensor, stored: Tensors) -> dict[str, Tensor]:
 def _stored_halves(name: str, tensors: Tensors) -> list[str]:
     layer, _, key = name.rpartition(".")
     parent, _, own = layer.rpartition(".")
-    names = [f"{parent}.{half}.{key}" for half in _HALVES.get(own, ())]
+    names = [f"{parent}.{half}.{key}" for half in HALVES.get(own, ())]
     return names if name not in tensors and all(half in tensors for half in names) else []
 
 

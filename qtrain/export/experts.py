@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple, Self
 
 import torch
-from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
 from qtrain.checkpoints.tensors import is_finite
 from qtrain.errors import QtrainError
 from qtrain.formats.base import Weight
 from qtrain.formats.stack import Stack
+from qtrain.fused.experts import wrappers_and_experts
 from qtrain.layers.experts.linear import Factors
 from qtrain.layers.experts.packed import dequantized, factors_of
 from qtrain.layers.experts.stacks import is_experts, packed_stacks, projection_names
@@ -22,17 +22,18 @@ class AdaptedExperts(NamedTuple):
 
     @classmethod
     def of(cls, module: Any) -> Self | None:
-        wrappers = []
-        while isinstance(module, ParamWrapper):
-            wrappers.append(module)
-            module = module.base_layer
-        return cls(module, wrappers) if is_experts(module) else None
+        wrappers, experts = wrappers_and_experts(module)
+        return cls(experts, wrappers) if is_experts(experts) else None
 
     @classmethod
     def all_in(cls, model: nn.Module) -> dict[str, Self]:
         """By the paths that the model has without its adapters."""
         found = {path: cls.of(module) for path, module in model.named_modules() if not path.endswith(".base_layer")}
         return {path: experts for path, experts in found.items() if experts}
+
+    @classmethod
+    def with_adapters_in(cls, model: nn.Module) -> dict[str, Self]:
+        return {path: experts for path, experts in cls.all_in(model).items() if experts.wrappers}
 
     def factors(self, name: str) -> Factors | None:
         """Of all the active adapters on that Parameter, in float32."""

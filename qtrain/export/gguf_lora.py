@@ -64,7 +64,7 @@ def _expert_factors(base: PreTrainedModel, alpha: float) -> Iterator[tuple[str, 
     """Stacks of them, as the weights are. Gate and up get the same `A`."""
     from qtrain.checkpoints.gguf_experts import stack_names  # which imports `gguf`
 
-    if not (adapted := {path: experts for path, experts in AdaptedExperts.all_in(base).items() if experts.wrappers}):
+    if not (adapted := AdaptedExperts.with_adapters_in(base)):
         return
     if not has_expert_layers(skeleton := untied_skeleton(base, torch.float32)):
         family = base.config.model_type

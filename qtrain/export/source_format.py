@@ -88,8 +88,10 @@ def write_source_format(
 
 def _leave_decoded_layers(merged: Merged, checkpoint: FolderCheckpoint, base: PreTrainedModel) -> None:
     """Those that the checkpoint holds packed, and the model needs dense, keep their tensors."""
+    if not checkpoint.is_quantized:
+        return
     skeleton = untied_skeleton(base, torch.float32)
-    if not (checkpoint.is_quantized and (needed_dense(base) or router_shapes(skeleton))):
+    if not (needed_dense(base) or router_shapes(skeleton)):
         return
     packed, _ = checkpoint.read(skeleton, torch.device("cpu"))
     for name, weight in packed:

@@ -34,7 +34,7 @@ _STACKED = ("gpt_oss", "gemma4", "gemma4_text", "qwen3_5_moe", "qwen3_vl_moe")  
 @torch.no_grad()
 def write_vllm_lora(model: PeftModel, folder: Path) -> None:
     base, adapter = language_model_of(model), plain_adapter(model, _KIND)
-    adapted = {path: experts for path, experts in AdaptedExperts.all_in(base).items() if experts.wrappers}
+    adapted = AdaptedExperts.with_adapters_in(base)
     for path, (experts, wrappers) in adapted.items():
         if {wrapper.parameter_name for wrapper in wrappers} != set(names := projection_names(experts)):
             raise QtrainError(f"{_KIND} must adapt just {' and '.join(names)} of {path}, or neither; {WAY_OUT}")

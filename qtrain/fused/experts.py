@@ -47,13 +47,15 @@ class Experts(Leaf):
         return are_many(tokens * self.choices / self.count)
 
     def as_found_in(self, module: nn.Module) -> Self:
-        return super().as_found_in(_wrappers_and_experts(module)[1])
+        return super().as_found_in(wrappers_and_experts(module)[1])
 
     def why_not(self, module: Any) -> str | None:
-        wrappers, experts = _wrappers_and_experts(module)
+        wrappers, experts = wrappers_and_experts(module)
         for part in (*wrappers, experts):
-            if plain_class(part) is Unknown or (part is not experts and part.merged):
-                return f"experts in {described(part)}" if plain_class(part) is Unknown else "merged adapters"
+            if plain_class(part) is Unknown:
+                return f"experts in {described(part)}"
+            if part is not experts and part.merged:
+                return "merged adapters"
         if any(wrapper.parameter_name not in projection_names(experts) for wrapper in wrappers):
             return "adapters on the experts' biases"
         child = experts._modules.get("act_fn")
@@ -64,7 +66,7 @@ class Experts(Leaf):
     def forward(self, scope: Scope, module: Any, stock_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if self.why_not(module) or len(args) + len(kwargs) != 3:
             return stock_forward(*args, **kwargs)
-        wrappers, experts = _wrappers_and_experts(module)
+        wrappers, experts = wrappers_and_experts(module)
 
         def forward(x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
             adapters = {wrapper.parameter_name: factors_of(wrapper) for wrapper in wrappers}
@@ -90,7 +92,8 @@ class _Fused(ExpertsForward):
         return sparing_result(last)
 
 
-def _wrappers_and_experts(module: Any) -> tuple[list[Any], Any]:
+def wrappers_and_experts(module: Any) -> tuple[list[Any], Any]:
+    """PEFT's wrappers of Parameters, the outermost first, and the module inside them."""
     wrappers = []
     while isinstance(module, lora.ParamWrapper):
         wrappers.append(module)

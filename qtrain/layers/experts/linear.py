@@ -41,7 +41,7 @@ class Projection(NamedTuple):
         """From tokens to rows."""
         return self._apply(x, routing, bias, True, False)
 
-    def summed(self, rows: Tensor, routing: Routing, backward_only: bool = False) -> Tensor:
+    def summed(self, rows: Tensor, routing: Routing, backward_only: bool) -> Tensor:
         """From rows to tokens. If nothing will read them, they are zeros, but their gradients are right."""
         return self._apply(rows, routing, None, False, backward_only)
 

@@ -20,7 +20,6 @@ from qtrain.layers.experts.stacks import (
     Outline,
     QuantStack,
     packed_stacks,
-    projection_names,
     projection_shape,
     stacks_of,
 )
@@ -32,9 +31,9 @@ class PackedExperts:
     def __getattr__(self: Any, name: str) -> Any:
         """PEFT takes a Parameter's shape from `ds_shape`, as of one that DeepSpeed has partitioned."""
         value = nn.Module.__getattr__(self, name)
-        if name in CHILDREN and packed_stacks(self, name):
+        if name in CHILDREN and packed_stacks(self, name) and "ds_shape" not in vars(value):
             count, *sizes = projection_shape(self, name)
-            vars(value).setdefault("ds_shape", torch.Size([count, *sizes[:: -1 if self.is_transposed else 1]]))
+            vars(value)["ds_shape"] = torch.Size([count, *sizes[:: -1 if self.is_transposed else 1]])
         return value
 
     @torch.compiler.disable
@@ -71,16 +70,6 @@ def dequantized(experts: Any, projection: str, dtype: torch.dtype) -> Tensor:
     device = getattr(experts, projection).device
     dense = decode_stacks([stack.to(device) for stack in stacks_of(experts, projection)], dtype)
     return (dense.mT if experts.is_transposed else dense).contiguous()
-
-
-def unpack(experts: Any, dtype: torch.dtype) -> None:
-    """Make it a stock module again. It must not be swapped."""
-    for projection in projection_names(experts):
-        if packed := packed_stacks(experts, projection):
-            setattr(experts, projection, nn.Parameter(dequantized(experts, projection, dtype), requires_grad=False))
-            for name in [name for name, child in experts.named_children() if child in packed]:
-                delattr(experts, name)
-    experts.__class__ = unextended(type(experts))
 
 
 def factors_of(wrapper: Any) -> list[Factors]:
