@@ -75,6 +75,12 @@ def expert_weights(model: PreTrainedModel, stored: Iterable[str] | None = None) 
     def described(path: str, experts: Any, projection: str) -> ExpertWeights:
         spellings = _spellings(experts, projection, rules)
         held = [names for names in spellings if stored is None or any((path, name) in parts for name in names)]
+        if not held and any((path, half) in parts for half in HALVES.get(projection, ())):
+            # GPTQModel cuts the rows in the middle, and llm-compressor takes every other one.
+            raise QtrainError(
+                f"{path} interleaves gate and up, but the checkpoint holds them apart, which tools do in different "
+                "ways; load the model's own release"
+            )
         shape = projection_shape(experts, projection)
         weights = ExpertWeights(path, projection, shape, experts.is_transposed, (held or spellings[-1:])[0], not held)
         if found and held and (missing := [layer for layer in weights.layer_shapes() if layer not in layers]):

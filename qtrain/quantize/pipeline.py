@@ -18,6 +18,7 @@ from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.durable import write_json
 from qtrain.errors import QtrainError, located
 from qtrain.formats.base import decode_transposed
+from qtrain.layers.experts.stacks import has_output_norm
 from qtrain.quantize.blockwise import BlockCall, Shell, Window
 from qtrain.quantize.chosen import Chosen
 from qtrain.quantize.draft import Draft
@@ -157,7 +158,7 @@ class Job:
         for weights in (weights for chosen in blocks for weights in chosen.projections):
             if isinstance(self.method, Quip):
                 raise QtrainError("quip does not quantize experts; use --method gptq, or --keep_dense experts")
-            if vars(self.source.model.get_submodule(weights.module)).get("has_post_expert_norm"):
+            if has_output_norm(self.source.model.get_submodule(weights.module)):
                 raise QtrainError(
                     "experts that have a norm on their outputs cannot be packed; use --keep_dense experts"
                 )

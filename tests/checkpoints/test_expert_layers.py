@@ -88,6 +88,12 @@ def test_mixtral_has_several_names(tmp_path, block, parts):
     assert_loads_packed(tmp_path, dense)
 
 
+def test_interleaved_gate_and_up_cannot_be_stored_apart(tmp_path):
+    write_expert_folder(one_layer("gpt_oss", intermediate_size=64), tmp_path, GPTQ, gptq_layer)
+    with pytest.raises(QtrainError, match="interleaves gate and up, but the checkpoint holds them apart"):
+        qtrain.load(tmp_path)
+
+
 def test_an_expert_that_calibration_missed_may_lack_act_order(tmp_path):
     plain = {"0.gate_proj": gptq_layer, "3.up_proj": gptq_layer}
     write_expert_folder(dense := one_layer(), tmp_path, GPTQ, partial(gptq_layer, act_order=True), own_layers=plain)

@@ -36,32 +36,36 @@ def _with_width(x: Tensor, width: int) -> Tensor:
     return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), (len(x), width), x.stride())
 
 
-def pad_into_reference(out: Tensor, source: Tensor) -> None:
-    """Fill `out` with `source` and then columns of zeros. Both may have any strides."""
-    out.copy_(F.pad(source, (0, out.shape[1] - source.shape[1])))
+def pad_into_reference(*pairs: Tensor) -> None:
+    """Of each two, fill the first with the second and then columns of zeros. All may have any strides."""
+    for out, source in zip(pairs[::2], pairs[1::2], strict=True):
+        out.copy_(F.pad(source, (0, out.shape[1] - source.shape[1])))
 
 
 @jit
-def _pad_kernel(
-    out_ptr: Pointer,
-    out_stride_m: Index,
-    out_stride_r: Index,
-    source_ptr: Pointer,
-    source_stride_m: Index,
-    source_stride_r: Index,
-    M: Index,
-    R: Index,
-    width: Index,
-    BLOCK: tl.constexpr,
-) -> None:
-    m = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    r = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    values = tl.load(source_ptr + m * source_stride_m + r * source_stride_r, mask=(m < M) & (r < R), other=0.0)
-    tl.store(out_ptr + m * out_stride_m + r * out_stride_r, values, mask=(m < M) & (r < width))
+def _pad_tile(out_ptr: Pointer, source_ptr: Pointer, sizes: Index, tile: Index, BLOCK: tl.constexpr) -> None:
+    out_stride_m, out_stride_r, source_stride_m, source_stride_r, M, R, width = sizes
+    if tile >= 0 and tile * BLOCK < M:
+        m = tile.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+        r = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        values = tl.load(source_ptr + m * source_stride_m + r * source_stride_r, mask=(m < M) & (r < R), other=0.0)
+        tl.store(out_ptr + m * out_stride_m + r * out_stride_r, values, mask=(m < M) & (r < width))
+
+
+@jit
+def _pad_kernel(out_ptr: Pointer, source_ptr: Pointer, sizes: Index, second: Pointer, BLOCK: tl.constexpr) -> None:
+    _pad_tile(out_ptr, source_ptr, sizes, tl.program_id(0), BLOCK)
+    if second is not None:
+        _pad_tile(second[0], second[1], second[2], tl.program_id(0) - tl.cdiv(sizes[4], BLOCK), BLOCK)
 
 
 @dispatch(pad_into_reference)
-def pad_into(out: Tensor, source: Tensor) -> None:
-    (M, width), block = out.shape, 2 * _BLOCK if out.itemsize == 1 else _BLOCK  # so that a row fills a cache line
-    grid = ceil_div(M, block), ceil_div(width, block)
-    launch(_pad_kernel, grid, out, *out.stride(), source, *source.stride(), *source.shape, width, BLOCK=block)
+def pad_into(*pairs: Tensor) -> None:
+    """One pair or two, in one launch."""
+    outs, block = pairs[::2], 2 * _BLOCK if pairs[0].itemsize == 1 else _BLOCK  # so that a row fills a cache line
+    first, *second = [
+        (out, source, (*out.stride(), *source.stride(), *source.shape, out.shape[1]))
+        for out, source in zip(outs, pairs[1::2], strict=True)
+    ]
+    grid = sum(ceil_div(len(out), block) for out in outs), ceil_div(max(out.shape[1] for out in outs), block)
+    launch(_pad_kernel, grid, *first, *second or [None], BLOCK=block)

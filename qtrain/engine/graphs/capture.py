@@ -79,7 +79,7 @@ class Capturer:
         torch.cuda.synchronize(self.device)  # the capture may free what a side stream is still copying
         torch.cuda.empty_cache()  # a pool cannot use those blocks, nor free them during a capture
         before = torch.cuda.memory_reserved(self.device)
-        with _no_collection(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+        with _no_collection(), _expandable_segments(), torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             # NCCL's watchdog polls meanwhile, and offloading may pin memory.
             graph.capture_begin(self._handle, capture_error_mode="relaxed")
             try:
@@ -126,6 +126,19 @@ def run_and_capture(work: Callable[[], Tensor], device: torch.device) -> tuple[T
         return result.clone()
 
     return first, replay
+
+
+@contextlib.contextmanager
+def _expandable_segments() -> Iterator[None]:
+    """Freed blocks then join, where separate segments would each keep a gap for good. A user's own setting prevails."""
+    settings = torch.cuda.memory._snapshot()["allocator_settings"]
+    own, change = settings["PYTORCH_CUDA_ALLOC_CONF"], torch._C._accelerator_setAllocatorSettings
+    change(f"expandable_segments:{bool(torch.version.cuda)},{own}".rstrip(","))
+    try:
+        yield
+    finally:
+        change(f"expandable_segments:{settings['expandable_segments']}")
+        change(own)  # which alone would leave that option as it is
 
 
 @contextlib.contextmanager

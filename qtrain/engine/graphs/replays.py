@@ -131,7 +131,7 @@ class Replays:
         if setup and is_due and (self._credit >= _PRICE or self.pools.are_in_the_way(run)):
             self._confirm(run)
             self._credit -= _PRICE
-            self._record(setup, key, decode, run, given)
+            self._record(setup, key, decode, run, given, inputs)
         recording = setup.recordings.get(key) if setup else None
         self._credit = min(_MOST_CREDIT, self._credit + (1 if recording else _EARNED_UNREPLAYED))
         if recording:
@@ -176,7 +176,9 @@ class Replays:
         self._setups.insert(0, setup)
         return setup
 
-    def _record(self, setup: _Setup, key: Any, decode: Decode, run: Pass, given: dict[str, Any]) -> None:
+    def _record(
+        self, setup: _Setup, key: Any, decode: Decode, run: Pass, given: dict[str, Any], inputs: list[Tensor]
+    ) -> None:
         state, tokens = run.state, math.prod(run.shape)
         if self.pools.are_outgrown(run):
             self.release()
@@ -186,9 +188,8 @@ class Replays:
             return decode(*_with_inputs(run, given, inputs))
 
         try:
-            pool, inputs = self.pools.take(run), _inputs_of(run, given)
             setup.recordings[key] = Recording(
-                pool, state.parts.decoder, setup.fingerprint, with_inputs, inputs, scratch_bytes(run)
+                self.pools.take(run), state.parts.decoder, setup.fingerprint, with_inputs, inputs, scratch_bytes(run)
             )
             setup.recordings[key].kept = _constants_of(state)
             if self.pools.room(run) >= 0:

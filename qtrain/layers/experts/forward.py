@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from qtrain.layers.backends import Backend
 from qtrain.layers.experts.linear import Factors, Projection
-from qtrain.layers.experts.stacks import packed_stacks, projection_names, projection_shape, stacks_of
+from qtrain.layers.experts.stacks import has_output_norm, packed_stacks, projection_names, projection_shape, stacks_of
 from qtrain.layers.frozen import compute_dtype_of
 from qtrain.layers.matmul.choice import choose_grouped
 from qtrain.layers.matmul.eight_bit import EightBits
@@ -25,7 +25,7 @@ Adapters = Mapping[str, Sequence[Factors]]  # by projection
 
 def why_not_grouped(experts: Any) -> str | None:
     """Why only its own forward gives its result, if that is so."""
-    if vars(experts).get("has_post_expert_norm"):
+    if has_output_norm(experts):
         return "experts that have a norm on their outputs"
     if any(getattr(experts, name).requires_grad for name in projection_names(experts)):
         return "fully trained experts"

@@ -19,6 +19,7 @@ from qtrain.layers.experts.stacks import (
     CHILDREN,
     Outline,
     QuantStack,
+    has_output_norm,
     packed_stacks,
     projection_shape,
     stacks_of,
@@ -54,7 +55,7 @@ class PassingFactors:
 
 def pack(experts: Any, projection: str, stacks: Sequence[Stack], dtype: torch.dtype) -> None:
     """`stacks` is the projection whole, or gate and then up. Each has `[out, in]` weights, even for gpt-oss."""
-    if vars(experts).get("has_post_expert_norm"):
+    if has_output_norm(experts):
         raise QtrainError("experts that have a norm on their outputs cannot be packed; load a dense model")
     if len(stacks) > 1 and not vars(experts).get("is_concatenated", True):
         raise QtrainError("this model interleaves gate and up, but the checkpoint holds them apart")

@@ -51,6 +51,11 @@ def holds_experts(module: nn.Module) -> bool:
     return holds_experts(inner) if (inner := module._modules.get("base_layer")) is not None else is_experts(module)
 
 
+def has_output_norm(experts: Any) -> bool:
+    """It comes before the routing weight, which the grouped matmuls apply earlier. So such experts cannot be packed."""
+    return bool(vars(experts).get("has_post_expert_norm"))
+
+
 def projection_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 

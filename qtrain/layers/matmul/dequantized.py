@@ -35,8 +35,7 @@ def _matmul(
         return addmm(x, right[:K], bias)
     if (wide := _widened_to_match(x, right)) is None:
         return F.linear(*low_rank, bias).addmm_(x, right[:K])
-    pad_into(wide[:, K:], low_rank[0])
-    pad_into(right[K:].T, low_rank[1])
+    pad_into(wide[:, K:], low_rank[0], right[K:].T, low_rank[1])
     return addmm(wide, right, bias)
 
 

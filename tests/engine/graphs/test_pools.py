@@ -119,3 +119,18 @@ def test_released_pools_leave_the_gpu(build):
         torch.cuda.empty_cache()
         held.append(torch.cuda.memory_reserved())
     assert held[-1] <= held[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("own", ["", "garbage_collection_threshold:0.9", "expandable_segments:False"])
+def test_only_the_pool_is_expandable_and_the_users_settings_stay(own, build, request):
+    def settings():
+        return torch.cuda.memory._snapshot()["allocator_settings"]
+
+    change, original = torch._C._accelerator_setAllocatorSettings, settings()["PYTORCH_CUDA_ALLOC_CONF"]
+    request.addfinalizer(lambda: change(original))
+    change(own)
+    before, pool = settings(), graphs_of(warm(build()[0])).pools._pools[True]
+    segments = [each for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == pool.capturer._handle]
+    assert {each["is_expandable"] for each in segments} == {"expandable" not in own}
+    assert settings() == before

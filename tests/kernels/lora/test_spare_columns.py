@@ -34,3 +34,12 @@ def test_padding(rows, rank, width, transposed, dtype, any_device):
     expected[:rows, 1:-1] = torch.cat([source, source.new_zeros(rows, width - rank)], dim=1)
     pad_into(whole[:rows, 1:-1], strided(source))
     assert torch.equal(whole, expected)
+
+
+@pytest.mark.parametrize("rows", [(0, 70), (1, 1), (70, 0), (65, 130), (128, 3)], ids=str)
+def test_padding_two_at_once(rows, any_device):
+    sources = [torch.randn(count, 48, device=any_device) for count in rows]
+    outs = [torch.full((rows[0], 64), 77.0, device=any_device), torch.full((80, rows[1]), 77.0, device=any_device).T]
+    pad_into(outs[0], sources[0], outs[1], sources[1])
+    for out, source in zip(outs, sources, strict=True):
+        assert torch.equal(out[:, :48], source) and not out[:, 48:].any()
