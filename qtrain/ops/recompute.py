@@ -175,10 +175,23 @@ class _Tiled(torch.autograd.Function):
             totals[:] = [part if total is None else total + part for total, part in pairs]
             return grads[: len(leaves)]
 
-        with ctx.conditions.same_random_numbers():
+        with ctx.conditions.same_random_numbers(), _without_hooks(ctx.trained):
             tiles = itertools.starmap(back_through, _tiles([grad, *inputs], ctx.tile))
             grads = iter(_joined(tiles, [x for x in inputs if x.is_floating_point()]))
         return *[None] * 4, *(next(grads) if x.is_floating_point() else None for x in inputs), *totals
+
+
+@contextlib.contextmanager
+def _without_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
+    """They must see a weight's whole gradient, once, and not each tile's part too. Autograd holds these very tables."""
+    tables = [(table, table.copy()) for weight in weights if (table := weight._backward_hooks)]
+    try:
+        for table, _ in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
 
 
 def _tiles(inputs: Sequence[Tensor], tile: int) -> Iterator[tuple[Tensor, ...]]:

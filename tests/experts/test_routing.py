@@ -36,12 +36,12 @@ def test_the_auxiliary_loss_is_the_stock_models_with_padding_dropped_and_in_repl
     assert output.logits is None and relative_error(output.aux_loss.detach(), expected.aux_loss.detach()) < 1e-5
 
 
-@pytest.mark.parametrize("rank", [4, 1])  # whose gradients are not contiguous
-def test_replays_follow_the_routing(rank, monkeypatch):
+@pytest.mark.parametrize(("rank", "tile"), [(4, 8192), (1, 8192), (4, 50)])  # rank 1's gradients are not contiguous
+def test_replays_follow_the_routing(rank, tile, monkeypatch):
     graphs_on_the_cpu(monkeypatch.setattr)
-    monkeypatch.setattr(outlet, "LEAST_SENT", 4096)  # the experts' gradients, and not attention's
+    monkeypatch.setattr(outlet, "BUNDLE_BYTES", 16384)  # the experts' gradients then go alone
     model, dense = adapted_twins(device=DEVICE, r=rank)
-    qtrain.optimize(model)
+    MemoryPlan(0, 2 * (tile < 8192), 0, tile).apply(engine_of(qtrain.optimize(model)))
     for step in range(4):
         inputs = batch(40, 9)
         inputs["input_ids"][:] = 7 if step == 2 else inputs["input_ids"]  # so that two experts take nearly all

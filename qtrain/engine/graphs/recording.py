@@ -86,9 +86,9 @@ class Recording:
         return edges
 
     def _capture_backward(self, edges: dict[int, GradientEdge], leaves: list[Tensor], scratch_bytes: int) -> None:
-        if not (wanted := [index for index, leaf in enumerate(leaves) if leaf.requires_grad]):
+        if not (wanted := [leaf for leaf in leaves if leaf.requires_grad]):
             raise NotReplayable("nothing in the decoder is trained")
-        self._outlet = Outlet(self._pool.capturer, leaves)
+        self._outlet = Outlet(leaves, self._pool.capturer.device)
         unowned, like = self._pool.capturer.unowned, self._outputs[0]
         one_thread = torch.autograd.set_multithreading_enabled(False)  # cuBLAS would give the other a workspace too
         with one_thread, self._capturing() as self._backward, torch.autocast(like.device.type, enabled=False):
@@ -99,8 +99,7 @@ class Recording:
             for index, edge in edges.items():
                 edge.node.register_prehook(lambda _, index=index: (held.pop(index),))
             roots, entering = list(edges.values()), list(self._grads.values())
-            grads = torch.autograd.grad(roots, [leaves[index] for index in wanted], entering, allow_unused=True)
-            self._outlet.collect(dict(zip(wanted, grads, strict=True)))
+            self._outlet.collect(torch.autograd.grad(roots, wanted, entering, allow_unused=True))
 
     @contextlib.contextmanager
     def _capturing(self) -> Iterator[Replay]:

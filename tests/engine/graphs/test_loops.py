@@ -174,8 +174,8 @@ def test_ddp_reduces_what_a_replay_gives(finds_unused, build, replayed, tmp_path
 
 
 @pytest.mark.parametrize("loop", [accumulating, two_forwards])
-def test_large_gradients_leave_the_pool_for_tensors_of_their_own(loop, build, replayed, monkeypatch):
-    monkeypatch.setattr(outlet, "LEAST_SENT", 1500)
+def test_gradients_leave_the_pool_alone_or_in_bundles(loop, build, replayed, monkeypatch):
+    monkeypatch.setattr(outlet, "BUNDLE_BYTES", 6000)
     model = build()[0]
     assert relative_error(*(learned(each, loop) for each in (unreplayed(model), model))) < 1e-4
     assert replayed.call_count
@@ -196,8 +196,10 @@ def test_outputs_and_gradients_are_the_callers_to_keep(build):
     assert graphs_of(model).recordings == 2 and all(torch.equal(*pair) for pair in kept)
 
 
-def test_embeddings_get_their_gradient_and_hooks_on_weights_run_once(build, replayed):
+@pytest.mark.parametrize("plan", [MemoryPlan(0, 0, 2), MemoryPlan(0, 2, 0, tile=16)], ids=["kept", "in tiles"])
+def test_embeddings_get_their_gradient_and_hooks_on_weights_run_once(plan, build, replayed):
     model, dense = build(modules_to_save=["norm"])
+    plan.apply(engine_of(model))
     for each in (model, dense):
         for weight in trained(each).values():
             weight.register_hook(lambda grad: 2 * grad)
