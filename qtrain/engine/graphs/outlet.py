@@ -1,7 +1,7 @@
 """Takes a backward graph's gradients out of its pool, into tensors that are new at each replay.
 
-They leave as they are made, or the pool would hold a second set of them: gigabytes, with adapters on experts. Small ones
-go in bundles, since a launch for each would cost more than the copy.
+They leave as they are made, or the pool would hold a second set of them: gigabytes, with adapters on experts. Small
+ones go in bundles, since a launch for each would cost more than the copy.
 """
 
 from collections import defaultdict
