@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from inspect import unwrap
 from typing import Any, NamedTuple, Self
 
@@ -99,7 +99,7 @@ class Attention(Leaf):
     def why_not(self, module: Any) -> str | None:
         if reason := self.snapshot.why_not(module):
             return reason
-        named = unwrap(self.snapshot.kind.forward).__globals__
+        named = _globals_of(self.snapshot.kind.forward)
         return next((f"a patched {name}" for name in self.ropes if not is_library_code(named[name])), None)
 
     def forward(self, scope: Scope, module: Any, stock_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,6 +110,11 @@ class Attention(Leaf):
         if scope.run.takes_attention:
             ours[_INTERFACE] = _Only(partial(_attention, scope.run.attend))
         return with_globals(forward, ours)(module, *args, **kwargs)
+
+
+@lru_cache(256)
+def _globals_of(forward: Forward) -> dict[str, Any]:
+    return unwrap(forward).__globals__
 
 
 class _Only:

@@ -4,7 +4,6 @@ Each function returns what it does not know, in words, or None. Linears, norms a
 each can step aside alone.
 """
 
-import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +26,6 @@ from qtrain.model_parts import ModelParts
 from qtrain_kernels.cross_entropy import IGNORED
 
 _STATEFUL = Recurrent, ByDocument  # leaves that documents would leak through, whatever the mask
-_is_among = functools.cache(issubclass)  # an abstract class's own check is slow, and a replay waits for these
 _ATTENTIONS = ("sdpa_attention_forward", "flash_attention_forward", "flex_attention_forward")
 
 
@@ -155,10 +153,10 @@ def _why_not_in_layer(layer: Any, kinds: Any, sees_masks: bool) -> str | None:
         return f"a {type(layer).__name__} that came after optimize"
     if stock.library_class(layer) is stock.Unknown or (sees_masks and stock.has_hooks_on_keywords(layer)):
         return stock.described(layer)
-    mixers = {path: leaf for path, leaf in state.leaves.items() if _is_among(type(leaf), kinds)}
-    modules = modules_at(layer, mixers)
-    for path, leaf in mixers.items():
-        if (module := modules.get(path)) is None:
+    for path, leaf in state.leaves.items():
+        if type(leaf) not in kinds:
+            continue
+        if (module := modules_at(layer, [path]).get(path)) is None:
             return f"another {path}"
         if "forward" in vars(module) or (sees_masks and stock.has_hooks_on_keywords(module)):
             return stock.described(module)

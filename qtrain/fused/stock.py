@@ -101,6 +101,8 @@ def has_hooks(module: nn.Module, may_be_sharded: bool = False) -> bool:
 
 def has_hooks_on_keywords(module: nn.Module) -> bool:
     """Whether anything but sharding would see the keyword arguments of a call."""
+    if not (module._forward_pre_hooks_with_kwargs or module._forward_hooks_with_kwargs):
+        return "forward" in module.__dict__
     hooks = [module._forward_pre_hooks.get(key) for key in module._forward_pre_hooks_with_kwargs]
     hooks += [module._forward_hooks.get(key) for key in module._forward_hooks_with_kwargs]
     return "forward" in module.__dict__ or not all(_is_harmless(hook, may_be_sharded=True) for hook in hooks)

@@ -52,6 +52,9 @@ class Unpadded:
         if not (most_graphed or (run.padding_mask is not None and may_flatten(run, given))):
             return None
         assert run.documents
+        is_round = run.documents.cu_seqlens is None and run.shape[1] % ROUND_LENGTH == 0
+        if is_round and run.padding_mask is None:
+            return None
         device = (given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]).device
         if (positions := given.get("position_ids")) is None:
             positions = torch.arange(run.shape[1], device=device)[None]
@@ -59,7 +62,6 @@ class Unpadded:
 
         on_host = _needed_tokens(run, positions)
         is_graphed = bucket_of(len(on_host)) <= most_graphed
-        is_round = run.documents.cu_seqlens is None and run.shape[1] % ROUND_LENGTH == 0
         if len(on_host) > (1 - _LEAST_PADDING) * positions.shape[-1] and (is_round or not is_graphed):
             return None
         children = () if most_graphed else run.state.parts.decoder.children()  # a graph has no hooks

@@ -21,7 +21,7 @@ from qtrain_kernels.eight_bit.outer import dense_outer, outer
 from qtrain_kernels.eight_bit.quantize import Rotated, quantize
 from qtrain_kernels.lora import dropout as lora_dropout
 from qtrain_kernels.lora.backward import HIGHEST_RANK, lora_backward
-from qtrain_kernels.lora.stack import Factors, stack_into
+from qtrain_kernels.lora.stack import Factors, stack_into, unstack
 
 LARGE_GRADIENT_BYTES = 2**27  # below this, adding up the kernel's parts costs what it saves
 
@@ -79,8 +79,7 @@ class StackedLora(NamedTuple):
 
     def grad_Bs(self, shrunk: Tensor, grad: Operand) -> list[Tensor]:
         grad_B = outer(shrunk, grad, len(self.B)).T if isinstance(grad, Rotated) else dense_outer(grad, shrunk)
-        blocks = [(grad_B[part.outputs, part.ranks], part.scale) for part in self.slices]
-        return [torch.mul(block, scale, out=block.new_empty(block.shape)) for block, scale in blocks]  # contiguous
+        return unstack(grad_B, [part[:3] for part in self.slices])
 
     def grad_shrunk_and_Bs(self, shrunk: Tensor, grad: Operand) -> tuple[Tensor, list[Tensor]]:
         """A gradient too large for the cache is read once for both."""

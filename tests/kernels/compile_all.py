@@ -106,6 +106,7 @@ def call_every_launcher(dtype):
         cross_entropy.cross_entropy(x.view(2, -1), torch.zeros(2, dtype=torch.int64), transform)
     adapters = [lora_stack.Factors(x[:16].float(), tall[:, :16].float(), 2.0, 0, first) for first in (0, 16)]
     lora_stack.stack_into(x[:32], tall[:, :32], adapters)
+    lora_stack.unstack(tall.float(), [(slice(0, 64), slice(0, 16), 2.0), (slice(64, 65), slice(16, 17), 1.0)])
     indirect.copy_to_address(x, torch.zeros(1, dtype=torch.int64))
     spare_columns.pad_into(tall, x.T[:64, :48])
     spare_columns.pad_into(tall, x.T[:64, :48], tall.T, x[: tall.shape[1], :48])

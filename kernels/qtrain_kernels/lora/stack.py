@@ -1,4 +1,4 @@
-"""Gathers the adapters of a group of projections into two matrices, in one launch.
+"""Gathers the adapters of a group of projections into two matrices, or takes B's gradient apart, in one launch.
 
 A   [R, K]   each adapter's A, one above another
 B   [N, R]   each adapter's B times its scale, in the block of its outputs and ranks, and zero elsewhere
@@ -16,6 +16,8 @@ from qtrain_kernels.runtime import Index, Pointer, dispatch, jit, launch, tl
 from qtrain_kernels.sizes import ceil_div
 
 _BLOCK_WIDE, _BLOCK_R = 128, 16
+
+Place = tuple[slice, slice, float]  # an adapter's outputs, its ranks and its scale
 
 
 class Factors(NamedTuple):
@@ -70,3 +72,35 @@ def stack_into(A: Tensor, B: Tensor, adapters: Sequence[Factors]) -> None:
     )
     grid = ceil_div(max(K, N), _BLOCK_WIDE), ceil_div(R, _BLOCK_R)
     launch(_stack_kernel, grid, A, B, described, K, N, R, BLOCK_WIDE=_BLOCK_WIDE, BLOCK_R=_BLOCK_R)
+
+
+def unstack_reference(grad_B: Tensor, blocks: Sequence[Place]) -> list[Tensor]:
+    """Each adapter's block times its scale, as a contiguous tensor. `grad_B` may have any strides."""
+    return [(scale * grad_B[outputs, ranks]).contiguous() for outputs, ranks, scale in blocks]
+
+
+@jit
+def _unstack_kernel(
+    grad_ptr: Pointer, stride_n: Index, stride_r: Index, blocks: Pointer, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr
+) -> None:
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    r = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
+    for index in tl.static_range(len(blocks)):
+        out_ptr, scale, first_output, first_rank, outputs, rank = blocks[index]
+        inside = (n < outputs) & (r < rank)
+        values = tl.load(grad_ptr + (first_output + n) * stride_n + (first_rank + r) * stride_r, mask=inside)
+        tl.store(out_ptr + n * rank + r, scale * values, mask=inside)
+
+
+@dispatch(unstack_reference)
+def unstack(grad_B: Tensor, blocks: Sequence[Place]) -> list[Tensor]:
+    shapes = [(outputs.stop - outputs.start, ranks.stop - ranks.start) for outputs, ranks, _ in blocks]
+    outs = list(map(grad_B.new_empty, shapes))
+    described = tuple(
+        (out, float(scale), outputs.start, ranks.start, *shape)
+        for out, shape, (outputs, ranks, scale) in zip(outs, shapes, blocks, strict=True)
+    )
+    N, R = map(max, zip(*shapes, strict=True))
+    grid = ceil_div(N, _BLOCK_WIDE), ceil_div(R, _BLOCK_R)
+    launch(_unstack_kernel, grid, grad_B, *grad_B.stride(), described, _BLOCK_WIDE, _BLOCK_R)
+    return outs

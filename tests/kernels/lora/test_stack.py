@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qtrain_kernels.lora.stack import Factors, stack_into
+from qtrain_kernels.lora.stack import Factors, stack_into, unstack
 from support.compare import FLOATS, assert_rounded_once, strided
 
 # Each adapter's first output, outputs and rank. The last case has a linear with no adapter, and one with two.
@@ -24,3 +24,17 @@ def test_matches_blocks_placed_one_by_one(K, N, blocks, dtype, any_device):
     stack_into(A, B, adapters)
     assert_rounded_once(A, torch.cat([own.A for own in adapters]).double())
     assert_rounded_once(B, torch.cat(columns, dim=1))
+
+
+@pytest.mark.parametrize(("N", "blocks"), [group[1:] for group in GROUPS])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_each_adapter_gets_its_scaled_block_of_a_gradient(N, blocks, is_transposed, any_device):
+    ends = torch.tensor([rank for *_, rank in blocks]).cumsum(0).tolist()
+    places = [
+        (slice(n, n + count), slice(end - rank, end), end / 4)
+        for (n, count, rank), end in zip(blocks, ends, strict=True)
+    ]
+    grad = torch.randn(ends[-1], N, device=any_device).T
+    grad = grad if is_transposed else grad.contiguous()
+    for own, (outputs, ranks, scale) in zip(unstack(grad, places), places, strict=True):
+        assert own.is_contiguous() and torch.equal(own, scale * grad[outputs, ranks])
