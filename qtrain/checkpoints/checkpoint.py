@@ -11,7 +11,7 @@ from qtrain.checkpoints.config import read_config, read_generation_config
 from qtrain.checkpoints.conversions import convert, converters_of
 from qtrain.checkpoints.dense import refuse_packed
 from qtrain.checkpoints.expert_layers import join_experts, read_with_experts
-from qtrain.checkpoints.experts import expert_weights
+from qtrain.checkpoints.experts import expert_weights, read_only_share
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
 from qtrain.checkpoints.hub import pinned_revisions
@@ -21,6 +21,7 @@ from qtrain.checkpoints.skeleton import linear_shapes, router_shapes, tensor_ren
 from qtrain.checkpoints.split_layers import join_halves
 from qtrain.checkpoints.tensors import Tensors, weight_files
 from qtrain.checkpoints.text_model import drop_absent_towers
+from qtrain.layers.experts.share import Share
 
 
 class Checkpoint(Protocol):
@@ -28,8 +29,13 @@ class Checkpoint(Protocol):
     is_quantized: bool
     commit: str | None  # on the Hub
 
-    def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[PackedWeights, Tensors]:
-        """For the skeleton `model`: the packed weights, and the tensors that are left once those are read."""
+    def read(
+        self, model: PreTrainedModel, worker: torch.device, share: Share | None = None
+    ) -> tuple[PackedWeights, Tensors]:
+        """For the skeleton `model`: the packed weights, and the tensors that are left once those are read.
+
+        With a `share` of the experts, the skeleton loses the others.
+        """
 
     def weight_files(self) -> list[Path]: ...
 
@@ -62,10 +68,14 @@ class FolderCheckpoint:
         self.config, self.settings = read_config(folder)
         self.is_quantized = self.settings is not None
 
-    def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[PackedWeights, Tensors]:
+    def read(
+        self, model: PreTrainedModel, worker: torch.device, share: Share | None = None
+    ) -> tuple[PackedWeights, Tensors]:
         tensors = Tensors.open(self.weight_files(), tensor_renamer(model))
         convert(tensors, model, converters_of(model))
         drop_absent_towers(model, tensors.remaining())
+        if share:
+            read_only_share(model, tensors, share)
         experts = expert_weights(model, tensors.remaining())
         if not self.settings:
             refuse_packed(tensors)

@@ -8,6 +8,7 @@ Names are those that `tensor_renamer` gives.
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -16,11 +17,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightTransform
 
 from qtrain.checkpoints.split_layers import HALVES
-from qtrain.checkpoints.tensors import Shapes
+from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.errors import QtrainError
+from qtrain.layers.experts.share import Share, keep_share, share_of, shared_experts, whole_count
 from qtrain.layers.experts.stacks import is_experts, projection_names, projection_shape
 
-_IN_LAYER = re.compile(r"(?P<layer>(?P<module>.+)\.\d+\.(?P<part>\w+))\.")
+_IN_LAYER = re.compile(r"(?P<layer>(?P<module>.+)\.(?P<expert>\d+)\.(?P<part>\w+))\.")
 _PART_IN_RULE = re.compile(r"experts\\?\.\*\\?\.(\w+)\\?\.weight\$?$")
 
 
@@ -34,6 +36,7 @@ class ExpertWeights:
     is_transposed: bool  # the model's Parameter is `[experts, in, out]`
     parts: tuple[str, ...]  # each expert's linear layers, which lie side by side along the outputs
     is_stacked: bool  # the checkpoint has no such layers, but the Parameter itself
+    first: int = 0  # the first one's number, where the model holds only a share of the experts
 
     @property
     def name(self) -> str:
@@ -47,7 +50,7 @@ class ExpertWeights:
 
     def layers(self, part: str) -> list[str]:
         """By expert."""
-        return [f"{self.module}.{expert}.{part}" for expert in range(self.shape[0])]
+        return [f"{self.module}.{expert}.{part}" for expert in range(self.first, self.first + self.shape[0])]
 
     def layer_shapes(self) -> Shapes:
         """Part after part."""
@@ -81,13 +84,32 @@ def expert_weights(model: PreTrainedModel, stored: Iterable[str] | None = None) 
                 f"{path} interleaves gate and up, but the checkpoint holds them apart, which tools do in different "
                 "ways; load the model's own release"
             )
-        shape = projection_shape(experts, projection)
-        weights = ExpertWeights(path, projection, shape, experts.is_transposed, (held or spellings[-1:])[0], not held)
+        shape, count, share = projection_shape(experts, projection), whole_count(experts), share_of(experts)
+        form = experts.is_transposed, (held or spellings[-1:])[0], not held
+        weights = ExpertWeights(path, projection, shape, *form, share.among(count).start if share else 0)
         if found and held and (missing := [layer for layer in weights.layer_shapes() if layer not in layers]):
-            raise QtrainError(f"config.json counts {shape[0]} experts, but the checkpoint has nothing of {missing[0]}")
+            raise QtrainError(f"config.json counts {count} experts, but the checkpoint has nothing of {missing[0]}")
         return weights
 
     return [described(path, module, name) for path, module in modules.items() for name in projection_names(module)]
+
+
+def read_only_share(model: PreTrainedModel, tensors: Tensors, share: Share) -> None:
+    """Take the other experts out of a skeleton, and out of its checkpoint before anything of theirs is read."""
+    keep_share(model, share)
+    counts = {path: whole_count(experts) for path, experts in shared_experts(model).items()}
+    for name in tensors.remaining():
+        if (match := _IN_LAYER.match(name)) and (count := counts.get(match["module"])):
+            if int(match["expert"]) < count and int(match["expert"]) * share.size // count != share.number:
+                tensors.combine([name], {})
+        elif count := counts.get(name.rpartition(".")[0]):
+            tensors.combine([name], {name: partial(_share_of_stack, name, share, count)})
+
+
+def _share_of_stack(name: str, share: Share, count: int, stack: Tensor) -> Tensor:
+    if stack.shape[:1] != (count,):
+        raise QtrainError(f"{name} has shape {list(stack.shape)}, but config.json counts {count} experts")
+    return stack[share.among(count)]
 
 
 def has_expert_layers(model: PreTrainedModel) -> bool:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-from qtrain.checkpoints.experts import expert_weights
+from qtrain.checkpoints.experts import expert_weights, read_only_share
 from qtrain.checkpoints.folder import split_revision
 from qtrain.checkpoints.gguf_config import read_gguf_config
 from qtrain.checkpoints.gguf_experts import STACK_TYPES, gguf_stack, stack_names
@@ -30,6 +30,7 @@ from qtrain.errors import QtrainError, located
 from qtrain.formats.base import Weight
 from qtrain.formats.gguf import BLOCK_TYPES, gguf_weight
 from qtrain.formats.stack import Stack
+from qtrain.layers.experts.share import Share
 from qtrain.layers.guards import FrozenParameter
 
 
@@ -42,14 +43,19 @@ class GgufCheckpoint:
         self.config.name_or_path = name  # an adapter finds its base by this, even once the folder holds other files
         self.is_quantized = any(tensor.kind not in FLOAT_TYPES for tensor in self.file.tensors.values())
 
-    def read(self, model: PreTrainedModel, worker: torch.device) -> tuple[PackedWeights, Tensors]:
+    def read(
+        self, model: PreTrainedModel, worker: torch.device, share: Share | None = None
+    ) -> tuple[PackedWeights, Tensors]:
         stored, stacks = self.stored_names(model), self.stored_stacks(model)
         dense = {name: key for name, key in stored.items() if self._is_dense(key)}
         packed = {name.removesuffix(".weight"): key for name, key in stored.items() if name not in dense}
         readers: dict[str, Callable[[], Tensor]] = {name: partial(self._floats, key) for name, key in dense.items()}
         readers |= {name: partial(self._joined, keys) for name, keys in stacks.items() if self._is_dense(keys[0])}
         packed_stacks = {name: keys for name, keys in stacks.items() if name not in readers}
-        return itertools.chain(self._weights(packed, worker), self._stacks(packed_stacks, worker)), Tensors(readers)
+        tensors = Tensors(readers)
+        if share:
+            read_only_share(model, tensors, share)
+        return itertools.chain(self._weights(packed, worker), self._stacks(packed_stacks, worker, share)), tensors
 
     def weight_files(self) -> list[Path]:
         return self._parts
@@ -111,10 +117,11 @@ class GgufCheckpoint:
     def _joined(self, keys: list[str]) -> Tensor:
         return torch.cat(list(map(self._floats, keys)), dim=1)
 
-    def _stacks(self, keys: dict[str, list[str]], worker: torch.device) -> PackedWeights:
+    def _stacks(self, keys: dict[str, list[str]], worker: torch.device, share: Share | None) -> PackedWeights:
         def stack(key: str) -> Stack:
+            kind, rows = self.file.tensors[key].kind, self.file.tensors[key].rows()
             with located(key):
-                return gguf_stack(self.file.tensors[key].kind, self.file.tensors[key].rows().to(worker))
+                return gguf_stack(kind, (rows[share.among(len(rows))] if share else rows).to(worker))
 
         return ((name, list(map(stack, parts))) for name, parts in keys.items())
 

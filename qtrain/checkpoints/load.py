@@ -23,7 +23,8 @@ from qtrain.checkpoints.tensors import Tensors
 from qtrain.errors import QtrainError, first_line, located
 from qtrain.formats.base import Weight, decode_transposed
 from qtrain.layers.embedding import QuantEmbedding
-from qtrain.layers.experts.packed import pack
+from qtrain.layers.experts.packed import pack, require_packed
+from qtrain.layers.experts.share import Share
 from qtrain.layers.linear import QuantLinear, stored_weight
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -35,6 +36,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
     revision: str | None = None,
+    expert_parallel: int = 1,
 ) -> PreTrainedModel:
     """Load a quantized or dense causal language model, with any towers, frozen and in evaluation mode.
 
@@ -46,12 +48,13 @@ def load(
             if it has that, else float16.
         device: by default this process's GPU, if there is one.
         revision: a branch, tag or commit on the Hub. `source` can name one too, as in "owner/name@revision".
+        expert_parallel: read only this rank's share of the experts, for `enable_expert_parallel` in groups of so many.
 
     Raises:
         QtrainError: a file or tensor is missing, misshapen or unsupported.
     """
     device = resolve_device(device)
-    return load_through(at_revision(source, revision), quantize, dtype, device, device)
+    return load_through(at_revision(source, revision), quantize, dtype, device, device, expert_parallel)
 
 
 @pinned_revisions()
@@ -62,10 +65,11 @@ def load_through(
     dtype: torch.dtype | str | None,
     worker: torch.device,
     device: torch.device,
+    expert_parallel: int = 1,
 ) -> PreTrainedModel:
     """`worker` rounds the layers, one at a time, and `device` keeps them."""
     rounding = parse_rounding(quantize)
-    dtype = resolve_dtype(dtype, worker)
+    dtype, share = resolve_dtype(dtype, worker), None if expert_parallel == 1 else Share.of_this_rank(expert_parallel)
 
     with located(source), brief_errors():
         checkpoint = open_checkpoint(source)
@@ -73,7 +77,8 @@ def load_through(
             raise QtrainError(f"this checkpoint is quantized already; leave out quantize={quantize!r}")
         model = build_skeleton(checkpoint.config, dtype)
         bypass_fused_kernels(model)
-        (packed, tensors), dense = checkpoint.read(model, worker), needed_dense(model).union(router_shapes(model))
+        packed, tensors = checkpoint.read(model, worker, share)
+        dense = needed_dense(model).union(router_shapes(model))
         for name, weight in rounded_weights(model, tensors, rounding, worker) if rounding else packed:
             if not isinstance(weight, Weight):
                 path, _, projection = name.rpartition(".")
@@ -85,6 +90,8 @@ def load_through(
                     tensors.drop_spare_bias(name)
             else:
                 model.set_submodule(name, _packed_layer(model, name, weight, tensors, dtype).to(device))
+        if share:
+            require_packed(model)
         _record_tie(model)
         fill(model, tensors, dtype, device)
         refuse_unplaced(model, tensors.remaining())

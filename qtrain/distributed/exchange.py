@@ -1,6 +1,7 @@
-"""The all-to-all that trades each rank's tokens for its heads, or back, in 8 bits both forward and backward."""
+"""The all-to-all, in 8 bits both forward and backward. It trades tokens for heads and back, or sends rows to ranks."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, overload
@@ -24,6 +25,7 @@ CODECS = {"fp8": Wire(FP8), "fp8-full": Wire(FP8), "int8": Wire(torch.int8), "no
 CHUNK_BYTES = 2**25
 _MOST_CHUNKS = 4
 _ALIGNMENT = 16
+_BLOCK = 128  # of a row's values, that share a scale
 
 
 @overload
@@ -106,6 +108,22 @@ class Exchange:
         for finish in [self._start(chunk) for chunk in _chunks(pieces)]:
             finish()
         return outputs
+
+    def send_rows(self, rows: Tensor, sent: list[int], received: list[int], wire: Wire | None) -> Tensor:
+        """Of a matrix, so many to each rank in turn, for so many from each. It has no gradient."""
+        out, block = rows.new_empty(sum(received), rows.shape[1]), math.gcd(rows.shape[1], _BLOCK)
+        outgoing, incoming = rows.contiguous(), out
+        if wire:
+            shape = rows.shape[1] // block, wire.record_bytes(block)
+            outgoing, incoming = (x.new_empty(len(x), *shape, dtype=torch.uint8) for x in (rows, out))
+            encode(rows.unflatten(1, (-1, block))[None, :, None], outgoing[None, :, None], wire)
+        dist.all_to_all_single(incoming, outgoing, received, sent, self.group)
+        if wire:
+            decode(incoming[None, :, None], out.unflatten(1, (-1, block))[None, :, None], wire)
+        leaving, each = len(rows) - sent[dist.get_rank(self.group)], outgoing.shape[1:].numel() * outgoing.itemsize
+        self.sent += leaving * each
+        self.saved += leaving * (rows.shape[1] * rows.itemsize - each)
+        return out
 
     def _start(self, pieces: Sequence["_Piece"]) -> Callable[[], None]:
         starts = [0, *itertools.accumulate(piece.bytes + -piece.bytes % _ALIGNMENT for piece in pieces)]

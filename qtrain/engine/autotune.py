@@ -16,6 +16,7 @@ from qtrain.engine.trial import NoChain, Trial, trained, while_whole
 from qtrain.fused.mix import EXACT, INT8, Mix, Site
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import ModelState, layer_state
+from qtrain.layers.experts.share import alone
 from qtrain_kernels.cross_entropy import IGNORED
 from qtrain_kernels.runtime import gpu_info
 
@@ -78,7 +79,7 @@ class Tuner:
             )
         finding = f"the int8 gradient's cosine with the exact one is {cosine:.4f}"
         if self.speedup is None:
-            timing = partial(int8_speedup, run, run.own_targets.numel())
+            timing = alone()(partial(int8_speedup, run, run.own_targets.numel()))  # ranks repeat it unequally
             speedup = while_whole(parts.layer_list[0], count, timing)
             self.speedup = over_ranks(torch.tensor(speedup, dtype=torch.float32, device=model.device), ReduceOp.MIN)
             pace = f"run an MLP at {self.speedup:.2f} times the speed" if self.speedup else "are fast only on a GPU"

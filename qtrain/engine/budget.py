@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from qtrain.distributed.agreement import largest_of
+from qtrain.distributed.experts import ExpertGroup, expert_group_of
 from qtrain.distributed.units import held_bytes, is_sharded
 from qtrain.engine.layer_bytes import LayerSamples
 from qtrain.engine.memory_estimate import MemoryEstimate, gathered_bytes
@@ -29,11 +30,13 @@ class Budget:
         self._was_exceeded = False
 
     def follow(self, run: Pass) -> None:
-        """Every rank must make the first call. Later ones send nothing, yet ranks that share a batch plan alike."""
+        """Every rank must make the first call. Ranks that exchange anything within a layer plan alike."""
         rows, length = run.shape
         longest = run.documents.max_seqlen if run.documents else length
         own_length = ceil_div(length, run.split.size if run.split else 1)
-        size = rows, rounded_up(own_length, _PLANS_PER_DOUBLING), rounded_up(longest, _PLANS_PER_DOUBLING)
+        size: Any = rows, rounded_up(own_length, _PLANS_PER_DOUBLING), rounded_up(longest, _PLANS_PER_DOUBLING)
+        if self._experts:
+            size = tuple(self._experts.largest(size, self._state.model.device))
         if size not in self._plans:
             self._plans[size] = self._plan(*size)
         if self._plans[size] != self._followed:
@@ -62,6 +65,10 @@ class Budget:
             )
         self._was_exceeded = True
         return plan
+
+    @cached_property
+    def _experts(self) -> ExpertGroup | None:
+        return expert_group_of(self._state.model)
 
     @cached_property
     def _measured(self) -> tuple[LayerSamples, int, int, int]:

@@ -16,6 +16,7 @@ from qtrain.fused.linears import GatedMlp, Linear
 from qtrain.fused.lora_modules import base_of
 from qtrain.fused.mix import EXACT, Mix
 from qtrain.fused.state import ModelState, layer_state
+from qtrain.layers.experts.share import alone, share_of
 from qtrain.layers.experts.stacks import projection_names, projection_shape
 from qtrain.layers.linear import QuantLinear
 from qtrain.layers.matmul.choice import can_share
@@ -27,6 +28,7 @@ from qtrain.ops.attention_memo import LEAST_SPAN
 from qtrain_kernels.eight_bit.quantize import OUTLIERS
 
 _LEAST_STEP = 64  # between the lengths measured: whole chunks of a recurrent module
+_SKEW = 0.25  # assumed, under expert parallelism: how many more rows a rank gets than even routing would give it
 _SCRATCH = 1.45  # of what a module saves, the most that its backward pass needs besides; measured on Llama's attention
 
 
@@ -80,7 +82,8 @@ def _measure(state: ModelState, length: int) -> dict[Any, tuple[int, int]]:
         storages.clear()
         return output
 
-    try_each_kind(state, 1, length, work, as_planned=False)
+    with alone():
+        try_each_kind(state, 1, length, work, as_planned=False)
     return sizes
 
 
@@ -96,7 +99,7 @@ def _layer_bytes(state: ModelState, layer: Any, hidden: int, saved: int, longest
     leaves, size = layer_state(layer).leaves, state.model.dtype.itemsize
     modules = modules_at(layer, leaves)
     window = min(longest, getattr(state.parts.decoder.config, "sliding_window", None) or longest)
-    result = tile_saved = tile_scratch = weights = constants = 0
+    result = tile_saved = tile_scratch = weights = constants = received = 0
     for path, module in modules.items():
         leaf = leaves[path]
         if isinstance(leaf, Attention) and (window if leaf.has_window else longest) >= LEAST_SPAN:
@@ -117,13 +120,16 @@ def _layer_bytes(state: ModelState, layer: Any, hidden: int, saved: int, longest
             own = _experts_bytes(unwrapped(module), leaf.choices, size, _hungriest_mix(state) != EXACT)
             tile_saved, tile_scratch = tile_saved + own.tile_saved, max(tile_scratch, own.tile_scratch)
             weights, constants = max(weights, own.weight_scratch), constants + own.constants
+            if share := share_of(unwrapped(module)):
+                saved, tile_saved = (total + int(_SKEW * own.tile_saved) for total in (saved, tile_saved))
+                received += int((1 + _SKEW) * hidden * share.size * (1 - (1 - 1 / share.size) ** leaf.choices))
     whole_saved = saved - tile_saved
     return LayerBytes(
         hidden,
-        whole_saved,
-        int(_SCRATCH * (whole_saved - hidden)),
+        whole_saved + received,
+        max(int(_SCRATCH * (whole_saved - hidden)), 3 * received),  # the rows that leave, their codes, and what arrives
         tile_saved,
-        tile_scratch,
+        tile_scratch + received,
         result,
         weights,
         constants,

@@ -23,6 +23,7 @@ from qtrain.formats.base import Format, NativeMatmul, Weight, add_into
 from qtrain.fused.stock import stock_class
 from qtrain.layers.experts.packed import unextended
 from qtrain.layers.experts.routers import router_modules
+from qtrain.layers.experts.share import whole_count
 from qtrain.layers.experts.stacks import QuantStack, is_experts, projection_names, projection_shape
 from qtrain.layers.linear import QuantLinear
 from qtrain.model_parts import unwrapped
@@ -144,7 +145,8 @@ class StandIn:
     def _narrow(self, experts: Any, original: Any) -> None:
         """As many experts, but far smaller. They have no packed stacks."""
         experts._modules = {name: child for name, child in experts._modules.items() if child is not None}
-        (first, last), (count, hidden, _) = projection_names(original), projection_shape(original, "down_proj")
+        (first, last), count = projection_names(original), whole_count(original)
+        hidden = projection_shape(original, last)[1]
         for name, outputs, inputs in [
             (first, _EXPERT_WIDTH * (1 + experts.has_gate), hidden),
             (last, hidden, _EXPERT_WIDTH),

@@ -13,6 +13,7 @@ from qtrain.fused.stock import Snapshot, Unknown, described, has_hooks, plain_cl
 from qtrain.fused.swap import Forward
 from qtrain.layers.experts.forward import ExpertsForward, why_not_grouped
 from qtrain.layers.experts.packed import factors_of, in_order
+from qtrain.layers.experts.share import wherever_held
 from qtrain.layers.experts.stacks import is_experts, projection_names, projection_shape
 from qtrain.layers.matmul.choice import are_many
 from qtrain.layers.matmul.eight_bit import EightBits
@@ -72,8 +73,10 @@ class Experts(Leaf):
             adapters = {wrapper.parameter_name: factors_of(wrapper) for wrapper in wrappers}
             return _Fused(experts, adapters, self.glu, scope, self.path)(x, choices, weights)
 
-        x, *routes = in_order(args, kwargs)
-        return in_tiles(forward, x, list(module.parameters()), *routes) if needs_tiles(x) else forward(x, *routes)
+        def tiled(x: Tensor, *routes: Tensor) -> Tensor:
+            return in_tiles(forward, x, list(module.parameters()), *routes) if needs_tiles(x) else forward(x, *routes)
+
+        return wherever_held(experts, tiled, *in_order(args, kwargs))  # ranks differ in their numbers of tiles
 
 
 @dataclass

@@ -78,10 +78,16 @@ class TrainSettings(DataSettings):
     cuda_graphs: bool = True
     """Replay short passes as CUDA graphs where that is possible."""
 
+    shard_over: int | None = None
+    """Under FSDP2, shard each copy of the base over this many processes, such as a machine's. By default, over all."""
     sequence_parallel: int = 1
     """Split every row among this many processes, which must divide their number."""
     sp_codec: Literal["fp8", "fp8-full", "int8", "none"] = "fp8"
     """How those processes send attention's tensors. fp8 leaves k in 16 bits; int8 is the most accurate in 8."""
+    expert_parallel: int = 1
+    """Share each layer's experts among this many processes, which must divide their number and the experts'."""
+    ep_codec: Literal["fp8", "int8", "none"] = "fp8"
+    """How those processes send tokens and their gradients. int8 is the more accurate in 8 bits."""
 
     eval_steps: int = 0
     """Evaluate every so many updates, besides at the start and the end."""
@@ -98,7 +104,8 @@ class TrainSettings(DataSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 1, "lora_rank", "epochs", "max_steps", "batch_size", "grad_accum", "sequence_parallel")
+        require_at_least(self, 1, "lora_rank", "epochs", "max_steps", "batch_size", "grad_accum")
+        require_at_least(self, 1, "shard_over", "sequence_parallel", "expert_parallel")
         require_at_least(self, 0, "warmup_steps", "weight_decay", "max_grad_norm")
         require_at_least(self, 0, "eval_steps", "save_steps", "save_minutes", "sample_tokens")
         for name in ("learning_rate", "lora_alpha", "memory_gib"):

@@ -23,6 +23,7 @@ from qtrain.data.encoding import Example
 from qtrain.errors import QtrainError, located, one_line
 from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.experts.routers import router_linears
+from qtrain.layers.experts.share import alone
 from qtrain.layers.experts.stacks import is_experts
 from qtrain.layers.packed import Packed
 from qtrain.settings import TrainSettings
@@ -183,7 +184,7 @@ def _idle_linears(base: PreTrainedModel) -> set[nn.Module]:
     for layer in linears:
         vars(layer)["forward"] = partial(note, layer)
     try:
-        with library_errors_as(f"{base.config.model_type} cannot run on text alone"):
+        with library_errors_as(f"{base.config.model_type} cannot run on text alone"), alone():
             base(input_ids=torch.ones(1, 4, dtype=torch.long, device=base.device), use_cache=False)
     finally:
         for layer in linears:

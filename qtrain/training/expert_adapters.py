@@ -43,7 +43,7 @@ def choose_experts(base: PreTrainedModel, settings: TrainSettings, strategy: Str
 
     shapes = [projection_shape(part, name) for part in experts.values() for name in projection_names(part)]
     trained = settings.lora_rank * sum(count * (outputs + inputs) for count, outputs, inputs in shapes)
-    shards = strategy.accelerator.num_processes if strategy.shards_base else 1
+    shards = strategy.accelerator.num_processes if strategy.shards_base and settings.expert_parallel == 1 else 1
     needed = _BYTES_PER_PARAMETER * trained / shards
     spare = max(_SHARE * (room - _bytes_on(strategy.accelerator.device, base, settings.backend) / shards), 0)
     if needed > spare:

@@ -97,14 +97,18 @@ def checkpoint_of(settings: ModelSettings) -> Checkpoint:
 
 
 def load_base(
-    settings: ModelSettings, dtype: str | None = None, device: Device = None, on_host: bool = False
+    settings: ModelSettings,
+    dtype: str | None = None,
+    device: Device = None,
+    on_host: bool = False,
+    expert_parallel: int = 1,
 ) -> PreTrainedModel:
     """With `on_host`, `device` only rounds the layers, and the model stays in the host's memory to be sharded."""
     assert settings.model is not None, "resolve the settings first"
     quantize, dtype = None if settings.quantize == "none" else settings.quantize, dtype or settings.dtype
     worker = default_device() if device is None else torch.device(device)
     home = torch.device("cpu") if on_host else worker
-    return load_through(settings.model, quantize, None if dtype == "auto" else dtype, worker, home)
+    return load_through(settings.model, quantize, None if dtype == "auto" else dtype, worker, home, expert_parallel)
 
 
 def load_adapted(

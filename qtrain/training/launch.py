@@ -51,16 +51,22 @@ def start(settings: TrainSettings) -> Strategy:
             raise QtrainError("the trainer runs under DDP, FSDP2 or DeepSpeed; to split rows, pass --sequence_parallel")
         if (uses["FSDP"] or uses["DEEPSPEED"]) and not torch.distributed.is_initialized():
             raise QtrainError("FSDP2 and DeepSpeed need processes started by accelerate launch")
-        if accelerator.num_processes % settings.sequence_parallel:
-            raise QtrainError(
-                f"sequence_parallel is {settings.sequence_parallel}, which does not divide the number of processes, "
-                f"{accelerator.num_processes}; accelerate launch sets that with --num_processes"
-            )
+        for name in ("shard_over", "sequence_parallel", "expert_parallel"):
+            if accelerator.num_processes % (size := getattr(settings, name) or 1):
+                raise QtrainError(
+                    f"{name} is {size}, which does not divide the number of processes, {accelerator.num_processes}; "
+                    "accelerate launch sets that with --num_processes"
+                )
+        if uses["DEEPSPEED"] and settings.expert_parallel > 1:
+            raise QtrainError("DeepSpeed would mix up the processes' experts; use expert_parallel under DDP or FSDP2")
         installed = [str(tracker) for tracker in get_available_trackers()]
         if missing := [name for name in settings.trackers if name not in installed]:
             raise QtrainError(f"trackers names {missing[0]}, but those installed are: {', '.join(installed) or 'none'}")
-        kind = Fsdp if uses["FSDP"] else Zero if uses["DEEPSPEED"] else Ddp
-        return kind(accelerator, settings.max_grad_norm)
+        if uses["FSDP"]:
+            return Fsdp(accelerator, settings.max_grad_norm, settings.shard_over)
+        if settings.shard_over:
+            raise QtrainError("shard_over is for FSDP2; launch with its configuration, or pass --shard_over null")
+        return (Zero if uses["DEEPSPEED"] else Ddp)(accelerator, settings.max_grad_norm)
 
 
 def start_trackers(accelerator: Accelerator, settings: TrainSettings, folder: Path) -> None:

@@ -20,6 +20,7 @@ from qtrain.checkpoints.record import record_of, update_record
 from qtrain.data.batches import Batching, Step
 from qtrain.data.encoding import Example
 from qtrain.distributed.agreement import failing_together, from_every_rank
+from qtrain.distributed.experts import enable_expert_parallel, expert_group_of
 from qtrain.distributed.sequence import enable_sequence_parallel
 from qtrain.engine.engine import engine_of
 from qtrain.errors import QtrainError, allocating
@@ -62,8 +63,12 @@ class Run:
         group_size = settings.sequence_parallel
         if group_size > 1:
             enable_sequence_parallel(self.adapted, group_size, settings.sp_codec)
+        if settings.expert_parallel > 1:
+            enable_expert_parallel(self.adapted, codec=settings.ep_codec)
         self._engine = engine = engine_of(self.adapted)
-        self._split, self._bytes_logged = engine.sequence_group if engine else None, (0, 0)
+        self._split, self._experts = engine.sequence_group if engine else None, expert_group_of(self.adapted)
+        groups = {"attention": self._split, "experts": self._experts}
+        self._exchanges, self._bytes_logged = {name: each.exchange for name, each in groups.items() if each}, (0, 0)
 
         if settings.eval_steps and not self.held_out:
             logger.warning("eval_steps is set, but there is no eval_data, so nothing will be evaluated.")
@@ -116,7 +121,10 @@ class Run:
         if processes == 1 and not self.strategy.has_hooks:
             return str(device)
         split = f", rows split {self._split.size} ways in {self.settings.sp_codec}" if self._split else ""
-        return f"{processes} x {device.type} under {self.strategy.name}{split}"
+        shared = (
+            f", experts shared {self._experts.share.size} ways in {self.settings.ep_codec}" if self._experts else ""
+        )
+        return f"{processes} x {device.type} under {self.strategy.name}{split}{shared}"
 
     def update(self, step: Step) -> Update:
         budget = "a lower memory_gib than the plan's peak, or " if self._engine else ""
@@ -124,10 +132,11 @@ class Run:
             return train_step(self.strategy, step)
 
     def traffic(self) -> dict[str, int]:
-        """What this rank's attention has sent since the last call, and what its codec spared."""
-        if not self._split:
+        """What this rank's attention and experts have sent since the last call, and what their codecs spared."""
+        if not (exchanges := self._exchanges.values()):
             return {}
-        before, self._bytes_logged = self._bytes_logged, (self._split.exchange.sent, self._split.exchange.saved)
+        before = self._bytes_logged
+        self._bytes_logged = sum(each.sent for each in exchanges), sum(each.saved for each in exchanges)
         return {"bytes_sent": self._bytes_logged[0] - before[0], "bytes_saved": self._bytes_logged[1] - before[1]}
 
     def log(self, done: int, **metrics: Any) -> None:
@@ -163,7 +172,7 @@ class Run:
         example = self.held_out[0]
         prompt = example.ids[: example.trained.argmax()].tolist()
         length = min(self.settings.sample_tokens, max(self.batching.max_length, len(example.ids)) - len(prompt))
-        in_step = self.strategy.shards_base  # each token then needs every rank's weights
+        in_step = self.strategy.shards_base or bool(self._experts)  # each token then needs every rank's weights
         if (self.accelerator.is_main_process or in_step) and len(prompt) > 1 and length:
             if done == 0:
                 self.accelerator.print(f"  Prompt: {self.tokenizer.decode(prompt)!r}")
@@ -208,9 +217,9 @@ class Run:
         self.output.publish_adapter()
         if loss is not None:
             self.report("After training", done, loss)
-        if self._split:
-            sent, saved = (tqdm.format_sizeof(count, "B") for count in self._bytes_logged)
-            logger.info(f"Each rank's attention sent {sent}; the codec {self.settings.sp_codec} saved {saved}.")
+        for name, exchange in self._exchanges.items():
+            sent, saved = (tqdm.format_sizeof(count, "B") for count in (exchange.sent, exchange.saved))
+            logger.info(f"This rank's {name} sent {sent}; the codec {exchange.codec} saved {saved}.")
         compute = self._engine.mix.mode if self._engine else "exact"
         facts = {
             "Examples": f"{len(self.examples):,}",

@@ -92,7 +92,8 @@ class RunInputs:
         """With the name, the stop tokens and the record that its adapter is to have."""
         settings, typed = self.settings, str(self.recorded_settings.model)
         on_host = keeps_any_on_host(backend=settings.backend) or self._strategy.shards_base
-        base = inputs.load_base(settings, launch.choose_dtype(settings), self._strategy.accelerator.device, on_host)
+        dtype, device = launch.choose_dtype(settings), self._strategy.accelerator.device
+        base = inputs.load_base(settings, dtype, device, on_host, settings.expert_parallel)
         base.name_or_path = base.config.name_or_path = as_typed(base.name_or_path, typed)
         base.generation_config.eos_token_id = stop_tokens(base, self.tokenizer)
         layout = "chat" if self.examples.has_chats else "raw"

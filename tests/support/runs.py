@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+from safetensors.torch import load_file
+
 from qtrain.cli import main
+from support.compare import relative_error
 from support.gptq import write_gptq_folder
 from support.models import tiny_model
 from support.tokenizer import tiny_tokenizer
@@ -48,3 +52,20 @@ def names_in(folder, pattern="*"):
 def metrics(folder, key="loss"):
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return {line["step"]: line[key] for line in lines if key in line}
+
+
+def adapter_of(folder):
+    return load_file(folder / "adapter_model.safetensors")
+
+
+def assert_same_run(folder, expected, tolerance=1e-4):
+    for key in ("loss", "grad_norm"):
+        assert metrics(folder, key) == pytest.approx(metrics(expected, key), rel=tolerance)
+    evaluations = metrics(expected, "eval_loss")
+    assert {step: metrics(folder, "eval_loss")[step] for step in evaluations} == pytest.approx(
+        evaluations, rel=tolerance
+    )
+    adapter = adapter_of(folder)
+    assert adapter.keys() == adapter_of(expected).keys()
+    for name, tensor in adapter_of(expected).items():
+        assert adapter[name].shape == tensor.shape and relative_error(adapter[name], tensor) < 10 * tolerance, name

@@ -10,7 +10,12 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 import qtrain
+from qtrain.distributed.experts import own_parameters
+from qtrain.distributed.flat import flatten
 from qtrain.fused.mix import QUANT_DTYPES
+from qtrain.layers.experts.share import Share, keep_share
+from qtrain.layers.experts.stacks import is_experts, projection_shape
+from qtrain.model_parts import decoder_layers
 from qtrain.training import run
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
 from support.ranks import launcher_variables, run_ranks
@@ -26,6 +31,7 @@ class Seen(NamedTuple):
     share: float  # of the packed bytes, after training
     is_intact: bool  # whether those are the checkpoint's still
     loaded_on: str  # where they were before they were sharded
+    experts: float  # the share of them that it holds
 
 
 def train_on_ranks(
@@ -69,14 +75,23 @@ def _train(prelude, bare_flags, settings):
 def _look_at(trainer, loaded_on):
     model, settings = trainer.strategy.model, trainer.settings
     quantize = None if settings.quantize == "none" else settings.quantize
-    stored = _packed(qtrain.load(settings.model, quantize, device="cpu"))
-    held = _packed(trainer.adapted)
+    whole = qtrain.load(settings.model, quantize, device="cpu")
+    experts = _experts(trainer.adapted) / (_experts(whole) or 1)
+    if settings.expert_parallel > 1:
+        keep_share(whole, Share.of_this_rank(settings.expert_parallel))
+    for layer in decoder_layers(whole).values() if trainer.strategy.shards_base else ():
+        flatten(layer, torch.device("cpu"), own_parameters(whole))
+    stored, held = _packed(whole), _packed(trainer.adapted)
     pairs = list(zip(held.values(), stored.values(), strict=True))
     share = sum(_held_bytes(parameter) for parameter in held.values()) / sum(tensor.nbytes for _, tensor in pairs)
     is_intact = all(torch.equal(*_own_parts(parameter, tensor)) for parameter, tensor in pairs)
     wrapper = "FSDPModule" if isinstance(model, FSDPModule) else type(model).__name__
     wrapper += f" {model.zero_optimization_stage():d}" if wrapper == "DeepSpeedEngine" else ""
-    return Seen(dist.get_world_size(), dist.get_backend(), wrapper, share, is_intact, loaded_on)
+    return Seen(dist.get_world_size(), dist.get_backend(), wrapper, share, is_intact, loaded_on, experts)
+
+
+def _experts(model):
+    return sum(projection_shape(part, "down_proj")[0] for part in model.modules() if is_experts(part))
 
 
 def _packed(model):
@@ -92,7 +107,8 @@ def _held_bytes(parameter):
 def _own_parts(parameter, whole):
     ranks, own = dist.get_world_size(), dist.get_rank()
     if isinstance(parameter, DTensor):
-        size = -(-len(whole) // ranks)
+        ranks = parameter.device_mesh.shape[-1]
+        size, own = -(-len(whole) // ranks), own % ranks
         return parameter.to_local().cpu(), whole[own * size :][:size]
     if hasattr(parameter, "ds_tensor"):
         part = whole.flatten()[own * len(parameter.ds_tensor) :][: len(parameter.ds_tensor)]

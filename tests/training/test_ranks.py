@@ -6,18 +6,16 @@ from itertools import product
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from qtrain.engine import autotune
 from qtrain.engine.graphs.recording import Recording
 from qtrain.kv.codebooks import Codebooks
 from support.cases import crossed, only, slow
-from support.compare import relative_error
 from support.experts import tiny_mixture
 from support.gptq import write_gptq_folder
 from support.graphs import graphs_on_the_cpu
 from support.models import MIXED_GROUP, QUIP_LAYOUTS, tiny_model
-from support.runs import metrics, qtrain_command, sums, write_model, write_rows
+from support.runs import adapter_of, assert_same_run, metrics, qtrain_command, sums, write_model, write_rows
 from support.tokenizer import tiny_tokenizer
 from support.trainer import with_two_layers
 from support.watched import rank, round_nothing, train_on_ranks
@@ -39,23 +37,6 @@ def settings(tmp_path, dense_twin, layers):
     files = {"model": tmp_path / "model", "data": write_rows(tmp_path / "nine.jsonl", sums(9))}
     files["eval_data"] = write_rows(tmp_path / "three.jsonl", sums(3))
     return files | {"lora_rank": 4, "learning_rate": 1e-3, "packing": False, "max_length": 128, "sample_tokens": 2}
-
-
-def adapter_of(folder):
-    return load_file(folder / "adapter_model.safetensors")
-
-
-def assert_same_run(folder, expected, tolerance=1e-4):
-    for key in ("loss", "grad_norm"):
-        assert metrics(folder, key) == pytest.approx(metrics(expected, key), rel=tolerance)
-    evaluations = metrics(expected, "eval_loss")
-    assert {step: metrics(folder, "eval_loss")[step] for step in evaluations} == pytest.approx(
-        evaluations, rel=tolerance
-    )
-    adapter = adapter_of(folder)
-    assert adapter.keys() == adapter_of(expected).keys()
-    for name, tensor in adapter_of(expected).items():
-        assert adapter[name].shape == tensor.shape and relative_error(adapter[name], tensor) < 10 * tolerance, name
 
 
 def assert_wrapped(seen, config, ranks=2):

@@ -72,13 +72,17 @@ def _tiles_kernel(
         tl.store(tiles_ptr + 3 * tile + field, tl.sum(tl.where(is_owner, fields[field], 0), 1), mask=tile < count)
 
 
-def route(choices: Tensor, experts: int) -> tuple[Routing, Tensor]:
-    """From each token's experts, `[tokens, choices]`. Also returns each row's place among the flattened choices."""
+def route(choices: Tensor, experts: int, is_sparse: bool = False) -> tuple[Routing, Tensor]:
+    """From each token's experts, `[tokens, choices]`. Also returns each row's place among the flattened choices.
+
+    `is_sparse` leaves out the rows of no expert, at the cost of a wait for the device. One row always stays.
+    """
     device, count = choices.device, choices.numel()
     chosen, order = choices.flatten().to(torch.int16).sort(stable=True)  # a radix sort, so the narrower the faster
     bounds = torch.searchsorted(chosen, torch.arange(experts + 1, dtype=torch.int16, device=device), out_int32=True)
     numbers = torch.arange(count, dtype=torch.int32, device=device)
     rows = torch.empty_like(numbers).scatter_(0, order, numbers).view(choices.shape)
+    order = order[: max(1, int(bounds[-1]))] if is_sparse else order
     return _tiled(Routing(order.int() // choices.shape[1], rows, bounds, bounds.new_empty(0, 3))), order
 
 
@@ -94,7 +98,8 @@ def _tiled(routing: Routing) -> Routing:
 
 def sum_by_token_reference(values: Tensor, routing: Routing) -> Tensor:
     is_unrouted = routing.rows >= routing.bounds[-1]
-    return values[routing.rows].masked_fill_(is_unrouted[..., None], 0).sum(1, dtype=torch.float32).to(values.dtype)
+    by_token = values[routing.rows.masked_fill(is_unrouted, 0)]
+    return by_token.masked_fill_(is_unrouted[..., None], 0).sum(1, dtype=torch.float32).to(values.dtype)
 
 
 @jit

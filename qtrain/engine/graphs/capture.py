@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from qtrain.distributed.units import is_sharded
 from qtrain.engine.placement import hosted_layers
 from qtrain.fused.stock import described, first_unknown
+from qtrain.layers.experts.share import shared_experts
 from qtrain.layers.placed import backend_of
 from qtrain.layers.streams import is_capturing, join_side_streams
 from qtrain_kernels.runtime import uses_triton
@@ -40,6 +41,8 @@ def why_python_must_run(*roots: nn.Module) -> str | None:
     for root in roots:
         if (part := first_unknown(root)) is not None:
             return f"a graph would not call {described(part)}"
+        if shared_experts(root):
+            return "tokens travel to other ranks' experts"
         if any(backend_of(layer).name == "cpu" for layer in hosted_layers(root)):
             return "some layers multiply on the CPU"
         if any(vars(part).get("rope_type") in ("dynamic", "longrope") for part in root.modules()):

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from qtrain.errors import QtrainError
 from qtrain.layers.backends import Backend
 from qtrain.layers.experts.linear import Factors, Projection
+from qtrain.layers.experts.share import share_of
 from qtrain.layers.experts.stacks import has_output_norm, packed_stacks, projection_names, projection_shape, stacks_of
 from qtrain.layers.frozen import compute_dtype_of
 from qtrain.layers.matmul.choice import choose_grouped
@@ -45,7 +47,7 @@ class ExpertsForward:
         experts, rows = self.experts, x.to(compute_dtype_of(x))
         first, last = projection_names(experts)
         count = projection_shape(experts, last)[0]
-        routing, order = route(choices, count)
+        routing, order = route(choices, count, is_sparse=bool(share_of(experts)))
         weights = weights.masked_fill(choices >= count, 0)  # whose rows hold anything, as would their gradients
 
         bias = biased = None
@@ -74,7 +76,10 @@ class ExpertsForward:
         matmul = choose_grouped([stack.format for stack in stacks], backends, routing, self.eight_bits(name, x))
         self.chose(name, matmul)
         stored = [tensor for stack in stacks for tensor in stack.tensors]
-        return Projection(matmul, stored, Factors.joined(self.adapters.get(name, ())))
+        adapters = self.adapters.get(name, ())
+        if any(len(factors.A) != routing.experts for factors in adapters):
+            raise QtrainError("an adapter came after enable_expert_parallel; call that again")
+        return Projection(matmul, stored, Factors.joined(adapters))
 
     def _activated(self, rows: Tensor, weights: Tensor) -> Tensor:
         if self.glu:

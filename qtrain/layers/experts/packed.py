@@ -15,12 +15,15 @@ from qtrain.errors import QtrainError
 from qtrain.formats.stack import Stack, decode_stacks
 from qtrain.layers.experts.forward import Adapters, ExpertsForward, why_not_grouped
 from qtrain.layers.experts.linear import Factors
+from qtrain.layers.experts.share import wherever_held, whole_count
 from qtrain.layers.experts.stacks import (
     CHILDREN,
     Outline,
     QuantStack,
     has_output_norm,
+    is_experts,
     packed_stacks,
+    projection_names,
     projection_shape,
     stacks_of,
 )
@@ -33,15 +36,15 @@ class PackedExperts:
         """PEFT takes a Parameter's shape from `ds_shape`, as of one that DeepSpeed has partitioned."""
         value = nn.Module.__getattr__(self, name)
         if name in CHILDREN and packed_stacks(self, name) and "ds_shape" not in vars(value):
-            count, *sizes = projection_shape(self, name)
-            vars(value)["ds_shape"] = torch.Size([count, *sizes[:: -1 if self.is_transposed else 1]])
+            _, *sizes = projection_shape(self, name)
+            vars(value)["ds_shape"] = torch.Size([whole_count(self), *sizes[:: -1 if self.is_transposed else 1]])
         return value
 
     @torch.compiler.disable
     def forward(self: Any, *args: Tensor, adapters: Adapters | None = None, **kwargs: Tensor) -> Tensor:
         if reason := why_not_grouped(self):
             raise QtrainError(f"{reason} cannot run beside packed ones; load the model without quantizing any of them")
-        return ExpertsForward(self, adapters or {}, None)(*in_order(args, kwargs))
+        return wherever_held(self, ExpertsForward(self, adapters or {}, None), *in_order(args, kwargs))
 
 
 class PassingFactors:
@@ -66,6 +69,14 @@ def pack(experts: Any, projection: str, stacks: Sequence[Stack], dtype: torch.dt
     _extend(experts, PackedExperts)
 
 
+def require_packed(model: nn.Module) -> None:
+    """Only packed experts run our forward, and so can be shared among ranks."""
+    for path, experts in model.named_modules():
+        for name in projection_names(experts) if is_experts(experts) else ():
+            if not packed_stacks(experts, name):
+                raise QtrainError(f"expert parallelism needs packed experts, but {path}.{name} is dense; pass quantize")
+
+
 def dequantized(experts: Any, projection: str, dtype: torch.dtype) -> Tensor:
     """As the stock module's Parameter."""
     device = getattr(experts, projection).device
@@ -78,8 +89,8 @@ def factors_of(wrapper: Any) -> list[Factors]:
     names = [] if wrapper.disable_adapters or wrapper.merged else wrapper.active_adapters
     return [
         Factors(
-            wrapper.lora_A[name].weight.unflatten(0, (wrapper.num_experts, -1)),
-            wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1),
+            wrapper.lora_A[name].weight.unflatten(0, (-1, wrapper.r[name])),
+            wrapper.lora_B[name].weight.unflatten(1, (wrapper.r[name], -1)).permute(2, 0, 1),
             wrapper.scaling[name],
         )
         for name in names

@@ -6,8 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
+
+from qtrain.distributed.experts import clip, expert_group_of
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -41,19 +44,25 @@ class Strategy:
     def wrap(self, model: nn.Module, make_optimizer: MakeOptimizer) -> None:
         self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.optimizer = make_optimizer(list(self.trained.values()))
+        self._experts = expert_group_of(model)
         self.model = self._prepare(model)
 
     def backward(self, loss_of: Callable[[nn.Module], Tensor], is_last: bool) -> Tensor:
         """Add the mean over ranks of the gradient of `loss_of(model)`, and return this rank's loss."""
-        with contextlib.nullcontext() if is_last else self.accelerator.no_sync(self.model):
+        with contextlib.ExitStack() as unsynced:
+            if not is_last:
+                unsynced.enter_context(self.accelerator.no_sync(self.model))
+            if not is_last and self._experts:
+                unsynced.enter_context(self._experts.no_sync())
             self.accelerator.backward(loss := loss_of(self.model))
         return loss.detach()
 
     def update(self, loss: Tensor) -> Tensor:
         """Clip the gradient and apply it, unless it or `loss` is not finite. Return its norm."""
         if scaler := self.accelerator.scaler:
+            self._share_overflow()
             scaler.unscale_(self.optimizer)
-        norm = self._whole(nn.utils.clip_grad_norm_(self.trained.values(), self.max_grad_norm or math.inf))
+        norm = self._whole(clip(list(self.trained.values()), self.max_grad_norm or math.inf, self._experts))
         if scaler:
             scaler.step(self.optimizer)
             scaler.update()
@@ -74,6 +83,9 @@ class Strategy:
         return gathered
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        weights = list(self.trained.values())
+        for index, moments in state["state"].items():
+            moments |= {key: self._part(weights[index], moments[key]) for key in MOMENTS}
         self.optimizer.load_state_dict(state)
 
     def close(self) -> None:
@@ -86,12 +98,12 @@ class Strategy:
         return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
 
     def _weights(self) -> dict[str, Tensor]:
-        return {name: self._copy(self._whole(parameter.detach())) for name, parameter in self.trained.items()}
+        return {name: self._copy(self._whole_of(weight, weight.detach())) for name, weight in self.trained.items()}
 
     def _optimizer_state(self) -> dict[str, Any]:
-        state = self.optimizer.state_dict()
+        state, weights = self.optimizer.state_dict(), list(self.trained.values())
         state["state"] = {
-            index: {key: self._copy(self._whole(value)) for key, value in moments.items()}
+            index: {key: self._copy(self._whole_of(weights[index], value)) for key, value in moments.items()}
             for index, moments in state["state"].items()
         }
         return state
@@ -100,6 +112,20 @@ class Strategy:
         """From a GPU it goes to pinned memory, which torch reuses, and has arrived only after `gather`'s wait."""
         home = "cpu" if self.accelerator.is_main_process else "meta"
         return tensor.to(home, non_blocking=tensor.is_cuda, copy=True)
+
+    def _share_overflow(self) -> None:
+        """A loss scaler skips an update that overflowed on its own rank, and an expert's gradient is on few ranks."""
+        if self._experts and (grads := [weight.grad for weight in self.trained.values() if weight.grad is not None]):
+            dist.all_reduce(total := nn.utils.get_total_norm(grads, math.inf))
+            grads[0] += 0 * total
+
+    def _part(self, weight: Tensor, whole: Tensor) -> Tensor:
+        """This rank's, of a moment."""
+        return self._experts.part(weight, whole) if self._experts else whole
+
+    def _whole_of(self, weight: Tensor, value: Tensor) -> Tensor:
+        """Of its values, a moment or a count of steps."""
+        return self._experts.whole(weight, value) if self._experts and value.ndim else self._whole(value)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor

@@ -2,8 +2,8 @@
 
 from accelerate.utils import patch_environment
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
+from qtrain.distributed.experts import leave_out_of_ddp
 from qtrain.training.strategies.base import Strategy
 
 
@@ -14,6 +14,8 @@ class Ddp(Strategy):
         # DDP would try to broadcast weights that a back end keeps on the host.
         device, named = self.accelerator.device.type, model.named_parameters(remove_duplicate=False)
         elsewhere = [name for name, parameter in named if parameter.device.type != device]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, elsewhere)
+        leave_out_of_ddp(model, elsewhere)
+        if self._experts and all(weight in self._experts.factors for weight in self.trained.values()):
+            return super()._prepare(model)  # DDP refuses a model that leaves it nothing to reduce
         with patch_environment(accelerate_bypass_device_map="true"):  # or DDP would take the local rank for the GPU
             return self.accelerator.prepare_model(model, device_placement=False)

@@ -1,25 +1,33 @@
-"""FSDP2: every parameter is sharded, packed weights and scales too, and gathered a decoder layer at a time.
+"""FSDP2: the base is sharded, and gathered a decoder layer at a time. Adapters are replicated unless they are large.
 
 `fully_shard` is called here and not by Accelerate, which casts what it gathers, lets a wrapping policy cut through a
 fused layer, and does not shard on CPUs.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import parse_choice_from_env, parse_flag_from_env
-from torch import Tensor
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DeviceMesh, DTensor, distribute_tensor, init_device_mesh
 from torch.overrides import TorchFunctionMode
 
+from qtrain.distributed.agreement import from_every_rank
+from qtrain.distributed.experts import own_parameters
+from qtrain.distributed.flat import flatten
+from qtrain.engine.free_memory import room_on_gpu, room_on_host
 from qtrain.engine.memory_estimate import gathered_bytes
 from qtrain.errors import QtrainError
 from qtrain.model_parts import decoder_layers, untied_tables
 from qtrain.training.strategies.base import Strategy
 from qtrain_kernels.sizes import ceil_div
+
+_MOST_REPLICATED = 1 / 16  # of a device's memory
 
 
 class Fsdp(Strategy):
@@ -27,8 +35,9 @@ class Fsdp(Strategy):
     shards_base = True
     has_hooks = True
 
-    def __init__(self, accelerator: Accelerator, max_grad_norm: float) -> None:
+    def __init__(self, accelerator: Accelerator, max_grad_norm: float, group_size: int | None) -> None:
         super().__init__(accelerator, max_grad_norm)
+        self._group_size = group_size
         # `accelerate launch` hands its FSDP settings over in these variables.
         if parse_choice_from_env("FSDP_VERSION", "1") != "2":
             raise QtrainError("FSDP1 cannot shard packed weights; set fsdp_version to 2")
@@ -39,13 +48,28 @@ class Fsdp(Strategy):
         self._reshards = parse_choice_from_env("FSDP_RESHARD_AFTER_FORWARD", "true") not in ("false", "shard_grad_op")
 
     def place(self, model: Any) -> int:
-        extra = gathered_bytes(model) + (not self._reshards) * sum(parameter.nbytes for parameter in model.parameters())
-        mesh = init_device_mesh(self.accelerator.device.type, (self.accelerator.num_processes,))
+        device, own, trained = self.accelerator.device, own_parameters(model), _trained(model)
+        extra = gathered_bytes(model) + (not self._reshards) * sum(x.nbytes for x in model.parameters() if x not in own)
+        # The fused optimizer takes no sharded weights beside the experts' adapters, which are plain ones.
+        self._replicated = [x for x in trained if x not in own] if own or _are_small(trained, device) else []
+        for weight in (unsharded := own.union(self._replicated)):
+            weight.data = weight.data.to(device)
+
+        shard = partial(fully_shard, mesh=self._mesh(), reshard_after_forward=self._reshards, ignored_params=unsharded)
         with _IntegersStayFrozen():
-            for unit in (*decoder_layers(model).values(), *untied_tables(model), model):
-                fully_shard(unit, mesh=mesh, reshard_after_forward=self._reshards)  # also moves it to the device
+            for layer in decoder_layers(model).values():
+                flatten(layer, device, own)
+                shard(layer)  # also moves it to the device
+            for unit in (*untied_tables(model), model):
+                shard(unit)
         register_fsdp_forward_method(model, "generate")  # PEFT's does not pass through the root's forward
         return extra
+
+    def update(self, loss: Tensor) -> Tensor:
+        if grads := [weight.grad for weight in self._replicated if weight.grad is not None]:
+            torch.distributed.all_reduce(mean := _flatten_dense_tensors(grads).div_(self.accelerator.num_processes))
+            torch._foreach_copy_(grads, _unflatten_dense_tensors(mean, grads))
+        return super().update(loss)
 
     def gather(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         # PEFT saves a module by the names in its `state_dict`, where FSDP's hook would free the weights of a pass.
@@ -53,13 +77,18 @@ class Fsdp(Strategy):
             module._state_dict_pre_hooks.clear()
         return super().gather()
 
-    def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        parameters: list[Any] = list(self.trained.values())
-        for index, moments in state["state"].items():
-            mesh, placements = parameters[index].device_mesh, parameters[index].placements
-            for key in moments.keys() - {"step"}:
-                moments[key] = distribute_tensor(moments[key], mesh, placements, src_data_rank=None)
-        super().load_optimizer_state(state)
+    def _mesh(self) -> DeviceMesh:
+        """Consecutive ranks share out one copy, as those of a machine are."""
+        ranks, kind = self.accelerator.num_processes, self.accelerator.device.type
+        if self._group_size in (None, ranks):
+            return init_device_mesh(kind, (ranks,))
+        shape = ranks // self._group_size, self._group_size
+        return init_device_mesh(kind, shape, mesh_dim_names=("replicate", "shard"))
+
+    def _part(self, weight: Tensor, whole: Tensor) -> Tensor:
+        if not isinstance(weight, DTensor):
+            return super()._part(weight, whole)
+        return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
@@ -67,11 +96,22 @@ class Fsdp(Strategy):
         if not tensor.ndim:
             return tensor.full_tensor()
         # Not `full_tensor`, whose gather crashes on gloo with a GPU's tensors.
-        ranks, own = self.accelerator.num_processes, tensor.to_local()
+        group, own = tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1), tensor.to_local()
+        ranks = group.size()
         shards = own.new_empty(ranks, ceil_div(len(tensor), ranks), *own.shape[1:])
         padded = torch.cat([own, own.new_zeros(shards.shape[1] - len(own), *own.shape[1:])])
-        torch.distributed.all_gather(list(shards), padded)
+        torch.distributed.all_gather(list(shards), padded, group)
         return shards.flatten(0, 1)[: len(tensor)].clone()
+
+
+def _trained(model: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def _are_small(trained: list[nn.Parameter], device: torch.device) -> bool:
+    """With their gradients, a copy of those in flight, and AdamW's moments. Every rank must call this."""
+    room = room_on_gpu(device) if device.type == "cuda" else room_on_host()
+    return all(from_every_rank(5 * sum(weight.nbytes for weight in trained) <= _MOST_REPLICATED * room))
 
 
 class _IntegersStayFrozen(TorchFunctionMode):

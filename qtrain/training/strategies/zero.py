@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from qtrain.distributed.flat import flatten
 from qtrain.engine.memory_estimate import gathered_bytes
 from qtrain.errors import QtrainError
+from qtrain.model_parts import decoder_layers
 from qtrain.training.strategies.base import MOMENTS, MakeOptimizer, Strategy
 from qtrain.training.strategies.zero_config import blaming_the_config, launched_config
 
@@ -39,6 +41,9 @@ class Zero(Strategy):
             return super().place(model)
         extra = gathered_bytes(model)
         # One parameter at a time. Left to itself, the engine would first move them all.
+        for layer in decoder_layers(model).values():
+            flatten(layer, self.accelerator.device)
+            self._deepspeed.zero.Init(module=layer, config_dict_or_path=self._config)
         self._deepspeed.zero.Init(module=model, config_dict_or_path=self._config)
         model.to(self.accelerator.device)  # for the buffers
         return extra

@@ -1,0 +1,200 @@
+"""Expert parallelism: each rank of a group holds a share of every layer's experts, and of their adapters."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from qtrain.attachments import attach
+from qtrain.distributed.agreement import require_same
+from qtrain.distributed.dispatch import dispatch
+from qtrain.distributed.exchange import Exchange, size_of
+from qtrain.errors import QtrainError
+from qtrain.layers.experts.packed import PassingFactors, require_packed
+from qtrain.layers.experts.share import Experts, Share, keep_share, share_of, shared_experts
+from qtrain.layers.experts.stacks import projection_shape
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_CODECS = ("fp8", "int8", "none")
+
+
+def enable_expert_parallel(model: Model, size: int | None = None, codec: str = "fp8") -> Model:
+    """Share the packed experts and their adapters among `size` consecutive ranks. Changes `model` in place.
+
+    Every rank must call this, after PEFT and before DDP, on the module that DDP will wrap. Ranks take batches of their
+    own, but must make the same passes. An expert's gradient is the mean over all ranks' losses, as DDP's are. Clip with
+    `clip_grad_norm_` and save with `whole_state_dict`, both from this package.
+
+    Args:
+        model: a model whose experts are packed. If `load` was given `expert_parallel`, it holds only its share already.
+        size: ranks in a group, which must divide their number; by default as it was loaded, or else all.
+        codec: for tokens and their gradients while training: "fp8", "int8" or "none". Evaluation uses "none".
+    """
+    world, held = size_of(None), next(map(share_of, shared_experts(model).values()), None)
+    size = (held.size if held else world) if size is None else size
+    require_same({"the size": size, "the codec": codec}, near=next(model.parameters(), None))
+    if codec not in _CODECS:
+        raise QtrainError(f"codec is {codec!r}, but must be 'fp8', 'int8' or 'none'")
+    share = Share.of_this_rank(size)
+    if held and held.size != size:
+        raise QtrainError(f"size is {size}, but the model holds one of {held.size} shares of its experts")
+    require_packed(model)
+    if not held:
+        keep_share(model, share)
+
+    group = held.dispatch if held and held.dispatch else ExpertGroup(share)
+    group.exchange.codec = codec
+    for experts in shared_experts(model).values():
+        attach(experts, share._replace(dispatch=group))
+        experts.down_proj.fill_(group.mark)
+    group.adopt(model)
+    own = own_parameters(model)
+    leave_out_of_ddp(model, [name for name, weight in model.named_parameters() if weight in own])
+    return model
+
+
+def expert_group_of(model: nn.Module) -> "ExpertGroup | None":
+    return next((share.dispatch for module in model.modules() if (share := share_of(module))), None)
+
+
+def own_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Those that differ among a group's ranks: the experts' weights and their adapters. No wrapper may touch them."""
+    modules = [*shared_experts(model).values(), *_wrappers_of_shares(model)]
+    return {weight for module in modules for weight in module.parameters()}
+
+
+def leave_out_of_ddp(model: nn.Module, names: Iterable[str]) -> None:
+    """Besides any that are left out already."""
+    names = {*names, *vars(model).get("_ddp_params_and_buffers_to_ignore", ())}
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(names))
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """As torch's, but by the norm of the whole model's gradient, which it returns. Every rank must call this."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    return clip(weights, max_norm, expert_group_of(model))
+
+
+def clip(weights: list[nn.Parameter], max_norm: float, group: "ExpertGroup | None") -> Tensor:
+    if not group:
+        return nn.utils.clip_grad_norm_(weights, max_norm)
+
+    def square(is_shared: bool) -> Tensor:
+        grads = [x.grad for x in weights if x.grad is not None and (x in group.factors) == is_shared]
+        return nn.utils.get_total_norm(grads).to(weights[0].device).square()
+
+    dist.all_reduce(shared := square(True), group=group.exchange.group)
+    nn.utils.clip_grads_with_norm_(weights, max_norm, norm := (shared + square(False)).sqrt())
+    return norm
+
+
+def whole_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """For `save_pretrained(state_dict=...)`, with every expert's adapter. Every rank must call this."""
+    group, weights = expert_group_of(model), model.named_parameters()
+    whole = {
+        name: group.whole(x, x.detach()).cpu() if group and x in group.factors else x.detach() for name, x in weights
+    }
+    return dict(model.named_buffers()) | whole
+
+
+class ExpertGroup:
+    """One rank's side of a group. Its replicas are the ranks of other groups that hold the same share."""
+
+    def __init__(self, share: Share) -> None:
+        group, world = dist.new_subgroups(share.size)[0], size_of(None)
+        replicas = [list(range(first, world, share.size)) for first in range(share.size)]
+        self._replicas = dist.new_subgroups_by_enumeration(replicas)[0] if world > share.size else None
+        self.share, self.mark = share, share.number % 256
+        self.exchange, self._exact = Exchange(group, "none"), Exchange(group, "none")
+        # Each LoRA factor of its experts, with the size of the axis that comes before theirs.
+        self.factors: dict[Tensor, int] = {}
+        self._is_reducing = True
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a process group cannot be copied
+
+    def __call__(self, experts: Any, forward: Experts, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        if (experts.down_proj != self.mark).any():
+            raise QtrainError(
+                "a wrapper has mixed up the ranks' experts; wrap only with DDP, and only the very module that "
+                "enable_expert_parallel was given"
+            )
+        exchange = self.exchange if experts.training or torch.is_grad_enabled() else self._exact
+        return dispatch(exchange, projection_shape(experts, "down_proj")[0], forward, x, choices, weights)
+
+    @torch.no_grad()
+    def adopt(self, model: nn.Module) -> None:
+        """Cut the adapters that are still whole down to this share. PEFT stores A expert after expert, but B rank
+        after rank within each output."""
+        for wrapper in _wrappers_of_shares(model):
+            for name, rank in wrapper.r.items():
+                A, B = wrapper.lora_A[name], wrapper.lora_B[name]
+                for factor, before in [(A, 1), (B, B.out_features * rank)] if A.weight not in self.factors else ():
+                    self.factors[weight := factor.weight] = before
+                    weight.data, weight.grad = self.part(weight, weight.data), None
+                    factor.out_features, factor.in_features = weight.shape
+                    factor.register_state_dict_pre_hook(_refuse_to_save)
+                    self._average_gradient(weight)
+
+    def part(self, weight: Tensor, whole: Tensor) -> Tensor:
+        """Of any parameter's values or moments."""
+        if (before := self.factors.get(weight)) is None:
+            return whole
+        own = whole.reshape(before, self.share.size, -1)[:, self.share.number]
+        return own.reshape(_shape(whole, before)).clone()
+
+    def whole(self, weight: Tensor, part: Tensor) -> Tensor:
+        """The reverse. Every rank of the group must call this."""
+        if (before := self.factors.get(weight)) is None:
+            return part
+        parts = part.new_empty(self.share.size, *part.shape)
+        dist.all_gather(list(parts), part.contiguous(), self.exchange.group)
+        return parts.view(self.share.size, before, -1).transpose(0, 1).reshape(_shape(part, before))
+
+    def largest(self, values: Iterable[int], device: torch.device) -> list[int]:
+        dist.all_reduce(largest := torch.tensor([*values], device=device), dist.ReduceOp.MAX, self.exchange.group)
+        return largest.tolist()
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """As DDP's: the replicas average their gradients only in the first backward pass after this."""
+        self._is_reducing = False
+        try:
+            yield
+        finally:
+            self._is_reducing = True
+
+    def _average_gradient(self, weight: Tensor) -> None:
+        """It arrives as the sum over the group's losses."""
+
+        def over_replicas(_: Tensor) -> None:
+            if self._replicas and self._is_reducing and weight.grad is not None:
+                dist.all_reduce(weight.grad.div_(dist.get_world_size(self._replicas)), group=self._replicas)
+
+        is_trained = weight.requires_grad  # torch hooks only those that are, and `set_adapter` may change that
+        weight.requires_grad_().register_hook(lambda grad: grad / self.share.size)
+        weight.register_post_accumulate_grad_hook(over_replicas)
+        weight.requires_grad_(is_trained)
+
+
+def _shape(factor: Tensor, before: int) -> tuple[int, int]:
+    """Of the same factor for another number of experts."""
+    return (-1, factor.shape[1]) if before == 1 else (len(factor), -1)
+
+
+def _wrappers_of_shares(model: nn.Module) -> list[Any]:
+    wrappers: list[Any] = [module for module in model.modules() if isinstance(module, PassingFactors)]
+    return [wrapper for wrapper in wrappers if share_of(wrapper.get_base_layer())]
+
+
+def _refuse_to_save(*_: Any) -> NoReturn:
+    raise QtrainError(
+        "this rank has only its own experts' adapters. Let every rank call qtrain.distributed.whole_state_dict(model), "
+        "and give the result to save_pretrained as state_dict"
+    )
