@@ -14,6 +14,7 @@ from qtrain.engine.placement import hosted_tensors
 from qtrain.fused.head import chunk_tokens
 from qtrain.layers.linear import QuantLinear
 from qtrain.model_parts import ModelParts, decoder_layers, untied_tables, unwrapped
+from qtrain.ops.offload import pinned_bytes
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ class MemoryEstimate:
     def saved_to_recompute(self, saves_attention: bool) -> int:
         """By the layer that saves the most."""
         return self.tokens * max(layer.hidden + saves_attention * layer.attention_result for layer in self.layers)
+
+    def offloadable(self, host: int, saves_attention: bool) -> int:
+        """How many layers have room in `host` bytes."""
+        hidden = self.saved_to_recompute(saves_attention=False)
+        each = pinned_bytes(hidden) + pinned_bytes(self.saved_to_recompute(saves_attention) - hidden)
+        return min(len(self.layers), host // each)
 
     def peak(self, kept: int, recomputed: int, offloaded: int, tile: int, saves_attention: bool) -> int:
         """The layers that keep their activations are the last ones, so those are gone before any is recomputed."""

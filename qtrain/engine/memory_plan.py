@@ -14,7 +14,7 @@ from qtrain.engine.host_embedding import HostEmbedding, can_move_embedding
 from qtrain.engine.memory_estimate import MemoryEstimate
 from qtrain.errors import QtrainError
 from qtrain.fused.state import ModelState, layer_state
-from qtrain.ops.offload import ActivationOffload
+from qtrain.ops.offload import ActivationOffload, pinned_bytes
 from qtrain.ops.recompute import Recomputation
 
 GIB = 2**30
@@ -22,6 +22,7 @@ GIB = 2**30
 _TILES = (8192, 2048, 512)
 _LEAST_OFFLOADED = 2**24  # bytes of a layer's input; less spares little, and a pass that short waits on Python
 _USABLE = 0.9  # of the memory that tensors come and go in: the allocator loses some between its blocks
+_PINNABLE = 0.8  # of the host's free memory. Pinned pages cannot be swapped, and data and saves need room too
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ class Checkpointing:
     def choose(self, hidden: Tensor, layers: int) -> Recomputation:
         if hidden.nbytes >= _LEAST_OFFLOADED:
             self._room = room_to_offload(hidden.device) if self._room is None else self._room
-            if 4 * layers * hidden.nbytes <= self._room:  # with attention's results, and for two passes at once
+            # With attention's results, and for two passes at once.
+            if 4 * layers * pinned_bytes(hidden.nbytes) <= self._room:
                 if not self._offload or self._offload.device != hidden.device:
                     self._offload = ActivationOffload(hidden.device)
                 return Recomputation(_TILES[0], self._offload, saves_attention=True)
@@ -113,13 +115,13 @@ def fastest_first(estimate: MemoryEstimate, host: int, least: bool) -> Iterator[
     """`host` bytes can be offloaded. A long attention's result spares more time than as many other bytes."""
     layers = len(estimate.layers)
     if estimate.attention_result:
-        offloadable = min(layers, host // estimate.saved_to_recompute(saves_attention=True))
+        offloadable = estimate.offloadable(host, saves_attention=True)
         if not least:
             yield from (replace(plan, saves_attention=True) for plan in _keeping_less_and_less(layers, offloadable))
         if not least or offloadable == layers:
             yield MemoryPlan(offloadable, layers - offloadable, 0, saves_attention=True)
 
-    offloadable = min(layers, host // estimate.saved_to_recompute(saves_attention=False))
+    offloadable = estimate.offloadable(host, saves_attention=False)
     if not least:
         yield from _keeping_less_and_less(layers, offloadable)
     yield from _last_resorts(layers, offloadable, estimate.spare > 0)
@@ -141,8 +143,7 @@ def _last_resorts(layers: int, offloadable: int, can_be_lean: bool) -> Iterator[
 
 
 def room_to_offload(device: torch.device) -> int:
-    """The host's allocator rounds pinned buffers up to a power of two."""
-    return room_on_host() // 2 if device.type == "cuda" and not is_integrated(device) else 0
+    return int(_PINNABLE * room_on_host()) if device.type == "cuda" and not is_integrated(device) else 0
 
 
 def free_bytes(model: Any, lasting: int) -> float:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import torch
@@ -10,6 +10,16 @@ from torch import Tensor
 
 from qtrain.layers.streams import is_capturing, side_stream
 from qtrain_kernels.sizes import next_power_of_2
+
+# The host's allocator rounds a pinned buffer up to a power of two. In chunks, only a tensor's last one is rounded, and
+# rows of any length use the same buffers.
+_CHUNK = 2**27
+
+
+def pinned_bytes(size: int) -> int:
+    """What offloading a tensor of that many bytes takes on the host."""
+    rest = size % _CHUNK
+    return size - rest + (rest and next_power_of_2(rest))
 
 
 class ActivationOffload:
@@ -27,14 +37,18 @@ class ActivationOffload:
         return type(self)(self.device)
 
     def offload(self, tensors: Sequence[Tensor]) -> "Offloaded":
-        sizes = [next_power_of_2(tensor.nbytes) for tensor in tensors]  # as the host's allocator rounds them
+        # Each comes back with the same order in memory, on which attention's backward kernels count.
+        layouts = [torch.empty_like(tensor, device="meta") for tensor in tensors]
+        chunks = _chunks_of(map(_laid_out, tensors, layouts))
+        sizes = [pinned_bytes(len(chunk)) for chunk in chunks]
         is_captured = is_capturing(self.device)
         free = self._free_in_graphs if is_captured else self._free
         buffers = [_take(free[size] or self._free[size], size) for size in sizes]
-        offloaded = Offloaded(self, list(map(_host_twin, buffers, tensors)), self._last.get(is_captured))
+        on_host = [buffer[: len(chunk)] for buffer, chunk in zip(buffers, chunks, strict=True)]
+        offloaded = Offloaded(self, layouts, on_host, self._last.get(is_captured))
         weakref.finalize(offloaded, _give_back, free, buffers)
         self._last[is_captured] = weakref.ref(offloaded)
-        self.start_copies(offloaded.on_host, tensors, tensors)
+        self.start_copies(on_host, chunks, chunks)
         return offloaded
 
     def start_copies(self, targets: Sequence[Tensor], sources: Sequence[Tensor], on_device: Sequence[Tensor]) -> None:
@@ -54,9 +68,13 @@ class ActivationOffload:
 
 class Offloaded:
     def __init__(
-        self, offload: ActivationOffload, on_host: list[Tensor], previous: "weakref.ref[Offloaded] | None"
+        self,
+        offload: ActivationOffload,
+        layouts: list[Tensor],
+        on_host: list[Tensor],
+        previous: "weakref.ref[Offloaded] | None",
     ) -> None:
-        self._offload, self.on_host, self._previous = offload, on_host, previous
+        self._offload, self._layouts, self._on_host, self._previous = offload, layouts, on_host, previous
         self._arriving: list[Tensor] = []
         self._was_fetched = False
 
@@ -72,15 +90,20 @@ class Offloaded:
 
     def _start_fetch(self) -> list[Tensor]:
         self._was_fetched = True
-        tensors = [torch.empty_like(tensor, device=self._offload.device) for tensor in self.on_host]
-        self._offload.start_copies(tensors, self.on_host, tensors)
+        tensors = [torch.empty_like(layout, device=self._offload.device) for layout in self._layouts]
+        self._offload.start_copies(_chunks_of(tensors), self._on_host, tensors)
         return tensors
 
 
-def _host_twin(buffer: Tensor, tensor: Tensor) -> Tensor:
-    """With the same order in memory, on which attention's backward kernels count."""
-    strides = torch.empty_like(tensor, device="meta").stride()
-    return buffer[: tensor.nbytes].view(tensor.dtype).as_strided(tensor.shape, strides)
+def _laid_out(tensor: Tensor, layout: Tensor) -> Tensor:
+    """A copy only if it has gaps."""
+    is_dense = tensor.stride() == layout.stride()
+    return tensor if is_dense else torch.empty_like(layout, device=tensor.device).copy_(tensor)
+
+
+def _chunks_of(dense: Iterable[Tensor]) -> list[Tensor]:
+    """Views of their bytes."""
+    return [chunk for x in dense for chunk in x.as_strided([x.numel()], [1]).view(torch.uint8).split(_CHUNK)]
 
 
 def _take(free: list[Tensor], size: int) -> Tensor:

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import peft
@@ -18,6 +19,7 @@ from qtrain.formats.quip import quip_weight, side
 from qtrain.model_parts import ModelParts, language_model_of
 from qtrain.ops import attention
 from qtrain_kernels.quip.codebook import Codes
+from random_models import SHAPES
 from support.cases import crossed, slow
 from support.compare import relative_error
 from support.models import (
@@ -179,6 +181,16 @@ def test_long_rows_save_attention_where_there_is_room(
     pretend_gpu(monkeypatch, model.requires_grad_(False), gpu_gib, host_gib)
     plan = choose_plan(model, MemoryEstimate.of(ModelParts.of(model), [layer] * 32, 32768), None, least)
     assert (plan.offloaded, plan.saves_attention) == (offloaded, saves)
+
+
+@pytest.mark.parametrize(("least", "offloaded"), [(True, range(32, 33)), (False, range(22, 32))])
+def test_the_plan_for_360448_tokens_of_an_8b_model_on_one_h100(least, offloaded, monkeypatch, tmp_path):
+    model = build_skeleton(LlamaConfig(**SHAPES["8b"]), torch.bfloat16).to(torch.bfloat16).requires_grad_(False)
+    layer = widened(4096, 360448, tmp_path)
+    pretend_gpu(monkeypatch, model, gib=78, host_gib=114)
+    estimate = replace(MemoryEstimate.of(ModelParts.of(model), [layer] * 32, 360448), resident=int(6.2 * GIB))
+    plan = choose_plan(model, estimate, None, least)
+    assert plan.offloaded in offloaded and plan == MemoryPlan(plan.offloaded, 32 - plan.offloaded, 0)
 
 
 @pytest.mark.parametrize(("family", "compute"), crossed(["llama", "qwen3", "olmo2", "glm4"], ["int8", "exact"]))
