@@ -1,6 +1,8 @@
 """Causal attention within documents. Tensors are `[B, S, heads, D]`."""
 
 import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +25,9 @@ _GROUPED_QUERIES: dict[str, Any] = (
 
 ROUND_LENGTH = 256
 _WIDEST_FOR_TORCH = 256  # wider heads go to qtrain's kernels
+# Of q in one call, so that even its float32 gradient has 32-bit byte offsets. torch's kernels have overflowed those
+# silently, and cuDNN's cannot be read.
+_MOST_VALUES_FOR_TORCH = 2**29
 
 _FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, *_FLASH_FIRST]
@@ -51,13 +56,36 @@ def attend(
     def compute(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         is_plain = softcap is None and sinks is None and q.shape[-1] == v.shape[-1] <= _WIDEST_FOR_TORCH
         needs_lengths = documents.lengths is None and not has_flash_kernel(q.dtype, q.shape[-1], q.device)
-        if is_plain and not needs_lengths and not _beats_flash(q, documents, window):
-            return torch_attention(q, k, v, documents, scale, window)
+        key_heads = _MOST_VALUES_FOR_TORCH * k.shape[2] // max(1, q.numel())  # that one call may take
+        if is_plain and key_heads and not needs_lengths and not _beats_flash(q, documents, window):
+            by_torch = partial(torch_attention, documents=documents, scale=scale, window=window)
+            return _by_heads(by_torch, q, k, v, key_heads)
         return triton_attention(q, k, v, documents, scale, window, softcap, sinks)
 
     if memo and (window or documents.max_seqlen) >= LEAST_SPAN:
         return memo.run(compute, q, k, v, sinks)
     return compute(q, k, v, sinks)
+
+
+def _by_heads(attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, key_heads: int) -> Tensor:
+    """So many key heads at a time, with their queries. The parts are copies: a view's offsets would be the whole's."""
+    if key_heads >= k.shape[2]:
+        return attention(q, k, v)
+    parts = zip(*(x.split(key_heads * x.shape[2] // k.shape[2], dim=2) for x in (q, k, v)), strict=True)
+    return _JoinHeads.apply(*(attention(*map(Tensor.contiguous, part)) for part in parts))
+
+
+class _JoinHeads(torch.autograd.Function):
+    """As `torch.cat`, but each part's gradient is dense."""
+
+    @staticmethod
+    def forward(ctx: Any, *parts: Tensor) -> Tensor:
+        ctx.heads = [part.shape[2] for part in parts]
+        return torch.cat(parts, dim=2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(part.contiguous() for part in grad.split(ctx.heads, dim=2))
 
 
 def _beats_flash(q: Tensor, documents: Documents, window: int | None) -> bool:

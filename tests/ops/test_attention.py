@@ -1,6 +1,8 @@
 import itertools
 from typing import NamedTuple
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -191,9 +193,43 @@ class Kernels(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize(("room", "calls"), [(3, [3]), (2, [2, 1]), (0.9, [])])
+def test_torch_gets_only_as_many_key_heads_as_it_can_address(rows, room, calls, device, monkeypatch):
+    kind, dtype = Kind(6, 3), torch.bfloat16 if device.type == "cuda" else torch.float32
+    monkeypatch.setattr(attention, "_MOST_VALUES_FOR_TORCH", int(room * 2 * 37 * 2 * kind.size))
+    with mock.patch.object(attention, "torch_attention", wraps=attention.torch_attention) as by_torch:
+        check(kind, ROWS[rows], None, device, dtype)
+    assert [call.args[1].shape[2] for call in by_torch.call_args_list] == calls
+
+
+@pytest.mark.gpu
+def test_a_row_of_360448_tokens_ends_as_the_reference_does():
+    """Half of the 8B model's heads, which torch takes in the same parts. Only the last queries have a gradient."""
+    length, tail, scale = 360448, 64, 128**-0.5
+    tensors = [torch.randn(1, length, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (16, 4, 4)]
+    q, k, v = (x.requires_grad_() for x in tensors)
+    grad = torch.zeros_like(q)
+    grad[:, -tail:].normal_()
+    out = attend(q, k, v, Documents([length], length), scale, None)
+    results = [out.detach(), *torch.autograd.grad(out, tensors, grad)]
+
+    is_seen = torch.ones(tail, length, dtype=torch.bool, device="cuda").tril(length - tail)
+    for key_head in (0, 3):
+        group = slice(4 * key_head, 4 * key_head + 4)
+        places = [np.s_[0, -tail:, group]] * 2 + [np.s_[0, :, key_head]] * 2
+        q, k, v = own = [x.detach()[at].float().requires_grad_() for x, at in zip(tensors, places[1:], strict=True)]
+        out = (q @ k.T * scale).where(is_seen[:, None], -torch.inf).softmax(-1) @ v
+        expected = out.detach(), *torch.autograd.grad(out, own, grad[places[0]].float())
+        errors = [relative_error(x[at], wanted) for x, at, wanted in zip(results, places, expected, strict=True)]
+        assert all(error < 0.03 for error in errors), errors
+
+
 @pytest.mark.parametrize(("kind", "rows"), list(itertools.product(["plain", "everything"], ROWS)))
+@pytest.mark.parametrize("most_values", [2**29, 2 * 37 * 2 * 16], ids=["whole", "in-parts"])
 @pytest.mark.parametrize("trained", [slice(None), slice(2, 3), slice(0)], ids=["all", "values", "none"])
-def test_a_memo_spares_checkpointing_its_second_attention(kind, rows, trained, device, monkeypatch):
+def test_a_memo_spares_checkpointing_its_second_attention(kind, rows, most_values, trained, device, monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_VALUES_FOR_TORCH", most_values)
     monkeypatch.setattr(attention, "LEAST_SPAN", 1)
     kind, positions = KINDS[kind], positions_of(ROWS[rows], device)
     documents = Documents.find(*positions.shape, positions, None)
