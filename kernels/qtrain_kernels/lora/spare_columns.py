@@ -68,4 +68,4 @@ def pad_into(*pairs: Tensor) -> None:
         for out, source in zip(outs, pairs[1::2], strict=True)
     ]
     grid = sum(ceil_div(len(out), block) for out in outs), ceil_div(max(out.shape[1] for out in outs), block)
-    launch(_pad_kernel, grid, *first, *second or [None], BLOCK=block)
+    launch(_pad_kernel, grid, *first, second[0] if second else None, BLOCK=block)
