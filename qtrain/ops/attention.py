@@ -25,8 +25,8 @@ _GROUPED_QUERIES: dict[str, Any] = (
 
 ROUND_LENGTH = 256
 _WIDEST_FOR_TORCH = 256  # wider heads go to qtrain's kernels
-# Of q in one call, so that even its float32 gradient has 32-bit byte offsets. torch's kernels have overflowed those
-# silently, and cuDNN's cannot be read.
+# Of q in one call, so that even its float32 gradient has 32-bit byte offsets. Several of torch's kernels have
+# overflowed 32 bits, some silently, and cuDNN's source is closed.
 _MOST_VALUES_FOR_TORCH = 2**29
 
 _FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

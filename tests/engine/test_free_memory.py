@@ -97,7 +97,7 @@ def test_offload_stops_at_the_limit(host, monkeypatch):
     model = on_a_gpu(monkeypatch, is_integrated=0, unused_gib=60)
     estimate = engine_of(model).estimate_memory(2**20)  # a layer offloads a quarter of a GiB
     assert choose_plan(model, estimate, None, least=True).offloaded == 2
-    host("0::/", {"": v2(GIB, GIB // 4)})
+    host("0::/", {"": v2(GIB, GIB // 2)})
     assert choose_plan(model, estimate, None, least=True).offloaded == 1
 
 
