@@ -2,10 +2,12 @@
 
     python recipes/benchmarks/step.py 4x2048:keep 4x2048:ckpt
     python recipes/benchmarks/step.py 1x2048:ckpt --base quip2 --shape 70b --cap_gib 23
+    python recipes/benchmarks/step.py 1x360448:keep --compute int8 --cap_gib 78 --once
 
-A workload is BATCHxLENGTH:keep (store activations) or :ckpt (recompute them). The step is the recipe's own: forward,
-backward, clipping and fused AdamW, on rank-16 adapters over all seven projections, with every token trained. Each
-workload and mode prints one JSON line, with the median of 6 steps after 3 to warm up.
+A workload is BATCHxLENGTH:keep (store as much as fits) or :ckpt (as little as can be). The step is the recipe's own:
+forward, backward, clipping and fused AdamW, on rank-16 adapters over all seven projections, with every token trained.
+Each workload and mode prints one JSON line, with the median of 6 steps after 3 to warm up. A loss or a gradient that is
+not finite is an error.
 """
 
 import argparse
@@ -89,25 +91,26 @@ def optimize_and_check(model: nn.Module, computes: list[str], backend: str) -> N
             sys.exit("the fused gradient is wrong")
 
 
-def measure(update: Callable[[Step], Update], batch: int, length: int) -> dict[str, Any]:
+def measure(update: Callable[[Step], Update], batch: int, length: int, once: bool = False) -> dict[str, Any]:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     seconds = []
-    for _ in range(WARMUP + TIMED):
+    for _ in range(1 if once else WARMUP + TIMED):
         step = random_step(batch, length)
         torch.cuda.synchronize()
         start = time.perf_counter()
-        loss = update(step).loss
+        last = update(step)
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
-    median = statistics.median(seconds[WARMUP:])
+    median = statistics.median(seconds[-TIMED:])
     return {
         "tokens_per_s": round(batch * length / median),
         "step_ms": round(median * 1e3, 1),
         "first_step_s": round(seconds[0], 1),
         "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2),
         "reserved_gib": round(torch.cuda.memory_reserved() / 2**30, 2),  # a replay allocates nothing
-        "loss": round(loss, 3),
+        "loss": round(last.loss, 3),
+        "grad_norm": last.grad_norm,
     }
 
 
@@ -141,8 +144,10 @@ def run_workload(
     prepare(strategy, adapted, settings, batch, length, longest=length)
     update = partial(train_step, strategy)
     try:
-        result = measure(update, batch, length)
+        result = measure(update, batch, length, arguments.once)
     except torch.OutOfMemoryError:
+        if arguments.once:
+            raise
         result = {"error": "out of memory"}
     if hosted := hosted_tensors(adapted):
         result |= link_figures(hosted, batch * length)
@@ -155,7 +160,7 @@ def run_workload(
 
 def cap_allocator(gib: float | None) -> None:
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(gib * 2**30 / torch.cuda.mem_get_info()[1] if gib else 1.0)
+    torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / torch.cuda.mem_get_info()[1]) if gib else 1.0)
 
 
 def run_base(strategy: Strategy, base: str, arguments: argparse.Namespace) -> None:
@@ -180,6 +185,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=list(SHAPES), default="8b")
     parser.add_argument("--cap_gib", type=float, help="the most that the allocator may take")
     parser.add_argument("--backend", default="auto", help="as the trainer's")
+    parser.add_argument("--once", action="store_true", help="take one step, and fail if memory runs out")
     parser.add_argument("--profile", action="store_true", help="also list one step's kernels by time")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
