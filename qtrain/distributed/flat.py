@@ -33,12 +33,15 @@ class Flat(nn.Module):
     def __init__(self, members: list[Tensor], device: torch.device) -> None:
         super().__init__()
         starts = [0, *itertools.accumulate(ceil_div(x.nbytes, _ALIGNMENT) * _ALIGNMENT for x in members)]
-        self._places = [(x, start // x.itemsize, x.shape) for x, start in zip(members, starts, strict=False)]
-        self._viewed: Any = None
-        words = torch.zeros(starts[-1] // _WORD.itemsize, dtype=_WORD, device=device)
-        for member, start, shape in self._places:
-            words.view(member.dtype)[start : start + shape.numel()] = member.flatten()
-            member.data, vars(member)["ds_shape"] = member.new_empty(0, device=device), shape
+        self._places = [
+            (x, start // x.itemsize, torch.empty(x.shape, device="meta"))
+            for x, start in zip(members, starts, strict=False)
+        ]
+        self._bytes, self._viewed = starts[-1], None
+        words = torch.zeros(self._bytes // _WORD.itemsize, dtype=_WORD, device=device)
+        for member, start, like in self._places:
+            words.view(member.dtype)[start : start + like.numel()] = member.flatten()
+            member.data, vars(member)["ds_shape"] = member.new_empty(0, device=device), like.shape
         self.words = _Words(words, requires_grad=False)
         self.words.flat = self
 
@@ -47,16 +50,16 @@ class Flat(nn.Module):
         if name == "words" and not isinstance(value, DTensor) and value.untyped_storage() is not self._viewed:
             self.view(value)
 
-    @torch.no_grad()
     def view(self, words: Tensor) -> None:
-        """Those of a partition, or none, leave the members empty."""
-        last, start, shape = self._places[-1]
-        is_whole = words.nbytes >= (start + shape.numel()) * last.itemsize
-        self._viewed = storage = words.untyped_storage() if is_whole else None
-        offset = words.storage_offset() * words.itemsize
-        for member, start, shape in self._places:
-            own = member.new_empty(0)
-            member.data = own if storage is None else own.set_(storage, start + offset // own.itemsize, shape)
+        """Any but the whole words leave the members empty."""
+        storage: Any = words.untyped_storage() if words.nbytes == self._bytes else None
+        self._viewed, offset = storage, words.storage_offset() * words.itemsize
+        for member, start, like in self._places:
+            if storage is None:
+                member.data = member.new_empty(0)
+            else:
+                place = start + offset // member.itemsize, like.shape, like.stride()
+                member.data = member.new_empty(0).set_(storage, *place)
 
 
 class _Words(FrozenParameter):

@@ -3,49 +3,67 @@
     python recipes/benchmarks/compare_gradients.py my-run test.jsonl prose.txt
     torchrun --nproc_per_node 2 recipes/benchmarks/compare_gradients.py my-run test.jsonl
 
-One process compares the compute modes. Several form one sequence-parallel group, and compare its codecs. The gradient
-is that of all the run's adapters. As in training, the first batch of all fixes the outlier channels.
+One process compares the compute modes. Several form one group, and compare its codecs and their bytes: they share the
+experts if there are any, each with batches of its own, and else split the rows. The gradient is that of all the run's
+adapters. As in training, the first batch of all fixes the outlier channels.
 """
 
 import json
 import sys
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor, nn
 
 import qtrain
 from qtrain.data.batches import Batching
-from qtrain.distributed import enable_sequence_parallel
+from qtrain.distributed import enable_expert_parallel, enable_sequence_parallel
+from qtrain.distributed.experts import expert_group_of
+from qtrain.distributed.traffic import Traffic
+from qtrain.layers.experts.stacks import is_experts
 from qtrain.settings import EvalSettings
 from qtrain.training import inputs
 
 TOKENS, BATCHES = 1024, 4
 
 
-def gradient(model: nn.Module, batch: dict[str, Tensor], way: str, is_split: bool) -> Tensor:
+def gradient(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, int]:
+    """Over all ranks, with the bytes that the pass sent from this one."""
     factors = [parameter.requires_grad_() for name, parameter in model.named_parameters() if "lora_" in name]
-    model = enable_sequence_parallel(qtrain.optimize(model), codec=way) if is_split else qtrain.optimize(model, way)
-    own = torch.cat([part.flatten().double() for part in torch.autograd.grad(model(**batch).loss, factors)])
-    if is_split:
-        torch.distributed.all_reduce(own)
-    return own
+    with Traffic() as traffic:
+        parts = torch.autograd.grad(model(**batch).loss, factors)
+    if dist.is_initialized():
+        group = expert_group_of(model)
+        for factor, part in zip(factors, parts, strict=True):
+            if not (group and factor in group.factors):
+                dist.all_reduce(part.div_(dist.get_world_size()))
+        parts = tuple(map(group.whole, factors, parts)) if group else parts
+    return torch.cat([part.flatten().double() for part in parts]), traffic.bytes
 
 
 def main(run: str, *files: str) -> None:
-    state = PartialState(cpu=not torch.cuda.is_available())
-    is_split, batching = state.num_processes > 1, Batching(TOKENS, packing=True)
-    reference, *ways = ("none", "fp8", "fp8-full", "int8") if is_split else ("exact", "int8", "fp8")
-    model = inputs.load_adapted(inputs.resolve(EvalSettings(adapter=run)))
+    state, batching = PartialState(cpu=not torch.cuda.is_available()), Batching(TOKENS, packing=True)
+    model = qtrain.optimize(inputs.load_adapted(inputs.resolve(EvalSettings(adapter=run))))
+    ways: dict[str, Any] = {mode: partial(qtrain.optimize, compute=mode) for mode in ("exact", "int8", "fp8")}
+    if state.num_processes > 1 and any(map(is_experts, model.modules())):
+        ways = {codec: partial(enable_expert_parallel, codec=codec) for codec in ("none", "fp8", "int8")}
+        batching = replace(batching, rank=state.process_index, world_size=state.num_processes)
+    elif state.num_processes > 1:
+        ways = {codec: partial(enable_sequence_parallel, codec=codec) for codec in ("none", "fp8", "fp8-full", "int8")}
+
     for file in files:
         examples = inputs.load_examples(inputs.resolve(EvalSettings(adapter=run, data=file, max_length=TOKENS)))
-        cosines: dict[str, list[float]] = {way: [] for way in ways}
         for rows in batching.arrange(examples, seed=0)[:BATCHES]:
-            batch = batching.step(rows).batches[0].on(state.device)
-            exact, *others = (gradient(model, batch, way, is_split) for way in (reference, *ways))
-            for values, other in zip(cosines.values(), others, strict=True):
-                values.append(round(torch.cosine_similarity(exact, other, dim=0).item(), 5))
-        state.print(json.dumps({"data": file, **cosines}), flush=True)
+            batch, exact = batching.step(rows).batches[0].on(state.device), None
+            for way, enable in ways.items():
+                own, sent = gradient(enable(model), batch)
+                exact = own if exact is None else exact
+                cosine = round(torch.cosine_similarity(exact, own, dim=0).item(), 5)
+                state.print(json.dumps({"data": file, "way": way, "cosine": cosine, "bytes_sent": sent}), flush=True)
     state.destroy_process_group()
 
 

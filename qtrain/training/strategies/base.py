@@ -10,11 +10,14 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from qtrain.distributed.agreement import from_every_rank
 from qtrain.distributed.experts import clip, expert_group_of
+from qtrain.engine.free_memory import room_on_gpu, room_on_host
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 MOMENTS = ("exp_avg", "exp_avg_sq")  # in AdamW's state, each shaped as its parameter
+_MOST_REPLICATED = 1 / 16  # of a device's memory
 
 
 class Strategy:
@@ -112,6 +115,12 @@ class Strategy:
         """From a GPU it goes to pinned memory, which torch reuses, and has arrived only after `gather`'s wait."""
         home = "cpu" if self.accelerator.is_main_process else "meta"
         return tensor.to(home, non_blocking=tensor.is_cuda, copy=True)
+
+    def _are_small(self, adapters: list[Tensor]) -> bool:
+        """Enough to replicate, with their gradients, a copy of those and AdamW's moments. Every rank must call this."""
+        device = self.accelerator.device
+        room = room_on_gpu(device) if device.type == "cuda" else room_on_host()
+        return all(from_every_rank(5 * sum(weight.nbytes for weight in adapters) <= _MOST_REPLICATED * room))
 
     def _share_overflow(self) -> None:
         """A loss scaler skips an update that overflowed on its own rank, and an expert's gradient is on few ranks."""

@@ -11,23 +11,20 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.utils import parse_choice_from_env, parse_flag_from_env
-from torch import Tensor, nn
+from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DeviceMesh, DTensor, distribute_tensor, init_device_mesh
 from torch.overrides import TorchFunctionMode
 
-from qtrain.distributed.agreement import from_every_rank
 from qtrain.distributed.experts import own_parameters
 from qtrain.distributed.flat import flatten
-from qtrain.engine.free_memory import room_on_gpu, room_on_host
 from qtrain.engine.memory_estimate import gathered_bytes
+from qtrain.engine.trial import trained
 from qtrain.errors import QtrainError
 from qtrain.model_parts import decoder_layers, untied_tables
 from qtrain.training.strategies.base import Strategy
 from qtrain_kernels.sizes import ceil_div
-
-_MOST_REPLICATED = 1 / 16  # of a device's memory
 
 
 class Fsdp(Strategy):
@@ -48,10 +45,10 @@ class Fsdp(Strategy):
         self._reshards = parse_choice_from_env("FSDP_RESHARD_AFTER_FORWARD", "true") not in ("false", "shard_grad_op")
 
     def place(self, model: Any) -> int:
-        device, own, trained = self.accelerator.device, own_parameters(model), _trained(model)
+        device, own, adapters = self.accelerator.device, own_parameters(model), trained(model)
         extra = gathered_bytes(model) + (not self._reshards) * sum(x.nbytes for x in model.parameters() if x not in own)
         # The fused optimizer takes no sharded weights beside the experts' adapters, which are plain ones.
-        self._replicated = [x for x in trained if x not in own] if own or _are_small(trained, device) else []
+        self._replicated = [x for x in adapters if x not in own] if own or self._are_small(adapters) else []
         for weight in (unsharded := own.union(self._replicated)):
             weight.data = weight.data.to(device)
 
@@ -102,16 +99,6 @@ class Fsdp(Strategy):
         padded = torch.cat([own, own.new_zeros(shards.shape[1] - len(own), *own.shape[1:])])
         torch.distributed.all_gather(list(shards), padded, group)
         return shards.flatten(0, 1)[: len(tensor)].clone()
-
-
-def _trained(model: nn.Module) -> list[nn.Parameter]:
-    return [weight for weight in model.parameters() if weight.requires_grad]
-
-
-def _are_small(trained: list[nn.Parameter], device: torch.device) -> bool:
-    """With their gradients, a copy of those in flight, and AdamW's moments. Every rank must call this."""
-    room = room_on_gpu(device) if device.type == "cuda" else room_on_host()
-    return all(from_every_rank(5 * sum(weight.nbytes for weight in trained) <= _MOST_REPLICATED * room))
 
 
 class _IntegersStayFrozen(TorchFunctionMode):

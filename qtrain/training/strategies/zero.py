@@ -14,10 +14,13 @@ from torch import Tensor, nn
 
 from qtrain.distributed.flat import flatten
 from qtrain.engine.memory_estimate import gathered_bytes
+from qtrain.engine.trial import trained
 from qtrain.errors import QtrainError
 from qtrain.model_parts import decoder_layers
 from qtrain.training.strategies.base import MOMENTS, MakeOptimizer, Strategy
 from qtrain.training.strategies.zero_config import blaming_the_config, launched_config
+
+_MOST_PERSISTENT = 2**22  # values in a tensor; more, and packed layers and the embedding might stay gathered too
 
 
 class Zero(Strategy):
@@ -39,7 +42,12 @@ class Zero(Strategy):
     def place(self, model: nn.Module) -> int:
         if not self.shards_base:
             return super().place(model)
-        extra = gathered_bytes(model)
+        extra, adapters = gathered_bytes(model), trained(model)
+        # Small adapters stay gathered, as then do the norms, unless the user's file has a threshold.
+        persists = self._are_small(adapters) and all(weight.numel() <= _MOST_PERSISTENT for weight in adapters)
+        zero, largest = self._config["zero_optimization"], max(weight.numel() for weight in adapters)
+        zero.setdefault("stage3_param_persistence_threshold", persists * largest)
+        extra += persists * sum(weight.nbytes for weight in adapters)
         # One parameter at a time. Left to itself, the engine would first move them all.
         for layer in decoder_layers(model).values():
             flatten(layer, self.accelerator.device)
