@@ -77,7 +77,7 @@ class Budget:
         gathered = self._gathered * any(map(is_sharded, model.parameters()))
         resident = MemoryEstimate.of(self._state.parts, samples.layers(), 0, gathered).resident
         free = free_bytes(model, resident) - _held_by_others(model)
-        host = room_to_offload(model.device)
+        host = room_to_offload(model.device) // 2  # for two passes at once
         most, least_free, least_host = largest_of([resident, -free, -host], model.device)
         return samples, int(most), int(-least_free), int(-least_host)
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch.distributed as dist
 from torch import nn
 
+from qtrain.distributed.experts import own_parameters
 from qtrain.distributed.units import held_bytes
 from qtrain.engine.host_embedding import can_move_embedding
 from qtrain.engine.layer_bytes import LayerBytes
@@ -92,7 +93,8 @@ def gathered_bytes(model: nn.Module) -> int:
 
 
 def _parameter_bytes(module: nn.Module) -> int:
-    return sum(parameter.nbytes for parameter in module.parameters())
+    """Less any share of experts, which is never gathered."""
+    return sum(parameter.nbytes for parameter in set(module.parameters()) - own_parameters(module))
 
 
 def _bytes_on_host(parts: ModelParts) -> int:
