@@ -25,7 +25,9 @@ from qtrain.fused.unpadded import Unpadded, bucket_of
 from qtrain.model_parts import unwrapped
 from qtrain_kernels.cross_entropy import IGNORED
 
-PASS = "qtrain_pass"  # the keyword that brings it to the layers, even when a wrapper calls one again to recompute it
+# The keyword that brings it to the layers, even when a wrapper calls one again to recompute it. Its value is a function
+# that returns the pass: FSDP2 would rebuild a dataclass, and all those in it, to cast their tensors.
+PASS = "qtrain_pass"
 
 
 @torch.compiler.disable
@@ -176,7 +178,7 @@ def _decode_rows(stock_forward: Forward, run: Pass, given: dict[str, Any]) -> An
 def _call_decoder(stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
     takes_any_keyword = _signature(run.state.parts.decoder.__class__)[1]
     with _scope_around_layers(run).entered():
-        return _call(stock_forward, given | {PASS: run} if takes_any_keyword else given)
+        return _call(stock_forward, given | {PASS: lambda: run} if takes_any_keyword else given)
 
 
 def _start(state: ModelState, given: dict[str, Any]) -> Pass:

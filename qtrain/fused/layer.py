@@ -29,8 +29,8 @@ def swap_layer(layer: Any) -> None:
 
 
 def _layer_forward(layer: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
-    scope = current_scope()
-    if not (run := kwargs.pop(PASS, None) or (scope and scope.run)):
+    scope, get_pass = current_scope(), kwargs.pop(PASS, None)
+    if not (run := get_pass() if get_pass else scope and scope.run):
         return stock_forward(*args, **kwargs)
     hidden, *rest = (None if is_no_mask(value) else value for value in args or [kwargs.pop("hidden_states")])
     kwargs = {name: None if is_no_mask(value) else value for name, value in kwargs.items()}
