@@ -22,7 +22,9 @@ class QuantEmbedding(Packed, nn.Embedding):  # type: ignore[override]
         # Gemma's. It is no part of the weight, which a tied head reads too. PEFT scales its adapters by this name.
         self.register_buffer("embed_scale", scale, persistent=False)
         # transformers takes a model's dtype from its first float Parameter, which would be an adapter's, in float32.
-        self.dtype_marker = nn.Parameter(self.first_tensor.new_zeros(1, dtype=compute_dtype), requires_grad=False)
+        # ZeRO-3 takes it from the very first, so this goes before the packed tensors.
+        marker = nn.Parameter(self.first_tensor.new_zeros(1, dtype=compute_dtype), requires_grad=False)
+        self._parameters = {"dtype_marker": marker, **self._parameters}
 
     @torch.compiler.disable
     def forward(self, ids: Tensor) -> Tensor:

@@ -3,13 +3,17 @@
 import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from qtrain.errors import QtrainError
 
 _MERGES = ("merge_and_unload", "merge_adapter")
+
+_guards: "WeakValueDictionary[tuple[Any, ...], WeightGuard]" = WeakValueDictionary()
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -28,22 +32,45 @@ class WeightGuard(Tensor):
     to `weight`. Given a decoded copy it would succeed and change nothing, so any use of the values raises,
     but for those that give a copy of a dense weight too, or only read it: `weight[start:end]`, by which TRL's loss
     reads the head, and `weight[[ids]]` and `index_copy`, by which PEFT trains the rows of single tokens.
+
+    Layers that share their stored tensors return the same object. Accelerate knows a tied head by that, and keeps it
+    in one FSDP2 unit with its embedding.
     """
 
+    _stored: Tensor
     _decode_rows: Callable[[slice], Tensor]
 
     @staticmethod
     def __new__(
-        cls, shape: tuple[int, int], dtype: torch.dtype, device: torch.device, decode_rows: Callable[[slice], Tensor]
+        cls,
+        stored: Tensor,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+        decode_rows: Callable[[slice], Tensor],
     ) -> "WeightGuard":
-        guard = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        guard._decode_rows = decode_rows
+        if (guard := _guards.get(key := (id(stored), shape, dtype, device))) is None:
+            guard = _guards[key] = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+            guard._stored, guard._decode_rows = stored, decode_rows
         return guard
+
+    @property
+    def ds_status(self) -> Any:
+        """Whether ZeRO-3 has gathered it, which TRL asks of any head."""
+        return self._stored.ds_status  # type: ignore[attr-defined]
 
     def __getitem__(self, rows: Any) -> Tensor:
         if isinstance(rows, list):
             return self[:][rows]
-        return self._decode_rows(rows) if isinstance(rows, slice) else _refuse()
+        if not isinstance(rows, slice):
+            _refuse()
+        # It cannot be gathered here: ranks with unequal batches read it unequally often, and would hang.
+        if isinstance(self._stored, DTensor) or (hasattr(self, "ds_status") and self.ds_status.name != "AVAILABLE"):
+            raise QtrainError(
+                "a quantized weight was read while it was sharded, as TRL's loss reads an untied head under FSDP2. "
+                "Run TRL under ZeRO-3 or DDP, or use transformers' Trainer or qtrain train"
+            )
+        return self._decode_rows(rows)
 
     def index_copy(self, *args: Any, **kwargs: Any) -> Tensor:
         return self[:].index_copy(*args, **kwargs)

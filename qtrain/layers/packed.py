@@ -30,7 +30,8 @@ class Packed(nn.Module):
     @property
     def weight(self) -> Tensor:
         shape = self.format.out_features, self.format.in_features
-        return WeightGuard(shape, self.compute_dtype, self._device, self._decode_rows)
+        stored = self._tensors()  # all of them: ZeRO-3 gathers what a pass reads, and every rank must read the same
+        return WeightGuard(stored[0], shape, self.compute_dtype, self._device, self._decode_rows)
 
     @property
     def W_q(self) -> Tensor:
