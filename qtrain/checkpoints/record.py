@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from qtrain.attachments import attach, attached
@@ -64,7 +65,8 @@ def _are_ids(values: list[Any]) -> bool:
 def keep_record(model: PreTrainedModel, record: Record) -> None:
     """Have PEFT write `record` beside every adapter that it saves from this base."""
     attach(model, record)
-    model.register_state_dict_pre_hook(attach_record)
+    model.register_state_dict_pre_hook(_attach_record)  # for an adapter that transformers itself has added
+    _follow_peft_models()
 
 
 def record_of(model: PreTrainedModel) -> Record:
@@ -83,9 +85,27 @@ def update_record(model: PreTrainedModel, **changes: Any) -> None:
     attach(model, dataclasses.replace(record_of(model), **changes))
 
 
-def attach_record(model: PreTrainedModel, *_: object) -> None:
-    """PEFT has no hook for saving. But it first asks the base for its state, and then has each adapter's config write
-    itself into that adapter's folder. So these configs, and no others, get a method that writes the record too."""
+@cache
+def _follow_peft_models() -> None:
+    """Given a gathered state, as under ZeRO-3, a PEFT model saves without asking its base for anything. Nor does it
+    tell the base that it wraps it, but torch announces each new child."""
+
+    def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        is_peft_model = name == "base_model" and hasattr(type(parent), "get_base_model")
+        if is_peft_model and child is not None and any(attached(part, Record) for part in child.modules()):
+            vars(parent)["save_pretrained"] = partial(_save_adapters, parent)
+
+    nn.modules.module.register_module_module_registration_hook(on_new_child)
+
+
+def _save_adapters(adapted: Any, *args: Any, **kwargs: Any) -> None:
+    _attach_record(adapted.get_base_model())
+    type(adapted).save_pretrained(adapted, *args, **kwargs)
+
+
+def _attach_record(model: PreTrainedModel, *_: object) -> None:
+    """PEFT has no hook for saving, but has each adapter's config write itself into that adapter's folder. So these
+    configs, and no others, get a method that writes the record too."""
     if attached(model, Record):
         for config in getattr(model, "peft_config", {}).values():
             config.save_pretrained = partial(_save_config, config, config.base_model_name_or_path, record_of(model))

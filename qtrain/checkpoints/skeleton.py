@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import SupportsInt
 
@@ -16,6 +17,7 @@ from transformers import (
 )
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
+from transformers.modeling_utils import set_zero3_state
 from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.messages import library_errors_as
@@ -39,8 +41,9 @@ _MOST_TABLE_BYTES = 2**30
 
 def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """Parameters are on the meta device, so one that nothing fills cannot pass for a trained one."""
-    with library_errors_as("transformers cannot build the model that config.json describes"):
-        # Not `from_config`, which under DeepSpeed's ZeRO-3 would partition the empty parameters.
+    refuse_zero_init()
+    # Once ZeRO-3 is configured, `from_config` would partition the empty parameters, and wrappers build their parts so.
+    with library_errors_as("transformers cannot build the model that config.json describes"), set_zero3_state():
         model_class = _model_class(config)
         for part in configs_in(config):
             part.dtype = dtype
@@ -56,6 +59,15 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
         model.tie_weights()
     _check_rope(model)
     return model
+
+
+def refuse_zero_init() -> None:
+    """Inside it, every new module's parameters are cast, partitioned and left empty."""
+    if getattr(sys.modules.get("deepspeed.runtime.zero.partition_parameters"), "zero_init_context", 0):
+        raise QtrainError(
+            "deepspeed.zero.Init is active, and would partition weights before they are ready. Call qtrain.load and "
+            "qtrain.optimize outside it; ZeRO-3 shards the model when training starts"
+        )
 
 
 def configs_in(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:

@@ -7,7 +7,7 @@ from peft import PeftModel
 from torch import nn
 
 from qtrain.checkpoints.bare_weights import bypass_fused_kernels
-from qtrain.checkpoints.record import attach_record
+from qtrain.checkpoints.skeleton import refuse_zero_init
 from qtrain.engine.engine import Engine, engine_of
 from qtrain.engine.proof import prove
 from qtrain.errors import QtrainError
@@ -41,8 +41,8 @@ def optimize(model: Model, compute: str = "exact", memory_gib: float | None = No
         raise QtrainError(f"compute is {compute!r}, but must be 'exact', 'int8', 'fp8' or 'auto'")
     if memory_gib is not None and not (isinstance(memory_gib, int | float) and memory_gib > 0):
         raise QtrainError(f"memory_gib is {memory_gib!r}, but must be a positive number")
+    refuse_zero_init()
     language_model = language_model_of(model)
-    attach_record(language_model)  # under ZeRO-3, `Trainer` saves without asking the model for its state
     bypass_fused_kernels(language_model)
     try:
         if learns_a_prompt(model):
