@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.messages import FROM_BAD_VALUES, library_errors_as
-from qtrain.checkpoints.record import Record, attach_record, stop_tokens_of
+from qtrain.checkpoints.record import Record, stop_tokens_of
 from qtrain.checkpoints.tensors import is_finite
 from qtrain.errors import QtrainError, allocating, located, one_line
 from qtrain.training.adapter_paths import fit_paths
@@ -35,7 +35,6 @@ def save_adapter(model: nn.Module, folder: Path, weights: dict[str, Tensor] | No
     is_bare = isinstance(model, PeftModel)  # Accelerate would take seconds to import DeepSpeed, to look for its wrapper
     adapted: Any = model if is_bare else extract_model_from_parallel(model, keep_torch_compile=False)
     state = None if weights is None else dict(adapted.named_buffers()) | weights
-    attach_record(adapted.get_base_model())  # given `state`, PEFT would not ask the base for its own
     adapted.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
 
 
