@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedType, PartialState
+from accelerate import Accelerator
 from torch.distributed.fsdp import FSDPModule
 
 import qtrain
@@ -16,26 +16,15 @@ from qtrain.engine.engine import engine_of
 from qtrain.layers.matmul.eight_bit import Rotated8Bit
 from support.fusing import only_fused
 from support.models import MIXED_GROUP, random_ids, trained, twins, with_adapters
-from support.ranks import launcher_variables, run_ranks
+from support.ranks import join_as_on_gpus, launcher_variables, run_ranks, shard_tiny_models
 from support.watched import round_nothing
-
-LAYERS = ("--fsdp_auto_wrap_policy=TRANSFORMER_BASED_WRAP", "--fsdp_transformer_layer_cls_to_wrap=LlamaDecoderLayer")
 
 
 def accelerator_that_shards_on_cpus():
-    PartialState(cpu=True)
-    if "ACCELERATE_USE_FSDP" in os.environ:
-        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
-        return Accelerator()
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    config = (accelerator := Accelerator()).state.deepspeed_plugin.deepspeed_config
-    config |= {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0}
-    # Or ZeRO-3 leaves a tiny model gathered, and a missing fetch would go unseen.
-    sizes = ["param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size"]
-    config["zero_optimization"] |= {f"stage3_{key}": 0 for key in sizes} | {"reduce_bucket_size": 10**5}
+    join_as_on_gpus()
+    if plugin := (accelerator := Accelerator()).state.deepspeed_plugin:
+        plugin.deepspeed_config |= {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0}
+        shard_tiny_models(plugin)
     return accelerator
 
 
@@ -71,8 +60,8 @@ def own_loop(folder, splits):
 @pytest.mark.parametrize(
     ("launch", "splits", "wrapper"),
     [
-        (("fsdp2", *LAYERS), True, "FSDPModule"),
-        (("fsdp2", *LAYERS, "--fsdp_activation_checkpointing=true"), False, "FSDPModule"),
+        (("fsdp2",), True, "FSDPModule"),
+        (("fsdp2", "--fsdp_activation_checkpointing=true"), False, "FSDPModule"),
         (("zero3",), True, "DeepSpeedEngine"),
     ],
     ids=["fsdp2", "fsdp2 with checkpointing", "zero3"],

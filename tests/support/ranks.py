@@ -23,6 +23,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import DistributedType, PartialState
 
 from support.processes import ROOT, environment, run_python
 
@@ -107,6 +108,26 @@ def launcher_variables(config, *flags):
         launch_command(launch_command_parser().parse_args([*flags, "script.py"]))
     assert seen, "the launcher would start a single process"
     return {name: value for name, value in seen.items() if name.startswith(("ACCELERATE_", "FSDP_"))}
+
+
+def join_as_on_gpus():
+    """On CPUs Accelerate would ignore FSDP2 and DeepSpeed. Call this in a rank, before anything else starts it."""
+    PartialState(cpu=True)
+    if "ACCELERATE_USE_FSDP" in os.environ:
+        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+    if "ACCELERATE_USE_DEEPSPEED" in os.environ:
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+        PartialState._shared_state["distributed_type"] = DistributedType.DEEPSPEED
+
+
+def shard_tiny_models(deepspeed_plugin):
+    """Or ZeRO-3 leaves them gathered, and a missing fetch would go unseen."""
+    sizes = ["param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size"]
+    zero = deepspeed_plugin.deepspeed_config["zero_optimization"]
+    zero |= {f"stage3_{key}": 0 for key in sizes} | {"reduce_bucket_size": 10**5}
 
 
 def free_port():
