@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import SupportsInt
 
@@ -21,6 +20,7 @@ from transformers.modeling_utils import set_zero3_state
 from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.messages import library_errors_as
+from qtrain.checkpoints.sharding import refuse_zero_init
 from qtrain.checkpoints.tensors import Shapes
 from qtrain.checkpoints.text_model import decoder_path, towers
 from qtrain.errors import QtrainError
@@ -59,15 +59,6 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
         model.tie_weights()
     _check_rope(model)
     return model
-
-
-def refuse_zero_init() -> None:
-    """Inside it, every new module's parameters are cast, partitioned and left empty."""
-    if getattr(sys.modules.get("deepspeed.runtime.zero.partition_parameters"), "zero_init_context", 0):
-        raise QtrainError(
-            "deepspeed.zero.Init is active, and would partition weights before they are ready. Call qtrain.load and "
-            "qtrain.optimize outside it; ZeRO-3 shards the model when training starts"
-        )
 
 
 def configs_in(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:

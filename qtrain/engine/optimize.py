@@ -7,7 +7,7 @@ from peft import PeftModel
 from torch import nn
 
 from qtrain.checkpoints.bare_weights import bypass_fused_kernels
-from qtrain.checkpoints.skeleton import refuse_zero_init
+from qtrain.checkpoints.sharding import refuse_zero_init
 from qtrain.engine.engine import Engine, engine_of
 from qtrain.engine.proof import prove
 from qtrain.errors import QtrainError
