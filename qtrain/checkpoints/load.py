@@ -18,6 +18,7 @@ from qtrain.checkpoints.identity import Identity
 from qtrain.checkpoints.messages import brief_errors
 from qtrain.checkpoints.record import Record, keep_record
 from qtrain.checkpoints.rounding import parse_rounding, rounded_weights
+from qtrain.checkpoints.sharding import refuse_old_fsdp
 from qtrain.checkpoints.skeleton import build_skeleton, router_shapes
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.errors import QtrainError, first_line, located
@@ -51,7 +52,9 @@ def load(
         QtrainError: a file or tensor is missing, misshapen or unsupported.
     """
     device = resolve_device(device)
-    return load_through(at_revision(source, revision), quantize, dtype, device, device)
+    model = load_through(at_revision(source, revision), quantize, dtype, device, device)
+    refuse_old_fsdp(model)
+    return model
 
 
 @pinned_revisions()
