@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -9,14 +10,17 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
+from accelerate.utils import compare_versions
+from packaging.version import parse
 from safetensors.torch import load_file
 from torch.distributed.fsdp import FSDPModule
 
 import qtrain
+from qtrain.checkpoints import sharding
 from qtrain.checkpoints.record import RECORD_FILE
 from qtrain.distributed.units import held_bytes
 from qtrain.model_parts import ModelParts
-from support.cases import SLOW, slow
+from support.cases import SLOW
 from support.compare import relative_error
 from support.experts import ATTENTION, EXPERTS, tiny_mixture
 from support.fusing import assert_ran_fused
@@ -116,7 +120,7 @@ def assert_spread_as_launched(trainer, layers, whole):
 
 def launched(launch):
     if launch.startswith("fsdp2") and torch.__version__ < "2.13":
-        pytest.skip("outside the trainer, FSDP2 in torch 2.11 refuses integer parameters")
+        pytest.skip("outside the trainer, FSDP2 needs torch 2.13")
     return launcher_variables(*launch.split())
 
 
@@ -139,15 +143,14 @@ def assert_follows_one_process(script, launch, folder):
         assert_same_adapter(folder / "two" / saved, folder / "one" / saved, tolerance)
 
 
-@pytest.mark.parametrize(
-    ("launch", "bf16"),
-    [
-        ("fsdp2", True),
-        *(slow(launch, False) for launch in ("ddp", "fsdp2", "zero3")),
-        *(slow(launch, True) for launch in ("ddp", "zero1", "zero2", "zero3")),
-    ],
-)
-def test_trl_gives_one_processs_adapter_and_resumes(launch, bf16, tmp_path):
+def test_trls_defaults_under_fsdp2(tmp_path):
+    assert_follows_one_process(Script(bf16=True), "fsdp2", tmp_path)
+
+
+@SLOW
+@pytest.mark.parametrize("bf16", [False, True], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("launch", ["ddp", "fsdp2", "zero1", "zero2", "zero3"])
+def test_trl_follows_one_process_and_resumes(launch, bf16, tmp_path):
     assert_follows_one_process(script := Script(bf16=bf16), launch, tmp_path)
     resumed = replace(script, resumes_from=tmp_path / "two" / "checkpoint-2")
     run_ranks(2, resumed.run, tmp_path, "resumed", variables=launched(launch))
@@ -216,3 +219,14 @@ def build_with_zero3_configured(folder):
 def test_zero3_partitions_nothing_that_is_being_built(tmp_path):
     BASES["with a tower"](tmp_path)
     run_ranks(1, build_with_zero3_configured, tmp_path, variables=launched("zero3"))
+
+
+@pytest.mark.parametrize(("version", "remedy"), [("1", "set fsdp_version to 2"), ("2", "Upgrade torch")])
+def test_an_fsdp_that_takes_packed_weights_for_floats_is_refused(version, remedy, tmp_path, monkeypatch):
+    BASES["llama"](tmp_path)
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    monkeypatch.setenv("FSDP_VERSION", version)
+    monkeypatch.setattr(sharding, "is_torch_version", partial(compare_versions, parse("2.11.0")))
+    qtrain.load(tmp_path)
+    with pytest.raises(qtrain.QtrainError, match=remedy):
+        qtrain.load(tmp_path, "int4")

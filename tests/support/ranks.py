@@ -112,7 +112,7 @@ def launcher_variables(config, *flags):
 
 def join_as_on_gpus():
     """On CPUs Accelerate would ignore FSDP2 and DeepSpeed. Call this in a rank, before anything else starts it."""
-    PartialState(cpu=True)
+    PartialState(cpu=True).device = torch.device("cpu")  # not "cpu:0", onto which `Trainer` may fail to load a state
     if "ACCELERATE_USE_FSDP" in os.environ:
         PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
     if "ACCELERATE_USE_DEEPSPEED" in os.environ:
