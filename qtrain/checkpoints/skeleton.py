@@ -16,9 +16,11 @@ from transformers import (
 )
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
+from transformers.modeling_utils import set_zero3_state
 from transformers.pytorch_utils import Conv1D
 
 from qtrain.checkpoints.messages import library_errors_as
+from qtrain.checkpoints.sharding import refuse_zero_init
 from qtrain.checkpoints.tensors import Shapes
 from qtrain.checkpoints.text_model import decoder_path, towers
 from qtrain.errors import QtrainError
@@ -39,8 +41,9 @@ _MOST_TABLE_BYTES = 2**30
 
 def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """Parameters are on the meta device, so one that nothing fills cannot pass for a trained one."""
-    with library_errors_as("transformers cannot build the model that config.json describes"):
-        # Not `from_config`, which under DeepSpeed's ZeRO-3 would partition the empty parameters.
+    refuse_zero_init()
+    # Once ZeRO-3 is configured, `from_config` would partition the empty parameters, and wrappers build their parts so.
+    with library_errors_as("transformers cannot build the model that config.json describes"), set_zero3_state():
         model_class = _model_class(config)
         for part in configs_in(config):
             part.dtype = dtype

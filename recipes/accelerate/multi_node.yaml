@@ -1,8 +1,8 @@
 # On each machine, with its own N, counted from 0, and the address of machine 0:
 # accelerate launch --config_file recipes/accelerate/multi_node.yaml --machine_rank N --main_process_ip ADDRESS \
-#     recipes/qlora.py --sequence_parallel 8 --output_dir SHARED_FOLDER ...
+#     recipes/qlora.py --shard_over 8 --output_dir SHARED_FOLDER ...
 #
-# FSDP2 over two machines of eight GPUs. Groups of up to eight then exchange within one machine.
+# FSDP2 over two machines of eight GPUs. Groups of up to eight, for shards, rows or experts, stay within one machine.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_machines: 2
@@ -13,3 +13,7 @@ same_network: true
 fsdp_config:
   fsdp_version: 2
   fsdp_reshard_after_forward: true
+  # qtrain's trainer ignores the rest, which is for transformers' Trainer, TRL and loops of your own.
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP  # without a policy, all the layers are gathered at once
+  fsdp_state_dict_type: FULL_STATE_DICT  # with any other, save_model writes nothing
+  fsdp_cpu_ram_efficient_loading: false  # every process has loaded the base, so none needs it sent
