@@ -81,10 +81,15 @@ def _fusion(model: PreTrainedModel) -> str:
             elif module._parameters and not module._modules and path.rpartition(".")[0] not in kind.leaves:
                 counts[path, "transformers' own code"] += len(kind.indices)
     table = _table([("Module", "Runs as", "Layers")], [(*key, str(count)) for key, count in counts.items()])
-    unfused = engine.report().unfused
-    verdicts = {"attention": "Fused attention", "packing": "Packing", "loss": "Fused loss"}
+    reasons = engine.report().unfused | {"splitting": engine.why_not_split()}
+    verdicts = {
+        "attention": "Fused attention",
+        "packing": "Packing",
+        "loss": "Fused loss",
+        "splitting": "Sequence parallelism",
+    }
     lines = [
-        f"{title}: {f'no, because of {unfused[name]}' if name in unfused else 'yes'}."
+        f"{title}: {f'no, because of {reasons[name]}' if reasons.get(name) else 'yes'}."
         for name, title in verdicts.items()
     ]
     return "\n".join([table, "", *lines])

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -16,27 +16,23 @@ import transformers
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from qtrain.engine.engine import Engine
-from qtrain.engine.recognition import recognize
-from qtrain.engine.stand_in import StandIn
-from qtrain.errors import QtrainError, first_line
+from qtrain.engine.comparison import Differs, Outcome, compare, failure
+from qtrain.engine.specimen import Specimen
+from qtrain.engine.split_proof import why_not_split
+from qtrain.errors import QtrainError
 from qtrain.fused import llama
 from qtrain.fused.attention import Attention
 from qtrain.fused.causal_lm import visit_layers
-from qtrain.fused.checks import names_read_by, settings_of
-from qtrain.fused.experts import Experts
+from qtrain.fused.checks import known_obstacle_to_splitting, names_read_by, settings_of
 from qtrain.fused.leaf import is_close, wide_values
-from qtrain.fused.linears import Linear
-from qtrain.fused.state import Fusion, LayerKind, layer_state
+from qtrain.fused.state import Fusion, LayerKind, ModelState
 from qtrain.fused.stock import Snapshot, has_hooks
 from qtrain.layers.experts.stacks import QuantStack
 from qtrain.model_parts import ModelParts, unwrapped
 from qtrain.ops.cross_entropy import LogitTransform
-from qtrain.ops.recompute import Recomputation
 from qtrain_kernels.cross_entropy import IGNORED
 from qtrain_kernels.runtime import references_only
 
-TOLERANCE = 1e-4  # of each tensor's norm; float32's own rounding gives about 1e-6
 _ROWS = ((5, 12), (9, 8))  # their documents' lengths
 _MASK_SETTINGS = ("sliding_window", "layer_types", "attention_chunk_size")
 _NOT_IN_A_STAND_IN = ("_name_or_path", "quantization_config", "dtype")
@@ -44,25 +40,34 @@ _MAY_CHANGE = ("vocab_size", "_id", "training", "return_dict")  # of the setting
 _OF_ROUTERS = ("router", "aux_loss")  # whose loss the stock forward still adds
 _UNTRIED = "untried"
 
-Outcome = dict[str, Tensor]  # the output, and each adapter's gradients
+Verdict = TypeVar("Verdict")
 
-_proved: dict[Any, Fusion] = {}
+_verdicts: dict[Any, Any] = {}
 
 
 def prove(model: nn.Module) -> Fusion:
     """What may be fused in it. Raises `QtrainError` if not even its layers can be taken over."""
     parts = ModelParts.of(model)
-    config = json.dumps(parts.model.config.to_dict() | dict.fromkeys(_NOT_IN_A_STAND_IN), sort_keys=True, default=str)
-    key = config, has_hooks(nn.Identity()), *_description(parts.model)
-    if key not in _proved:
+    return _once("fusion", parts.model, lambda: _Proof(parts).fusion())
+
+
+def _prove_split(state: ModelState) -> str | None:
+    return known_obstacle_to_splitting(state) or _once("split", state.model, lambda: why_not_split(state))
+
+
+def _once(claim: str, model: Any, proof: Callable[[], Verdict]) -> Verdict:
+    """For all models that are alike."""
+
+    def aside() -> Verdict:
+        with _leaving_no_trace(model):
+            return proof()
+
+    config = json.dumps(model.config.to_dict() | dict.fromkeys(_NOT_IN_A_STAND_IN), sort_keys=True, default=str)
+    key = claim, config, has_hooks(nn.Identity()), *_description(model)
+    if key not in _verdicts:
         with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes, such as autocast
-            _proved[key] = thread.submit(_prove, parts).result()
-    return _proved[key]
-
-
-def _prove(parts: ModelParts) -> Fusion:
-    with _leaving_no_trace(parts.model):
-        return _Proof(parts).fusion()
+            _verdicts[key] = thread.submit(aside).result()
+    return _verdicts[key]
 
 
 class _Proof:
@@ -76,48 +81,40 @@ class _Proof:
             {"input_ids": words, "attention_mask": mask},
             {"input_ids": words, "position_ids": positions},
         )
-        if reason := _failure(lambda: self._run_stock(parts.model)):
+        if reason := failure(lambda: self._run_stock(parts.model)):
             raise QtrainError(f"its own forward {reason}")
 
     def _run_stock(self, model: nn.Module) -> None:
-        stand_in = StandIn(model)
-        self._parts = ModelParts.of(stand_in.model)
-        with self._without_head():
-            self._kinds, self._around_layers, self._mixers = recognize(stand_in, self._padded)
-        stand_in.stop_dropout()
-        for kind in self._kinds:
-            paths = [path for path, leaf in kind.leaves.items() if isinstance(leaf, Linear | Experts)]
-            stand_in.adapt(self._parts.layers[kind.indices[0]], paths)
-        # Which also keeps the loss from decoding the head.
-        stand_in.adapt(
-            stand_in.model, [path for path, part in stand_in.model.named_modules() if part is self._parts.head]
-        )
-        self._expected_padded = self._outcome(self._padded, self._padded["attention_mask"] != 0)
+        self._specimen = Specimen(model, self._padded)
+        self._parts, self._recognized = self._specimen.parts, self._specimen.recognized
+        self._expected_padded = self._specimen.outcome(self._padded, self._padded["attention_mask"] != 0)
 
         documents = self._packed["input_ids"].flatten().split([length for row in _ROWS for length in row])
         rows = nn.utils.rnn.pad_sequence(list(documents), batch_first=True, padding_value=1)
-        self._expected_packed = self._outcome({"input_ids": rows}, rows != 1)
+        self._expected_packed = self._specimen.outcome({"input_ids": rows}, rows != 1)
         self._logits, self._shifts_labels = LogitTransform(), True
-        self._why_not_loss = _failure(self._recognize_loss) if self._is_loss_stock else "is a custom loss_function"
+        self._why_not_loss = failure(self._recognize_loss) if self._is_loss_stock else "is a custom loss_function"
 
     def fusion(self) -> Fusion:
         read = names_read_by(self._parts.model)
         numbers = [name for name in read if isinstance(self._settings.get(name, ""), int | float | None)]
         names = [name for name in numbers if not (name.endswith(_MAY_CHANGE) or any(w in name for w in _OF_ROUTERS))]
         fusion = Fusion(
-            self._kinds,
-            self._around_layers,
+            self._recognized.kinds,
+            self._recognized.around_layers,
+            self._recognized.position_tables,
             self._logits,
             self._shifts_labels,
             why_not_attention=_UNTRIED,
             why_not_packed_by_masks=None,
             why_not_loss=None,
+            prove_split=_prove_split,
             mask_settings={name: _copied(self._settings.get(name)) for name in _MASK_SETTINGS},
             loss_settings={name: self._settings.get(name) for name in (*names, "_loss_function", "loss_type")},
         )
         fusion = self._with_packing(self._with_proved_leaves(fusion))
-        engine = self._install(fusion)  # the memory plan and autotuning call the decoder
-        if reason := _failure(
+        engine = self._specimen.install(fusion)  # the memory plan and autotuning call the decoder
+        if reason := failure(
             lambda: visit_layers(engine, lambda _, call, x: call(x), input_ids=self._packed["input_ids"])
         ):
             raise QtrainError(f"its decoder on its own {reason}")
@@ -126,7 +123,7 @@ class _Proof:
             fusion = whole
         if not (fusion.why_not_attention or self._why_not_padded(flat := fusion._replace(drops_padding=True))):
             fusion = flat
-        reason = self._why_not_loss or _failure(lambda: self._check_loss(fusion))
+        reason = self._why_not_loss or failure(lambda: self._check_loss(fusion))
         return fusion._replace(why_not_loss=reason and f"a loss that {reason}")
 
     def _with_proved_leaves(self, fusion: Fusion) -> Fusion:
@@ -150,7 +147,7 @@ class _Proof:
         for is_chosen in (lambda mixer: False, lambda mixer: not mixer.reads_mask, lambda mixer: True):
             kinds = tuple(
                 kind._replace(leaves={**kind.leaves, **{p: m for p, m in mixers.items() if is_chosen(m)}})
-                for kind, mixers in zip(fusion.kinds, self._mixers, strict=True)
+                for kind, mixers in zip(fusion.kinds, self._recognized.mixers, strict=True)
             )
             if not tried or kinds != tried[-1].kinds:
                 tried.append(last := self._with_verdicts(fusion._replace(kinds=kinds)))
@@ -182,38 +179,8 @@ class _Proof:
         return self._why_not(fusion, self._packed, self._packed["input_ids"] > 0, self._expected_packed)
 
     def _why_not(self, fusion: Fusion, inputs: dict[str, Tensor], real: Tensor, expected: Outcome) -> str | None:
-        self._install(fusion)
-        return _failure(lambda: _compare(self._outcome(inputs, real), expected))
-
-    def _install(self, fusion: Fusion) -> Engine:
-        """Snapshots are of the real model, whose windows and dropout the stand-in lacks."""
-        kinds = []
-        for kind in fusion.kinds:
-            layer = self._parts.layers[kind.indices[0]]
-            leaves = {path: leaf.as_found_in(layer.get_submodule(path)) for path, leaf in kind.leaves.items()}
-            kinds.append(kind._replace(indices=kind.indices[:1], leaves=leaves))
-        engine = Engine.install(self._parts, fusion._replace(kinds=tuple(kinds), mask_settings={}, loss_settings={}))
-        for layer in self._parts.layers:
-            layer_state(layer).recomputation = Recomputation(2 * sum(_ROWS[0]), None, False)
-        return engine
-
-    def _outcome(self, inputs: dict[str, Tensor], real: Tensor) -> Outcome:
-        with self._without_head():
-            output = self._parts.model(**inputs, use_cache=False).logits[real]
-        direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
-        return {"output": output.detach()} | self._gradients((output * direction).sum())
-
-    def _gradients(self, loss: Tensor) -> Outcome:
-        trained = {name: weight for name, weight in self._parts.model.named_parameters() if weight.requires_grad}
-        gradients = torch.autograd.grad(loss, list(trained.values()), allow_unused=True)
-        named = zip(trained, gradients, strict=True)
-        return {
-            f"gradient at {name.removesuffix('.default.weight')}": value for name, value in named if value is not None
-        }
-
-    def _without_head(self) -> Any:
-        """Its input serves as well as the logits, and is far smaller."""
-        return mock.patch.dict(vars(self._parts.head), forward=lambda hidden: hidden)
+        self._specimen.install(fusion)
+        return failure(lambda: compare(self._specimen.outcome(inputs, real), expected))
 
     @property
     def _labelled(self) -> dict[str, Any]:
@@ -231,44 +198,20 @@ class _Proof:
         self._logits = LogitTransform(slope, bound if bound < slope * large / 2 else None)
         logits = self._logits(scores)
         if not is_close(output.logits, logits):
-            raise _Differs("changes the logits by more than a scale and a cap")
+            raise Differs("changes the logits by more than a scale and a cap")
         if is_close(output.loss, F.cross_entropy(output.logits[0], inputs["labels"][0])):
             self._shifts_labels = False
         if not is_close(output.loss, F.cross_entropy(logits[0, :-1], inputs["labels"][0, 1:])):
-            raise _Differs("is not the next token's cross entropy")
+            raise Differs("is not the next token's cross entropy")
         self._expected_loss = self._loss_outcome()
 
     def _check_loss(self, fusion: Fusion) -> None:
-        self._install(fusion)
-        _compare(self._loss_outcome(), self._expected_loss)
+        self._specimen.install(fusion)
+        compare(self._loss_outcome(), self._expected_loss)
 
     def _loss_outcome(self) -> Outcome:
         loss = self._parts.model(**self._labelled).loss
-        return {"loss": loss.detach()} | self._gradients(loss)
-
-
-class _Differs(Exception):
-    pass
-
-
-def _compare(actual: Outcome, expected: Outcome) -> None:
-    """A gradient may be zero but for rounding."""
-    floor = 0.01 * max(float(value.norm()) for name, value in expected.items() if name.startswith("gradient"))
-    for name, value in expected.items():
-        size = max(float(value.norm()), floor if name.startswith("gradient") else 0)
-        if not (error := float((actual.get(name, 0) - value).norm()) / size) <= TOLERANCE:
-            raise _Differs(f"gives another {name} ({error:.1e} apart)")
-
-
-def _failure(work: Callable[[], Any]) -> str | None:
-    """What went wrong, as the end of a sentence."""
-    try:
-        work()
-    except _Differs as difference:
-        return str(difference)
-    except Exception as error:  # noqa: BLE001  any family's code may raise anything
-        return f"raises {type(error).__name__}: {first_line(error).rstrip('.')}"
-    return None
+        return {"loss": loss.detach()} | self._specimen.gradients(loss)
 
 
 def _copied(value: Any) -> Any:

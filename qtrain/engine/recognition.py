@@ -16,6 +16,7 @@ from qtrain.fused.leaf import Call, Leaf, with_hidden
 from qtrain.fused.linears import GatedMlp, Linear
 from qtrain.fused.norms import RmsNorm
 from qtrain.fused.recurrent import Recurrent
+from qtrain.fused.split_rows import is_position_table
 from qtrain.fused.state import LayerKind
 from qtrain.fused.stock import Snapshot, Unknown, library_class
 from qtrain.fused.swap import swap_forward
@@ -28,6 +29,7 @@ Calls = Mapping[nn.Module, Call]
 class Recognized(NamedTuple):
     kinds: tuple[LayerKind, ...]
     around_layers: dict[str, Leaf]
+    position_tables: tuple[str, ...]
     mixers: list[dict[str, ByDocument]]  # of each kind: the last resort for each child that mixes tokens
 
 
@@ -50,7 +52,14 @@ def recognize(stand_in: StandIn, inputs: dict[str, Tensor]) -> Recognized:
                 layer.like = calls[first].output
                 swap_forward(layer, _skipping_forward)
         norms = {path: _norm(part, calls) for path, part in parts.decoder.named_children() if part in calls}
-    return Recognized(tuple(kinds), {path: norm for path, norm in norms.items() if norm}, mixers)
+    tables = _position_tables(parts, calls, inputs["input_ids"].shape[1])
+    return Recognized(tuple(kinds), {path: norm for path, norm in norms.items() if norm}, tables, mixers)
+
+
+def _position_tables(parts: ModelParts, calls: Calls, length: int) -> tuple[str, ...]:
+    outside = calls.keys() - set(parts.layer_list.modules())
+    named = parts.decoder.named_modules()
+    return tuple(path for path, part in named if part in outside and is_position_table(part, calls[part], length))
 
 
 def _structure_of(module: nn.Module, originals: Mapping[nn.Module, nn.Module]) -> Iterator[Any]:

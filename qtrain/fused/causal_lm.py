@@ -18,6 +18,7 @@ from qtrain.fused.head import Targets, swap_head
 from qtrain.fused.leaf import Scope, current_scope
 from qtrain.fused.model_pass import Pass, warn
 from qtrain.fused.outputs import output_of
+from qtrain.fused.split_rows import join_outputs, own_arguments, tables_of_whole_rows
 from qtrain.fused.state import LayerState, ModelChanged, ModelState
 from qtrain.fused.stock import has_hooks
 from qtrain.fused.swap import Forward
@@ -133,7 +134,7 @@ def _decode_flattened(stock_forward: Forward, run: Pass, given: dict[str, Any]) 
     if row := Unpadded.of(run, given, most_graphed):
         run, given = row.run, row.given
     run.is_graphed = 0 < bucket_of(math.prod(run.shape)) <= most_graphed
-    output = _decode_rows(stock_forward, run, given)
+    output = (_decode_part if run.split else _decode_rows)(stock_forward, run, given)
     if row:
         output.last_hidden_state = row.padded(output.last_hidden_state)
         if output.get("router_logits"):
@@ -141,16 +142,18 @@ def _decode_flattened(stock_forward: Forward, run: Pass, given: dict[str, Any]) 
     return output
 
 
+def _decode_part(stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
+    assert run.split
+    with tables_of_whole_rows(run, run.split):
+        output = _decode_rows(stock_forward, run, own_arguments(run, run.split, given))
+    join_outputs(run, run.split, output)
+    return output
+
+
 def _decode_rows(stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
-    state, split = run.state, run.split
+    state = run.state
     if run.takes_attention:  # or Gemma 4 would keep only the last queries in the layers that share keys
         given.pop("logits_to_keep", None)
-    if split:
-        # Positions stay whole, since some kinds of RoPE scaling depend on the last. Each layer splits the tables.
-        name = "inputs_embeds" if given.get("input_ids") is None else "input_ids"
-        if given.get("position_ids") is None:
-            given["position_ids"] = torch.arange(run.shape[1], device=given[name].device)[None]
-        given |= {name: split.part(given[name])}
     is_training = state.model.training and torch.is_grad_enabled() and not run.has_cache
     if is_training:
         state.plan_pass(run)
@@ -163,13 +166,6 @@ def _decode_rows(stock_forward: Forward, run: Pass, given: dict[str, Any]) -> An
     output = state.graphs.decode(functools.partial(_call_decoder, stock_forward), run, given)
     if is_tuned:
         state.count_pass()
-    if not split:
-        return output
-    whole = functools.partial(split.whole, length=run.shape[1])
-    if run.wants_whole_rows:
-        output.last_hidden_state = whole(output.last_hidden_state)
-    if output.hidden_states:
-        output.hidden_states = tuple(None if part is None else whole(part) for part in output.hidden_states)
     return output
 
 

@@ -8,7 +8,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers import Cache
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -69,6 +70,24 @@ def why_not_packed_by_masks(state: ModelState, given: dict[str, Any]) -> str | N
         or unknown_attention_function(state.parts.decoder)
         or why_not_recurrent(state)
     )
+
+
+def known_obstacle_to_splitting(state: ModelState) -> str | None:
+    """Ranks can exchange tokens only where the code that mixes them is ours."""
+    for kind in state.fusion.kinds:
+        for path, leaf in kind.leaves.items():
+            if isinstance(leaf, ByDocument):
+                where = f"{leaf.snapshot.kind.__name__} at {path} in layer {kind.indices[0]}"
+                return f"the {where}, which mixes tokens in its own way"
+    return why_not_attention(state, {})
+
+
+def input_besides_text(given: dict[str, Any]) -> str | None:
+    """The name of an argument that brings or marks images, sound or the like."""
+    for name, value in given.items():
+        if name not in arguments.KNOWN and any(isinstance(x, Tensor) for x in tree_leaves(value)):
+            return name
+    return next((name for name in arguments.TOKEN_TYPES if given.get(name) is not None and given[name].any()), None)
 
 
 def why_not_fused_loss(state: ModelState, given: dict[str, Any]) -> str | None:

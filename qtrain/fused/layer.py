@@ -34,8 +34,6 @@ def _layer_forward(layer: Any, stock_forward: Forward, *args: Any, **kwargs: Any
         return stock_forward(*args, **kwargs)
     hidden, *rest = (None if is_no_mask(value) else value for value in args or [kwargs.pop("hidden_states")])
     kwargs = {name: None if is_no_mask(value) else value for name, value in kwargs.items()}
-    if run.split:
-        kwargs["position_embeddings"] = tuple(map(run.split.part, kwargs["position_embeddings"]))
     call = partial(_run_layer, run, layer, stock_forward, rest, kwargs)
     return run.around_layer(layer, call, hidden) if run.around_layer else call(hidden)
 

@@ -14,7 +14,7 @@ from transformers import Cache
 from qtrain.distributed.sequence import SequenceGroup
 from qtrain.errors import QtrainError
 from qtrain.fused import arguments
-from qtrain.fused.checks import why_not_attention, why_not_packed_by_masks, why_not_recurrent
+from qtrain.fused.checks import input_besides_text, why_not_attention, why_not_packed_by_masks, why_not_recurrent
 from qtrain.fused.mix import Mix
 from qtrain.fused.state import ModelState
 from qtrain.ops.attention import attend
@@ -67,6 +67,11 @@ class Pass:
         run.knows_attention = not unknown
         if documents and not (unknown or run.has_cache):
             run._take_attention(documents, given, inputs[0].device, may_split)
+        elif state.sequence_group and not run.has_cache and (name := input_besides_text(given)):
+            raise QtrainError(
+                f"sequence parallelism splits only text, but this call has {name}. Leave that out, or turn splitting "
+                "off with enable_sequence_parallel(model, 1)"
+            )
         else:
             reason = unknown or ("a cache" if run.has_cache else "a mask that is more than padding")
             run._leave_attention(documents, given, reason)
@@ -136,6 +141,10 @@ class Pass:
 def is_no_mask(value: Any) -> bool:
     """Whether it is what a pass gives transformers in place of a mask."""
     return isinstance(value, Tensor) and value.shape[1:] == (1, 0, 0)
+
+
+def is_by_token(value: Any, shape: tuple[int, int]) -> bool:
+    return torch.is_tensor(value) and value.shape[:2] == shape and not is_no_mask(value)
 
 
 def warn(state: ModelState, effect: str, cause: str) -> None:

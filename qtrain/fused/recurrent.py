@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from qtrain.fused.leaf import Leaf, Scope, in_own_memory
@@ -13,6 +14,9 @@ from qtrain.fused.swap import Forward, globals_named_in, with_globals
 from qtrain.ops.causal_conv import causal_conv
 from qtrain.ops.delta_rule import gated_delta_rule
 from qtrain.ops.documents import Documents
+
+if TYPE_CHECKING:
+    from qtrain.fused.model_pass import Pass
 
 
 @dataclass(frozen=True)
@@ -32,15 +36,15 @@ class Recurrent(Leaf):
         return " and ".join(sorted({"delta rule" if "delta" in name else "convolution" for name in self.functions}))
 
     def forward(self, scope: Scope, module: Any, stock_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if (documents := scope.run.documents) is None or self.why_not(module):
+        if scope.run.documents is None or self.why_not(module):
             return stock_forward(*args, **kwargs)
         key_heads = vars(module).get("num_k_heads")
-        ours = {name: partial(_FUNCTIONS[name], documents, key_heads=key_heads) for name in self.functions}
+        ours = {name: partial(_FUNCTIONS[name], scope.run, key_heads=key_heads) for name in self.functions}
         return with_globals(self.snapshot.kind.forward, ours)(module, *args, **kwargs)
 
 
 def _conv(
-    documents: Documents,
+    run: "Pass",
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -48,17 +52,32 @@ def _conv(
     **_: Any,
 ) -> Tensor:
     """transformers has the channels before the tokens."""
-    return causal_conv(in_own_memory(x.transpose(1, 2)), weight, bias, documents, activation).transpose(1, 2)
+    assert run.documents
+    x = x.transpose(1, 2)
+    if not run.split:
+        return causal_conv(in_own_memory(x), weight, bias, run.documents, activation).transpose(1, 2)
+    before = run.split.preceding(x, weight.shape[1] - 1)
+    reach, x = before.shape[1], torch.cat([before, x], dim=1)
+    start = run.split.rank * run.split.part_length(run.shape[1]) - reach
+    documents = _in_columns(run.documents, run.shape, start, x.shape[1])
+    return causal_conv(x, weight, bias, documents, activation)[:, reach:].transpose(1, 2)
+
+
+def _in_columns(documents: Documents, shape: tuple[int, int], start: int, count: int) -> Documents:
+    """Those of a batch that has only these columns. The ones outside them become empty."""
+    if (bounds := documents.cu_seqlens) is not None:
+        bounds = bounds // shape[1] * count + (bounds % shape[1] - start).clamp(0, count)
+    return Documents.bounded(shape[0], count, bounds)
 
 
 def _conv_of_module(
-    documents: Documents, conv: nn.Conv1d, x: Tensor, cache: None, index: int, activation: str | None = None, **_: Any
+    run: "Pass", conv: nn.Conv1d, x: Tensor, cache: None, index: int, activation: str | None = None, **_: Any
 ) -> Tensor:
-    return _conv(documents, x, conv.weight.squeeze(1), conv.bias, activation)
+    return _conv(run, x, conv.weight.squeeze(1), conv.bias, activation)
 
 
 def _delta_rule(
-    documents: Documents,
+    run: "Pass",
     *qkv: Tensor,
     g: Tensor,
     beta: Tensor,
@@ -69,7 +88,11 @@ def _delta_rule(
     q, k, v = qkv
     if key_heads and (copies := q.shape[2] // key_heads) > 1:  # transformers 5.17 repeats them, which fla does not need
         q, k = q[:, :, ::copies], k[:, :, ::copies]
-    return gated_delta_rule(q, k, v, g, beta, documents, use_qk_l2norm_in_kernel), None
+    assert run.documents
+    if not run.split:
+        return gated_delta_rule(q, k, v, g, beta, run.documents, use_qk_l2norm_in_kernel), None
+    rule = partial(gated_delta_rule, documents=run.documents, normalize=use_qk_l2norm_in_kernel)
+    return run.split.recur(rule, run.shape[1], run.is_training, q, k, v, g, beta), None
 
 
 # By the names under which transformers lets kernel packages replace them.

@@ -36,11 +36,13 @@ class Fusion(NamedTuple):
 
     kinds: tuple[LayerKind, ...]
     around_layers: Mapping[str, Leaf]  # by path in the decoder
+    position_tables: tuple[str, ...]  # the paths of the modules there that make RoPE's tables
     logits: LogitTransform
     shifts_labels: bool  # where not, as in BART, a label is its own position's target
     why_not_attention: str | None  # to our attention standing in for transformers' masks and function
     why_not_packed_by_masks: str | None  # to documents staying apart without it
     why_not_loss: str | None
+    prove_split: Callable[["ModelState"], str | None]  # gives its `why_not`; only those who split pay for it
     mask_settings: Mapping[str, Any]  # the config's, at the time
     loss_settings: Mapping[str, Any]  # the config's and the model's
     drops_padding: bool = False
@@ -92,9 +94,8 @@ class ModelState(Splittable):
     def is_llama(self) -> bool:
         return all(kind.is_llama for kind in self.fusion.kinds)
 
-    @property
-    def can_split(self) -> bool:
-        return self.is_llama
+    def why_not_split(self) -> str | None:
+        return self.fusion.prove_split(self)
 
     @property
     @abstractmethod

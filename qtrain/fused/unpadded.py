@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from qtrain.fused.checks import option
-from qtrain.fused.model_pass import Pass, is_no_mask
+from qtrain.fused.model_pass import Pass, is_by_token, is_no_mask
 from qtrain.fused.stock import first_unknown
 from qtrain.ops.attention import ROUND_LENGTH
 from qtrain_kernels.cross_entropy import IGNORED
@@ -73,7 +73,7 @@ class Unpadded:
         tokens = on_host[torch.arange(length) % count].to(device)
 
         def flat(value: Any) -> Any:
-            return value.flatten(0, 1)[tokens.to(value.device)][None] if _is_by_token(value, run.shape) else value
+            return value.flatten(0, 1)[tokens.to(value.device)][None] if is_by_token(value, run.shape) else value
 
         row = replace(run, padding_mask=None, around_head=None)  # which holds the graph, and the graph this pass
         row.shape = 1, length
@@ -103,11 +103,7 @@ def _needed_tokens(run: Pass, positions: Tensor) -> Tensor:
     return is_needed.cpu().nonzero()[:, 0]
 
 
-def _is_by_token(value: Any, shape: tuple[int, int]) -> bool:
-    return torch.is_tensor(value) and value.shape[:2] == shape and not is_no_mask(value)
-
-
 def _is_known(run: Pass, name: str, value: Any) -> bool:
     if not torch.is_tensor(value) or not value.ndim:
         return True
-    return name == "position_ids" or is_no_mask(value) or _is_by_token(value, run.shape)
+    return name == "position_ids" or is_no_mask(value) or is_by_token(value, run.shape)

@@ -7,6 +7,7 @@ It ends with the table of docs/models.md, and exits with 1 if any gradient is wr
 
 import argparse
 import contextlib
+import copy
 import io
 import sys
 import tempfile
@@ -25,6 +26,7 @@ import qtrain
 from qtrain.checkpoints.skeleton import out_by_in, refuse_experts
 from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
+from qtrain.engine.simulated_ranks import on_simulated_ranks
 from qtrain.errors import first_line
 from qtrain.layers.experts.packed import dequantized
 from qtrain.layers.experts.stacks import is_experts, projection_names
@@ -33,6 +35,7 @@ from tiny_models import WRAPPERS, causal_families, tiny_config
 
 TOLERANCE = 2e-4  # of each adapter's gradient, in float32
 LENGTHS = ((11, 3, 10), (7, 17))  # of the documents in each packed row; not the proof's own
+RANKS = 5  # which divides neither the rows nor the heads
 
 
 class Finding(NamedTuple):
@@ -42,6 +45,7 @@ class Finding(NamedTuple):
     has_attention: bool
     has_loss: bool
     drops_padding: bool
+    splits: bool
     shortfalls: list[str]
 
 
@@ -92,6 +96,18 @@ def gradients(model: nn.Module, *batches: dict[str, Tensor], shift: int = 1) -> 
     return {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in trained(model).items()}
 
 
+def split_gradients(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The mean of the ranks'."""
+    copies = [copy.deepcopy(model) for _ in range(RANKS)]
+
+    def as_rank(group: Any) -> dict[str, Tensor]:
+        with mock.patch.object(engine_of(copies[group.rank]), "sequence_group", group):
+            return gradients(copies[group.rank], batch)
+
+    ranks = on_simulated_ranks(RANKS, as_rank)
+    return {name: torch.stack([rank[name] for rank in ranks]).mean(0) for name in ranks[0]}
+
+
 def worst_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
     floor = 1e-3 * max(float(each.norm()) for each in expected.values())
     errors = [(actual[name] - each).norm() / each.norm().clamp(min=floor) for name, each in expected.items()]
@@ -113,19 +129,24 @@ def examine(stock: Any) -> Finding:
         qtrain.optimize(model)
     errors = [worst_error(gradients(model, padded), expected)]
     if not (engine := engine_of(model)):
-        return Finding(errors[0], False, None, False, False, False, [str(warning.message) for warning in said])
+        return Finding(errors[0], False, None, False, False, False, False, [str(warning.message) for warning in said])
     report = engine.report()
     MemoryPlan(0, len(engine.layers), 0, tile=20).apply(engine)
     errors.append(worst_error(gradients(model, padded), expected))
     with mock.patch.object(engine, "fusion", engine.fusion._replace(drops_padding=False)):
         errors.append(worst_error(gradients(model, padded), expected))
+    if splits := not engine.why_not_split():
+        errors.append(worst_error(split_gradients(model, padded), expected))
     try:
         actual = gradients(model, packed)
     except qtrain.QtrainError:
         assert not report.packs
     else:
         alone = [{"input_ids": document, "labels": document} for document in documents]
-        errors.append(worst_error(actual, gradients(dense, *alone, shift=int(engine.fusion.shifts_labels))))
+        apart = gradients(dense, *alone, shift=int(engine.fusion.shifts_labels))
+        errors.append(worst_error(actual, apart))
+        if splits:
+            errors.append(worst_error(split_gradients(model, packed), apart))
 
     with contextlib.redirect_stderr(io.StringIO()):  # what the trainer does besides must not fail
         engine.estimate_memory(1024, 1024)
@@ -135,7 +156,7 @@ def examine(stock: Any) -> Finding:
     first, second = (torch.cat([part.flatten() for part in each.values()]) for each in (rounded, expected))
     cosine = F.cosine_similarity(first, second, dim=0)
     is_8_bit = Rotated8Bit in engine.report().matmuls.values()
-    traits = ("attention" in report.fused, "loss" in report.fused, engine.fusion.drops_padding)
+    traits = ("attention" in report.fused, "loss" in report.fused, engine.fusion.drops_padding, splits)
     return Finding(max(errors), report.packs, float(cosine) if is_8_bit else None, *traits, report.shortfalls)
 
 
@@ -171,6 +192,8 @@ def main() -> int:
     print(f"\n{both} of {len(findings) + len(others)} pack and multiply in 8 bits. Wrong: {wrong}. Raised: {others}.")
     padded = [family for family, found in findings.items() if found.has_attention and not found.drops_padding]
     print(f"With our attention, these keep their padding: {padded}.")
+    whole = [family for family, found in findings.items() if found.has_attention and not found.splits]
+    print(f"{sum(found.splits for found in findings.values())} split their rows. With our attention, not: {whole}.")
     return bool(wrong)
 
 
