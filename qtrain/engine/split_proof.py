@@ -1,6 +1,7 @@
 """Proves that a model's rows may be split: two simulated ranks must give what one process gives with whole rows."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -42,8 +43,7 @@ def _check(state: ModelState, counts: list["_Miscounting"]) -> None:
             specimens.append(Specimen(state.model, {"input_ids": words}))
         engines.append(specimens[-1].install(state.fusion._replace(drops_padding=False)))
 
-    cases = _cases(specimens[0], words)
-    expected = [case(specimens[0]) for case in cases]
+    cases, expected = zip(*(_first_to_run(each, specimens[0]) for each in _cases(state, words)), strict=True)
 
     def as_rank(group: SequenceGroup) -> list[Outcome]:
         engines[group.rank].sequence_group = group
@@ -54,21 +54,26 @@ def _check(state: ModelState, counts: list["_Miscounting"]) -> None:
         compare({name: torch.as_tensor(sum(part.get(name, 0) for part in parts) / _RANKS) for name in whole}, whole)
 
 
-def _cases(specimen: Specimen, words: Tensor) -> list[Case]:
-    """Packed rows, and padded ones with their losses."""
+def _cases(state: ModelState, words: Tensor) -> Iterator[list[Case]]:
+    """Packed rows, and padded ones with their losses. Each comes in its variants, the hardest first."""
     near = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in _ROWS])
     far = near.clone()
     far[0, : _ROWS[0][0]] *= _FAR  # on the first rank alone, so the other differs if anything goes by the last position
-    packed = partial(_packed, words, far)
-    if failure(lambda: packed(specimen)):  # its positions are rows of a table
-        packed = partial(_packed, words, near)
+    yield [partial(_packed, words, positions) for positions in (far, near)]  # a learned table has no far rows
 
     mask = torch.ones_like(words)
     mask[0, :3] = mask[1, -2:] = 0
     padded = {"input_ids": words, "attention_mask": mask, "labels": words.masked_fill(mask == 0, IGNORED)}
-    routed = partial(_loss, padded | {"output_router_logits": True})
-    has_routers = "output_router_logits" in settings_of(specimen.parts) and not failure(lambda: routed(specimen))
-    return [packed, routed if has_routers else partial(_loss, padded)]
+    routed = [padded | {"output_router_logits": True}] if "output_router_logits" in settings_of(state.parts) else []
+    yield [partial(_loss, inputs) for inputs in (*routed, padded)]  # a hybrid may have the option, but no routers
+
+
+def _first_to_run(variants: list[Case], specimen: Specimen) -> tuple[Case, Outcome]:
+    """With its outcome. What a model cannot do on whole rows needs no proof."""
+    for case in variants[:-1]:
+        with contextlib.suppress(Exception):
+            return case, case(specimen)
+    return variants[-1], variants[-1](specimen)
 
 
 def _packed(words: Tensor, positions: Tensor, specimen: Specimen) -> Outcome:

@@ -74,11 +74,11 @@ def test_a_deepspeed_file_at_fault_is_named(text, message, settings, tmp_path):
 
 
 def test_a_fault_on_one_machine_stops_them_all(settings, tmp_path):
-    write_model(tmp_path / "gemma", "gemma")
+    write_model(tmp_path / "gemma", "gemma", attention_dropout=0.1)
     train_on_ranks("ddp", **settings, max_steps=1)
     data, fresh = settings["data"], {"output_dir": tmp_path / "new"}
     for changes, message in [
-        (fresh | {"model": tmp_path / "gemma", "sequence_parallel": 2}, "needs a Llama, Mistral, Qwen2 or Qwen3"),
+        (fresh | {"model": tmp_path / "gemma", "sequence_parallel": 2}, "because of attention dropout"),
         (fresh | {"data": by_rank(data, tmp_path / "absent.jsonl")}, "absent.jsonl: there is no such file"),
         (fresh | {"data": by_rank(data, write_rows(tmp_path / "more.jsonl", sums(11)))}, "fingerprint of data"),
         ({"output_dir": by_rank(tmp_path / "new", tmp_path / "run")}, "exists and is not empty"),
