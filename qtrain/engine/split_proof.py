@@ -64,8 +64,8 @@ def _cases(state: ModelState, words: Tensor) -> Iterator[list[Case]]:
     mask = torch.ones_like(words)
     mask[0, :3] = mask[1, -2:] = 0
     padded = {"input_ids": words, "attention_mask": mask, "labels": words.masked_fill(mask == 0, IGNORED)}
-    routed = [padded | {"output_router_logits": True}] if "output_router_logits" in settings_of(state.parts) else []
-    yield [partial(_loss, inputs) for inputs in (*routed, padded)]  # a hybrid may have the option, but no routers
+    plain, routed = partial(_loss, padded), partial(_loss, {**padded, "output_router_logits": True})
+    yield [routed, plain] if "output_router_logits" in settings_of(state.parts) else [plain]  # it may have no routers
 
 
 def _first_to_run(variants: list[Case], specimen: Specimen) -> tuple[Case, Outcome]:
@@ -84,7 +84,8 @@ def _loss(inputs: dict[str, Any], specimen: Specimen) -> Outcome:
     """The routers' loss counts in full, since its usual weight would hide an error."""
     output = specimen.parts.model(**inputs, use_cache=False)
     losses = {name: loss for name, loss in output.items() if name.endswith("loss") and torch.is_tensor(loss) and loss}
-    return {name: loss.detach() for name, loss in losses.items()} | specimen.gradients(sum(losses.values()))
+    gradients = specimen.gradients(torch.stack([*losses.values()]).sum())
+    return {name: loss.detach() for name, loss in losses.items()} | gradients
 
 
 class _Miscounting(TorchFunctionMode):

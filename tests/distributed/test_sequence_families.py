@@ -114,9 +114,7 @@ def check_gradients(model, dense, family):
         torch.testing.assert_close(actual[name], expected[name], rtol=TOLERANCE, atol=TOLERANCE)
 
 
-@pytest.mark.parametrize(
-    ("family", "ranks"), only([("gpt_oss", 2), ("qwen3_5_text", 2)], [(f, n) for f in FAMILIES for n in (2, 3)])
-)
+@pytest.mark.parametrize(("family", "ranks"), only([("gpt_oss", 2)], [(f, n) for f in FAMILIES for n in (2, 3)]))
 def test_gradients_match_one_process(family, ranks):
     on_ranks(ranks, check_gradients, family)
 

@@ -14,6 +14,7 @@ from qtrain.fused import causal_lm
 from support.cases import SLOW
 from support.experts import tiny_mixture
 from support.models import tiny_model
+from sweep_models import dense_model
 
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
 
@@ -35,6 +36,10 @@ def test_optimize_does_not_prove_it(monkeypatch):
     engine = fused(tiny_model())
     assert not spy.called
     assert not (engine.why_not_split() or engine.why_not_split()) and spy.call_count == 1
+
+
+def test_convolutions_and_the_delta_rule_pass():
+    assert fused(dense_model("qwen3_5_text")).why_not_split() is None
 
 
 def test_a_layer_that_counts_its_own_tokens_is_refused(monkeypatch):
