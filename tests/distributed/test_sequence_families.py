@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import GraniteMoeModel
 
 import qtrain
 import tiny_models
@@ -42,7 +43,9 @@ FAMILIES = [
     *("granite", "olmo3", "smollm3", "ministral3", "glm4", "lfm2", "gpt2"),
     *("qwen3_moe", "gpt_oss", "deepseek_v3", "mixtral", "granitemoe", "qwen3_5_moe_text"),
 ]
-ROUTED = ("qwen3_moe", "gpt_oss", "mixtral", "granitemoe", "qwen3_5_moe_text")  # with an auxiliary loss
+ROUTED = ["qwen3_moe", "gpt_oss", "mixtral", "qwen3_5_moe_text"]  # with an auxiliary loss
+if "router_logits" in GraniteMoeModel._can_record_outputs:  # in transformers 5.17 its own forward fails on them
+    ROUTED.append("granitemoe")
 
 
 def on_ranks(count, check, family, *arguments):
