@@ -2,8 +2,9 @@
 
     accelerate launch --config_file recipes/accelerate/ddp.yaml --num_processes 8 recipes/check_gpus.py
 
-Each line has the gradient's cosine with that of one process and their lengths' ratio, the speed of all processes
-together, and the bytes that the first sends in a step. It downloads nothing, and fails if a gradient is wrong.
+Each line compares every adapter tensor's gradient with one process's, and gives the worst cosine and ratio of lengths.
+Then come the speed of all processes together, and the bytes that the first sends in a step. It downloads nothing, and
+fails if a gradient is wrong.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import math
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
@@ -21,9 +23,9 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import patch_environment, set_seed
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
-from transformers.utils.logging import disable_progress_bar
 
 import qtrain
 from qtrain.data.batches import Batching, Step
@@ -68,7 +70,11 @@ def write_model(folder: str, width: int, ranks: int) -> None:
     sizes = {"hidden_size": width, "moe_intermediate_size": width // 2, "head_dim": width // 16}
     config = Qwen3MoeConfig(vocab_size=VOCABULARY, num_hidden_layers=2, num_attention_heads=16, **sizes)
     config.num_experts, config.num_experts_per_tok = math.lcm(16, ranks), 4
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    # Not by save_pretrained, which writes only on the first rank.
+    save_file(
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).state_dict(), f"{folder}/model.safetensors"
+    )
+    config.to_json_file(f"{folder}/config.json")
 
 
 def adapted_model(folder: str, settings: TrainSettings) -> nn.Module:
@@ -86,17 +92,25 @@ def step_of(rows: np.ndarray, rank: int, ranks: int) -> Step:
     return batching.step([[Example(row, row >= 0)] for row in rows])
 
 
-def gradient_alone(model: nn.Module, rows: np.ndarray, accelerator: Accelerator) -> Tensor:
+def gradient_alone(model: nn.Module, rows: np.ndarray, accelerator: Accelerator) -> list[Tensor]:
     for row in torch.from_numpy(rows).long().to(accelerator.device).split(1):
         with accelerator.autocast():
             loss = model(input_ids=row, labels=row).loss
         (loss / len(rows)).backward()
-    return torch.cat([weight.grad.flatten().cpu() for weight in model.parameters() if weight.grad is not None]).double()
+    return [weight.grad.cpu() for weight in model.parameters() if weight.grad is not None]
+
+
+def worst(actual: list[Tensor], expected: list[Tensor]) -> tuple[float, float]:
+    """The cosine and the ratio of lengths. NaN is worse than any number."""
+    pairs = [(x.flatten().double(), y.flatten().double()) for x, y in zip(actual, expected, strict=True)]
+    cosines = torch.stack([torch.cosine_similarity(x, y, dim=0, eps=0) for x, y in pairs])
+    ratios = torch.stack([x.norm() / y.norm() for x, y in pairs])
+    return cosines.min().item(), ratios[(ratios - 1).abs().argmax()].item()
 
 
 def run_mode(
     folder: str, variables: dict[str, str], settings: TrainSettings, rows: np.ndarray
-) -> tuple[Tensor, float, int]:
+) -> tuple[list[Tensor], float, int]:
     """Return the first step's gradient, which only the first rank has; the seconds of a step; and its bytes."""
     with patch_environment(**variables):
         strategy = launch.start(settings)
@@ -108,8 +122,8 @@ def run_mode(
     prepare(strategy, model, settings, split, rows.shape[1], rows.shape[1])
 
     train_step(strategy, step)
-    moments = [own["exp_avg"].flatten() for _, own in sorted(strategy.gather()[1]["state"].items())]
-    gradient = torch.cat(moments).double() / (1 - strategy.optimizer.defaults["betas"][0])
+    share, states = 1 - strategy.optimizer.defaults["betas"][0], strategy.gather()[1]["state"]
+    gradient = [states[index]["exp_avg"] / share for index in sorted(states)]  # as each wrapper gave it to AdamW
     with Traffic() as traffic:
         train_step(strategy, step)
     seconds = []
@@ -129,7 +143,7 @@ def main() -> None:
     given, accelerator, wrong = parser.parse_args(), launch.start(SETTINGS).accelerator, []
     if accelerator.num_processes < 2:
         parser.error("start it on two processes or more, with accelerate launch")
-    disable_progress_bar()
+    warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed's would fill the table
     rows = np.random.default_rng(0).integers(VOCABULARY, size=(accelerator.num_processes, given.tokens), dtype=np.int32)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -140,7 +154,7 @@ def main() -> None:
             gradient, seconds, sent = run_mode(folder, variables, replace(SETTINGS, **settings), rows)
             gc.collect()
             if accelerator.is_main_process:
-                cosine, length = torch.cosine_similarity(gradient, expected, dim=0), gradient.norm() / expected.norm()
+                cosine, length = worst(gradient, expected)
                 print(
                     f"{name:24}{cosine:10.5f}{length:10.4f}{rows.size / seconds:12,.0f}{sent / 1e6:10.2f}", flush=True
                 )

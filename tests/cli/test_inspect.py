@@ -29,6 +29,7 @@ def test_it_says_what_is_fused_and_why_the_rest_is_not(tmp_path, capsys):
         ["Fused attention: no, because of attention dropout."],
         ["Packing: yes."],
         ["Fused loss: yes."],
+        ["Sequence parallelism: no, because of attention dropout."],
     ]
 
 

@@ -66,6 +66,15 @@ def test_ranks_make_one_processs_run(config, ranks, size, family, more, settings
     assert any(".experts." in name for name in adapter_of(tmp_path / "shared")) == more.get("adapt_experts", True)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("config", "split", "size"), [("ddp", 2, 4), ("fsdp2", 4, 2), ("fsdp2", 2, 2)])
+def test_rows_may_be_split_too(config, split, size, settings, train, tmp_path):
+    settings |= {"model": write_mixture(tmp_path / "model", "gpt_oss"), "packing": True, "max_length": 63}
+    own = SHARED | {"expert_parallel": size, "sequence_parallel": split, "sp_codec": "none"}
+    train_on_ranks(config, ranks=4, **settings, **own, gradient_checkpointing=True, output_dir=tmp_path / "four")
+    assert_same_run(tmp_path / "four", train("one", **settings, batch_size=4 // split))
+
+
 def dying_at_the_third_update():
     update, count = run.Run.update, iter(range(1, 10))
     run.Run.update = lambda *args: (

@@ -1,6 +1,11 @@
 """The trainer on real processes over gloo on loopback, under each of the recipes' configurations, against one."""
 
+import contextlib
+import io
 import json
+import re
+import runpy
+import sys
 from functools import partial
 from itertools import product
 
@@ -10,11 +15,14 @@ import torch
 from qtrain.engine import autotune
 from qtrain.engine.graphs.recording import Recording
 from qtrain.kv.codebooks import Codebooks
+from qtrain.training.strategies import base
 from support.cases import crossed, only, slow
 from support.experts import tiny_mixture
 from support.gptq import write_gptq_folder
 from support.graphs import graphs_on_the_cpu
 from support.models import MIXED_GROUP, QUIP_LAYOUTS, tiny_model
+from support.processes import ROOT
+from support.ranks import launcher_variables, run_ranks
 from support.runs import adapter_of, assert_same_run, metrics, qtrain_command, sums, write_model, write_rows
 from support.tokenizer import tiny_tokenizer
 from support.trainer import with_two_layers
@@ -111,6 +119,49 @@ def test_quip_bases_shard(config, layout, settings, layers, train, tmp_path):
     seen = train_on_ranks(config, prelude=round_nothing, **settings, compute="int8", output_dir=tmp_path / "two")
     assert_wrapped(seen, config)
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2, compute="exact"))
+
+
+def finding_adapters_large():
+    base._MOST_REPLICATED = 0
+
+
+@pytest.mark.parametrize(
+    ("config", "ranks", "shard_over", "prelude"),
+    [
+        ("fsdp2", 2, 2, finding_adapters_large),
+        slow("zero3", 2, "null", finding_adapters_large),
+        slow("fsdp2", 4, 2, finding_adapters_large),
+        slow("fsdp2", 4, 2, None),
+        slow("fsdp2", 2, 1, None),
+    ],
+)
+def test_large_adapters_and_replicas_of_shards(config, ranks, shard_over, prelude, settings, train, tmp_path):
+    own = {"ranks": ranks, "prelude": prelude, "shard_over": shard_over, "output_dir": tmp_path / "many"}
+    train_on_ranks(config, **settings, **own, max_steps=1)
+    seen = train_on_ranks(config, "--resume", **settings, **own, max_steps=3)
+    shards = ranks if shard_over == "null" else shard_over
+    assert all(each.is_intact and each.share == pytest.approx(1 / shards, abs=0.01) for each in seen)
+    assert_same_run(tmp_path / "many", train("one", **settings, batch_size=ranks, max_steps=3))
+
+
+def check_every_mode():
+    with contextlib.redirect_stdout(printed := io.StringIO()):
+        sys.argv = [str(ROOT / "recipes" / "check_gpus.py")]
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    return printed.getvalue()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_check_of_several_gpus(ranks):
+    table = run_ranks(ranks, check_every_mode, variables=launcher_variables("ddp"), timeout=900)[0]
+    rows = {
+        name: figures for name, *figures in re.findall(r"^(\S.*?) +([\d.]+) +([\d.]+) +[\d,]+ +([\d.]+)$", table, re.M)
+    }
+    for name in ("DDP", "FSDP2", "Rows split, none", "Experts shared, none"):
+        assert rows[name][:2] == ["1.00000", "1.0000"], table
+    sent = {name: float(figures[2]) for name, figures in rows.items()}
+    assert 0 < sent["Experts shared, fp8"] < sent["Experts shared, none"] and 0 < sent["DDP"] < sent["FSDP2"], table
 
 
 @pytest.mark.parametrize("config", only(["fsdp2"], ["ddp", *SHARDED]))
