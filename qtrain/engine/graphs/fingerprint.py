@@ -15,6 +15,8 @@ from qtrain.fused.stock import GLOBAL_HOOKS, HOOK_TABLES, stock_class
 _TENSOR_TABLES = ("_parameters", "_buffers")
 # Of torch's own attributes, few bear on a forward. TRL sets the last one anew at each step, and a pass never calls it.
 _UNREAD = {*vars(nn.Module()), "_gradient_checkpointing_func"}.difference(HOOK_TABLES, ["_modules", "training"])
+# Half of a PEFT model's modules are these. Nothing calls one, so only what it holds counts.
+_CONTAINERS: dict[type, str] = {nn.ModuleDict: "_modules", nn.ModuleList: "_modules", nn.ParameterDict: "_keys"}
 _traits, _version = attrgetter("requires_grad", "dtype"), attrgetter("_version")
 
 
@@ -24,19 +26,24 @@ class Fingerprint:
         self._classes: set[Any] = set(map(type, self._modules))
         self._tables = [table for part in self._modules for name in _TENSOR_TABLES if (table := vars(part)[name])]
         self._tensors = [x for x in self._entries() if x is not None]
+        self._floats = [x for x in self._tensors if x.is_floating_point()]
         self._packed = [x for x in root.parameters() if not (x.is_floating_point() or x.is_inference())]
 
         configs = {id(config): config for part in self._modules if (config := vars(part).get("config")) is not None}
-        self._attributes = [*GLOBAL_HOOKS, *map(vars, [*self._modules, *configs.values()])]
+        called = [part for part in self._modules if type(part) not in _CONTAINERS]
+        self._attributes = [*GLOBAL_HOOKS, *map(vars, [*called, *configs.values()])]
         places = [(table, name) for table in self._attributes for name in table if name not in _UNREAD]
+        places += [(vars(part), _CONTAINERS[type(part)]) for part in self._modules if type(part) in _CONTAINERS]
         self._places = tuple(zip(*places, strict=True))
         values = [(name in HOOK_TABLES, table[name]) for table, name in places]
         self._copies = [_SameHooks(value) if is_hooks and value else _copied(value) for is_hooks, value in values]
         self._addresses, self._rest = self._read_addresses(), self._read_rest()
 
     def matches(self) -> bool:
-        is_alike = self._copies == list(map(dict.get, *self._places)) and self._rest == self._read_rest()
-        return is_alike and self.has_its_tensors()
+        return self.has_its_attributes() and self.has_its_tensors()
+
+    def has_its_attributes(self) -> bool:
+        return self._copies == list(map(dict.get, *self._places)) and self._rest == self._read_rest()
 
     def has_its_tensors(self) -> bool:
         return self._addresses == self._read_addresses()
@@ -51,7 +58,7 @@ class Fingerprint:
         return [
             list(map(len, self._attributes)),
             list(map(id, self._entries())),
-            list(map(_traits, self._tensors)),
+            list(map(_traits, self._floats)),
             list(map(_version, self._packed)),  # 8-bit matmuls keep scales that come from their values
             list(map(type, self._modules)),
             [(kind.forward, stock_class(kind).forward) for kind in self._classes],

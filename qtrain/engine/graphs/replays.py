@@ -164,7 +164,7 @@ class Replays:
         self._setups, self._streak = [], 0
 
     def _confirm(self, run: Pass, was_replayed: bool = False) -> None:
-        if run.is_presumed and not run.setup.fingerprint.matches():
+        if run.is_presumed and not run.setup.fingerprint.has_its_attributes():  # `is_safe` saw to its tensors
             self._streak, self._patience = 0, self._patience * (2 if was_replayed else 1)
             raise ModelChanged
         run.is_presumed = False
