@@ -44,9 +44,9 @@ class _Trip(NamedTuple):
         size = dist.get_world_size(exchange.group)
         ranks = torch.arange(size, device=holders.device)
         routing, _ = route(ranks.where((holders[:, :, None] == ranks).any(1), size), size)
-        counts = routing.bounds.diff().repeat(2, 1)
-        dist.all_to_all_single(counts[1], counts[0], group=exchange.group)
-        return cls(exchange, routing, *counts.tolist())
+        sent = routing.bounds.diff()
+        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=exchange.group)
+        return cls(exchange, routing, *torch.stack([sent, received]).tolist())
 
     def out(self, x: Tensor, wire: Wire | None) -> Tensor:
         rows = x.index_select(0, self.routing.tokens[: sum(self.sent)])

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -103,6 +103,13 @@ def whole_state_dict(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_buffers()) | whole
 
 
+class _Layout(NamedTuple):
+    """Along one axis a factor runs through all the experts: in A once, and in B once for each rank of the adapter."""
+
+    axis: int
+    runs: int
+
+
 class ExpertGroup:
     """One rank's side of a group. Its replicas are the ranks of other groups that hold the same share."""
 
@@ -112,9 +119,8 @@ class ExpertGroup:
         self._replicas = dist.new_subgroups_by_enumeration(replicas)[0] if world > share.size else None
         self.share, self.mark = share, share.number % 256
         self.exchange, self._exact = Exchange(group, "none"), Exchange(group, "none")
-        # Each LoRA factor of its experts, with the size of the axis that comes before theirs.
-        self.factors: dict[Tensor, int] = {}
-        self._is_reducing = True
+        self.factors: dict[Tensor, _Layout] = {}  # of its experts' adapters
+        self._is_reducing, self._last_task = True, -1
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # a process group cannot be copied
@@ -130,32 +136,27 @@ class ExpertGroup:
 
     @torch.no_grad()
     def adopt(self, model: nn.Module) -> None:
-        """Cut the adapters that are still whole down to this share. PEFT stores A expert after expert, but B rank
-        after rank within each output."""
+        """Cut the adapters that are still whole down to this share."""
         for wrapper in _wrappers_of_shares(model):
             for name, rank in wrapper.r.items():
-                A, B = wrapper.lora_A[name], wrapper.lora_B[name]
-                for factor, before in [(A, 1), (B, B.out_features * rank)] if A.weight not in self.factors else ():
-                    self.factors[weight := factor.weight] = before
-                    weight.data, weight.grad = self.part(weight, weight.data), None
-                    factor.out_features, factor.in_features = weight.shape
-                    factor.register_state_dict_pre_hook(_refuse_to_save)
-                    self._average_gradient(weight)
+                if (A := wrapper.lora_A[name]).weight not in self.factors:
+                    self._adopt(A, _Layout(axis=0, runs=1))
+                    self._adopt(wrapper.lora_B[name], _Layout(axis=1, runs=rank))
 
     def part(self, weight: Tensor, whole: Tensor) -> Tensor:
         """Of any parameter's values or moments."""
-        if (before := self.factors.get(weight)) is None:
+        if not (layout := self.factors.get(weight)):
             return whole
-        own = whole.reshape(before, self.share.size, -1)[:, self.share.number]
-        return own.reshape(_shape(whole, before)).clone()
+        shares = whole.unflatten(layout.axis, (layout.runs, self.share.size, -1))
+        return shares.select(layout.axis + 1, self.share.number).flatten(layout.axis, layout.axis + 1).clone()
 
     def whole(self, weight: Tensor, part: Tensor) -> Tensor:
         """The reverse. Every rank of the group must call this."""
-        if (before := self.factors.get(weight)) is None:
+        if not (layout := self.factors.get(weight)):
             return part
-        parts = part.new_empty(self.share.size, *part.shape)
-        dist.all_gather(list(parts), part.contiguous(), self.exchange.group)
-        return parts.view(self.share.size, before, -1).transpose(0, 1).reshape(_shape(part, before))
+        own = part.unflatten(layout.axis, (layout.runs, -1)).contiguous()
+        dist.all_gather(parts := [torch.empty_like(own) for _ in range(self.share.size)], own, self.exchange.group)
+        return torch.cat(parts, layout.axis + 1).flatten(layout.axis, layout.axis + 1)
 
     def largest(self, values: Iterable[int], device: torch.device) -> list[int]:
         dist.all_reduce(largest := torch.tensor([*values], device=device), dist.ReduceOp.MAX, self.exchange.group)
@@ -170,22 +171,31 @@ class ExpertGroup:
         finally:
             self._is_reducing = True
 
-    def _average_gradient(self, weight: Tensor) -> None:
-        """It arrives as the sum over the group's losses."""
-
-        def over_replicas(_: Tensor) -> None:
-            if self._replicas and self._is_reducing and weight.grad is not None:
-                dist.all_reduce(weight.grad.div_(dist.get_world_size(self._replicas)), group=self._replicas)
+    def _adopt(self, factor: Any, layout: _Layout) -> None:
+        self.factors[weight := factor.weight] = layout
+        weight.data, weight.grad = self.part(weight, weight.data), None
+        factor.out_features, factor.in_features = weight.shape
+        factor.register_state_dict_pre_hook(_refuse_to_save)
+        if self._replicas:  # they start alike, as DDP sees to for the rest
+            sent = weight.cuda() if dist.get_backend() == "nccl" and not weight.is_cuda else weight
+            dist.broadcast(sent.data, dist.get_global_rank(self._replicas, 0), self._replicas)
+            weight.copy_(sent)
 
         is_trained = weight.requires_grad  # torch hooks only those that are, and `set_adapter` may change that
-        weight.requires_grad_().register_hook(lambda grad: grad / self.share.size)
-        weight.register_post_accumulate_grad_hook(over_replicas)
+        weight.requires_grad_().register_hook(lambda grad: grad / self.share.size)  # it is the sum over the group
+        weight.register_post_accumulate_grad_hook(self._average_at_the_end)
         weight.requires_grad_(is_trained)
 
+    def _average_at_the_end(self, _: Tensor) -> None:
+        """Of the backward pass, since replicas may finish their gradients in different orders."""
+        if self._replicas and self._is_reducing and (task := torch._C._current_graph_task_id()) != self._last_task:
+            self._last_task = task
+            torch.autograd.Variable._execution_engine.queue_callback(self._average_over_replicas)
 
-def _shape(factor: Tensor, before: int) -> tuple[int, int]:
-    """Of the same factor for another number of experts."""
-    return (-1, factor.shape[1]) if before == 1 else (len(factor), -1)
+    def _average_over_replicas(self) -> None:
+        for weight in self.factors:
+            if weight.grad is not None:
+                dist.all_reduce(weight.grad.div_(dist.get_world_size(self._replicas)), group=self._replicas)
 
 
 def _wrappers_of_shares(model: nn.Module) -> list[Any]:

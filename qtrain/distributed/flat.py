@@ -4,31 +4,44 @@ The packed modules keep their tensors, no longer as Parameters of theirs, but as
 """
 
 import itertools
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from qtrain.distributed.units import gather_as_one_unit
 from qtrain.layers.guards import FrozenParameter
 from qtrain.layers.packed import Packed
+from qtrain.model_parts import decoder_layers
 from qtrain_kernels.sizes import ceil_div
 
 _WORD, _ALIGNMENT = torch.int32, 256  # bytes; the kernels' loads need 16
 
 
-def flatten(layer: nn.Module, device: torch.device, apart: Container[Tensor] = ()) -> None:
-    """Call it just before the layer is sharded, as a unit. Its tensors go to `device`, but for those `apart`."""
-    packed = [part for part in layer.modules() if isinstance(part, Packed) and part.first_tensor not in apart]
-    if members := list(dict.fromkeys(tensor for part in packed for tensor in part._tensors())):
-        for part in packed:
-            vars(part).update({name: part._parameters.pop(name) for name in part._tensor_names})
-        layer.add_module("packed", Flat(members, device))
+def flattened_layers(model: nn.Module, device: torch.device, apart: Iterable[Tensor] = ()) -> Iterator[nn.Module]:
+    """Shard each as a unit before taking the next, since its packed tensors have just gone to `device`. Those that are
+    `apart`, or that several layers read, stay as they are."""
+    layers = decoder_layers(model)
+    outermost = [layer for name, layer in layers.items() if not name.startswith(tuple(f"{other}." for other in layers))]
+    readers = Counter(itertools.chain(apart, *(layer.parameters() for layer in outermost)))
+    for layer in outermost:
+        packed = [part for part in layer.modules() if isinstance(part, Packed) and readers[part.first_tensor] == 1]
+        if members := list(dict.fromkeys(tensor for part in packed for tensor in part._tensors())):
+            for part in packed:
+                vars(part).update({name: part._parameters.pop(name) for name in part._tensor_names})
+            layer.add_module("packed", Flat(members, device))
+        gather_as_one_unit(layer)
+        yield layer
 
 
 class Flat(nn.Module):
-    """FSDP2 swaps a whole `words` in, whose storage it then empties and refills. ZeRO-3 sets its `data`."""
+    """FSDP2 swaps a whole `words` in, whose storage it then empties and refills. ZeRO-3 sets its `data`.
+
+    Outside a call of the layer the members have no values, whatever their shapes say.
+    """
 
     def __init__(self, members: list[Tensor], device: torch.device) -> None:
         super().__init__()
@@ -44,6 +57,7 @@ class Flat(nn.Module):
             member.data, vars(member)["ds_shape"] = member.new_empty(0, device=device), like.shape
         self.words = _Words(words, requires_grad=False)
         self.words.flat = self
+        self.view(words[:0])  # or the members would keep these words after the wrapper has let them go
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

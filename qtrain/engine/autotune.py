@@ -79,8 +79,8 @@ class Tuner:
             )
         finding = f"the int8 gradient's cosine with the exact one is {cosine:.4f}"
         if self.speedup is None:
-            timing = alone()(partial(int8_speedup, run, run.own_targets.numel()))  # ranks repeat it unequally
-            speedup = while_whole(parts.layer_list[0], count, timing)
+            with alone():  # ranks repeat the timed work unequally often
+                speedup = while_whole(parts.layer_list[0], count, partial(int8_speedup, run, run.own_targets.numel()))
             self.speedup = over_ranks(torch.tensor(speedup, dtype=torch.float32, device=model.device), ReduceOp.MIN)
             pace = f"run an MLP at {self.speedup:.2f} times the speed" if self.speedup else "are fast only on a GPU"
             finding += f", and 8 bits {pace}"

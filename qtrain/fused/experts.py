@@ -13,12 +13,12 @@ from qtrain.fused.stock import Snapshot, Unknown, described, has_hooks, plain_cl
 from qtrain.fused.swap import Forward
 from qtrain.layers.experts.forward import ExpertsForward, why_not_grouped
 from qtrain.layers.experts.packed import factors_of, in_order
-from qtrain.layers.experts.share import wherever_held
+from qtrain.layers.experts.share import share_of, wherever_held
 from qtrain.layers.experts.stacks import is_experts, projection_names, projection_shape
 from qtrain.layers.matmul.choice import are_many
 from qtrain.layers.matmul.eight_bit import EightBits
 from qtrain.layers.matmul.grouped import Grouped
-from qtrain.ops.recompute import in_tiles, needs_tiles, sparing_result
+from qtrain.ops.recompute import as_first_decided, in_tiles, needs_tiles, sparing_result
 from qtrain_kernels.experts.glu import Glu
 from qtrain_kernels.glu import ACTIVATIONS
 
@@ -76,7 +76,10 @@ class Experts(Leaf):
         def tiled(x: Tensor, *routes: Tensor) -> Tensor:
             return in_tiles(forward, x, list(module.parameters()), *routes) if needs_tiles(x) else forward(x, *routes)
 
-        return wherever_held(experts, tiled, *in_order(args, kwargs))  # ranks differ in their numbers of tiles
+        x, choices, weights = in_order(args, kwargs)
+        if share_of(experts):  # where the choices decide how many rows are saved
+            choices = _with_first_experts(choices)
+        return wherever_held(experts, tiled, x, choices, weights)  # ranks differ in their numbers of tiles
 
 
 @dataclass
@@ -93,6 +96,13 @@ class _Fused(ExpertsForward):
 
     def sparing(self, last: Callable[[bool], Tensor]) -> Tensor:
         return sparing_result(last)
+
+
+def _with_first_experts(choices: Tensor) -> Tensor:
+    """Those of a recomputed layer's first run. A token that has the same ones keeps the order that its weights have."""
+    if (first := as_first_decided(choices)) is choices:
+        return choices
+    return choices.where((choices.sort().values == first.sort().values).all(1, keepdim=True), first)
 
 
 def wrappers_and_experts(module: Any) -> tuple[list[Any], Any]:

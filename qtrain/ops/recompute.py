@@ -37,6 +37,8 @@ class _Run:
         self.how, self.memo, self.unread = how, memo, unread  # the block whose result nothing reads
         self.shapes: list[torch.Size] = []
         self.block_ends: list[int] = []
+        self.decisions: list[Tensor] = []  # that a first run has made, or that a second has yet to repeat
+        self.is_second = False
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -69,6 +71,16 @@ def tiled(how: Recomputation) -> contextlib.AbstractContextManager[None]:
 
 def current_memo() -> AttentionMemo | None:
     return run.memo if (run := _run.get()) else None
+
+
+def as_first_decided(decision: Tensor) -> Tensor:
+    """In a second run, the first one's. Its values may differ by a rounding, and so decide a near tie otherwise."""
+    if not (run := _run.get()):
+        return decision
+    if run.is_second:
+        return run.decisions.pop(0)
+    run.decisions.append(decision)
+    return decision
 
 
 def sparing_result(block: Callable[[bool], Result]) -> Result:
@@ -128,6 +140,7 @@ class _Frame:
         (x, *results), first = self._fetch(), self.first
         total, saved = len(first.shapes), list[Tensor]()
         run = _Run(first.how, first.memo, first.block_ends.index(total) if total in first.block_ends else None)
+        run.decisions, run.is_second = list(first.decisions), True
         if run.memo:
             run.memo.start_second_pass(results)
 

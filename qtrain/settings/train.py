@@ -114,6 +114,8 @@ class TrainSettings(DataSettings):
         if not 0 <= self.lora_dropout < 1:
             raise QtrainError(f"lora_dropout is {self.lora_dropout}, but must be at least 0 and below 1")
         require_kv_bits(self, "kv_bits")
+        if self.kv_bits and self.expert_parallel > 1:
+            raise QtrainError("kv_bits needs all the experts in one process; run qtrain calibrate-kv after training")
         if self.adapt_experts and (reason := self.why_not_experts()):
             raise QtrainError(f"adapt_experts is true, but {reason}")
         if not self.target_modules and not self.adapt_experts:

@@ -25,6 +25,7 @@ from support.ranks import joined_ranks
 from support.shared import MIXTURE_FIXTURES, fixture_folder
 
 PLANS = {"plain": None, "kept": MemoryPlan(0, 0, 2), "tiled": MemoryPlan(0, 2, 0, tile=20)}
+PLANS["tiled by one replica"] = MemoryPlan(0, 2, 0, tile=100)
 
 
 def twins(family="qwen3_moe", is_skewed=False, **options):
@@ -55,6 +56,8 @@ def compare_gradients(family, size, plan, is_skewed):
     (model, dense), every = twins(family, is_skewed), batches()
     if PLANS[plan]:
         PLANS[plan].apply(engine_of(qtrain.optimize(model)))
+    for weight in trained(model).values() if dist.get_rank() >= size else ():  # as under another seed
+        weight.data.normal_()
     wrapped = DistributedDataParallel(enable_expert_parallel(model, size, "none"))
     for _ in range(2):  # the second adds to what has been averaged
         wrapped(input_ids=(ids := every[dist.get_rank()]), labels=ids).loss.mul(0.5).backward()
@@ -68,7 +71,8 @@ def compare_gradients(family, size, plan, is_skewed):
 @pytest.mark.parametrize(
     ("family", "ranks", "size", "plan", "is_skewed"),
     [
-        ("gpt_oss", 4, 2, "tiled", True),
+        ("gpt_oss", 4, 2, "tiled by one replica", True),
+        slow("gpt_oss", 4, 2, "tiled", True),
         slow("gpt_oss", 4, 4, "plain", True),
         slow("gpt_oss", 2, 2, "kept", True),
         slow("qwen3_moe", 4, 4, "kept", False),
@@ -107,6 +111,26 @@ def test_ranks_that_share_a_gpu(compute, is_skewed):
     """Rounding sends some tokens to other experts."""
     for results in joined_ranks(2, cosines_and_bytes, "cuda", torch.bfloat16, compute, is_skewed, gpu=True):
         assert all(cosine > 0.95 for cosine, _, _ in results.values()), results
+
+
+def route_a_token_otherwise_when_recomputing():
+    (model, dense), every, topk = twins(), batches(), torch.topk
+    MemoryPlan(0, 2, 0).apply(engine_of(qtrain.optimize(model)))
+    expected, ids = mean_gradient(dense, every), every[dist.get_rank()]
+    wrapped = DistributedDataParallel(enable_expert_parallel(model, codec="none"))
+    loss = wrapped(input_ids=ids, labels=ids).loss
+
+    def other_topk(*args, **kwargs):
+        values, indices = topk(*args, **kwargs)
+        return values, torch.cat([indices[:-1], (indices[-1:] + 4) % 8])  # a row's last token, which has no gradient
+
+    torch.topk = other_topk
+    loss.backward()
+    assert relative_error(joined(whole_gradient(model)), joined(expected)) < 1e-4
+
+
+def test_recomputation_sends_tokens_where_they_first_went():
+    joined_ranks(2, route_a_token_otherwise_when_recomputing)
 
 
 def count_rows():

@@ -2,6 +2,7 @@
 
 import operator
 import os
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,11 +12,11 @@ from torch.distributed.tensor import DTensor
 
 import qtrain
 from qtrain.distributed.experts import own_parameters
-from qtrain.distributed.flat import flatten
+from qtrain.distributed.flat import flattened_layers
 from qtrain.fused.mix import QUANT_DTYPES
 from qtrain.layers.experts.share import Share, keep_share
 from qtrain.layers.experts.stacks import is_experts, projection_shape
-from qtrain.model_parts import decoder_layers
+from qtrain.layers.packed import Packed
 from qtrain.training import run
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
 from support.ranks import launcher_variables, run_ranks
@@ -59,6 +60,7 @@ def _train(prelude, bare_flags, settings):
 
     def watched_prepare(strategy, adapted, *arguments):
         loaded_on.extend({parameter.device.type for parameter in _packed(adapted).values()})
+        strategy.place = partial(_place_and_hold_no_layer, strategy.place)
         return prepare(strategy, adapted, *arguments)
 
     def watched_check(self, done):
@@ -72,6 +74,17 @@ def _train(prelude, bare_flags, settings):
     return seen[-1]
 
 
+def _place_and_hold_no_layer(place, model):
+    extra = place(model)
+    tensors = [
+        part.first_tensor
+        for part in model.modules()
+        if isinstance(part, Packed) and part._tensor_names[0] in vars(part)
+    ]
+    assert not any(tensor.untyped_storage().nbytes() for tensor in tensors)
+    return extra
+
+
 def _look_at(trainer, loaded_on):
     model, settings = trainer.strategy.model, trainer.settings
     quantize = None if settings.quantize == "none" else settings.quantize
@@ -79,8 +92,8 @@ def _look_at(trainer, loaded_on):
     experts = _experts(trainer.adapted) / (_experts(whole) or 1)
     if settings.expert_parallel > 1:
         keep_share(whole, Share.of_this_rank(settings.expert_parallel))
-    for layer in decoder_layers(whole).values() if trainer.strategy.shards_base else ():
-        flatten(layer, torch.device("cpu"), own_parameters(whole))
+    if trainer.strategy.shards_base:
+        list(flattened_layers(whole, torch.device("cpu"), own_parameters(whole)))
     stored, held = _packed(whole), _packed(trainer.adapted)
     pairs = list(zip(held.values(), stored.values(), strict=True))
     share = sum(_held_bytes(parameter) for parameter in held.values()) / sum(tensor.nbytes for _, tensor in pairs)

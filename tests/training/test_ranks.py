@@ -121,6 +121,17 @@ def test_quip_bases_shard(config, layout, settings, layers, train, tmp_path):
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2, compute="exact"))
 
 
+def proving_nothing():
+    sys.modules["qtrain.engine.optimize"].learns_a_prompt = lambda _: True
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", SHARDED)
+def test_a_model_on_the_plain_path_shards(config, settings, train, tmp_path):
+    assert_wrapped(train_on_ranks(config, prelude=proving_nothing, **settings, output_dir=tmp_path / "two"), config)
+    assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
+
+
 def finding_adapters_large():
     base._MOST_REPLICATED = 0
 

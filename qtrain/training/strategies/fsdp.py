@@ -18,11 +18,11 @@ from torch.distributed.tensor import DeviceMesh, DTensor, distribute_tensor, ini
 from torch.overrides import TorchFunctionMode
 
 from qtrain.distributed.experts import own_parameters
-from qtrain.distributed.flat import flatten
+from qtrain.distributed.flat import flattened_layers
 from qtrain.engine.memory_estimate import gathered_bytes
 from qtrain.engine.trial import trained
 from qtrain.errors import QtrainError
-from qtrain.model_parts import decoder_layers, untied_tables
+from qtrain.model_parts import untied_tables
 from qtrain.training.strategies.base import Strategy
 from qtrain_kernels.sizes import ceil_div
 
@@ -46,17 +46,18 @@ class Fsdp(Strategy):
 
     def place(self, model: Any) -> int:
         device, own, adapters = self.accelerator.device, own_parameters(model), trained(model)
-        extra = gathered_bytes(model) + (not self._reshards) * sum(x.nbytes for x in model.parameters() if x not in own)
+        extra, are_small = gathered_bytes(model), self._are_small(adapters)
+        if not self._reshards:
+            extra += sum(weight.nbytes for weight in model.parameters() if weight not in own)
         # The fused optimizer takes no sharded weights beside the experts' adapters, which are plain ones.
-        self._replicated = [x for x in adapters if x not in own] if own or self._are_small(adapters) else []
+        self._replicated = [weight for weight in adapters if weight not in own] if are_small or own else []
         for weight in (unsharded := own.union(self._replicated)):
             weight.data = weight.data.to(device)
 
         shard = partial(fully_shard, mesh=self._mesh(), reshard_after_forward=self._reshards, ignored_params=unsharded)
         with _IntegersStayFrozen():
-            for layer in decoder_layers(model).values():
-                flatten(layer, device, own)
-                shard(layer)  # also moves it to the device
+            for layer in flattened_layers(model, device, own):
+                shard(layer)  # also moves the rest of it to the device
             for unit in (*untied_tables(model), model):
                 shard(unit)
         register_fsdp_forward_method(model, "generate")  # PEFT's does not pass through the root's forward

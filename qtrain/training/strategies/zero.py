@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from qtrain.distributed.flat import flatten
+from qtrain.distributed.flat import flattened_layers
 from qtrain.engine.memory_estimate import gathered_bytes
 from qtrain.engine.trial import trained
 from qtrain.errors import QtrainError
-from qtrain.model_parts import decoder_layers
 from qtrain.training.strategies.base import MOMENTS, MakeOptimizer, Strategy
 from qtrain.training.strategies.zero_config import blaming_the_config, launched_config
 
@@ -43,14 +42,14 @@ class Zero(Strategy):
         if not self.shards_base:
             return super().place(model)
         extra, adapters = gathered_bytes(model), trained(model)
-        # Small adapters stay gathered, as then do the norms, unless the user's file has a threshold.
-        persists = self._are_small(adapters) and all(weight.numel() <= _MOST_PERSISTENT for weight in adapters)
-        zero, largest = self._config["zero_optimization"], max(weight.numel() for weight in adapters)
-        zero.setdefault("stage3_param_persistence_threshold", persists * largest)
-        extra += persists * sum(weight.nbytes for weight in adapters)
+        threshold = max(weight.numel() for weight in adapters)  # small adapters stay gathered, as then do the norms
+        if self._are_small(adapters) and threshold <= _MOST_PERSISTENT:
+            extra += sum(weight.nbytes for weight in adapters)
+        else:
+            threshold = 0
+        self._config["zero_optimization"].setdefault("stage3_param_persistence_threshold", threshold)
         # One parameter at a time. Left to itself, the engine would first move them all.
-        for layer in decoder_layers(model).values():
-            flatten(layer, self.accelerator.device)
+        for layer in flattened_layers(model, self.accelerator.device):
             self._deepspeed.zero.Init(module=layer, config_dict_or_path=self._config)
         self._deepspeed.zero.Init(module=model, config_dict_or_path=self._config)
         model.to(self.accelerator.device)  # for the buffers
