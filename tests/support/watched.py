@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-import qtrain
 from qtrain.distributed.experts import own_parameters
 from qtrain.distributed.flat import flattened_layers
 from qtrain.fused.mix import QUANT_DTYPES
@@ -18,6 +17,7 @@ from qtrain.layers.experts.share import Share, keep_share
 from qtrain.layers.experts.stacks import is_experts, projection_shape
 from qtrain.layers.packed import Packed
 from qtrain.training import run
+from qtrain.training.inputs import load_base
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
 from support.ranks import launcher_variables, run_ranks
 from support.runs import qtrain_command
@@ -87,8 +87,7 @@ def _place_and_hold_no_layer(place, model):
 
 def _look_at(trainer, loaded_on):
     model, settings = trainer.strategy.model, trainer.settings
-    quantize = None if settings.quantize == "none" else settings.quantize
-    whole = qtrain.load(settings.model, quantize, device="cpu")
+    whole = load_base(settings, device="cpu")
     experts = _experts(trainer.adapted) / (_experts(whole) or 1)
     if settings.expert_parallel > 1:
         keep_share(whole, Share.of_this_rank(settings.expert_parallel))
