@@ -18,7 +18,7 @@ from qtrain.layers.packed import Packed
 from qtrain.model_parts import decoder_layers
 from qtrain_kernels.sizes import ceil_div
 
-_WORD, _ALIGNMENT = torch.int32, 256  # bytes; the kernels' loads need 16
+_WORD, _ALIGNMENT = torch.int32, 128  # bytes: a cache line, where the kernels' loads need 16
 
 
 def flattened_layers(model: nn.Module, device: torch.device, apart: Iterable[Tensor] = ()) -> Iterator[nn.Module]:

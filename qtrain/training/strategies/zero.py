@@ -19,8 +19,6 @@ from qtrain.errors import QtrainError
 from qtrain.training.strategies.base import MOMENTS, MakeOptimizer, Strategy
 from qtrain.training.strategies.zero_config import blaming_the_config, launched_config
 
-_MOST_PERSISTENT = 2**22  # values in a tensor; more, and packed layers and the embedding might stay gathered too
-
 
 class Zero(Strategy):
     has_hooks = True
@@ -41,12 +39,12 @@ class Zero(Strategy):
     def place(self, model: nn.Module) -> int:
         if not self.shards_base:
             return super().place(model)
-        extra, adapters = gathered_bytes(model), trained(model)
-        threshold = max(weight.numel() for weight in adapters)  # small adapters stay gathered, as then do the norms
-        if self._are_small(adapters) and threshold <= _MOST_PERSISTENT:
-            extra += sum(weight.nbytes for weight in adapters)
-        else:
-            threshold = 0
+        # Small adapters stay gathered, as then do the norms. A trained head's size would keep packed layers too.
+        factors = [weight for name, weight in model.named_parameters() if "lora_" in name]
+        if not self._are_small(trained(model)):
+            factors = []
+        extra = gathered_bytes(model) + sum(weight.nbytes for weight in factors)
+        threshold = max((weight.numel() for weight in factors), default=0)
         self._config["zero_optimization"].setdefault("stage3_param_persistence_threshold", threshold)
         # One parameter at a time. Left to itself, the engine would first move them all.
         for layer in flattened_layers(model, self.accelerator.device):
