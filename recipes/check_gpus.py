@@ -119,7 +119,7 @@ def run_mode(
     if settings.expert_parallel > 1:
         enable_expert_parallel(model, codec=settings.ep_codec)
     step = step_of(rows, strategy.accelerator.process_index // split, strategy.accelerator.num_processes // split)
-    prepare(strategy, model, settings, split, rows.shape[1], rows.shape[1])
+    prepare(strategy := strategy.suited_to(model), model, settings, split, rows.shape[1], rows.shape[1])
 
     train_step(strategy, step)
     share, states = 1 - strategy.optimizer.defaults["betas"][0], strategy.gather()[1]["state"]

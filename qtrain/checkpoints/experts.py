@@ -19,7 +19,7 @@ from transformers.core_model_loading import Concatenate, MergeModulelist, Weight
 from qtrain.checkpoints.split_layers import HALVES
 from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.errors import QtrainError
-from qtrain.layers.experts.share import Share, keep_share, share_of, shared_experts, whole_count
+from qtrain.layers.experts.share import Share, held_shares, keep_share, share_of, whole_count
 from qtrain.layers.experts.stacks import is_experts, projection_names, projection_shape
 
 _IN_LAYER = re.compile(r"(?P<layer>(?P<module>.+)\.(?P<expert>\d+)\.(?P<part>\w+))\.")
@@ -97,10 +97,10 @@ def expert_weights(model: PreTrainedModel, stored: Iterable[str] | None = None) 
 def read_only_share(model: PreTrainedModel, tensors: Tensors, share: Share) -> None:
     """Take the other experts out of a skeleton, and out of its checkpoint before anything of theirs is read."""
     keep_share(model, share)
-    counts = {path: whole_count(experts) for path, experts in shared_experts(model).items()}
+    counts = {path: whole_count(experts) for path, experts in held_shares(model).items()}
     for name in tensors.remaining():
         if (match := _IN_LAYER.match(name)) and (count := counts.get(match["module"])):
-            if int(match["expert"]) < count and int(match["expert"]) * share.size // count != share.number:
+            if (expert := int(match["expert"])) < count and expert not in range(count)[share.among(count)]:
                 tensors.combine([name], {})
         elif count := counts.get(name.rpartition(".")[0]):
             tensors.combine([name], {name: partial(_share_of_stack, name, share, count)})

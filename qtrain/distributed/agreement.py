@@ -22,18 +22,18 @@ def from_every_rank(value: Value, group: Any = None) -> list[Value]:
     return values
 
 
-def over_ranks(values: torch.Tensor, operation: Any = dist.ReduceOp.SUM) -> Any:
+def over_ranks(values: torch.Tensor, operation: Any = dist.ReduceOp.SUM, group: Any = None) -> Any:
     """Reduces them in place, and returns them as Python's numbers. Every rank must call this."""
     if dist.is_initialized():
-        dist.all_reduce(values, operation)
+        dist.all_reduce(values, operation, group)
     return values.tolist()
 
 
-def largest_of(values: list[float], device: torch.device) -> list[float]:
+def largest_of(values: list[float], device: torch.device, group: Any = None) -> list[float]:
     """Each value's largest on any rank. It is one small message, cheap enough for every step."""
     if not dist.is_initialized():
         return values
-    return over_ranks(torch.tensor(values, dtype=torch.float32, device=device), dist.ReduceOp.MAX)
+    return over_ranks(torch.tensor(values, dtype=torch.float32, device=device), dist.ReduceOp.MAX, group)
 
 
 def require_same(facts: dict[str, Any], group: Any = None, advice: str = "", near: torch.Tensor | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import torch
@@ -13,9 +14,10 @@ from qtrain.attachments import attach
 from qtrain.distributed.agreement import require_same
 from qtrain.distributed.dispatch import dispatch
 from qtrain.distributed.exchange import Exchange, size_of
+from qtrain.distributed.replicas import average_gradients
 from qtrain.errors import QtrainError
 from qtrain.layers.experts.packed import PassingFactors, require_packed
-from qtrain.layers.experts.share import Experts, Share, keep_share, share_of, shared_experts
+from qtrain.layers.experts.share import Experts, Share, held_shares, keep_share, share_of
 from qtrain.layers.experts.stacks import projection_shape
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,7 +37,7 @@ def enable_expert_parallel(model: Model, size: int | None = None, codec: str = "
         size: ranks in a group, which must divide their number; by default as it was loaded, or else all.
         codec: for tokens and their gradients while training: "fp8", "int8" or "none". Evaluation uses "none".
     """
-    world, held = size_of(None), next(map(share_of, shared_experts(model).values()), None)
+    world, held = size_of(None), next(map(share_of, held_shares(model).values()), None)
     size = (held.size if held else world) if size is None else size
     require_same({"the size": size, "the codec": codec}, near=next(model.parameters(), None))
     if codec not in _CODECS:
@@ -49,7 +51,7 @@ def enable_expert_parallel(model: Model, size: int | None = None, codec: str = "
 
     group = held.dispatch if held and held.dispatch else ExpertGroup(share)
     group.exchange.codec = codec
-    for experts in shared_experts(model).values():
+    for experts in held_shares(model).values():
         attach(experts, share._replace(dispatch=group))
         experts.down_proj.fill_(group.mark)
     group.adopt(model)
@@ -64,7 +66,7 @@ def expert_group_of(model: nn.Module) -> "ExpertGroup | None":
 
 def own_parameters(model: nn.Module) -> set[nn.Parameter]:
     """Those that differ among a group's ranks: the experts' weights and their adapters. No wrapper may touch them."""
-    modules = [*shared_experts(model).values(), *_wrappers_of_shares(model)]
+    modules = [*held_shares(model).values(), *_wrappers_of_shares(model)]
     return {weight for module in modules for weight in module.parameters()}
 
 
@@ -158,10 +160,6 @@ class ExpertGroup:
         dist.all_gather(parts := [torch.empty_like(own) for _ in range(self.share.size)], own, self.exchange.group)
         return torch.cat(parts, layout.axis + 1).flatten(layout.axis, layout.axis + 1)
 
-    def largest(self, values: Iterable[int], device: torch.device) -> list[int]:
-        dist.all_reduce(largest := torch.tensor([*values], device=device), dist.ReduceOp.MAX, self.exchange.group)
-        return largest.tolist()
-
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """As DDP's: the replicas average their gradients only in the first backward pass after this."""
@@ -190,12 +188,9 @@ class ExpertGroup:
         """Of the backward pass, since replicas may finish their gradients in different orders."""
         if self._replicas and self._is_reducing and (task := torch._C._current_graph_task_id()) != self._last_task:
             self._last_task = task
-            torch.autograd.Variable._execution_engine.queue_callback(self._average_over_replicas)
-
-    def _average_over_replicas(self) -> None:
-        for weight in self.factors:
-            if weight.grad is not None:
-                dist.all_reduce(weight.grad.div_(dist.get_world_size(self._replicas)), group=self._replicas)
+            torch.autograd.Variable._execution_engine.queue_callback(
+                partial(average_gradients, self.factors, self._replicas)
+            )
 
 
 def _wrappers_of_shares(model: nn.Module) -> list[Any]:

@@ -36,7 +36,7 @@ class Budget:
         own_length = ceil_div(length, run.split.size if run.split else 1)
         size: Any = rows, rounded_up(own_length, _PLANS_PER_DOUBLING), rounded_up(longest, _PLANS_PER_DOUBLING)
         if self._experts:
-            size = tuple(self._experts.largest(size, self._state.model.device))
+            size = tuple(map(int, largest_of(size, self._state.model.device, self._experts.exchange.group)))
         if size not in self._plans:
             self._plans[size] = self._plan(*size)
         if self._plans[size] != self._followed:

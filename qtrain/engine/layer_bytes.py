@@ -16,7 +16,7 @@ from qtrain.fused.linears import GatedMlp, Linear
 from qtrain.fused.lora_modules import base_of
 from qtrain.fused.mix import EXACT, Mix
 from qtrain.fused.state import ModelState, layer_state
-from qtrain.layers.experts.share import alone, share_of
+from qtrain.layers.experts.share import share_of
 from qtrain.layers.experts.stacks import projection_names, projection_shape
 from qtrain.layers.linear import QuantLinear
 from qtrain.layers.matmul.choice import can_share
@@ -82,8 +82,7 @@ def _measure(state: ModelState, length: int) -> dict[Any, tuple[int, int]]:
         storages.clear()
         return output
 
-    with alone():
-        try_each_kind(state, 1, length, work, as_planned=False)
+    try_each_kind(state, 1, length, work, as_planned=False)
     return sizes
 
 

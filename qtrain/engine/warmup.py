@@ -17,6 +17,7 @@ from qtrain.fused.causal_lm import visit_layers
 from qtrain.fused.leaf import hidden_of, with_hidden
 from qtrain.fused.mix import EXACT, INT8
 from qtrain.fused.state import LayerState, ModelState, layer_state
+from qtrain.layers.experts.share import alone
 from qtrain_kernels.runtime import compiling_only, uses_triton
 
 _DOCUMENT_TOKENS = 255  # short, so attention costs little, and not round, so cuDNN plans nothing
@@ -64,5 +65,6 @@ def try_each_kind(state: ModelState, rows: int, length: int, work: Callable[...,
         compiling_only() if uses_triton(device) else contextlib.nullcontext(),
         torch.autograd.set_multithreading_enabled(False),
         same_dropout(device),
+        alone(),
     ):
         visit_layers(state, around_layer, **given)

@@ -26,7 +26,7 @@ from qtrain.export.experts import AdaptedExperts
 from qtrain.export.narrowing import narrowed
 from qtrain.layers.deferred import ATTENTION
 from qtrain.layers.embedding import QuantEmbedding
-from qtrain.layers.experts.share import shared_experts
+from qtrain.layers.experts.share import held_shares
 from qtrain.layers.linear import QuantLinear
 from qtrain.layers.packed import Packed
 from qtrain.model_parts import language_model_of
@@ -88,7 +88,7 @@ def supplying(dense: PreTrainedModel, stacks: LateStacks) -> Iterator[None]:
 def mergeable_model(model: nn.Module) -> PreTrainedModel:
     if learns_a_prompt(model):
         raise QtrainError("a learned prompt is not a change of weights, so it cannot be merged; keep the adapter")
-    if shared_experts(model):
+    if held_shares(model):
         raise QtrainError("this rank holds only a share of the experts; save the adapter, and merge it in one process")
     return language_model_of(model)
 

@@ -34,14 +34,18 @@ def _layer_forward(layer: Any, stock_forward: Forward, *args: Any, **kwargs: Any
         return stock_forward(*args, **kwargs)
     hidden, *rest = (None if is_no_mask(value) else value for value in args or [kwargs.pop("hidden_states")])
     kwargs = {name: None if is_no_mask(value) else value for name, value in kwargs.items()}
-    call = partial(_run_layer, run, layer, stock_forward, rest, kwargs)
-    return run.around_layer(layer, call, hidden) if run.around_layer else call(hidden)
+    work = partial(_run_layer, layer, stock_forward)
+    if run.around_layer:
+        return run.around_layer(layer, partial(work, run, rest, kwargs), hidden)
+    if run.replay_layer:
+        return run.replay_layer(run, layer, work, {"hidden": hidden, "args": rest, "kwargs": kwargs})
+    return work(run, rest, kwargs, hidden)
 
 
 def _run_layer(
-    run: Pass,
     layer: Any,
     stock_forward: Forward,
+    run: Pass,
     args: list[Any],
     kwargs: dict[str, Any],
     hidden: Any,

@@ -39,6 +39,7 @@ class Pass:
     is_graphed: bool = False  # whether it has a size that graphs are recorded for
     setup: Any = None  # which of the model's states the graphs take it to be in
     is_presumed: bool = False  # whether they have yet to check that
+    is_by_layer: bool = False  # whether they hold a layer each, and so leave the rest of the decoder unchecked
     split: SequenceGroup | None = None
     labels: Tensor | None = None  # less each document's first token, which nothing predicts
     targets: Tensor | None = None  # what each position of a whole row must predict
@@ -46,6 +47,7 @@ class Pass:
     for_backbone: dict[str, Any] = field(default_factory=dict)  # arguments that the model's own forward must not get
     routings: dict[int, list[Tensor]] = field(default_factory=dict)  # of the layers that must repeat their first one
     around_layer: Callable[..., Any] | None = None  # is given each layer, its call as a function, and its input
+    replay_layer: Callable[..., Any] | None = None  # is given the pass, a layer, its work, and that one's arguments
     around_head: Callable[..., Any] | None = None  # is given its call as a function, and its input
 
     @classmethod

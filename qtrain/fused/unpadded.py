@@ -64,7 +64,7 @@ class Unpadded:
         is_graphed = bucket_of(len(on_host)) <= most_graphed
         if len(on_host) > (1 - _LEAST_PADDING) * positions.shape[-1] and (is_round or not is_graphed):
             return None
-        children = () if most_graphed else run.state.parts.decoder.children()  # a graph has no hooks
+        children = () if most_graphed and not run.is_by_layer else run.state.parts.decoder.children()  # or checked
         if any(first_unknown(part, may_be_sharded=True) is not None for part in children):
             return None
 

@@ -19,7 +19,7 @@ from qtrain.engine.placement import Placement
 from qtrain.errors import QtrainError
 from qtrain.layers.experts.stacks import is_experts, projection_names, projection_shape
 from qtrain.settings import TrainSettings
-from qtrain.training.strategies.base import Strategy
+from qtrain.training.strategies.base import MOST_REPLICATED, Strategy
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +43,8 @@ def choose_experts(base: PreTrainedModel, settings: TrainSettings, strategy: Str
 
     shapes = [projection_shape(part, name) for part in experts.values() for name in projection_names(part)]
     trained = settings.lora_rank * sum(count * (outputs + inputs) for count, outputs, inputs in shapes)
-    shards = strategy.accelerator.num_processes if strategy.shards_base and settings.expert_parallel == 1 else 1
-    needed = _BYTES_PER_PARAMETER * trained / shards
+    shards, whole = strategy.shards if settings.expert_parallel == 1 else 1, _BYTES_PER_PARAMETER * trained
+    needed = whole if whole <= MOST_REPLICATED * room else whole / shards
     spare = max(_SHARE * (room - _bytes_on(strategy.accelerator.device, base, settings.backend) / shards), 0)
     if needed > spare:
         logger.warning(

@@ -13,7 +13,6 @@ from qtrain.engine.phases import set_phase
 from qtrain.engine.placement import keeps_any_on_host
 from qtrain.engine.warmup import warm_up
 from qtrain.errors import QtrainError
-from qtrain.layers.experts.share import alone
 from qtrain.model_parts import language_model_of
 from qtrain.settings import TrainSettings
 from qtrain.training.step import make_optimizer
@@ -46,7 +45,7 @@ def prepare(
         wrap()
     if engine and uses_triton(accelerator.device):
         started = time.perf_counter()
-        with accelerator.autocast(), alone():
+        with accelerator.autocast():
             unsharded(partial(warm_up, engine, rows, length))
         logger.info(f"The kernels were ready in {time.perf_counter() - started:.1f} s.")
 

@@ -85,6 +85,7 @@ class Run:
         )
         self.order_seed = settings.seed if settings.shuffle else None
         shape = self.batching.largest_shape(self.examples)
+        self.strategy = self.strategy.suited_to(self.adapted)
         prepare(self.strategy, self.adapted, settings, *shape)
         set_seed(settings.seed, device_specific=True)
 

@@ -173,8 +173,10 @@ def run_base(strategy: Strategy, base: str, arguments: argparse.Namespace) -> No
         qtrain.optimize(adapted, compute)
         cap_allocator(arguments.cap_gib)
         for workload in arguments.workloads:
-            run_workload(strategy, adapted, workload, f"qtrain-{base}-{compute}", arguments)
-            strategy.close()
+            run_workload(
+                suited := strategy.suited_to(adapted), adapted, workload, f"qtrain-{base}-{compute}", arguments
+            )
+            suited.close()
 
 
 def main() -> None:

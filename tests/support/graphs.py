@@ -15,6 +15,7 @@ from qtrain.layers.matmul import grouped
 
 aten = torch.ops.aten
 _WAITING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten.lift_fresh)
+_ALLOCATING = (aten.empty, aten.new_empty, aten.empty_like)
 _WAITING_REFERENCES = [
     (grouped, "decoding_first"),
     (grouped, "decoding_inside"),
@@ -44,10 +45,8 @@ def _as_one_operation(function):
             return function(*args)
         with _disable_current_modes(), mock.patch.object(torch.Tensor, "tolist", _TOLIST):
             out = None if function.__name__ == "copy_to_address" else function(*args)  # which has no address yet
-            kept = [x if x is None else x.data for x in tree_leaves(out)]
-            graph.calls.append(
-                (function, tree_map_only(torch.Tensor, lambda x: x.data, args), {}, kept, [out is not None])
-            )
+            kept = [x if x is None else _alias(x) for x in tree_leaves(out)]
+            graph.calls.append((function, tree_map_only(torch.Tensor, _alias, args), {}, kept, [out is not None]))
         return out
 
     return operation
@@ -68,11 +67,11 @@ class _Graph(TorchDispatchMode):
         out, kwargs = func(*args, **kwargs or {}), kwargs or {}
         given = {x.untyped_storage().data_ptr() for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
         is_new = [torch.is_tensor(x) and x.untyped_storage().data_ptr() not in given for x in tree_leaves(out)]
-        if torch.Tag.inplace_view not in func.tags and (func._schema.is_mutable or any(is_new)):
-            call = tree_map_only(torch.Tensor, lambda x: x.data, (args, kwargs, tree_leaves(out)))
-            if func.overloadpacket not in (aten.empty, aten.new_empty, aten.empty_like):
-                self.calls.append((func, *call, is_new))
-                self.made += [x for x, new in zip(call[2], is_new, strict=True) if new and x.is_floating_point()]
+        is_idle = torch.Tag.inplace_view in func.tags or func.overloadpacket in _ALLOCATING
+        if not is_idle and (func._schema.is_mutable or any(is_new)):
+            call = tree_map_only(torch.Tensor, _alias, (args, kwargs, tree_leaves(out)))
+            self.calls.append((func, *call, is_new))
+            self.made += [x for x, new in zip(call[2], is_new, strict=True) if new and x.is_floating_point()]
         return out
 
     def replay(self):
@@ -84,27 +83,37 @@ class _Graph(TorchDispatchMode):
 
 
 class Capturer:
-    """As in a pool, what a graph leaves lasts only if the graph that was captured next is replayed next."""
+    """As in a pool, a replay overwrites all that graphs have made, but for what was allocated at its capture."""
 
     def __init__(self, device):
-        self.device, self.bytes, self._graphs, self._last = device, 0, [], None
+        self.device, self.bytes, self._graphs = device, 0, []
 
     def unowned(self, x):
-        return x.data
+        return _alias(x)
 
     @contextlib.contextmanager
     def capturing(self):
-        graph, index = _Graph(), len(self._graphs)
-        self._graphs.append(graph)
+        spared = {id(x) for each in self._graphs for x in each.made if _is_allocated(x)}
+        self._graphs.append(graph := _Graph())
 
         def replay():
-            if self._last not in (None, index - 1):
-                with torch.inference_mode():
-                    for tensor in (x for each in self._graphs for x in each.made):
-                        tensor.fill_(torch.nan)
-            self._last = index
+            with torch.inference_mode():
+                for tensor in (x for each in self._graphs for x in each.made if id(x) not in spared):
+                    tensor.fill_(torch.nan)
             graph.replay()
 
         with torch.random.fork_rng([]), mock.patch.object(torch.Tensor, "tolist", _wait), graph:
             yield replay
         self.bytes = max(self.bytes, sum(x.nbytes for x in graph.made))
+
+
+def _alias(x):
+    """That does not count as holding it."""
+    own = x.untyped_storage()
+    own.aliases = getattr(own, "aliases", 0) + 1
+    return x.data
+
+
+def _is_allocated(x):
+    own = x.untyped_storage()
+    return torch._C._storage_Use_Count(own._cdata) > 1 + own.aliases

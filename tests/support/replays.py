@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import torch
 
 from qtrain.engine.engine import engine_of
@@ -43,6 +44,67 @@ def evaluating(model, inputs):
         model.eval()(**batch(60, 30))
     model.train()
     loss.backward()
+
+
+def accumulating(model, inputs):
+    for each in (inputs, batch(90, 70), batch(11)):
+        (model(**each, num_items_in_batch=int(each["attention_mask"].sum())).loss / 3).backward()
+
+
+def in_autocast(model, inputs):
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        loss = model(**inputs).loss
+    loss.backward()
+    plain(model, inputs)
+
+
+def with_a_reference(model, inputs):
+    own = model(**inputs | {"labels": None}).logits
+    with torch.no_grad(), model.disable_adapter():
+        reference = model(**inputs | {"labels": None}).logits
+    ((own - reference).square().mean(-1) * inputs["attention_mask"]).mean().backward()
+
+
+def switching_adapters(model, inputs):
+    for name in ("other", "default"):
+        model.set_adapter(name)
+        plain(model, inputs)
+
+
+def two_forwards(model, inputs):
+    (model(**inputs).loss * model(**batch(40, 7)).loss * model(**batch(90, 70)).loss / 30).backward()
+
+
+def backward_twice(model, inputs):
+    loss = model(**inputs).loss
+    loss.backward(retain_graph=True)
+    (2 * loss).backward()
+
+
+def dropping_a_loss(model, inputs):
+    loss = model(**inputs).loss
+    model(**batch(40, 7))
+    loss.backward()
+
+
+def rescaling(model, inputs):
+    plain(model, inputs)
+    with peft.helpers.rescale_adapter_scale(model, 0.5):
+        plain(model, inputs)
+
+
+LOOPS = [
+    plain,
+    accumulating,
+    in_autocast,
+    with_a_reference,
+    switching_adapters,
+    two_forwards,
+    backward_twice,
+    dropping_a_loss,
+    evaluating,
+    rescaling,
+]
 
 
 def learned(model, loop, steps=4):

@@ -133,7 +133,7 @@ def test_a_model_on_the_plain_path_shards(config, settings, train, tmp_path):
 
 
 def finding_adapters_large():
-    base._MOST_REPLICATED = 0
+    base.MOST_REPLICATED = 0
 
 
 @pytest.mark.parametrize(
@@ -236,7 +236,7 @@ def replaying(sign):
     Recording._run_backward = lambda *args: sign.touch() or backward(*args)
 
 
-@pytest.mark.parametrize("config", ["ddp", slow("zero2")])
+@pytest.mark.parametrize("config", ["ddp", slow("zero2"), *SHARDED])
 def test_ranks_reduce_replayed_gradients(config, settings, train, tmp_path):
     settings |= {"packing": True, "max_length": 48, "grad_accum": 2, "max_steps": 4, "compute": "exact"}
     train_on_ranks(config, prelude=partial(replaying, tmp_path / "replayed"), **settings, output_dir=tmp_path / "two")

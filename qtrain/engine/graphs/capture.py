@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from qtrain.distributed.units import is_sharded
 from qtrain.engine.placement import hosted_layers
 from qtrain.fused.stock import described, first_unknown
-from qtrain.layers.experts.share import shared_experts
+from qtrain.layers.experts.share import held_shares
 from qtrain.layers.placed import backend_of
 from qtrain.layers.streams import is_capturing, join_side_streams
 from qtrain_kernels.runtime import uses_triton
@@ -34,14 +34,14 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda" and uses_triton(device)
 
 
-def why_python_must_run(*roots: nn.Module) -> str | None:
+def why_python_must_run(*roots: nn.Module, may_be_sharded: bool = False) -> str | None:
     """A replay runs none, so it would miss whatever a hook or an unknown module does besides launching kernels."""
-    if any(is_sharded(weight) for root in roots for weight in root.parameters()):
+    if not may_be_sharded and any(is_sharded(weight) for root in roots for weight in root.parameters()):
         return "a graph would not run the hooks that gather the weights"
     for root in roots:
-        if (part := first_unknown(root)) is not None:
+        if (part := first_unknown(root, may_be_sharded)) is not None:
             return f"a graph would not call {described(part)}"
-        if shared_experts(root):
+        if held_shares(root):
             return "tokens travel to other ranks' experts"
         if any(backend_of(layer).name == "cpu" for layer in hosted_layers(root)):
             return "some layers multiply on the CPU"

@@ -12,22 +12,25 @@ from torch import Tensor, nn
 
 from qtrain.fused.stock import GLOBAL_HOOKS, HOOK_TABLES, stock_class
 
-_TENSOR_TABLES = ("_parameters", "_buffers")
-# Of torch's own attributes, few bear on a forward. TRL sets the last one anew at each step, and a pass never calls it.
-_UNREAD = {*vars(nn.Module()), "_gradient_checkpointing_func"}.difference(HOOK_TABLES, ["_modules", "training"])
+# Of torch's own attributes, few bear on a forward.
+_UNREAD = set(vars(nn.Module())).difference(HOOK_TABLES, ["_modules", "training"])
+_UNREAD.add("_gradient_checkpointing_func")  # which TRL sets anew at each step, and a pass never calls
+_UNREAD |= {"_viewed", "_original_parameters", "applied_pre_backward_ref_cnt", "ds_grads_remaining"}  # sharding's
 # Half of a PEFT model's modules are these. Nothing calls one, so only what it holds counts.
 _CONTAINERS: dict[type, str] = {nn.ModuleDict: "_modules", nn.ModuleList: "_modules", nn.ParameterDict: "_keys"}
 _traits, _version = attrgetter("requires_grad", "dtype"), attrgetter("_version")
 
 
 class Fingerprint:
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, is_sharded: bool = False) -> None:
+        """A sharded module's parameters come and go, so they are left to the caller."""
         self.root, self._modules = root, list(root.modules())
         self._classes: set[Any] = set(map(type, self._modules))
-        self._tables = [table for part in self._modules for name in _TENSOR_TABLES if (table := vars(part)[name])]
+        names = ["_buffers"] if is_sharded else ["_parameters", "_buffers"]
+        self._tables = [table for part in self._modules for name in names if (table := vars(part)[name])]
         self._tensors = [x for x in self._entries() if x is not None]
         self._floats = [x for x in self._tensors if x.is_floating_point()]
-        self._packed = [x for x in root.parameters() if not (x.is_floating_point() or x.is_inference())]
+        self._packed = [x for x in self._tensors if isinstance(x, nn.Parameter) and _is_packed(x)]
 
         configs = {id(config): config for part in self._modules if (config := vars(part).get("config")) is not None}
         called = [part for part in self._modules if type(part) not in _CONTAINERS]
@@ -83,6 +86,10 @@ class _SameHooks:
 
     def __eq__(self, other: Any) -> bool:
         return self._codes == _SameHooks(other)._codes
+
+
+def _is_packed(weight: Tensor) -> bool:
+    return not (weight.is_floating_point() or weight.is_inference())
 
 
 def _copied(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -22,9 +22,16 @@ _BYTES_OF_A_LOGIT = 12  # in 16 bits and in 32, and their gradients
 
 
 class Turn:
-    """Which forward replay's activations are there. A pool passes it on, as it does offloading's buffers."""
+    """Which forward replays' activations are there. A pool passes it on, as it does offloading's buffers."""
 
-    holder: object = None
+    def __init__(self) -> None:
+        self._series: object = None
+        self.holders: dict[int, object] = {}  # by depth
+
+    def take(self, series: object, depth: int) -> None:
+        """A replay spares only those that came before it in its own series: it was recorded beside them."""
+        spared = self.holders.items() if series is self._series else ()
+        self._series, self.holders = series, {each: holder for each, holder in spared if each < depth}
 
 
 class Pool:
@@ -34,7 +41,7 @@ class Pool:
         self._buffers: dict[Any, Tensor] = {}
 
     @torch.inference_mode(False)
-    def buffer(self, index: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def buffer(self, index: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """For one of a replay's inputs."""
         key, count = (index, dtype), math.prod(shape)
         if key not in self._buffers or len(self._buffers[key]) < count:

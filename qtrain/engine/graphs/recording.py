@@ -1,14 +1,14 @@
-"""One shape of pass as a forward graph and a backward graph, behind one autograd function.
+"""One shape of work as a forward graph and a backward graph, behind one autograd function.
 
 What goes in and comes out is copied, so callers may keep it. Gradients leave through autograd, so accumulation, hooks
-and DDP see them as ever. Activations stay in the pool, where the next forward replay overwrites them: a backward pass
+and DDP see them as ever. Activations stay in the pool, where a later forward replay may overwrite them: a backward pass
 that finds its own gone replays the forward again.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,48 +19,61 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from qtrain.engine.graphs.capture import NotReplayable, Replay
 from qtrain.engine.graphs.fingerprint import Fingerprint
 from qtrain.engine.graphs.outlet import Outlet
-from qtrain.engine.graphs.pools import Pool
+from qtrain.engine.graphs.pools import Pool, scratch_bytes
+from qtrain.engine.graphs.signature import constants_of
 from qtrain.engine.placement import prefetchers_of
 from qtrain.engine.trial import same_dropout, trained
 from qtrain.errors import QtrainError
-from qtrain.fused.outputs import output_of
+from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import ModelChanged
 from qtrain.ops.conditions import Conditions, taping_seeds
 
 
+class Place(NamedTuple):
+    """Of a recording, among those that make up one pass."""
+
+    series: object
+    depth: int
+
+
 class Recording:
-    """Of `decode(*inputs)`, which runs `decoder` and returns its output."""
+    """Of `work(*inputs)`, which runs `module` and returns a tree of tensors and constants."""
 
     def __init__(
         self,
         pool: Pool,
-        decoder: nn.Module,
+        module: nn.Module,
         fingerprint: Fingerprint,
-        decode: Callable[..., Any],
+        run: Pass,
+        work: Callable[..., Any],
         inputs: list[Tensor],
-        scratch_bytes: int,
+        place: Place | None = None,
     ) -> None:
-        self.kept: Any = None  # whatever else the graphs read, and might otherwise be freed
-        self._pool, self._fingerprint, self._prefetchers = pool, fingerprint, prefetchers_of(decoder)
+        """With a `place`, its activations stay allocated until `edges` is cleared, for others to record beside."""
+        self.fingerprint, self._pool, self._prefetchers = fingerprint, pool, prefetchers_of(module)
+        self._place, self._keeps_graph = place or Place(object(), 0), bool(place)
         self._inputs = [pool.buffer(index, x.shape, x.dtype).copy_(x.detach()) for index, x in enumerate(inputs)]
-        self._weights = trained(decoder)
+        self._weights = trained(module)
         self._backward: Replay | None = None
         self._scratch: Tensor | None = None
 
-        kind = pool.capturer.device.type
+        kind, is_last = pool.capturer.device.type, not place or module is run.state.parts.layers[-1]
         no_cache = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
-        with _fresh_leaves(decoder) as weights, no_cache, taping_seeds(), same_dropout(pool.capturer.device):
+        with _fresh_leaves(module) as weights, no_cache, taping_seeds(), same_dropout(pool.capturer.device):
             leaves = [own.detach().requires_grad_(x.requires_grad) for own, x in zip(self._inputs, inputs, strict=True)]
-            if edges := self._capture_forward(partial(decode, *leaves)):
-                self._capture_backward(edges, [*leaves, *weights], scratch_bytes)
+            if edges := self._capture_forward(partial(work, *leaves)):
+                self._capture_backward(edges, [*leaves, *weights], scratch_bytes(run) if is_last else 0)
             self._try_out()
+        self._constants = constants_of(run.state)  # which might otherwise be freed
+        self.edges = edges if place else {}
         if not fingerprint.matches():
             raise NotReplayable("a module changes its own attributes as it runs")
 
-    def __call__(self, inputs: list[Tensor], confirm: Callable[[], None]) -> Any:
+    def __call__(self, inputs: list[Tensor], confirm: Callable[[], None] = lambda: None) -> Any:
         """`confirm` runs while the GPU works. If it raises, the replay leaves no trace."""
         conditions = Conditions(self._outputs[0])
-        self._run_forward(inputs)
+        self._load(inputs)
+        self._run_forward()
         try:
             confirm()
         except ModelChanged:
@@ -69,37 +82,36 @@ class Recording:
         if self._backward:
             sources = [*inputs, *self._weights]
             used = [sources[index] for index in self._outlet.indices]
-            outputs = _Replayed.apply(self, inputs, conditions, *used)
+            outputs = iter(_Replayed.apply(self, inputs, conditions, *used))
         else:
-            outputs = [x.clone() for x in self._outputs]
-        return output_of(self._kind, tree_unflatten(outputs, self._layout))
+            outputs = map(Tensor.clone, self._outputs)
+        return tree_unflatten([next(outputs) if leaf is Tensor else leaf for leaf in self._leaves], self._layout)
 
-    def _capture_forward(self, decode: Callable[[], Any]) -> dict[int, GradientEdge]:
+    def _capture_forward(self, work: Callable[[], Any]) -> dict[int, GradientEdge]:
         """Return where the backward pass begins, by output, and not the outputs, whose memory that can use."""
         with self._capturing() as self._forward:
-            self._kind = type(output := decode())
-            if output.keys() - {"last_hidden_state", "router_logits"}:
-                raise NotReplayable("the decoder returns more than its last hidden state")
-            outputs, self._layout = tree_flatten(dict(output))
+            leaves, self._layout = tree_flatten(work())
+            outputs = list(filter(torch.is_tensor, leaves))
             edges = {index: get_gradient_edge(x.view_as(x)) for index, x in enumerate(outputs) if x.requires_grad}
+        self._leaves = [Tensor if torch.is_tensor(leaf) else leaf for leaf in leaves]
         self._outputs = list(map(self._pool.capturer.unowned, outputs))
         return edges
 
-    def _capture_backward(self, edges: dict[int, GradientEdge], leaves: list[Tensor], scratch_bytes: int) -> None:
+    def _capture_backward(self, edges: dict[int, GradientEdge], leaves: list[Tensor], scratch: int) -> None:
         if not (wanted := [leaf for leaf in leaves if leaf.requires_grad]):
             raise NotReplayable("nothing in the decoder is trained")
         self._outlet = Outlet(leaves, self._pool.capturer.device)
         unowned, like = self._pool.capturer.unowned, self._outputs[0]
         one_thread = torch.autograd.set_multithreading_enabled(False)  # cuBLAS would give the other a workspace too
         with one_thread, self._capturing() as self._backward, torch.autocast(like.device.type, enabled=False):
-            self._scratch = unowned(like.new_empty(scratch_bytes, dtype=torch.uint8)) if scratch_bytes else None
+            self._scratch = unowned(like.new_empty(scratch, dtype=torch.uint8)) if scratch else None
             # The outputs' gradients enter by hooks, since `grad` would hold them to the end.
             held = {index: torch.empty_like(self._outputs[index]) for index in edges}
             self._grads = {index: unowned(place) for index, place in held.items()}
             for index, edge in edges.items():
                 edge.node.register_prehook(lambda _, index=index: (held.pop(index),))
             roots, entering = list(edges.values()), list(self._grads.values())
-            self._outlet.collect(torch.autograd.grad(roots, wanted, entering, allow_unused=True))
+            self._outlet.collect(torch.autograd.grad(roots, wanted, entering, self._keeps_graph, allow_unused=True))
 
     @contextlib.contextmanager
     def _capturing(self) -> Iterator[Replay]:
@@ -112,23 +124,34 @@ class Recording:
 
     def _try_out(self) -> None:
         """Only a replay shows whether the backward pass draws numbers, where it should repeat the forward's."""
-        self._pool.turn.holder, device = None, self._outputs[0].device
-        before = _generator_state(device)
-        self._forward()
+        before = _generator_state(device := self._outputs[0].device)
+        self._run_forward()
         if self._backward and not torch.equal(before, between := _generator_state(device)):
             self._outlet.run(self._backward)
             if not torch.equal(between, _generator_state(device)):
                 raise NotReplayable("a graph can repeat only LoRA's dropout for recomputation")
 
-    def _run_forward(self, inputs: Sequence[Tensor]) -> None:
-        self._pool.turn.holder, self._pool.scratch = None, self._scratch
+    def _load(self, inputs: Sequence[Tensor]) -> None:
         for own, given in zip(self._inputs, inputs, strict=True):
             own.copy_(given.detach())
+
+    def _run_forward(self) -> None:
+        self._pool.turn.take(*self._place)
+        self._pool.scratch = self._scratch
         self._forward()
+
+    def _keep(self, inputs: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """For the backward pass."""
+        return [x.detach().clone() for x in inputs].copy
+
+    def _restore(self, kept: Callable[[], list[Tensor]], is_overwritten: bool) -> None:
+        """What the graphs read, before the backward pass."""
+        if is_overwritten:
+            self._load(kept())
 
     def _run_backward(self, grads: Sequence[Tensor]) -> list[Tensor]:
         assert self._backward
-        self._pool.turn.holder = None
+        self._pool.turn.take(*self._place)
         torch._foreach_copy_(list(self._grads.values()), [grads[index] for index in self._grads])
         return self._outlet.run(self._backward)
 
@@ -138,23 +161,25 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, recording: Recording, inputs: list[Tensor], conditions: Conditions, *used: Tensor) -> Any:
-        ctx.replay = recording, [x.detach().clone() for x in inputs], conditions
-        ctx.save_for_backward(*used)
-        recording._pool.turn.holder = conditions
+        ctx.replay = recording, recording._keep(inputs), conditions
+        ctx.save_for_backward(*(x for x in used if isinstance(x, nn.Parameter)))
+        recording._pool.turn.holders[recording._place.depth] = conditions
         return tuple(x.clone() for x in recording._outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # which raises if this has run before, or if a weight has been updated since
-        recording, inputs, conditions = ctx.replay
+        recording, kept, conditions = ctx.replay
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.replay  # or a loss that the caller keeps would keep the pool
-        if not recording._fingerprint.has_its_tensors():
+        if not recording.fingerprint.has_its_tensors():
             raise QtrainError("the model was moved or cast between its forward and backward passes")
-        if recording._pool.turn.holder is not conditions:
+        is_overwritten = recording._pool.turn.holders.get(recording._place.depth) is not conditions
+        recording._restore(kept, is_overwritten)
+        if is_overwritten:
             with conditions.same_random_numbers():
-                recording._run_forward(inputs)
+                recording._run_forward()
         return None, None, None, *recording._run_backward(grads)
 
 

@@ -3,29 +3,34 @@
 A kind of pass runs once as Python, which compiles and calibrates. After that, each size of it is recorded as it comes.
 """
 
+import contextlib
 import logging
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_leaves_with_path, tree_map_only
+from torch.distributed.fsdp import FSDPModule
 
+from qtrain.distributed.units import is_sharded
 from qtrain.engine.graphs.capture import NotReplayable, has_graphs, is_watched, why_python_must_run
 from qtrain.engine.graphs.fingerprint import Fingerprint
-from qtrain.engine.graphs.pools import Pools, scratch_bytes
+from qtrain.engine.graphs.layers import Series, why_not_alone
+from qtrain.engine.graphs.pools import Pools
 from qtrain.engine.graphs.recording import Recording
+from qtrain.engine.graphs.signature import inputs_of, kind_of_pass, size_of, with_inputs
 from qtrain.engine.host_embedding import HostEmbedding
 from qtrain.errors import first_line
 from qtrain.fused.by_document import ByDocument
-from qtrain.fused.checks import why_not_attention
-from qtrain.fused.experts import Experts
+from qtrain.fused.checks import has_router_loss, why_not_attention
 from qtrain.fused.model_pass import Pass
-from qtrain.fused.state import Decode, ModelChanged, ModelState, layer_state
+from qtrain.fused.outputs import output_of
+from qtrain.fused.state import Decode, ModelChanged, ModelState
 from qtrain.fused.unpadded import may_flatten
-from qtrain.ops.documents import Documents
+from qtrain.ops.attention_memo import LEAST_SPAN
 
 logger = logging.getLogger(__name__)
 
@@ -38,16 +43,19 @@ _MOST_CREDIT, _PRICE, _EARNED_UNREPLAYED = 256, 8, 1 / 8
 
 @dataclass
 class _Setup:
-    """One state of the model: its mode, its adapters and its weights. Its passes are told apart by `_kind_of`."""
+    """One state of the model: its mode, its adapters and its weights. Its passes are told apart by their kinds."""
 
-    fingerprint: Fingerprint  # of the decoder
+    fingerprint: Fingerprint  # of the decoder, or of its last layer
     around_layers: list[Fingerprint]  # of its other parts, such as the embedding
+    is_by_layer: bool = False
     seen: set[Any] = field(default_factory=set)  # kinds
-    recordings: dict[Any, Recording] = field(default_factory=dict)  # by kind and size
+    recordings: dict[Any, Recording | Series] = field(default_factory=dict)  # by kind and size
     refusal: str | None = None
 
-    def is_safe(self, state: ModelState) -> bool:
-        """To replay before all else is checked: no kernel could fault, on freed memory or on a new token's id."""
+    def may_be_presumed(self, state: ModelState) -> bool:
+        """And replayed before all else is checked: no kernel could fault, on freed memory or on a new token's id."""
+        if self.is_by_layer or not self.recordings:
+            return False
         has_parts = [each.root for each in self.around_layers] == _around_layers(state)
         return has_parts and all(map(Fingerprint.matches, self.around_layers)) and self.fingerprint.has_its_tensors()
 
@@ -97,7 +105,10 @@ class Replays:
             return "some modules take a document at a time"
         if any(isinstance(part, HostEmbedding) for part in decoder.children()):
             return "the embedding is in host memory"
-        return why_python_must_run(*decoder.children())
+        if not _is_sharded(state):
+            return why_python_must_run(*decoder.children())
+        inside = filter(None, map(why_not_alone, state.parts.layers))
+        return why_python_must_run(*decoder.children(), may_be_sharded=True) or next(inside, None)
 
     def most_tokens(self, run: Pass, given: dict[str, Any]) -> int:
         state, run.setup, run.is_presumed = run.state, None, False
@@ -107,7 +118,7 @@ class Replays:
         if not has_graphs(device) or is_watched(device) or not math.prod(run.shape):
             return 0
         # Checking every module takes several milliseconds, which the GPU can spend on the replay.
-        if self._streak >= self._patience and (last := self._setups[0]).recordings and last.is_safe(state):
+        if self._streak >= self._patience and (last := self._setups[0]).may_be_presumed(state):
             run.setup, run.is_presumed = last, True
             return self._most_tokens
 
@@ -118,15 +129,18 @@ class Replays:
         elif reason := self.why_not(state):
             self._say(logging.DEBUG, reason)
             return 0
-        return 0 if setup and setup.refusal else self._most_tokens
+        run.is_by_layer = setup.is_by_layer if setup else _is_sharded(state)
+        if (setup and setup.refusal) or (run.is_by_layer and _needs_its_layers_run(run, given)):
+            return 0
+        return self._most_tokens
 
     def decode(self, decode: Decode, run: Pass, given: dict[str, Any]) -> Any:
         if not run.is_graphed:
             self.make_room(run)
             return decode(run, given)
 
-        setup, inputs = run.setup, _inputs_of(run, given)
-        key = (kind := _kind_of(run, given, inputs)), _size_of(run, inputs)
+        setup, inputs = run.setup, inputs_of(run, given)
+        key = (kind := kind_of_pass(run, given, inputs)), size_of(run, inputs)
         is_due = setup and kind in setup.seen and key not in setup.recordings
         if setup and is_due and (self._credit >= _PRICE or self.pools.are_in_the_way(run)):
             self._confirm(run)
@@ -134,8 +148,10 @@ class Replays:
             self._record(setup, key, decode, run, given, inputs)
         recording = setup.recordings.get(key) if setup else None
         self._credit = min(_MOST_CREDIT, self._credit + (1 if recording else _EARNED_UNREPLAYED))
+        if isinstance(recording, Series):
+            return self._decode_by_layer(recording, decode, run, given)
         if recording:
-            return recording(inputs, partial(self._confirm, run, was_replayed=True))
+            return output_of(*recording(inputs, partial(self._confirm, run, was_replayed=True)))
 
         self.make_room(run)
         output = decode(run, given)
@@ -163,8 +179,15 @@ class Replays:
         self.release()
         self._setups, self._streak = [], 0
 
+    def _decode_by_layer(self, series: Series, decode: Decode, run: Pass, given: dict[str, Any]) -> Any:
+        try:
+            return series.decode(decode, run, given)
+        finally:
+            if series.is_stale and series in run.setup.recordings.values():
+                self.forget()
+
     def _confirm(self, run: Pass, was_replayed: bool = False) -> None:
-        if run.is_presumed and not run.setup.fingerprint.has_its_attributes():  # `is_safe` saw to its tensors
+        if run.is_presumed and not run.setup.fingerprint.has_its_attributes():  # its tensors have been checked
             self._streak, self._patience = 0, self._patience * (2 if was_replayed else 1)
             raise ModelChanged
         run.is_presumed = False
@@ -172,28 +195,41 @@ class Replays:
     def _add_setup(self, state: ModelState) -> _Setup:
         if len(self._setups) == _MOST_SETUPS and self._setups.pop().recordings:
             self.release()
-        setup = _Setup(Fingerprint(state.parts.decoder), list(map(Fingerprint, _around_layers(state))))
+        if _is_sharded(state):  # each layer is checked as it comes, beside the replay of the one before
+            setup = _Setup(Fingerprint(state.parts.layers[-1], is_sharded=True), [], is_by_layer=True)
+        else:
+            setup = _Setup(Fingerprint(state.parts.decoder), list(map(Fingerprint, _around_layers(state))))
         self._setups.insert(0, setup)
         return setup
 
     def _record(
         self, setup: _Setup, key: Any, decode: Decode, run: Pass, given: dict[str, Any], inputs: list[Tensor]
     ) -> None:
-        state, tokens = run.state, math.prod(run.shape)
         if self.pools.are_outgrown(run):
             self.release()
-        was_empty = not self.recordings
+        attempt = partial(self._attempt, setup, math.prod(run.shape), is_first=not self.recordings)
+        if setup.is_by_layer:
+            setup.recordings[key] = Series(self.pools, attempt)
+            return
 
-        def with_inputs(*inputs: Tensor) -> Any:
-            return decode(*_with_inputs(run, given, inputs))
+        def work(*inputs: Tensor) -> Any:
+            output = decode(*with_inputs(run, given, inputs))
+            if output.keys() - {"last_hidden_state", "router_logits"}:
+                raise NotReplayable("the decoder returns more than its last hidden state")
+            return type(output), dict(output)
 
+        with attempt():
+            pool, decoder = self.pools.take(run), run.state.parts.decoder
+            setup.recordings[key] = Recording(pool, decoder, setup.fingerprint, run, work, inputs)
+            if self.pools.room(run) < 0:
+                raise torch.OutOfMemoryError
+
+    @contextlib.contextmanager
+    def _attempt(self, setup: _Setup, tokens: int, is_first: bool) -> Iterator[None]:
+        """At a recording. If it fails, the pass runs as Python."""
         try:
-            setup.recordings[key] = Recording(
-                self.pools.take(run), state.parts.decoder, setup.fingerprint, with_inputs, inputs, scratch_bytes(run)
-            )
-            setup.recordings[key].kept = _constants_of(state)
-            if self.pools.room(run) >= 0:
-                return
+            yield
+            return
         except torch.OutOfMemoryError:
             pass
         except NotReplayable as reason:
@@ -201,7 +237,7 @@ class Replays:
         except RuntimeError as error:  # this kind of pass has run as Python, so the capture is the cause
             setup.refusal = self._say(logging.WARNING, f"recording failed with {first_line(error)!r}")
         self.release()
-        if was_empty and not setup.refusal:
+        if is_first and not setup.refusal:
             self._most_tokens = tokens - 1
             self._say(logging.INFO, f"memory is too short for {tokens} tokens or more")
 
@@ -216,44 +252,14 @@ def _around_layers(state: ModelState) -> list[nn.Module]:
     return [part for part in state.parts.decoder.children() if part is not state.parts.layer_list]
 
 
-def _kind_of(run: Pass, given: dict[str, Any], inputs: list[Tensor]) -> tuple[Any, ...]:
-    """All that decides a pass's kernels, but for its size and the model's fingerprint."""
+def _needs_its_layers_run(run: Pass, given: dict[str, Any]) -> bool:
+    """Hooks inside them collect the routers' logits, and a long attention's result may have to leave the GPU."""
     assert run.documents
-    device = run.state.model.device.type
-    plan = (layer_state(layer).recomputation for layer in run.state.parts.layers)
-    leaves = (leaf for kind in run.state.fusion.kinds for leaf in kind.leaves.values() if type(leaf) is Experts)
-    return (
-        tuple(leaf.has_many_rows(math.prod(run.shape)) for leaf in leaves),  # and so may need calibrating
-        run.documents.cu_seqlens is None and run.shape,  # cuDNN plans for each shape of whole rows
-        tuple((x.dtype, x.requires_grad) for x in inputs),
-        tuple((path, torch.is_tensor(value) or value) for path, value in tree_leaves_with_path(given)),
-        tuple(how and (how.tile, bool(how.offload), how.saves_attention) for how in plan),
-        (run.mix, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-        (torch.backends.cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()),
+    return has_router_loss(run.state, given) or run.documents.max_seqlen >= LEAST_SPAN
+
+
+def _is_sharded(state: ModelState) -> bool:
+    """FSDP2 may leave a layer's weights gathered."""
+    return any(
+        isinstance(layer, FSDPModule) or any(map(is_sharded, layer.parameters())) for layer in state.parts.layers
     )
-
-
-def _size_of(run: Pass, inputs: list[Tensor]) -> tuple[Any, ...]:
-    assert run.documents
-    return run.documents.max_seqlen, *(x.shape for x in inputs)
-
-
-def _inputs_of(run: Pass, given: dict[str, Any]) -> list[Tensor]:
-    assert run.documents
-    return [value for value in (*tree_leaves(given), run.documents.cu_seqlens) if torch.is_tensor(value)]
-
-
-def _with_inputs(run: Pass, given: dict[str, Any], inputs: tuple[Tensor, ...]) -> tuple[Pass, dict[str, Any]]:
-    assert run.documents
-    tensors = iter(inputs)
-    given = tree_map_only(Tensor, lambda _: next(tensors), given)
-    documents = Documents.bounded(run.shape[0], run.documents.max_seqlen, next(tensors, None))
-    return replace(run, documents=documents, around_head=None), given
-
-
-def _constants_of(state: ModelState) -> list[Any]:
-    """What graphs read, but no module holds."""
-    layers = list(map(layer_state, state.parts.layers))
-    outliers = [known.constants() for layer in layers for known in layer.outliers.values()]
-    return [*outliers, *(layer.recomputation for layer in layers)]

@@ -41,7 +41,7 @@ def share_of(module: nn.Module) -> Share | None:
     return attached(module, Share)
 
 
-def shared_experts(model: nn.Module) -> dict[str, Any]:
+def held_shares(model: nn.Module) -> dict[str, Any]:
     return {path: module for path, module in model.named_modules() if share_of(module)}
 
 

@@ -12,16 +12,17 @@ from torch import Tensor, nn
 
 from qtrain.distributed.agreement import from_every_rank
 from qtrain.distributed.experts import clip, expert_group_of
+from qtrain.distributed.replicas import average_gradients
 from qtrain.engine.free_memory import room_on_gpu, room_on_host
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 MOMENTS = ("exp_avg", "exp_avg_sq")  # in AdamW's state, each shaped as its parameter
-_MOST_REPLICATED = 1 / 16  # of a device's memory
+MOST_REPLICATED = 1 / 16  # of a device's memory
 
 
 class Strategy:
-    """Call `place`, then `wrap`, then for each update `backward` on every batch and `update`.
+    """Call `suited_to`, `place` and then `wrap`, then for each update `backward` on every batch and `update`.
 
     Every rank must make the same calls. Weights and optimizer states come and go whole, as one process has them.
     """
@@ -36,6 +37,16 @@ class Strategy:
 
     def __init__(self, accelerator: Accelerator, max_grad_norm: float) -> None:
         self.accelerator, self.max_grad_norm = accelerator, max_grad_norm
+        self._replicated: list[Tensor] = []  # trained weights that the wrapper does not know of
+
+    @property
+    def shards(self) -> int:
+        """Of one copy of the base."""
+        return self.accelerator.num_processes if self.shards_base else 1
+
+    def suited_to(self, model: nn.Module) -> "Strategy":
+        """The strategy to go on with, now that the adapters are known."""
+        return self
 
     def place(self, model: nn.Module) -> int:
         """A strategy that shards the base moves this rank's share to its device; a whole one is the caller's to move.
@@ -55,13 +66,13 @@ class Strategy:
         with contextlib.ExitStack() as unsynced:
             if not is_last:
                 unsynced.enter_context(self.accelerator.no_sync(self.model))
-            if not is_last and self._experts:
-                unsynced.enter_context(self._experts.no_sync())
+                unsynced.enter_context(self._experts.no_sync() if self._experts else contextlib.nullcontext())
             self.accelerator.backward(loss := loss_of(self.model))
         return loss.detach()
 
     def update(self, loss: Tensor) -> Tensor:
         """Clip the gradient and apply it, unless it or `loss` is not finite. Return its norm."""
+        average_gradients(self._replicated)
         if scaler := self.accelerator.scaler:
             self._share_overflow()
             scaler.unscale_(self.optimizer)
@@ -120,7 +131,7 @@ class Strategy:
         """Enough to replicate, with their gradients, a copy of those and AdamW's moments. Every rank must call this."""
         device = self.accelerator.device
         room = room_on_gpu(device) if device.type == "cuda" else room_on_host()
-        return all(from_every_rank(5 * sum(weight.nbytes for weight in adapters) <= _MOST_REPLICATED * room))
+        return all(from_every_rank(5 * sum(weight.nbytes for weight in adapters) <= MOST_REPLICATED * room))
 
     def _share_overflow(self) -> None:
         """A loss scaler skips an update that overflowed on its own rank, and an expert's gradient is on few ranks."""

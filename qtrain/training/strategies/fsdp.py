@@ -12,7 +12,6 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import parse_choice_from_env, parse_flag_from_env
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DeviceMesh, DTensor, distribute_tensor, init_device_mesh
 from torch.overrides import TorchFunctionMode
@@ -44,6 +43,10 @@ class Fsdp(Strategy):
             raise QtrainError("set fsdp_activation_checkpointing to false, and pass --gradient_checkpointing instead")
         self._reshards = parse_choice_from_env("FSDP_RESHARD_AFTER_FORWARD", "true") not in ("false", "shard_grad_op")
 
+    @property
+    def shards(self) -> int:
+        return self._group_size or self.accelerator.num_processes
+
     def place(self, model: Any) -> int:
         device, own, adapters = self.accelerator.device, own_parameters(model), trained(model)
         extra, are_small = gathered_bytes(model), self._are_small(adapters)
@@ -63,12 +66,6 @@ class Fsdp(Strategy):
         register_fsdp_forward_method(model, "generate")  # PEFT's does not pass through the root's forward
         return extra
 
-    def update(self, loss: Tensor) -> Tensor:
-        if grads := [weight.grad for weight in self._replicated if weight.grad is not None]:
-            torch.distributed.all_reduce(mean := _flatten_dense_tensors(grads).div_(self.accelerator.num_processes))
-            torch._foreach_copy_(grads, _unflatten_dense_tensors(mean, grads))
-        return super().update(loss)
-
     def gather(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         # PEFT saves a module by the names in its `state_dict`, where FSDP's hook would free the weights of a pass.
         for module in self.model.modules():
@@ -78,10 +75,9 @@ class Fsdp(Strategy):
     def _mesh(self) -> DeviceMesh:
         """Consecutive ranks share out one copy, as those of a machine are."""
         ranks, kind = self.accelerator.num_processes, self.accelerator.device.type
-        if self._group_size in (None, ranks):
+        if self.shards == ranks:
             return init_device_mesh(kind, (ranks,))
-        shape = ranks // self._group_size, self._group_size
-        return init_device_mesh(kind, shape, mesh_dim_names=("replicate", "shard"))
+        return init_device_mesh(kind, (ranks // self.shards, self.shards), mesh_dim_names=("replicate", "shard"))
 
     def _part(self, weight: Tensor, whole: Tensor) -> Tensor:
         if not isinstance(weight, DTensor):

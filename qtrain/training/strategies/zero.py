@@ -18,6 +18,7 @@ from qtrain.engine.trial import trained
 from qtrain.errors import QtrainError
 from qtrain.training.strategies.base import MOMENTS, MakeOptimizer, Strategy
 from qtrain.training.strategies.zero_config import blaming_the_config, launched_config
+from qtrain.training.strategies.zero_over_base import ZeroOverBase
 
 
 class Zero(Strategy):
@@ -36,16 +37,15 @@ class Zero(Strategy):
         with blaming_the_config():
             self._deepspeed.DeepSpeedConfig(self._config)
 
+    def suited_to(self, model: nn.Module) -> Strategy:
+        if self.shards_base and self._are_small(trained(model)):
+            return ZeroOverBase(self.accelerator, self.max_grad_norm, self._deepspeed, self._config)
+        return self
+
     def place(self, model: nn.Module) -> int:
         if not self.shards_base:
             return super().place(model)
-        # Small adapters stay gathered, as then do the norms. A trained head's size would keep packed layers too.
-        factors = [weight for name, weight in model.named_parameters() if "lora_" in name]
-        if not self._are_small(trained(model)):
-            factors = []
-        extra = gathered_bytes(model) + sum(weight.nbytes for weight in factors)
-        threshold = max((weight.numel() for weight in factors), default=0)
-        self._config["zero_optimization"].setdefault("stage3_param_persistence_threshold", threshold)
+        extra = gathered_bytes(model)
         # One parameter at a time. Left to itself, the engine would first move them all.
         for layer in flattened_layers(model, self.accelerator.device):
             self._deepspeed.zero.Init(module=layer, config_dict_or_path=self._config)

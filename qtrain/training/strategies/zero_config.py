@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 # DeepSpeed's defaults suit full fine-tuning. They would reserve gigabytes for gradients and, since they count a word
 # of eight weights as one, keep much of the base gathered.
-_DEFAULTS = {"reduce_bucket_size": 2**24, "stage3_max_reuse_distance": 0}
+_DEFAULTS = {"reduce_bucket_size": 2**24, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0}
 _OWN_SETTINGS = {
     "optimizer": "learning_rate and weight_decay",
     "scheduler": "schedule and warmup_steps",

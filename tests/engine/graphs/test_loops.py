@@ -23,7 +23,20 @@ from support.models import (
     random_ids,
     trained,
 )
-from support.replays import DEVICE, batch, evaluating, graphs_of, learned, plain, unreplayed, warm
+from support.replays import (
+    DEVICE,
+    LOOPS,
+    accumulating,
+    batch,
+    evaluating,
+    graphs_of,
+    in_autocast,
+    learned,
+    plain,
+    two_forwards,
+    unreplayed,
+    warm,
+)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text"])
@@ -54,67 +67,6 @@ def test_few_buckets_waste_little():
     sizes = {tokens: bucket_of(tokens) for tokens in range(1, replays.MOST_TOKENS + 1)}
     assert len(set(sizes.values())) == 40 and all(sizes[size] == size for size in sizes.values())
     assert all(0 <= size - tokens < max(128, tokens / 8) for tokens, size in sizes.items())
-
-
-def accumulating(model, inputs):
-    for each in (inputs, batch(90, 70), batch(11)):
-        (model(**each, num_items_in_batch=int(each["attention_mask"].sum())).loss / 3).backward()
-
-
-def in_autocast(model, inputs):
-    with torch.autocast(DEVICE.type, torch.bfloat16):
-        loss = model(**inputs).loss
-    loss.backward()
-    plain(model, inputs)
-
-
-def with_a_reference(model, inputs):
-    own = model(**inputs | {"labels": None}).logits
-    with torch.no_grad(), model.disable_adapter():
-        reference = model(**inputs | {"labels": None}).logits
-    ((own - reference).square().mean(-1) * inputs["attention_mask"]).mean().backward()
-
-
-def switching_adapters(model, inputs):
-    for name in ("other", "default"):
-        model.set_adapter(name)
-        plain(model, inputs)
-
-
-def two_forwards(model, inputs):
-    (model(**inputs).loss * model(**batch(40, 7)).loss * model(**batch(90, 70)).loss / 30).backward()
-
-
-def backward_twice(model, inputs):
-    loss = model(**inputs).loss
-    loss.backward(retain_graph=True)
-    (2 * loss).backward()
-
-
-def dropping_a_loss(model, inputs):
-    loss = model(**inputs).loss
-    model(**batch(40, 7))
-    loss.backward()
-
-
-def rescaling(model, inputs):
-    plain(model, inputs)
-    with peft.helpers.rescale_adapter_scale(model, 0.5):
-        plain(model, inputs)
-
-
-LOOPS = [
-    plain,
-    accumulating,
-    in_autocast,
-    with_a_reference,
-    switching_adapters,
-    two_forwards,
-    backward_twice,
-    dropping_a_loss,
-    evaluating,
-    rescaling,
-]
 
 
 @pytest.mark.parametrize("loop", LOOPS)
