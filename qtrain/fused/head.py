@@ -96,4 +96,4 @@ def summed_loss(
 def is_frozen_linear(head: nn.Module) -> bool:
     if why_not_fused(head, may_be_sharded=True) or adapters_of(head):
         return False
-    return base_of(head).bias is None and backend_of(base_of(head)).name in SHARED
+    return base_of(head)._parameters.get("bias") is None and backend_of(base_of(head)).name in SHARED

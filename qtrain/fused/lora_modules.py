@@ -61,7 +61,8 @@ def why_not_fused(module: Any, may_be_sharded: bool = False) -> str | None:
     if kind is not QuantLinear:
         if kind is not nn.Linear:
             return described(base)
-        if type(weight := base.weight) not in (nn.Parameter, DTensor):
+        weight: Any = base._parameters.get("weight", vars(base).get("weight"))  # ZeRO-3 would gather an attribute
+        if type(weight) not in (nn.Parameter, DTensor):
             return f"weights that are a {type(weight).__name__}"
         if weight.requires_grad:
             return "fully trained layers"

@@ -20,11 +20,12 @@ from qtrain.checkpoints import sharding
 from qtrain.checkpoints.record import RECORD_FILE
 from qtrain.distributed.units import held_bytes
 from qtrain.model_parts import ModelParts
-from support.cases import SLOW
+from support.cases import SLOW, only
 from support.compare import relative_error
 from support.experts import ATTENTION, EXPERTS, tiny_mixture
 from support.fusing import assert_ran_fused
 from support.gguf_files import write_gguf
+from support.graphs import replaying
 from support.models import tiny_model
 from support.ranks import RankFailed, join_as_on_gpus, launcher_variables, run_ranks, shard_tiny_models
 from support.tokenizer import tiny_tokenizer
@@ -56,10 +57,13 @@ class Script:
     trl_adds_the_adapter: bool = False
     lora: dict = field(default_factory=lambda: {"target_modules": "all-linear"})
     resumes_from: Path | None = None
+    replays: bool = False  # on the second rank alone
 
     def run(self, folder, name):
         """Return what was logged."""
         join_as_on_gpus()
+        if self.replays and os.environ["RANK"] == "1":
+            replaying(folder / "replayed")
         arguments = self._arguments(folder / name)  # first, so that transformers knows of ZeRO-3 during the load
         quantize = None if self.base.endswith(".gguf") else "int4"
         model = qtrain.load(folder / self.base, quantize, torch.bfloat16 if self.bf16 else torch.float32)
@@ -141,6 +145,7 @@ def assert_follows_one_process(script, launch, folder):
         assert logged == pytest.approx(expected, rel=tolerance)
     for saved in ("checkpoint-2", "adapter"):
         assert_same_adapter(folder / "two" / saved, folder / "one" / saved, tolerance)
+    assert (folder / "replayed").exists() == script.replays
 
 
 def test_trls_defaults_under_fsdp2(tmp_path):
@@ -157,10 +162,12 @@ def test_trl_follows_one_process_and_resumes(launch, bf16, tmp_path):
     assert_same_adapter(tmp_path / "resumed" / "adapter", tmp_path / "two" / "adapter", tolerance=0)
 
 
+ON_EXPERTS = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
 SCRIPTS = {
     "Trainer": Script(uses_trl=False, bf16=True),
     "tied": Script("tied"),
-    "experts": Script("mixture", lora={"target_modules": ATTENTION, "target_parameters": EXPERTS}),
+    "experts": Script("mixture", lora=ON_EXPERTS),
+    "experts with no router loss": Script("mixture", uses_trl=False, lora=ON_EXPERTS),
     "tower": Script("with a tower", uses_trl=False, lora={"target_modules": r".*language_model.*\.[qv]_proj"}),
     "plain path": Script(optimizes=False),
     "TRL's adapter": Script(trl_adds_the_adapter=True),
@@ -173,7 +180,14 @@ SCRIPTS = {
 @pytest.mark.parametrize("launch", ["fsdp2", "zero3"])
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_other_scripts_and_bases(script, launch, tmp_path):
-    assert_follows_one_process(SCRIPTS[script], launch, tmp_path)
+    assert_follows_one_process(
+        replace(SCRIPTS[script], replays=script not in ("experts", "plain path")), launch, tmp_path
+    )
+
+
+@pytest.mark.parametrize("launch", only(["zero3"], ["zero1", "zero2", "zero3"]))
+def test_a_rank_that_replays_keeps_in_step(launch, tmp_path):
+    assert_follows_one_process(Script(uses_trl=False, replays=True), launch, tmp_path)
 
 
 @SLOW

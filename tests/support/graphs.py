@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qtrain.engine.graphs import outlet, pools, replays
 from qtrain.engine.graphs.capture import NotReplayable
+from qtrain.engine.graphs.recording import Recording
 from qtrain.layers.experts import linear
 from qtrain.layers.matmul import grouped
 
@@ -35,6 +36,13 @@ def graphs_on_the_cpu(set_attribute):
         for module, name in _WAITING_REFERENCES:
             set_attribute(module, name, _as_one_operation(getattr(module, name)))
         set_attribute(pools, "_unused_bytes", lambda _, most: min(most, 2**36))
+
+
+def replaying(sign):
+    """For a process of its own, which touches that file when it has replayed a backward pass."""
+    graphs_on_the_cpu(setattr)
+    backward = Recording._run_backward
+    Recording._run_backward = lambda *args: sign.touch() or backward(*args)
 
 
 def _as_one_operation(function):

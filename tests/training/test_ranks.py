@@ -6,20 +6,20 @@ import json
 import re
 import runpy
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
 import pytest
 import torch
 
-from qtrain.engine import autotune
-from qtrain.engine.graphs.recording import Recording
+from qtrain.engine import autotune, memory_plan
 from qtrain.kv.codebooks import Codebooks
 from qtrain.training.strategies import base
 from support.cases import crossed, only, slow
 from support.experts import tiny_mixture
 from support.gptq import write_gptq_folder
-from support.graphs import graphs_on_the_cpu
+from support.graphs import replaying
 from support.models import MIXED_GROUP, QUIP_LAYOUTS, tiny_model
 from support.processes import ROOT
 from support.ranks import launcher_variables, run_ranks
@@ -230,18 +230,31 @@ def test_a_users_own_deepspeed_file(settings, train, tmp_path, capsys):
     assert reloaded == pytest.approx(metrics(tmp_path / "two", "eval_loss")[5], rel=1e-4)
 
 
-def replaying(sign):
-    graphs_on_the_cpu(setattr)
-    backward = Recording._run_backward
-    Recording._run_backward = lambda *args: sign.touch() or backward(*args)
+def first_rank_replaying(sign):
+    if rank() == 0:
+        replaying(sign)
 
 
-@pytest.mark.parametrize("config", ["ddp", slow("zero2"), *SHARDED])
-def test_ranks_reduce_replayed_gradients(config, settings, train, tmp_path):
+@pytest.mark.parametrize("config", only(["ddp", "zero2", *SHARDED], WRAPPERS))
+def test_ranks_need_not_all_replay(config, settings, train, tmp_path):
     settings |= {"packing": True, "max_length": 48, "grad_accum": 2, "max_steps": 4, "compute": "exact"}
-    train_on_ranks(config, prelude=partial(replaying, tmp_path / "replayed"), **settings, output_dir=tmp_path / "two")
+    prelude = partial(first_rank_replaying, tmp_path / "replayed")
+    train_on_ranks(config, prelude=prelude, **settings, output_dir=tmp_path / "two")
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
     assert (tmp_path / "replayed").exists()
+
+
+def first_rank_in_tiles():
+    memory_plan.MemoryPlan.apply = lambda plan, state, apply=memory_plan.MemoryPlan.apply: apply(
+        replace(plan, tile=(16, 8192)[rank()]), state
+    )
+
+
+@pytest.mark.parametrize("config", only(["zero2"], WRAPPERS))
+def test_ranks_need_not_all_take_tiles(config, settings, train, tmp_path):
+    settings |= {"gradient_checkpointing": True, "max_steps": 3}
+    train_on_ranks(config, prelude=first_rank_in_tiles, **settings, output_dir=tmp_path / "two")
+    assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
 
 
 def pretend_speedups(*speedups):
@@ -288,20 +301,23 @@ def test_ranks_find_one_mix_in_the_middle_of_a_run(config, settings, tmp_path):
         ("fsdp2", 1, {"compute": "int8", "gradient_checkpointing": True}),
         ("ddp", 2, {"sequence_parallel": 2, "sp_codec": "none", "gradient_checkpointing": True}),
         ("fsdp2", 2, {"sequence_parallel": 2, "sp_codec": "none"}),
+        ("fsdp2", 2, {}),
     ],
     ids=str,
 )
 def test_on_a_gpu(config, ranks, more, settings, train, tmp_path):
     """Ranks that share a card talk over gloo."""
     settings |= {"packing": True, "max_steps": 4, "dtype": "bfloat16", "compute": "exact"} | more
-    seen = train_on_ranks(config, ranks=ranks, gpu=True, **settings, output_dir=tmp_path / "ranks")
+    prelude = partial(replaying, tmp_path / "replayed")
+    seen = train_on_ranks(config, ranks=ranks, prelude=prelude, gpu=True, **settings, output_dir=tmp_path / "ranks")
+    assert (tmp_path / "replayed").exists() == ("sequence_parallel" not in more)
     assert_wrapped(seen, config, ranks)
     assert seen[0].backend == ("gloo" if ranks > torch.cuda.device_count() else "nccl")
     assert seen[0].loaded_on == ("cpu" if config in SHARDED else "cuda")
-    chosen = torch.load(tmp_path / "ranks" / "checkpoint-4" / "state.pt")["compute"][0][
-        "compute"
-    ]  # auto goes by timing
-    one = train("one", **settings | {"sequence_parallel": 1, "compute": chosen})
+    state = torch.load(tmp_path / "ranks" / "checkpoint-4" / "state.pt")
+    chosen = state["compute"][0]["compute"]  # auto goes by timing
+    groups = ranks // more.get("sequence_parallel", 1)
+    one = train("one", **settings | {"sequence_parallel": 1, "compute": chosen, "batch_size": groups})
     for key in ("loss", "grad_norm", "eval_loss"):
         assert metrics(tmp_path / "ranks", key) == pytest.approx(metrics(one, key), rel=0.03)
 

@@ -104,6 +104,16 @@ def test_dropout_recomputation_and_offloading(loop, compute, dtype, plan, build,
     assert replayed.call_count >= 3 * LAYERS
 
 
+def test_a_partial_backward_pass_overwrites_other_sizes(model):
+    def loop(model, inputs):
+        first, second = model(**inputs).loss, model(**batch(90, 70)).loss
+        first.backward(inputs=list(trained(layers_of(model)[-1]).values()))
+        second.backward()
+
+    twin = without_graphs(model)
+    assert_learns_alike(sharded(model, reshards=False), twin, loop)
+
+
 def test_one_backward_pass_repeats_no_forward_replay(model, replayed):
     learned(sharded(model), plain, steps=2)
     (series,) = graphs_of(model)._setups[0].recordings.values()
