@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from qtrain.attachments import attach
-from qtrain.distributed.agreement import require_same
+from qtrain.distributed.agreement import largest_of, require_same
 from qtrain.distributed.dispatch import dispatch
 from qtrain.distributed.exchange import Exchange, size_of
 from qtrain.distributed.replicas import average_gradients
@@ -23,6 +23,7 @@ from qtrain.layers.experts.stacks import projection_shape
 Model = TypeVar("Model", bound=nn.Module)
 
 _CODECS = ("fp8", "int8", "none")
+_MOST_DRIFT = 1e-5  # unlike GPUs may round an update differently
 
 
 def enable_expert_parallel(model: Model, size: int | None = None, codec: str = "fp8") -> Model:
@@ -56,6 +57,7 @@ def enable_expert_parallel(model: Model, size: int | None = None, codec: str = "
         experts.down_proj.fill_(group.mark)
     group.adopt(model)
     own = own_parameters(model)
+    group.witnesses = [weight for weight in model.parameters() if weight.requires_grad and weight not in own][-1:]
     leave_out_of_ddp(model, [name for name, weight in model.named_parameters() if weight in own])
     return model
 
@@ -122,6 +124,7 @@ class ExpertGroup:
         self.share, self.mark = share, share.number % 256
         self.exchange, self._exact = Exchange(group, "none"), Exchange(group, "none")
         self.factors: dict[Tensor, _Layout] = {}  # of its experts' adapters
+        self.witnesses: list[nn.Parameter] = []  # of the trained weights that all ranks hold, and must keep alike
         self._is_reducing, self._last_task = True, -1
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -133,12 +136,15 @@ class ExpertGroup:
                 "a wrapper has mixed up the ranks' experts; wrap only with DDP, and only the very module that "
                 "enable_expert_parallel was given"
             )
+        if experts is self._first and torch.is_grad_enabled():
+            self._require_no_drift(x.device)
         exchange = self.exchange if experts.training or torch.is_grad_enabled() else self._exact
         return dispatch(exchange, projection_shape(experts, "down_proj")[0], forward, x, choices, weights)
 
     @torch.no_grad()
     def adopt(self, model: nn.Module) -> None:
         """Cut the adapters that are still whole down to this share."""
+        self._first = next(iter(held_shares(model).values()))
         for wrapper in _wrappers_of_shares(model):
             for name, rank in wrapper.r.items():
                 if (A := wrapper.lora_A[name]).weight not in self.factors:
@@ -168,6 +174,15 @@ class ExpertGroup:
             yield
         finally:
             self._is_reducing = True
+
+    def _require_no_drift(self, device: torch.device) -> None:
+        size = sum(float(weight.detach().abs().sum(dtype=torch.float32)) for weight in self.witnesses)
+        most, negated_least = largest_of([size, -size], device, self.exchange.group)
+        if most + negated_least > _MOST_DRIFT * most:
+            raise QtrainError(
+                "the adapters that all ranks hold have drifted apart. Wrap the model in DDP, clip only with "
+                "qtrain.distributed.clip_grad_norm_, and use no loss scaler: torch's see only one rank's experts"
+            )
 
     def _adopt(self, factor: Any, layout: _Layout) -> None:
         self.factors[weight := factor.weight] = layout

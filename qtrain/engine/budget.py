@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from qtrain.distributed.agreement import largest_of
-from qtrain.distributed.experts import ExpertGroup, expert_group_of
+from qtrain.distributed.experts import expert_group_of
 from qtrain.distributed.units import held_bytes, is_sharded
 from qtrain.engine.layer_bytes import LayerSamples
 from qtrain.engine.memory_estimate import MemoryEstimate, gathered_bytes
 from qtrain.engine.memory_plan import GIB, MemoryPlan, fastest_first, free_bytes, room_to_offload
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import ModelState
+from qtrain.layers.experts.stacks import is_experts
 from qtrain_kernels.sizes import ceil_div, rounded_up
 
 _PLANS_PER_DOUBLING = 16
@@ -28,6 +29,7 @@ class Budget:
         self._plans: dict[tuple[int, int, int], MemoryPlan] = {}
         self._followed: MemoryPlan | None = None
         self._was_exceeded = False
+        self._experts = next(filter(is_experts, state.model.modules()), None)  # which may be shared out later
 
     def follow(self, run: Pass) -> None:
         """Every rank must make the first call. Ranks that exchange anything within a layer plan alike."""
@@ -35,8 +37,8 @@ class Budget:
         longest = run.documents.max_seqlen if run.documents else length
         own_length = ceil_div(length, run.split.size if run.split else 1)
         size: Any = rows, rounded_up(own_length, _PLANS_PER_DOUBLING), rounded_up(longest, _PLANS_PER_DOUBLING)
-        if self._experts:
-            size = tuple(map(int, largest_of(size, self._state.model.device, self._experts.exchange.group)))
+        if self._experts is not None and (group := expert_group_of(self._experts)):
+            size = tuple(map(int, largest_of(size, self._state.model.device, group.exchange.group)))
         if size not in self._plans:
             self._plans[size] = self._plan(*size)
         if self._plans[size] != self._followed:
@@ -65,10 +67,6 @@ class Budget:
             )
         self._was_exceeded = True
         return plan
-
-    @cached_property
-    def _experts(self) -> ExpertGroup | None:
-        return expert_group_of(self._state.model)
 
     @cached_property
     def _measured(self) -> tuple[LayerSamples, int, int, int]:

@@ -161,6 +161,27 @@ def test_ranks_with_unequal_batches_recompute_alike():
     joined_ranks(2, follow_budgets)
 
 
+def train_clipped(clips_whole):
+    model, ids = enable_expert_parallel(twins()[0], codec="none"), batches()[dist.get_rank()]
+    wrapped, optimizer = DistributedDataParallel(model), torch.optim.AdamW(trained(model).values(), 1e-2)
+    for _ in range(4):
+        wrapped(input_ids=ids, labels=ids).loss.backward()
+        clip_grad_norm_(model, 1e-2) if clips_whole else torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-2)
+        optimizer.step()
+        optimizer.zero_grad()
+        ids = torch.randint_like(ids, 100)
+
+
+def clip_both_ways():
+    train_clipped(clips_whole=True)
+    with pytest.raises(QtrainError, match="have drifted apart"):
+        train_clipped(clips_whole=False)
+
+
+def test_clipping_by_one_ranks_norm_is_noticed():
+    joined_ranks(2, clip_both_ways)
+
+
 def save_and_misuse(folder):
     (model, dense), ids = twins(), random_ids()
     enable_expert_parallel(qtrain.optimize(model, memory_gib=math.inf))

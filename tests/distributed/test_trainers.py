@@ -29,6 +29,7 @@ from support.graphs import replaying
 from support.models import tiny_model
 from support.ranks import RankFailed, join_as_on_gpus, launcher_variables, run_ranks, shard_tiny_models
 from support.tokenizer import tiny_tokenizer
+from support.watched import round_nothing
 from sweep_models import dense_model
 
 trl = pytest.importorskip("trl", minversion="1.20")
@@ -54,6 +55,7 @@ class Script:
     uses_trl: bool = True
     bf16: bool = False
     optimizes: bool = True
+    compute: str = "exact"
     trl_adds_the_adapter: bool = False
     lora: dict = field(default_factory=lambda: {"target_modules": "all-linear"})
     resumes_from: Path | None = None
@@ -62,6 +64,7 @@ class Script:
     def run(self, folder, name):
         """Return what was logged."""
         join_as_on_gpus()
+        round_nothing()
         if self.replays and os.environ["RANK"] == "1":
             replaying(folder / "replayed")
         arguments = self._arguments(folder / name)  # first, so that transformers knows of ZeRO-3 during the load
@@ -70,7 +73,7 @@ class Script:
         torch.manual_seed(0)
         lora = peft.LoraConfig(task_type="CAUSAL_LM", **self.lora)
         model = model if self.trl_adds_the_adapter else peft.get_peft_model(model, lora)
-        trainer = self._trainer(qtrain.optimize(model) if self.optimizes else model, arguments, lora)
+        trainer = self._trainer(qtrain.optimize(model, self.compute) if self.optimizes else model, arguments, lora)
 
         layers = ModelParts.of(model).layers
         whole = bytes_in(layers)
@@ -166,6 +169,7 @@ ON_EXPERTS = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
 SCRIPTS = {
     "Trainer": Script(uses_trl=False, bf16=True),
     "tied": Script("tied"),
+    "8 bits": Script(uses_trl=False, compute="int8"),
     "experts": Script("mixture", lora=ON_EXPERTS),
     "experts with no router loss": Script("mixture", uses_trl=False, lora=ON_EXPERTS),
     "tower": Script("with a tower", uses_trl=False, lora={"target_modules": r".*language_model.*\.[qv]_proj"}),

@@ -3,6 +3,7 @@
 import copy
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -19,6 +20,7 @@ from qtrain.settings import TrainSettings
 from qtrain.training import expert_adapters
 from qtrain.training.adapter_files import load_adapter, save_adapter
 from qtrain.training.adapters import add_adapters, add_adapters_of
+from qtrain.training.strategies.fsdp import Fsdp
 from support.cases import only
 from support.compare import relative_error
 from support.experts import EXPERTS, FAMILIES, packed_twin, tiny_mixture
@@ -107,6 +109,14 @@ def test_experts_that_do_not_fit_are_left_out_even_once_they_would(train, monkey
     assert targets_of(forced) == sorted(EXPERTS)
     train("run", "--resume", max_steps=2, adapt_experts="null")
     assert not targets_of(run) and choice_of(run) is False
+
+
+@pytest.mark.parametrize(("group_size", "fits"), [(None, True), (2, False)])
+def test_only_the_ranks_that_share_a_copy_make_room_for_experts(group_size, fits, monkeypatch):
+    monkeypatch.setenv("FSDP_VERSION", "2")
+    strategy, base = Fsdp(SimpleNamespace(num_processes=64, device=torch.device("cpu")), 1, group_size), tiny_mixture()
+    room = sum(weight.nbytes for weight in base.parameters()) / 2
+    assert expert_adapters.choose_experts(base, TrainSettings(), strategy, room) is fits
 
 
 @pytest.mark.parametrize("setting", [{"dora": True}, {"lora_dropout": 0.1}])
