@@ -4,7 +4,6 @@ The packed modules keep their tensors, no longer as Parameters of theirs, but as
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,10 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from qtrain.distributed.units import gather_as_one_unit
+from qtrain.distributed.units import gather_as_one_unit, outermost_layers, read_by_several_units
 from qtrain.layers.guards import FrozenParameter
 from qtrain.layers.packed import Packed
-from qtrain.model_parts import decoder_layers
 from qtrain_kernels.sizes import ceil_div
 
 _WORD, _ALIGNMENT = torch.int32, 128  # bytes: a cache line, where the kernels' loads need 16
@@ -24,11 +22,9 @@ _WORD, _ALIGNMENT = torch.int32, 128  # bytes: a cache line, where the kernels' 
 def flattened_layers(model: nn.Module, device: torch.device, apart: Iterable[Tensor] = ()) -> Iterator[nn.Module]:
     """Shard each as a unit before taking the next, since its packed tensors have just gone to `device`. Those that are
     `apart`, or that several layers read, stay as they are."""
-    layers = decoder_layers(model)
-    outermost = [layer for name, layer in layers.items() if not name.startswith(tuple(f"{other}." for other in layers))]
-    readers = Counter(itertools.chain(apart, *(layer.parameters() for layer in outermost)))
-    for layer in outermost:
-        packed = [part for part in layer.modules() if isinstance(part, Packed) and readers[part.first_tensor] == 1]
+    apart = read_by_several_units(model).union(apart)
+    for layer in outermost_layers(model):
+        packed = [part for part in layer.modules() if isinstance(part, Packed) and part.first_tensor not in apart]
         if members := list(dict.fromkeys(tensor for part in packed for tensor in part._tensors())):
             for part in packed:
                 vars(part).update({name: part._parameters.pop(name) for name in part._tensor_names})

@@ -5,21 +5,26 @@ order would depend on the batch: one rank may replay a graph, or take an MLP in 
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from qtrain.distributed.units import is_sharded
 
 
-def gate_of(module: nn.Module) -> Tensor | None:
-    """Call it before the module, and add the result, a zero, to that one's output. None if no order is needed."""
-    if not (dist.is_initialized() and "deepspeed" in sys.modules and torch.is_grad_enabled()):
-        return None
-    weights = [weight for weight in module.parameters() if _is_bucketed(weight)]
-    return _Gate.apply(*weights) if weights else None
+def with_ordered_gradients(module: nn.Module, call: Callable[[], Any]) -> Any:
+    """Return `call()`, a mapping of the module's outputs. Its weights' gradients are held until they all exist."""
+    may_matter = dist.is_initialized() and "deepspeed" in sys.modules and torch.is_grad_enabled()
+    if not (may_matter and (weights := list(filter(_is_bucketed, module.parameters())))):
+        return call()
+    gate, output = _Gate.apply(*weights), call()
+    for name, value in list(output.items()):
+        output[name] = tree_map_only(Tensor, lambda x: _Tied.apply(x, gate) if x.requires_grad else x, value)
+    return output
 
 
 def _is_bucketed(weight: Tensor) -> bool:
@@ -38,3 +43,16 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
         return (None,) * len(ctx.needs_input_grad)
+
+
+class _Tied(torch.autograd.Function):
+    """Brings the gate into the backward pass of any loss that reads this output."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate: Tensor) -> Tensor:
+        ctx.zero = gate.detach()
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, ctx.zero

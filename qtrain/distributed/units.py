@@ -3,6 +3,8 @@
 A unit is a module whose weights are gathered together, and are whole only while it is being called.
 """
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+
+from qtrain.model_parts import decoder_layers
+
+
+def outermost_layers(model: nn.Module) -> list[nn.Module]:
+    layers = decoder_layers(model)
+    return [layer for name, layer in layers.items() if not name.startswith(tuple(f"{other}." for other in layers))]
+
+
+def read_by_several_units(model: nn.Module) -> set[Tensor]:
+    """Such as Zamba's shared block. Those weights must be the root's, which is gathered for the whole pass."""
+    inside = {part for layer in outermost_layers(model) for part in layer.modules()}
+    rest = {weight for part in model.modules() if part not in inside for weight in part.parameters(recurse=False)}
+    readers = Counter[Tensor](itertools.chain(rest, *(layer.parameters() for layer in outermost_layers(model))))
+    return {weight for weight, count in readers.items() if count > 1}
 
 
 def gather_as_one_unit(module: nn.Module) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qtrain.attachments import attached
-from qtrain.distributed.gradient_order import gate_of
+from qtrain.distributed.gradient_order import with_ordered_gradients
 from qtrain.fused import arguments
 from qtrain.fused.checks import has_router_loss, option, why_not_fused_loss
 from qtrain.fused.head import Targets, swap_head
@@ -123,13 +123,14 @@ def _with_loss_function(model: Any, function: Forward) -> Iterator[None]:
 
 def _decode(decoder: Any, stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
     is_dict, given = option(decoder, given, "return_dict"), given | {"return_dict": True}
-    gate = gate_of(decoder)
-    try:
-        output = _decode_flattened(stock_forward, run, dict(given))
-    except ModelChanged:
-        output = _decode_flattened(stock_forward, run, given)
-    if gate is not None:
-        output.last_hidden_state = output.last_hidden_state + gate
+
+    def call() -> Any:
+        try:
+            return _decode_flattened(stock_forward, run, dict(given))
+        except ModelChanged:
+            return _decode_flattened(stock_forward, run, given)
+
+    output = with_ordered_gradients(decoder, call)
     return output if is_dict else output.to_tuple()
 
 

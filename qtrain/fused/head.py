@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from qtrain.formats.base import Weight
 from qtrain.fused.leaf import current_scope
-from qtrain.fused.lora_modules import adapters_of, base_of, why_not_fused
+from qtrain.fused.lora_modules import active_adapters, base_of, why_not_fused
 from qtrain.fused.swap import Forward, swap_forward
 from qtrain.layers.backends import SHARED
 from qtrain.layers.frozen import compute_dtype_of
@@ -94,6 +94,7 @@ def summed_loss(
 
 
 def is_frozen_linear(head: nn.Module) -> bool:
-    if why_not_fused(head, may_be_sharded=True) or adapters_of(head):
+    """One rank may ask alone, so it reads no weight as an attribute, which ZeRO-3 would gather."""
+    if why_not_fused(head, may_be_sharded=True) or active_adapters(head):
         return False
     return base_of(head)._parameters.get("bias") is None and backend_of(base_of(head)).name in SHARED

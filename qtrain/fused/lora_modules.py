@@ -44,9 +44,9 @@ def base_of(module: nn.Module) -> nn.Linear:
     return module._modules["base_layer"] if isinstance(module, lora.Linear) else module  # type: ignore[return-value]
 
 
-def adapters_of(module: Any) -> list[Adapter]:
+def _adapters_of(module: Any) -> list[Adapter]:
     adapters = []
-    for name, A, B, dropout in _active_adapters(module):
+    for name, A, B, dropout in active_adapters(module):
         rate = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
         scale = module.scaling[name] / (1 - rate) if rate < 1 else 0.0
         adapters.append(Adapter(A.weight, B.weight, scale, rate))
@@ -71,7 +71,7 @@ def why_not_fused(module: Any, may_be_sharded: bool = False) -> str | None:
 
     if module.merged:
         return "merged adapters"
-    for name, A, B, dropout in _active_adapters(module):
+    for name, A, B, dropout in active_adapters(module):
         if name in module.lora_variant:
             return "DoRA and other LoRA variants"
         for factor in (A, B):
@@ -84,7 +84,7 @@ def why_not_fused(module: Any, may_be_sharded: bool = False) -> str | None:
     return None
 
 
-def _active_adapters(module: Any) -> list[tuple[str, Any, Any, Any]]:
+def active_adapters(module: Any) -> list[tuple[str, Any, Any, Any]]:
     """Each one's name, A, B and dropout. Through `_modules`, since `Module.__getattr__` would take most of the time."""
     if not isinstance(module, lora.Linear) or module.disable_adapters:
         return []
@@ -97,7 +97,7 @@ def _lora_slices(linears: Sequence[nn.Module]) -> tuple[list[LoraSlice], list[Te
     slices, factors, first_output, first_rank = [], [], 0, 0
     for linear in linears:
         outputs = slice(first_output, first_output + base_of(linear).out_features)
-        for adapter in adapters_of(linear):
+        for adapter in _adapters_of(linear):
             ranks = slice(first_rank, first_rank + len(adapter.A))
             slices.append(LoraSlice(outputs, ranks, adapter.scale, adapter.dropout))
             factors += [adapter.A, adapter.B]

@@ -13,9 +13,11 @@ from qtrain.checkpoints.load import default_device
 from qtrain.distributed import enable_sequence_parallel
 from qtrain.engine import autotune, budget
 from qtrain.engine.engine import engine_of
+from qtrain.engine.memory_plan import MemoryPlan
 from qtrain.layers.matmul.eight_bit import Rotated8Bit
+from support.compare import relative_error
 from support.fusing import only_fused
-from support.models import MIXED_GROUP, random_ids, trained, twins, with_adapters
+from support.models import MIXED_GROUP, joined, random_ids, trained, twins, with_adapters
 from support.ranks import join_as_on_gpus, launcher_variables, run_ranks, shard_tiny_models
 from support.watched import round_nothing
 
@@ -70,6 +72,27 @@ def test_accelerates_own_wrapping(launch, splits, wrapper, tmp_path):
     if launch[0] == "fsdp2" and torch.__version__ < "2.13":
         pytest.skip("outside the trainer, FSDP2 in torch 2.11 refuses integer parameters")
     assert run_ranks(2, own_loop, tmp_path, splits, variables=launcher_variables(*launch)) == [wrapper] * 2
+
+
+def update_from_hidden_states(folder):
+    """One rank takes its MLPs in tiles, and so finishes their gradients in another order."""
+    model, dense = with_adapters(*twins(folder / os.environ["RANK"]))
+    accelerator, ids = accelerator_that_shards_on_cpus(), random_ids(2, 40)
+    MemoryPlan(0, 2, 0, tile=(16, 8192)[dist.get_rank()]).apply(engine_of(qtrain.optimize(model)))
+    before, optimizer = joined(trained(dense)).detach(), torch.optim.SGD(trained(model).values(), 1)
+    wrapped, optimizer = accelerator.prepare(model, optimizer)
+
+    def loss(model, ids):
+        return model(input_ids=ids, output_hidden_states=True).hidden_states[-1][..., 0].square().mean()
+
+    accelerator.backward(loss(wrapped, ids.chunk(2)[dist.get_rank()]))
+    loss(dense, ids).backward()
+    return relative_error(before - joined(trained(model)), joined({name: x.grad for name, x in trained(dense).items()}))
+
+
+@pytest.mark.slow
+def test_zero2_sums_like_with_like_whichever_output_the_loss_reads(tmp_path):
+    assert max(run_ranks(2, update_from_hidden_states, tmp_path, variables=launcher_variables("zero2"))) < 1e-4
 
 
 def test_each_rank_loads_onto_its_own_gpu(monkeypatch):

@@ -98,6 +98,7 @@ def _look_at(trainer, loaded_on):
     share = sum(_held_bytes(parameter) for parameter in held.values()) / sum(tensor.nbytes for _, tensor in pairs)
     is_intact = all(torch.equal(*_own_parts(parameter, tensor)) for parameter, tensor in pairs)
     model = getattr(trainer.strategy, "_engine", model)
+    assert not any(x.numel() for x in trainer.adapted.parameters() if hasattr(x, "ds_id") and not x.ds_persist)
     wrapper = "FSDPModule" if isinstance(model, FSDPModule) else type(model).__name__
     wrapper += f" {model.zero_optimization_stage():d}" if wrapper == "DeepSpeedEngine" else ""
     return Seen(dist.get_world_size(), dist.get_backend(), wrapper, share, is_intact, loaded_on, experts)

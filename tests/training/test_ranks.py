@@ -27,6 +27,7 @@ from support.runs import adapter_of, assert_same_run, metrics, qtrain_command, s
 from support.tokenizer import tiny_tokenizer
 from support.trainer import with_two_layers
 from support.watched import rank, round_nothing, train_on_ranks
+from sweep_models import dense_model
 
 WRAPPERS = {
     "ddp": "DistributedDataParallel",
@@ -119,6 +120,21 @@ def test_quip_bases_shard(config, layout, settings, layers, train, tmp_path):
     seen = train_on_ranks(config, prelude=round_nothing, **settings, compute="int8", output_dir=tmp_path / "two")
     assert_wrapped(seen, config)
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2, compute="exact"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", SHARDED)
+@pytest.mark.parametrize(("family", "quantize"), [("bert", "int4"), ("zamba", "none")])
+def test_weights_that_several_units_read(config, family, quantize, settings, train, tmp_path):
+    dense_model(family).save_pretrained(tmp_path / "other")
+    tiny_tokenizer().save_pretrained(tmp_path / "other")
+    settings |= {"model": tmp_path / "other", "quantize": quantize, "max_steps": 2, "sample_tokens": 0}
+    run_ranks(
+        2,
+        partial(qtrain_command, "train", **settings, output_dir=tmp_path / "two"),
+        variables=launcher_variables(config),
+    )
+    assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2), 1e-3)
 
 
 def proving_nothing():
@@ -239,6 +255,21 @@ def first_rank_replaying(sign):
 def test_ranks_need_not_all_replay(config, settings, train, tmp_path):
     settings |= {"packing": True, "max_length": 48, "grad_accum": 2, "max_steps": 4, "compute": "exact"}
     prelude = partial(first_rank_replaying, tmp_path / "replayed")
+    train_on_ranks(config, prelude=prelude, **settings, output_dir=tmp_path / "two")
+    assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
+    assert (tmp_path / "replayed").exists()
+
+
+def first_rank_replaying_large_adapters(sign):
+    finding_adapters_large()
+    first_rank_replaying(sign)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", SHARDED)
+def test_recording_gathers_nothing_of_an_adapted_head(config, settings, train, tmp_path):
+    settings |= {"packing": True, "max_length": 48, "max_steps": 4, "target_modules": "q_proj,lm_head"}
+    prelude = partial(first_rank_replaying_large_adapters, tmp_path / "replayed")
     train_on_ranks(config, prelude=prelude, **settings, output_dir=tmp_path / "two")
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=2))
     assert (tmp_path / "replayed").exists()

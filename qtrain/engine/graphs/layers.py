@@ -41,35 +41,36 @@ class Series:
 
     def __init__(self, pools: Pools, attempt: Callable[[], AbstractContextManager[None]]) -> None:
         """`attempt` is the context of each recording, and swallows its failure."""
-        self.is_stale = False  # whether a layer is no longer as it was recorded
+        self.is_spent = False  # once a layer has changed, or could not be recorded; the rest then run as Python
         self._pools, self._attempt, self._identity = pools, attempt, object()
         self._recordings: list[LayerRecording] = []
         self._is_whole = False
-        self._depth: int | None = None  # of the pass's next layer; None if the rest of it runs as Python
+        self._depth = 0  # of the pass's next layer
         self._held_bytes = 0  # of activations, while it is recorded
 
     def decode(self, decode: Decode, run: Pass, given: dict[str, Any]) -> Any:
         self._depth, run.replay_layer = 0, self._call_layer
         try:
             output = decode(run, given)
-            self._is_whole |= self._depth is not None
+            self._is_whole = True
             return output
         finally:
-            self._depth = run.replay_layer = None
-            self.is_stale |= not self._is_whole
+            run.replay_layer = None
+            self.is_spent |= not self._is_whole
             for recording in self._recordings:
                 recording.edges.clear()
 
     def _call_layer(self, run: Pass, layer: nn.Module, work: Callable[..., Any], given: dict[str, Any]) -> Any:
-        depth, self._depth, inputs = self._depth, None, inputs_of(run, given)
-        if depth is not None and not self._is_whole and not why_not_alone(layer):
+        depth, inputs = self._depth, inputs_of(run, given)
+        if not (self.is_spent or self._is_whole or why_not_alone(layer)):
             with self._attempt():
                 self._recordings.append(self._record(run, layer, work, given))
-        if depth is None or not any(own.serves(run, layer, given, inputs) for own in self._recordings[depth:][:1]):
-            self.is_stale = True
+        recording = None if self.is_spent or depth == len(self._recordings) else self._recordings[depth]
+        if not (recording and recording.serves(run, layer, given, inputs)):
+            self.is_spent = True
             return work(run, **given)
-        self._depth = depth + 1
-        return self._recordings[depth](inputs)
+        self._depth += 1
+        return recording(inputs)
 
     def _record(self, run: Pass, layer: nn.Module, work: Callable[..., Any], given: dict[str, Any]) -> "LayerRecording":
         pool, device = self._pools.take(run), run.state.model.device

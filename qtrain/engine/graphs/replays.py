@@ -183,7 +183,7 @@ class Replays:
         try:
             return series.decode(decode, run, given)
         finally:
-            if series.is_stale and series in run.setup.recordings.values():
+            if series.is_spent and series in run.setup.recordings.values():
                 self.forget()
 
     def _confirm(self, run: Pass, was_replayed: bool = False) -> None:

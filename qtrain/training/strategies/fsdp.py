@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from qtrain.distributed.experts import own_parameters
 from qtrain.distributed.flat import flattened_layers
+from qtrain.distributed.units import read_by_several_units
 from qtrain.engine.memory_estimate import gathered_bytes
 from qtrain.engine.trial import trained
 from qtrain.errors import QtrainError
@@ -57,12 +58,13 @@ class Fsdp(Strategy):
         for weight in (unsharded := own.union(self._replicated)):
             weight.data = weight.data.to(device)
 
-        shard = partial(fully_shard, mesh=self._mesh(), reshard_after_forward=self._reshards, ignored_params=unsharded)
+        shard = partial(fully_shard, mesh=self._mesh(), reshard_after_forward=self._reshards)
+        not_in_layers = unsharded | read_by_several_units(model)
         with _IntegersStayFrozen():
             for layer in flattened_layers(model, device, own):
-                shard(layer)  # also moves the rest of it to the device
+                shard(layer, ignored_params=not_in_layers)  # also moves the rest of it to the device
             for unit in (*untied_tables(model), model):
-                shard(unit)
+                shard(unit, ignored_params=unsharded)
         register_fsdp_forward_method(model, "generate")  # PEFT's does not pass through the root's forward
         return extra
 
