@@ -7,7 +7,6 @@ address, so each replay first copies them to buffers that all the layers share.
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -39,8 +38,8 @@ def why_not_alone(layer: nn.Module) -> str | None:
 class Series:
     """The layers' recordings for one size of pass. Its first pass makes each beside the others' activations."""
 
-    def __init__(self, pools: Pools, attempt: Callable[[], AbstractContextManager[None]]) -> None:
-        """`attempt` is the context of each recording, and swallows its failure."""
+    def __init__(self, pools: Pools, attempt: Callable[[Callable[[], None]], None]) -> None:
+        """`attempt` makes each recording, and swallows its failure."""
         self.is_spent = False  # once a layer has changed, or could not be recorded; the rest then run as Python
         self._pools, self._attempt, self._identity = pools, attempt, object()
         self._recordings: list[LayerRecording] = []
@@ -63,8 +62,7 @@ class Series:
     def _call_layer(self, run: Pass, layer: nn.Module, work: Callable[..., Any], given: dict[str, Any]) -> Any:
         depth, inputs = self._depth, inputs_of(run, given)
         if not (self.is_spent or self._is_whole or why_not_alone(layer)):
-            with self._attempt():
-                self._recordings.append(self._record(run, layer, work, given))
+            self._attempt(partial(self._record, run, layer, work, given))
         recording = None if self.is_spent or depth == len(self._recordings) else self._recordings[depth]
         if not (recording and recording.serves(run, layer, given, inputs)):
             self.is_spent = True
@@ -72,7 +70,7 @@ class Series:
         self._depth += 1
         return recording(inputs)
 
-    def _record(self, run: Pass, layer: nn.Module, work: Callable[..., Any], given: dict[str, Any]) -> "LayerRecording":
+    def _record(self, run: Pass, layer: nn.Module, work: Callable[..., Any], given: dict[str, Any]) -> None:
         pool, device = self._pools.take(run), run.state.model.device
         before = pool.capturer.bytes, _allocated(device)
         recording = LayerRecording(pool, Place(self._identity, len(self._recordings)), run, layer, work, given)
@@ -82,7 +80,7 @@ class Series:
         each = min(held, pool.capturer.bytes - before[0]) + (0 if recording.offload else given["hidden"].nbytes)
         if self._pools.room(run) + self._held_bytes < each * (len(run.state.parts.layers) - len(self._recordings) - 1):
             raise torch.OutOfMemoryError
-        return recording
+        self._recordings.append(recording)
 
 
 class LayerRecording(Recording):

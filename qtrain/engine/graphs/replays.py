@@ -3,10 +3,9 @@
 A kind of pass runs once as Python, which compiles and calibrates. After that, each size of it is recorded as it comes.
 """
 
-import contextlib
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -218,18 +217,21 @@ class Replays:
                 raise NotReplayable("the decoder returns more than its last hidden state")
             return type(output), dict(output)
 
-        with attempt():
+        def record() -> None:
             pool, decoder = self.pools.take(run), run.state.parts.decoder
             setup.recordings[key] = Recording(pool, decoder, setup.fingerprint, run, work, inputs)
             if self.pools.room(run) < 0:
                 raise torch.OutOfMemoryError
 
-    @contextlib.contextmanager
-    def _attempt(self, setup: _Setup, tokens: int, is_first: bool) -> Iterator[None]:
-        """At a recording. If it fails, the pass runs as Python."""
+        attempt(record)
+
+    def _attempt(self, setup: _Setup, tokens: int, record: Callable[[], None], is_first: bool) -> None:
+        """If it fails, the pass runs as Python, in the memory that it took.
+
+        So this is no context manager: from Python 3.12, an error that one swallows keeps its frames until a collection.
+        """
         try:
-            yield
-            return
+            return record()
         except torch.OutOfMemoryError:
             pass
         except NotReplayable as reason:

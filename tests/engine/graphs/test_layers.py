@@ -142,11 +142,11 @@ def test_a_change_to_one_layer_is_followed(change, steps, model):
 
 
 @pytest.mark.parametrize("fitting", range(LAYERS))
-def test_the_layers_that_do_not_fit_run_as_python(fitting, model, replayed, monkeypatch):
+def test_the_layers_that_do_not_fit_run_as_python(fitting, model, replayed, pools_taken, monkeypatch):
     monkeypatch.setattr(Pools, "room", lambda *_: 2**36 if replayed.call_count < fitting else -(2**36))
     twin = without_graphs(model)
     assert_learns_alike(sharded(model), twin)
-    assert replayed.call_count == fitting and not graphs_of(model).pools.bytes
+    assert replayed.call_count == fitting and not any(pool() for pool in pools_taken)
 
 
 def test_layers_that_share_keys_run_as_python(replayed, caplog):

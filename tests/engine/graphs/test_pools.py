@@ -10,6 +10,7 @@ import torch
 import qtrain
 from qtrain.engine.engine import engine_of
 from qtrain.engine.graphs import replays
+from qtrain.engine.graphs.capture import NotReplayable
 from qtrain.engine.graphs.pools import Pools
 from qtrain.engine.memory_plan import MemoryPlan
 from support.compare import relative_error
@@ -88,6 +89,17 @@ def test_a_size_that_does_not_fit_runs_as_python(failure, build, replayed, monke
     plain(model, batch(90, 70))
     assert not replayed.called and not graphs_of(model).pools.bytes
     warm(model)
+
+
+@pytest.mark.parametrize("failure", [torch.OutOfMemoryError, RuntimeError, NotReplayable])
+def test_a_failed_recording_is_freed_at_once(failure, build, pools_taken, monkeypatch):
+    def fail(*_, **__):
+        raise failure("in the backward pass")
+
+    plain(model := build()[0], batch(20, 9))
+    monkeypatch.setattr(torch.autograd, "grad", fail)
+    plain(model, batch(20, 9))
+    assert [pool() for pool in pools_taken] == [None]
 
 
 def test_recordings_that_are_lost_again_and_again_become_rare(build, monkeypatch):
