@@ -29,7 +29,7 @@ from qtrain.fused.state import Fusion, LayerKind, ModelState
 from qtrain.fused.stock import Snapshot, has_hooks
 from qtrain.layers.experts.stacks import QuantStack
 from qtrain.model_parts import ModelParts, unwrapped
-from qtrain.ops.cross_entropy import LogitTransform
+from qtrain.ops.chunked_loss import LogitTransform
 from qtrain_kernels.cross_entropy import IGNORED
 from qtrain_kernels.runtime import references_only
 

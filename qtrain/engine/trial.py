@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from qtrain.distributed.agreement import over_ranks
 from qtrain.distributed.units import with_unsharded
 from qtrain.fused.experts import Experts
-from qtrain.fused.head import Targets, summed_loss
+from qtrain.fused.head import summed_loss
 from qtrain.fused.layer import recomputation_of
 from qtrain.fused.leaf import hidden_of
 from qtrain.fused.mix import EXACT, Mix, Site
@@ -132,7 +132,7 @@ def _stages(run: Pass, decode: Callable[[], Any], mix: Mix) -> list[_Stage]:
         raise NoChain
 
     def loss(x: Tensor) -> Tensor:
-        return summed_loss(parts.head, parts.head.forward, x, Targets(run.own_targets), run.state.fusion.logits)
+        return summed_loss(parts.head, parts.head.forward, x, run.targets_for_head(), run.state.fusion.logits)
 
     return [*layers, *after, _Stage(parts.head, loss, hidden, Conditions(hidden))]
 

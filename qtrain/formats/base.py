@@ -100,7 +100,7 @@ class Dense(Format):
     """An ordinary `[out, in]` weight, so that one can sit in a group beside quantized ones."""
 
     name = "dense"
-    tensor_names = ("weight",)
+    tensor_names = ("values",)
     code_bits = 32  # at most
 
     def decode_into(self, out: Tensor, tensors: Sequence[Tensor]) -> None:

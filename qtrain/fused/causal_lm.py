@@ -15,7 +15,7 @@ from qtrain.attachments import attached
 from qtrain.distributed.gradient_order import with_ordered_gradients
 from qtrain.fused import arguments
 from qtrain.fused.checks import has_router_loss, option, why_not_fused_loss
-from qtrain.fused.head import Targets, swap_head
+from qtrain.fused.head import swap_head
 from qtrain.fused.leaf import Scope, current_scope
 from qtrain.fused.model_pass import Pass, warn
 from qtrain.fused.outputs import output_of
@@ -30,12 +30,15 @@ from qtrain_kernels.cross_entropy import IGNORED
 # The keyword that brings it to the layers, even when a wrapper calls one again to recompute it. Its value is a function
 # that returns the pass: FSDP2 would rebuild a dataclass, and all those in it, to cast their tensors.
 PASS = "qtrain_pass"
+LESSON = "qtrain_lesson"  # likewise a function; the loss is then the divergence from that teacher
 
 
 @torch.compiler.disable
 def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
     state, given = _state_of(model), _by_name(model, args, kwargs)
-    mask, run = given.get("attention_mask"), _start(state, given)
+    mask, get_lesson = given.get("attention_mask"), given.pop(LESSON, None)
+    run = _start(state, given)
+    run.lesson = get_lesson() if get_lesson else None
     if has_router_loss(state, given):  # which reads the caller's mask
         run.for_backbone = {"attention_mask": given.get("attention_mask")}
         given["attention_mask"] = mask
@@ -43,6 +46,7 @@ def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: 
     if given.get("labels") is not None:
         if not (reason := why_not_fused_loss(state, given)):
             return _with_fused_loss(model, stock_forward, scope, given)
+        assert not run.lesson, reason
         if reason != state.fusion.why_not_loss:  # which `optimize` has said
             warn(state, "holds all its logits at once", reason)
         given["labels"] = run.labels
@@ -78,7 +82,7 @@ def _with_fused_loss(model: Any, stock_forward: Forward, scope: Scope, given: di
     assert targets is not None
     wants_logits, keep = not torch.is_grad_enabled(), 0 if (kept := given.get("logits_to_keep")) is None else kept
     run.wants_whole_rows = wants_logits or has_hooks(state.parts.decoder, may_be_sharded=True)
-    run.fuses_loss, own_targets = not wants_logits, Targets(run.own_targets)
+    run.fuses_loss, own_targets = not wants_logits, run.targets_for_head()
 
     def around_head(head: Forward, hidden: Tensor) -> Tensor:
         own = split.part(hidden) if split and run.wants_whole_rows else hidden

@@ -17,8 +17,9 @@ from qtrain.layers.frozen import compute_dtype_of
 from qtrain.layers.linear import stored_weight
 from qtrain.layers.placed import backend_of
 from qtrain.layers.streams import is_capturing
-from qtrain.ops.cross_entropy import LinearCrossEntropy, LogitTransform
-from qtrain_kernels.cross_entropy import IGNORED
+from qtrain.ops.chunked_loss import ChunkedLoss, LogitTransform
+from qtrain.ops.divergence import Lesson
+from qtrain_kernels.cross_entropy import IGNORED, cross_entropy
 
 # Each chunk reads the whole head again. On a GPU, twice as many rows would spare at most 1% of a step.
 _GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 1024, 256
@@ -50,22 +51,25 @@ class Targets:
     """Make it before the layers are launched: the count of those that are not `IGNORED` is then on the host by the time
     the head needs it, and reading it stalls nothing."""
 
-    def __init__(self, ids: Tensor) -> None:
+    def __init__(self, ids: Tensor, lesson: Lesson | None = None) -> None:
+        """With a `lesson`, the ids only say which tokens count."""
+        self.lesson = lesson
         self._ids, self._count, self._counted = ids.flatten(), torch.tensor(ids.numel()), None
         if not is_capturing(ids.device):
             is_queued = ids.device.type == "cuda"
             self._count = (ids != IGNORED).sum().to("cpu", non_blocking=is_queued)
             self._counted = torch.cuda.current_stream(ids.device).record_event() if is_queued else None
 
-    def with_rows(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows that have a target, perhaps among a few others, and their targets."""
-        hidden, ids = hidden.flatten(0, -2), self._ids.to(hidden.device)
+    def with_rows(self, hidden: Tensor) -> list[Tensor]:
+        """The rows that have a target, perhaps among a few others; their targets; and any lesson's rows."""
+        by_token = [hidden.flatten(0, -2), ids := self._ids.to(hidden.device)]
+        by_token += [self.lesson.hidden.flatten(0, -2)] if self.lesson else []
         if self._counted:
             self._counted.synchronize()
         if (count := int(self._count)) > (1 - _LEAST_SKIPPED) * len(ids):
-            return hidden, ids
+            return by_token
         rows = torch.nonzero_static(ids != IGNORED, size=count)[:, 0]
-        return hidden.index_select(0, rows), ids[rows]
+        return [x.index_select(0, rows) for x in by_token]
 
 
 def summed_loss(
@@ -76,21 +80,28 @@ def summed_loss(
     logits: LogitTransform,
     scratch: Tensor | None = None,
 ) -> Tensor:
-    hidden, targets = given.with_rows(hidden)
-    chunk = chunk_tokens(hidden.device)
+    hidden, targets, *taught = given.with_rows(hidden)
+    chunk, lesson = chunk_tokens(hidden.device), given.lesson
+
+    def overwrite(own: Tensor, rows: slice) -> Tensor:
+        if lesson:
+            return lesson.overwrite(own, taught[0][rows], targets[rows], logits)
+        return cross_entropy(own, targets[rows], logits)
 
     if is_frozen_linear(head):
         needs_grad = torch.is_grad_enabled() and hidden.requires_grad
         form, tensors = stored_weight(base := base_of(head))
         weight = Weight(form, backend_of(base).fetch(tensors, hidden.device))
         hidden = hidden.to(compute_dtype_of(hidden))
-        return LinearCrossEntropy.apply(hidden, targets, weight, chunk, needs_grad, logits, scratch)
+        return ChunkedLoss.apply(hidden, weight, chunk, needs_grad, overwrite, scratch)
 
-    def chunk_loss(rows: Tensor, row_targets: Tensor) -> Tensor:
+    def chunk_loss(rows: Tensor, row_targets: Tensor, *taught: Tensor) -> Tensor:
+        if lesson:
+            return lesson.divergences(forward(rows), lesson.head(*taught), row_targets, logits).sum()
         return F.cross_entropy(logits(forward(rows).float()), row_targets, reduction="sum")
 
-    chunks = zip(hidden.split(chunk), targets.split(chunk), strict=True)
-    return torch.stack([checkpoint(chunk_loss, *pair, use_reentrant=False) for pair in chunks]).sum()
+    chunks = zip(*(x.split(chunk) for x in (hidden, targets, *taught)), strict=True)
+    return torch.stack([checkpoint(chunk_loss, *rows, use_reentrant=False) for rows in chunks]).sum()
 
 
 def is_frozen_linear(head: nn.Module) -> bool:

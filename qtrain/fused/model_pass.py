@@ -15,9 +15,11 @@ from qtrain.distributed.sequence import SequenceGroup
 from qtrain.errors import QtrainError
 from qtrain.fused import arguments
 from qtrain.fused.checks import input_besides_text, why_not_attention, why_not_packed_by_masks, why_not_recurrent
+from qtrain.fused.head import Targets
 from qtrain.fused.mix import Mix
 from qtrain.fused.state import ModelState
 from qtrain.ops.attention import attend
+from qtrain.ops.divergence import Lesson
 from qtrain.ops.documents import Documents
 from qtrain.ops.recompute import current_memo
 from qtrain_kernels.cross_entropy import IGNORED
@@ -43,6 +45,7 @@ class Pass:
     split: SequenceGroup | None = None
     labels: Tensor | None = None  # less each document's first token, which nothing predicts
     targets: Tensor | None = None  # what each position of a whole row must predict
+    lesson: Lesson | None = None  # which the positions that have a target then predict in its place
     wants_whole_rows: bool = True  # of the decoder, where they are split
     for_backbone: dict[str, Any] = field(default_factory=dict)  # arguments that the model's own forward must not get
     routings: dict[int, list[Tensor]] = field(default_factory=dict)  # of the layers that must repeat their first one
@@ -92,6 +95,11 @@ class Pass:
     def own_targets(self) -> Tensor:
         assert self.targets is not None
         return self.split.part(self.targets, IGNORED) if self.split else self.targets
+
+    def targets_for_head(self) -> Targets:
+        if self.lesson and self.split:
+            return Targets(self.own_targets, self.lesson._replace(hidden=self.split.part(self.lesson.hidden)))
+        return Targets(self.own_targets, self.lesson)
 
     @property
     def is_training(self) -> bool:

@@ -15,7 +15,7 @@ from qtrain.fused.mix import Mix
 from qtrain.layers.matmul.base import SharedInput
 from qtrain.layers.matmul.eight_bit import OutlierState
 from qtrain.model_parts import ModelParts
-from qtrain.ops.cross_entropy import LogitTransform
+from qtrain.ops.chunked_loss import LogitTransform
 from qtrain.ops.recompute import Recomputation
 
 if TYPE_CHECKING:

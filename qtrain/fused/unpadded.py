@@ -80,6 +80,7 @@ class Unpadded:
         row.documents = documents.with_filler(length - count, device) if is_graphed else documents
         if run.targets is not None:
             row.targets = F.pad(flat(run.targets)[:, :count], (0, length - count), value=IGNORED)
+        row.lesson = run.lesson and run.lesson._replace(hidden=flat(run.lesson.hidden))
         given = tree_map(lambda value: value[:1] if is_no_mask(value) else flat(value), given)
         given["position_ids"] = positions[..., None, tokens]
         return cls(row, given, run.shape, tokens[:count])

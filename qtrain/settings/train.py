@@ -24,6 +24,12 @@ class TrainSettings(DataSettings):
     eval_split: str = "test"
     """The split of eval_data, if that is a Hub data set."""
 
+    teacher: str | None = None
+    """Learn this model's distribution in place of the data's next tokens, as to heal a low-bit base with its 16-bit
+    original. It is named as model is, and needs the same vocabulary."""
+    teacher_backend: str | None = None
+    """As backend. By default stream, if the teacher would take over a third of the GPU's memory."""
+
     lora_rank: int = 16
     """The adapters' rank."""
     lora_alpha: float = 32
@@ -116,6 +122,8 @@ class TrainSettings(DataSettings):
         require_kv_bits(self, "kv_bits")
         if self.kv_bits and self.expert_parallel > 1:
             raise QtrainError("kv_bits needs all the experts in one process; run qtrain calibrate-kv after training")
+        if self.teacher_backend and not self.teacher:
+            raise QtrainError("teacher_backend is set, but there is no teacher")
         if self.adapt_experts and (reason := self.why_not_experts()):
             raise QtrainError(f"adapt_experts is true, but {reason}")
         if not self.target_modules and not self.adapt_experts:

@@ -23,7 +23,7 @@ from qtrain.training.output.state import sampled_base_of
 
 logger = logging.getLogger(__name__)
 
-PATH_SETTINGS = ("model", "data", "eval_data", "chat_template")
+PATH_SETTINGS = ("model", "teacher", "data", "eval_data", "chat_template")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,12 +24,19 @@ logger = logging.getLogger(__name__)
 
 
 def prepare(
-    strategy: Strategy, adapted: nn.Module, settings: TrainSettings, rows: int, length: int, longest: int
+    strategy: Strategy,
+    adapted: nn.Module,
+    settings: TrainSettings,
+    rows: int,
+    length: int,
+    longest: int,
+    taken: int = 0,
 ) -> None:
-    """For batches of at most `rows` by `length` tokens, and examples of at most `longest`."""
+    """For batches of at most `rows` by `length` tokens, and examples of at most `longest`. Something else on the
+    device, such as a teacher, needs `taken` bytes."""
     accelerator, engine = strategy.accelerator, engine_of(adapted)
     length = ceil_div(length, settings.sequence_parallel)
-    gathered = _place(strategy, adapted, settings.backend)
+    gathered = _place(strategy, adapted, settings.backend) + taken
     if engine:
         engine.set_compute(engine.compute)  # only now can that ask the GPU what it has
     wrap = partial(strategy.wrap, adapted, partial(make_optimizer, settings))

@@ -86,7 +86,7 @@ class Run:
         self.order_seed = settings.seed if settings.shuffle else None
         shape = self.batching.largest_shape(self.examples)
         self.strategy = self.strategy.suited_to(self.adapted)
-        prepare(self.strategy, self.adapted, settings, *shape)
+        prepare(self.strategy, self.adapted, settings, *shape, given.teacher.bytes_for(*shape) if given.teacher else 0)
         set_seed(settings.seed, device_specific=True)
 
     def total_steps(self) -> int:
@@ -130,7 +130,7 @@ class Run:
     def update(self, step: Step) -> Update:
         budget = "a lower memory_gib than the plan's peak, or " if self._engine else ""
         with allocating(f"Pass {budget}gradient_checkpointing, or lower batch_size or max_length"):
-            return train_step(self.strategy, step)
+            return train_step(self.strategy, step, self._inputs.teacher)
 
     def traffic(self) -> dict[str, int]:
         """What this rank's attention and experts have sent since the last call, and what their codecs spared."""
@@ -195,6 +195,7 @@ class Run:
         weights, state = capture_state(
             self.strategy, self.adapted, done, self._inputs.data_fingerprint, self._peak_bytes(), self._inputs.packs
         )
+        state["teacher"] = self._inputs.teacher_fingerprint
 
         def fill(checkpoint: Path) -> None:
             require_finite(weights, state)

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from qtrain.checkpoints.record import record_of, update_record
 from qtrain.data.encoding import Encoder
 from qtrain.data.examples import fingerprint
+from qtrain.data.store import lengths_of
 from qtrain.distributed.agreement import require_same
 from qtrain.engine.engine import packs, require_next_token_loss
 from qtrain.engine.optimize import optimize
@@ -26,9 +27,10 @@ from qtrain.training.inference import stop_tokens
 from qtrain.training.origins import PATH_SETTINGS, Origin, as_resumed, as_typed, current_folder_from
 from qtrain.training.output.run_folder import last_checkpoint
 from qtrain.training.output.settings_file import check_same_run
-from qtrain.training.output.state import check_state, could_pack, read_state
+from qtrain.training.output.state import check_state, check_teacher, could_pack, read_state
 from qtrain.training.sample_prompt import sample_prompt
 from qtrain.training.strategies.base import Strategy
+from qtrain.training.teacher import Teacher, require_fused_loss
 from qtrain.training.tokenizer import load_tokenizer
 
 # Machines may differ in these. The data is compared by its tokens.
@@ -64,8 +66,11 @@ class RunInputs:
             kv_codebooks.check_run(self.adapted, self.examples, settings)
         trained = [weight for weight in self.adapted.parameters() if weight.requires_grad]
         self.trained_size = sum(weight.numel() for weight in trained)
-        self.packs = packs(self.adapted)
+        self.teacher = self._load_teacher(room) if settings.teacher else None
+        self.teacher_fingerprint = self.teacher.fingerprint if self.teacher else None
+        self.packs = packs(self.adapted) and (not self.teacher or packs(self.teacher.model))
         if checkpoint and self.state:
+            check_teacher(self.state, checkpoint, self.teacher_fingerprint)
             data = None if settings.allow_other_data else self.data_fingerprint
             check_state(self.state, checkpoint, data, strategy.accelerator.num_processes, trained)
             if settings.packing and could_pack(self.state) and not self.packs:
@@ -85,6 +90,7 @@ class RunInputs:
         facts["the number of parameters"] = sum(parameter.numel() for parameter in self.adapted.parameters())
         facts["the fingerprint of data"] = self.data_fingerprint
         facts["the fingerprint of model"] = record_of(language_model_of(self.adapted)).base.weights
+        facts["the fingerprint of teacher"] = self.teacher_fingerprint
         facts["the fingerprint of eval_data"] = fingerprint(self.held_out)
         require_same(facts)
 
@@ -99,6 +105,12 @@ class RunInputs:
         layout = "chat" if self.examples.has_chats else "raw"
         update_record(base, max_length=settings.max_length, layout=layout, started_in=started_in)
         return base
+
+    def _load_teacher(self, room: float) -> Teacher:
+        require_fused_loss(self.adapted, "the model")
+        teacher = Teacher(self.settings, launch.choose_dtype(self.settings), self._strategy.accelerator.device, room)
+        teacher.require_to_read(self.tokenizer, int(lengths_of(self.examples).max()))
+        return teacher
 
     def _adapt(self, base: PreTrainedModel, room: float) -> PeftModel:
         set_seed(self.settings.seed)

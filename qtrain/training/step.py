@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from qtrain.data.batches import Batch, Step
 from qtrain.errors import QtrainError
+from qtrain.fused.causal_lm import LESSON
 from qtrain.settings import TrainSettings
 from qtrain.training.strategies.base import Strategy
+from qtrain.training.teacher import Teacher
 
 AFTER_DIVERGENCE = "Start a run with a lower learning_rate, or with dtype bfloat16 or float32"
 
@@ -24,10 +26,10 @@ def make_optimizer(settings: TrainSettings, trained: list[nn.Parameter]) -> torc
     return torch.optim.AdamW(trained, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
 
 
-def train_step(strategy: Strategy, step: Step) -> Update:
+def train_step(strategy: Strategy, step: Step, teacher: Teacher | None = None) -> Update:
     """The loss is the mean over all the step's targets, however they fall into batches and ranks."""
     accelerator = strategy.accelerator
-    loss = accelerator.reduce(_run_passes(strategy, step), "mean")
+    loss = accelerator.reduce(_run_passes(strategy, step, teacher), "mean")
     norm = strategy.update(loss)
     strategy.zero_grad()
 
@@ -46,11 +48,13 @@ def _weight(batch: Batch, step: Step) -> float:
     return batch.targets / step.targets * step.world_size
 
 
-def _run_passes(strategy: Strategy, step: Step) -> Tensor:
+def _run_passes(strategy: Strategy, step: Step, teacher: Teacher | None) -> Tensor:
     device = strategy.accelerator.device
 
     def weighted_loss(batch: Batch, model: nn.Module) -> Tensor:
-        return model(**batch.on(device), use_cache=False).loss * _weight(batch, step)
+        inputs = batch.on(device)
+        lesson = {LESSON: partial(teacher.lesson, inputs)} if teacher else {}
+        return model(**inputs, **lesson, use_cache=False).loss * _weight(batch, step)
 
     loss = torch.zeros((), device=device)
     for number, batch in enumerate(step.batches, start=1):

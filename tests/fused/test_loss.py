@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 import qtrain
 from qtrain.fused import head
 from qtrain.fused.head import Targets
-from qtrain.ops.cross_entropy import LogitTransform
+from qtrain.ops.chunked_loss import LogitTransform
 from support.models import (
     VOCABULARY,
     assert_same_gradients,

@@ -78,6 +78,8 @@ def model_card(
     weights = "; ".join(name for name, _ in formats.most_common()) or "Dense"
     rows = {"Base weights": weights + f" (rounded at load, by `--quantize {settings.quantize}`)" * is_rounded}
     rows["Data"] = _names(settings.data) or "qtrain's bundled task"
+    if settings.teacher:
+        rows["Teacher"] = f"{_names(settings.teacher)}; the training loss is the KL divergence from it"
     if settings.eval_data:
         rows["Held-out data"] = _names(settings.eval_data)
 

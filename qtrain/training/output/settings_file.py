@@ -19,11 +19,11 @@ logger = logging.getLogger(__name__)
 SETTINGS_FILE = "settings.yaml"
 _OF_ONE_LAUNCH = ("output_dir", "resume", "allow_other_data")
 
-# A resumed run may differ in these: none alters the updates already made. Data and model are compared by content.
+# A resumed run may differ in these: none alters the updates already made. Data and models are compared by content.
 _MAY_CHANGE = {"output_dir", "model", "resume", "epochs", "max_steps", "save_steps", "save_minutes", "trackers"}
 _MAY_CHANGE |= {"memory_gib", "gradient_checkpointing", "cuda_graphs", "backend", "shard_over", "expert_parallel"}
 _MAY_CHANGE |= {"data", "data_subset", "data_split", "encoding", "columns", "chat_template"}
-_MAY_CHANGE |= {"eval_data", "eval_split", "eval_steps", "sample_tokens", "kv_bits"}
+_MAY_CHANGE |= {"eval_data", "eval_split", "eval_steps", "sample_tokens", "kv_bits", "teacher", "teacher_backend"}
 
 
 def read_settings_file(path: Path, is_recorded: bool = False) -> dict[str, Any]:

@@ -103,6 +103,13 @@ def check_state(state: dict, checkpoint: Path, data: str | None, processes: int,
             raise _damaged(path)
 
 
+def check_teacher(state: dict, checkpoint: Path, fingerprint: str | None) -> None:
+    """Of its weights. The first checkpoints of version 1 lack the key, and had none."""
+    if (before := state.get("teacher")) != fingerprint:
+        had = "another teacher" if before and fingerprint else "a teacher" if before else "no teacher"
+        raise QtrainError(f"cannot resume {checkpoint}: the run had {had}")
+
+
 def could_pack(state: dict) -> bool:
     """Whether its model could when the run began. A state that does not say is from when all fused models could."""
     return bool(state.get("packs", state["compute"] is not None))

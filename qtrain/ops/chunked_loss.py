@@ -1,5 +1,6 @@
-"""Each token's cross entropy, a chunk of tokens at a time, so that the logits never exist all at once."""
+"""The sum of the tokens' losses, a chunk of tokens at a time, so that the logits never exist all at once."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,26 +8,25 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from qtrain.formats.base import Weight, decode_transposed
-from qtrain_kernels.cross_entropy import LogitTransform, cross_entropy
+from qtrain_kernels.cross_entropy import LogitTransform
 
-__all__ = ["LinearCrossEntropy", "LogitTransform"]
+__all__ = ["ChunkedLoss", "LogitTransform"]
 
 
-class LinearCrossEntropy(torch.autograd.Function):
+class ChunkedLoss(torch.autograd.Function):
     """Through a frozen head. Each chunk's gradient is taken while its logits are at hand, and only scaled later."""
 
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
-        targets: Tensor,
         weight: Weight,
         chunk: int,
         needs_grad: bool,
-        transform: LogitTransform,
+        losses_of: Callable[[Tensor, slice], Tensor],
         scratch: Tensor | None,
     ) -> Tensor:
-        """The logits go in the bytes of `scratch`, if they fit."""
+        """`losses_of` overwrites the logits of those rows with their gradient. They go in `scratch`, if they fit."""
         transposed = decode_transposed([weight], hidden.dtype)
         grad_hidden = hidden.new_empty(hidden.shape) if needs_grad else None
         total = hidden.new_zeros((), dtype=torch.float32)
@@ -37,7 +37,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         for first in range(0, len(hidden), chunk):
             rows = slice(first, first + chunk)
             logits = torch.mm(hidden[rows], transposed, out=space[: len(hidden) - first])
-            total += cross_entropy(logits, targets[rows], transform).sum()
+            total += losses_of(logits, rows).sum()
             if grad_hidden is not None:
                 torch.mm(logits, transposed.T, out=grad_hidden[rows])
         ctx.save_for_backward(grad_hidden)
@@ -48,4 +48,4 @@ class LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (grad_hidden,) = ctx.saved_tensors
         # As a vector, the float32 factor is not first rounded to 16 bits, where a loss scale would overflow.
-        return torch.mul(grad_hidden, grad[None], out=torch.empty_like(grad_hidden)), *[None] * 6
+        return torch.mul(grad_hidden, grad[None], out=torch.empty_like(grad_hidden)), *[None] * 5
