@@ -4,8 +4,8 @@ import contextlib
 from unittest import mock
 
 from qtrain.engine.engine import engine_of
+from qtrain.fused import head
 from qtrain.layers import frozen
-from qtrain.ops import cross_entropy
 
 
 def assert_ran_fused(model):
@@ -19,7 +19,7 @@ def only_fused(model, loss=True):
     """No quantized layer's own forward may run in any call, and with `loss` the head's forward must take the loss."""
     with (
         mock.patch.object(frozen, "frozen_matmul", wraps=frozen.frozen_matmul) as plain_matmul,
-        mock.patch.object(cross_entropy, "cross_entropy", wraps=cross_entropy.cross_entropy) as chunked_loss,
+        mock.patch.object(head, "cross_entropy", wraps=head.cross_entropy) as chunked_loss,
     ):
         yield
     assert_ran_fused(model)
