@@ -63,6 +63,7 @@ class Script:
 
     def run(self, folder, name):
         """Return what was logged."""
+        os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)  # left by an earlier test of our own trainer
         join_as_on_gpus()
         round_nothing()
         if self.replays and os.environ["RANK"] == "1":

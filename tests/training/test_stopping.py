@@ -160,11 +160,11 @@ def test_a_replayed_gradient_that_is_not_finite_changes_no_weight_or_moment(trai
     graphs_on_the_cpu(monkeypatch.setattr)
     seen = []
 
-    def spoil_the_second(strategy, batches):
+    def spoil_the_second(strategy, *rest):
         if seen:
             next(iter(strategy.trained.values())).register_hook(lambda grad: grad + torch.inf)
         try:
-            return step.train_step(strategy, batches)
+            return step.train_step(strategy, *rest)
         finally:
             moments = [each for state in strategy.optimizer.state.values() for each in state.values()]
             seen.append([tensor.detach().clone() for tensor in (*strategy.trained.values(), *moments)])
