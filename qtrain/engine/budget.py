@@ -34,6 +34,8 @@ class Budget:
     def follow(self, run: Pass) -> None:
         """Every rank must make the first call. Ranks that exchange anything within a layer plan alike."""
         rows, length = run.shape
+        if run.documents and run.documents.prefixes:  # what mixes tokens holds their copies too
+            length = len(run.documents.prefixes.sources)
         longest = run.documents.max_seqlen if run.documents else length
         own_length = ceil_div(length, run.split.size if run.split else 1)
         size: Any = rows, rounded_up(own_length, _PLANS_PER_DOUBLING), rounded_up(longest, _PLANS_PER_DOUBLING)

@@ -22,9 +22,11 @@ from qtrain.engine.split_proof import why_not_split
 from qtrain.errors import QtrainError
 from qtrain.fused import llama
 from qtrain.fused.attention import Attention
+from qtrain.fused.by_document import ByDocument
 from qtrain.fused.causal_lm import visit_layers
 from qtrain.fused.checks import known_obstacle_to_splitting, names_read_by, settings_of
 from qtrain.fused.leaf import is_close, wide_values
+from qtrain.fused.sharing import is_random
 from qtrain.fused.state import Fusion, LayerKind, ModelState
 from qtrain.fused.stock import Snapshot, has_hooks
 from qtrain.layers.experts.stacks import QuantStack
@@ -74,6 +76,7 @@ class _Proof:
     def __init__(self, parts: ModelParts) -> None:
         self._settings, self._is_loss_stock = settings_of(parts), parts.model.loss_function is ForCausalLMLoss
         words = torch.randint(3, min(256, parts.decoder.config.vocab_size), (len(_ROWS), sum(_ROWS[0])))
+        words[1, :6], words[1, 9:12] = words[0, 5:11], words[0, 5:8]  # three of the documents begin alike
         mask = torch.ones_like(words)
         mask[0, :3] = mask[1, -2:] = 0
         positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in _ROWS])
@@ -122,7 +125,7 @@ class _Proof:
         if not fusion.why_not_attention and whole.kinds != fusion.kinds and not self._why_not_packed(whole):
             fusion = whole
         if not (fusion.why_not_attention or self._why_not_padded(flat := fusion._replace(drops_padding=True))):
-            fusion = flat
+            fusion = flat._replace(shares_prefixes=self._shares_prefixes(flat))
         reason = self._why_not_loss or failure(lambda: self._check_loss(fusion))
         return fusion._replace(why_not_loss=reason and f"a loss that {reason}")
 
@@ -166,6 +169,13 @@ class _Proof:
         reason = self._why_not_packed(fusion)
         by_masks = reason and f"a model that on packed rows {reason}"
         return fusion._replace(why_not_attention=why_not_attention, why_not_packed_by_masks=by_masks)
+
+    def _shares_prefixes(self, fusion: Fusion) -> bool:
+        """A module that takes a document at a time would need each whole."""
+        is_by_document = any(isinstance(leaf, ByDocument) for kind in fusion.kinds for leaf in kind.leaves.values())
+        if is_by_document or is_random(self._parts.decoder):  # and so the stand-in would share nothing
+            return False
+        return not self._why_not_packed(fusion._replace(shares_prefixes=True))
 
     def _as_llama(self, kind: LayerKind) -> LayerKind:
         layer = self._parts.layers[kind.indices[0]]

@@ -60,6 +60,8 @@ def backbone_forward(backbone: Any, stock_forward: Forward, *args: Any, **kwargs
     state, given = _state_of(backbone), _by_name(backbone, args, kwargs)
     if not (scope := current_scope()) or scope.run.state is not state:
         scope = _scope_around_layers(_start(state, given))
+    if backbone is state.parts.backbones[0] or given.get("input_ids") is not None:  # it may hand on embeddings
+        scope.run.ids = given.get("input_ids")
     given |= scope.run.for_backbone
     scope.run.for_backbone = {}  # any backbone inside gets what this one makes of it
     if backbone is state.parts.decoder:

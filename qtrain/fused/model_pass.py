@@ -36,6 +36,7 @@ class Pass:
     knows_attention: bool = False  # whether it computes what was proved
     takes_attention: bool = False  # and so layers get no masks
     padding_mask: Tensor | None = None  # the caller's, where padding may be dropped
+    ids: Tensor | None = None  # if they are all that the decoder's input is made from
     has_cache: bool = False
     fuses_loss: bool = False  # and so holds only some of the logits at once
     is_graphed: bool = False  # whether it has a size that graphs are recorded for

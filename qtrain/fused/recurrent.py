@@ -55,7 +55,8 @@ def _conv(
     assert run.documents
     x = x.transpose(1, 2)
     if not run.split:
-        return causal_conv(in_own_memory(x), weight, bias, run.documents, activation).transpose(1, 2)
+        out = causal_conv(in_own_memory(run.documents.whole(x)), weight, bias, run.documents, activation)
+        return run.documents.own(out).transpose(1, 2)
     before = run.split.preceding(x, weight.shape[1] - 1)
     reach, x = before.shape[1], torch.cat([before, x], dim=1)
     start = run.split.rank * run.split.part_length(run.shape[1]) - reach
@@ -89,9 +90,9 @@ def _delta_rule(
     if key_heads and (copies := q.shape[2] // key_heads) > 1:  # transformers 5.17 repeats them, which fla does not need
         q, k = q[:, :, ::copies], k[:, :, ::copies]
     assert run.documents
-    if not run.split:
-        return gated_delta_rule(q, k, v, g, beta, run.documents, use_qk_l2norm_in_kernel), None
     rule = partial(gated_delta_rule, documents=run.documents, normalize=use_qk_l2norm_in_kernel)
+    if not run.split:
+        return run.documents.own(rule(*map(run.documents.whole, (q, k, v, g, beta)))), None
     return run.split.recur(rule, run.shape[1], run.is_training, q, k, v, g, beta), None
 
 

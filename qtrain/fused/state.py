@@ -46,6 +46,7 @@ class Fusion(NamedTuple):
     mask_settings: Mapping[str, Any]  # the config's, at the time
     loss_settings: Mapping[str, Any]  # the config's and the model's
     drops_padding: bool = False
+    shares_prefixes: bool = False
 
 
 @dataclass
@@ -85,6 +86,7 @@ class ModelState(Splittable):
     fusion: Fusion
     graphs: Replayer
     compute: str = "exact"  # a mode, or "auto" for as long as that may choose again
+    calls_unread: int = 0  # that will not wait for the GPU to look for shared prefixes, since the last found none
 
     @property
     def model(self) -> Any:

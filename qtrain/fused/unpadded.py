@@ -1,4 +1,4 @@
-"""Drops a batch's padding, so that the decoder sees one row of documents, and spreads its outputs back.
+"""Drops a batch's padding and repeated prefixes, so that the decoder sees one row, and spreads its outputs back.
 
 For a CUDA graph, filler brings that row up to a bucket: one of few lengths. Filler is one more document, which repeats
 the row's first tokens. No token sees it, and it gets no gradient.
@@ -14,8 +14,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from qtrain.fused.checks import option
 from qtrain.fused.model_pass import Pass, is_by_token, is_no_mask
+from qtrain.fused.sharing import may_share, originals_in
 from qtrain.fused.stock import first_unknown
 from qtrain.ops.attention import ROUND_LENGTH
+from qtrain.ops.documents import Documents
+from qtrain.ops.prefixes import is_original, with_copies
 from qtrain_kernels.cross_entropy import IGNORED
 from qtrain_kernels.sizes import rounded_up
 
@@ -41,7 +44,7 @@ class Unpadded:
     run: Pass  # of the one row
     given: dict[str, Any]  # the decoder's arguments for it
     _shape: tuple[int, int]
-    _tokens: Tensor  # their indices in the flattened batch
+    _tokens: Tensor  # those that are no padding, as indices into the flattened batch
 
     @classmethod
     def of(cls, run: Pass, given: dict[str, Any], most_graphed: int) -> Self | None:
@@ -49,18 +52,22 @@ class Unpadded:
 
         None if there is nothing to gain, or if anything might count on the rows.
         """
-        if not (most_graphed or (run.padding_mask is not None and may_flatten(run, given))):
+        is_read = may_share(run)
+        may_shrink = is_read or run.padding_mask is not None
+        if not (most_graphed or (may_shrink and may_flatten(run, given))):
             return None
         assert run.documents
         is_round = run.documents.cu_seqlens is None and run.shape[1] % ROUND_LENGTH == 0
-        if is_round and run.padding_mask is None:
+        if is_round and not may_shrink:
             return None
         device = (given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]).device
         if (positions := given.get("position_ids")) is None:
             positions = torch.arange(run.shape[1], device=device)[None]
         positions = positions.expand(*positions.shape[:-2], *run.shape).flatten(-2)
 
-        on_host = _needed_tokens(run, positions)
+        sizes = run.documents.sizes_among(needed := _needed_tokens(run, positions))
+        originals = originals_in(run, positions, needed, sizes) if is_read else None
+        on_host = needed if originals is None else needed[is_original(originals)]
         is_graphed = bucket_of(len(on_host)) <= most_graphed
         if len(on_host) > (1 - _LEAST_PADDING) * positions.shape[-1] and (is_round or not is_graphed):
             return None
@@ -68,26 +75,31 @@ class Unpadded:
         if any(first_unknown(part, may_be_sharded=True) is not None for part in children):
             return None
 
-        count, documents = len(on_host), run.documents.only(on_host, device)
+        count = len(on_host)
         length = bucket_of(count) if is_graphed else count
         tokens = on_host[torch.arange(length) % count].to(device)
 
         def flat(value: Any) -> Any:
             return value.flatten(0, 1)[tokens.to(value.device)][None] if is_by_token(value, run.shape) else value
 
-        row = replace(run, padding_mask=None, around_head=None)  # which holds the graph, and the graph this pass
+        row = replace(run, padding_mask=None, ids=None, around_head=None)  # that holds the graph, and the graph this
         row.shape = 1, length
-        row.documents = documents.with_filler(length - count, device) if is_graphed else documents
+        if is_graphed:
+            row.documents = Documents.in_a_bucket(sizes, originals, length, device)
+        else:
+            row.documents = Documents.in_a_row(sizes, originals, device)
         if run.targets is not None:
             row.targets = F.pad(flat(run.targets)[:, :count], (0, length - count), value=IGNORED)
         row.lesson = run.lesson and run.lesson._replace(hidden=flat(run.lesson.hidden))
         given = tree_map(lambda value: value[:1] if is_no_mask(value) else flat(value), given)
         given["position_ids"] = positions[..., None, tokens]
-        return cls(row, given, run.shape, tokens[:count])
+        return cls(row, given, run.shape, tokens[:count] if originals is None else needed.to(device))
 
     def padded(self, row: Tensor) -> Tensor:
         """With zeros for what was dropped. A matrix has one axis for all the tokens, as routers' logits do."""
-        kept = (row if row.ndim == 2 else row[0])[: len(self._tokens)]
+        assert self.run.documents
+        kept, prefixes = row if row.ndim == 2 else row[0], self.run.documents.prefixes
+        kept = with_copies(kept, prefixes.sources[: len(self._tokens)]) if prefixes else kept[: len(self._tokens)]
         whole = row.new_zeros(self._shape[0] * self._shape[1], *kept.shape[1:])
         whole.index_copy_(0, self._tokens.to(row.device), kept)
         return whole if row.ndim == 2 else whole.unflatten(0, self._shape)
@@ -100,7 +112,8 @@ def _needed_tokens(run: Pass, positions: Tensor) -> Tensor:
     is_needed = run.padding_mask.flatten().to(positions.device) != 0
     if run.targets is not None:
         is_needed |= run.targets.flatten().to(positions.device) != IGNORED
-    is_needed[positions.argmax() % len(is_needed)] = True  # some kinds of RoPE scale by the last position
+    # Some kinds of RoPE scale by the last position, so one token that has it stays.
+    is_needed[(2 * positions + is_needed).argmax() % len(is_needed)] = True
     return is_needed.cpu().nonzero()[:, 0]
 
 

@@ -52,15 +52,18 @@ def attend(
     """
     if window is not None and window >= documents.max_seqlen:
         window = None
+    k, v = documents.whole(k), documents.whole(v)
 
     def compute(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         is_plain = softcap is None and sinks is None and q.shape[-1] == v.shape[-1] <= _WIDEST_FOR_TORCH
         needs_lengths = documents.lengths is None and not has_flash_kernel(q.dtype, q.shape[-1], q.device)
-        key_heads = _MOST_VALUES_FOR_TORCH * k.shape[2] // max(1, q.numel())  # that one call may take
+        key_heads = (
+            _MOST_VALUES_FOR_TORCH * k.shape[2] // max(1, k[:, :, 0].numel() * q.shape[2])
+        )  # that one call may take
         if is_plain and key_heads and not needs_lengths and not _beats_flash(q, documents, window):
             by_torch = partial(torch_attention, documents=documents, scale=scale, window=window)
             return _by_heads(by_torch, q, k, v, key_heads)
-        return triton_attention(q, k, v, documents, scale, window, softcap, sinks)
+        return documents.own(triton_attention(documents.whole(q), k, v, documents, scale, window, softcap, sinks))
 
     if memo and (window or documents.max_seqlen) >= LEAST_SPAN:
         return memo.run(compute, q, k, v, sinks)
@@ -91,6 +94,8 @@ class _JoinHeads(torch.autograd.Function):
 def _beats_flash(q: Tensor, documents: Documents, window: int | None) -> bool:
     """On Hopper, qtrain's kernels take two thirds of FlashAttention 2's time on wide heads, and as long as cuDNN."""
     if q.shape[-1] <= 128 or q.element_size() != 2 or not (q.is_cuda and gpu_info(q.device).has_descriptors):
+        return False
+    if documents.prefixes:  # for which they would need every copy's queries
         return False
     return uses_triton(q.device) and not (documents.cu_seqlens is None and window is None and _suits_cudnn(q))
 
@@ -159,30 +164,35 @@ class _FlashAttention(torch.autograd.Function):
 
 
 def torch_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None) -> Tensor:
-    """By cuDNN or FlashAttention 2 where they serve, and else a document at a time."""
+    """By cuDNN or FlashAttention 2 where they serve, and else a document at a time. Its keys and values are whole."""
     if documents.cu_seqlens is None and window is None:
         return _attend_rows(q, k, v, scale, None)
 
     shape, (q, k, v) = q.shape, (tensor.flatten(0, 1) for tensor in (q, k, v))
     if not has_flash_kernel(q.dtype, q.shape[-1], q.device):
-        pieces = zip(*(tensor[None].split(documents.sizes(), dim=1) for tensor in (q, k, v)), strict=True)
-        return torch.cat([_attend_rows(q, k, v, scale, window) for q, k, v in pieces], dim=1).view(shape)
+        sizes = documents.sizes()
+        own_sizes = documents.prefixes.cu_seqlens.diff().tolist() if documents.prefixes else sizes
+        pieces = zip(q[None].split(own_sizes, dim=1), *(x[None].split(sizes, dim=1) for x in (k, v)), strict=True)
+        outs = [_attend_rows(q, k, v, scale, window) for q, k, v in pieces if q.shape[1]]
+        return torch.cat(outs, dim=1).view(shape)
 
     cu_seqlens, max_seqlen = documents.cu_seqlens, documents.max_seqlen
     if cu_seqlens is None:
         cu_seqlens = torch.arange(0, len(q) + 1, max_seqlen, dtype=torch.int32, device=q.device)
     reach = (-1 if window is None else window - 1, 0)
-    out = varlen_attn(
-        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, scale=scale, window_size=reach, **_GROUPED_QUERIES
-    )
+    # With fewer queries than keys, a document's queries are its last.
+    bounds = documents.prefixes.cu_seqlens if documents.prefixes else cu_seqlens, cu_seqlens
+    out = varlen_attn(q, k, v, *bounds, max_seqlen, max_seqlen, scale=scale, window_size=reach, **_GROUPED_QUERIES)
     assert isinstance(out, Tensor)
     return out.view(shape)
 
 
 def _attend_rows(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-    length, mask = q.shape[1], None
-    if window is not None and window < length:
-        mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+    """The queries are the last of the keys' tokens."""
+    length, skipped, mask = k.shape[1], k.shape[1] - q.shape[1], None
+    if skipped or (window is not None and window < length):
+        mask = torch.ones(q.shape[1], length, dtype=torch.bool, device=q.device)
+        mask = mask.tril(skipped).triu(skipped + 1 - (window or length))
     if q.is_cuda and not has_flash_kernel(q.dtype, q.shape[-1], q.device):
         # The one fused kernel left takes no grouped queries; without it the whole score matrix is stored.
         k, v = (tensor.repeat_interleave(q.shape[2] // tensor.shape[2], dim=2) for tensor in (k, v))

@@ -1,17 +1,20 @@
 """Where each document in a batch begins. Attention stays inside a document, and so do the loss's targets."""
 
 import itertools
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qtrain.ops.prefixes import Prefixes, is_original, with_copies
 from qtrain_kernels.delta_rule import CHUNK, Chunks
 from qtrain_kernels.sizes import ceil_div, next_power_of_2
 
 _LEAST_COUNT, _LEAST_BOUND = 32, 2048  # an empty document or tile costs attention next to nothing
+_STEPS_OF_COPIES = 4  # a bucket's copies are a multiple of its length over this
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,30 @@ class Documents:
     max_seqlen: int  # or any bound on it
     starts: Tensor | None = None  # bool [B, S]; None if every row is one document
     cu_seqlens: Tensor | None = None  # int32 [documents + 1], into the flattened batch; likewise
+    prefixes: Prefixes | None = None  # if the row holds what they share only once; all else here is of them whole
     _tables: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)  # for every layer
 
     @classmethod
     def bounded(cls, batch: int, length: int, cu_seqlens: Tensor | None) -> Self:
         """Of at most `length` tokens. A graph's cu_seqlens change between replays, and may end in empty documents."""
         return cls([length] * batch if cu_seqlens is None else None, length, None, cu_seqlens)
+
+    def tensors(self) -> list[Tensor]:
+        """Those that change between a graph's replays."""
+        return [] if self.cu_seqlens is None else [self.cu_seqlens, *(self.prefixes or ())]
+
+    def with_tensors(self, batch: int, tensors: Sequence[Tensor]) -> Self:
+        if not tensors:
+            return self.bounded(batch, self.max_seqlen, None)
+        return type(self)(None, self.max_seqlen, None, tensors[0], self.prefixes and Prefixes(*tensors[1:]))
+
+    def whole(self, x: Tensor) -> Tensor:
+        """From `[B, S, ...]`, in which they may share tokens, to the same with each document whole."""
+        return with_copies(x.squeeze(0), self.prefixes.sources)[None] if self.prefixes else x
+
+    def own(self, x: Tensor) -> Tensor:
+        """The other way."""
+        return x.index_select(1, self.prefixes.places.to(x.device)) if self.prefixes else x
 
     def sizes(self) -> list[int]:
         if self.lengths is not None:
@@ -94,19 +115,32 @@ class Documents:
             return whole_rows
         return cls._starting_at(starts, given.device)
 
-    def only(self, tokens: Tensor, device: torch.device) -> Self:
-        """In one row of just those, which are indices into the flattened batch, in order and on the CPU."""
-        owners = torch.repeat_interleave(torch.tensor(self.sizes()))[tokens]
-        if owners[0] == owners[-1]:
-            return self.bounded(1, len(tokens), None)
-        return self._starting_at(F.pad(owners.diff() > 0, (1, 0))[None], device)
+    def sizes_among(self, tokens: Tensor) -> list[int]:
+        """Of those that have any of these, which are indices into the flattened batch, in order and on the CPU."""
+        counts = torch.searchsorted(tokens, torch.tensor([0, *itertools.accumulate(self.sizes())])).diff()
+        return [count for count in counts.tolist() if count]
 
-    def with_filler(self, count: int, device: torch.device) -> Self:
-        """In one row, with one more of that many tokens. Few bounds and counts occur, so that a graph serves many."""
-        sizes = [*self.sizes(), count]
+    @classmethod
+    def in_a_row(cls, sizes: list[int], originals: Tensor | None, device: torch.device) -> Self:
+        """With `originals`, it holds only those."""
+        if len(sizes) == 1:
+            return cls.bounded(1, sizes[0], None)
+        bounds = [0, *itertools.accumulate(sizes)]
+        prefixes = None if originals is None else Prefixes.of(originals, bounds, device)
+        return cls(sizes, max(sizes), None, torch.tensor(bounds, dtype=torch.int32, device=device), prefixes)
+
+    @classmethod
+    def in_a_bucket(cls, sizes: list[int], originals: Tensor | None, length: int, device: torch.device) -> Self:
+        """In a row of that length, which one more fills. Few bounds and counts occur, so that a graph serves many."""
+        copies = 0 if originals is None else int((~is_original(originals)).sum())
+        spare = -copies % ceil_div(length, _STEPS_OF_COPIES)  # more copies, in documents that have nothing else
+        sizes = [*sizes, length + copies - sum(sizes)]
+        if originals is not None:
+            originals = torch.cat([originals, torch.arange(len(originals), sum(sizes)), originals[:1].expand(spare)])
+        bound = min(length + copies + spare, max(_LEAST_BOUND, next_power_of_2(max(sizes))))
+        sizes += [min(bound, spare - start) for start in range(0, spare, bound)]
         sizes += [0] * (max(_LEAST_COUNT, next_power_of_2(len(sizes))) - len(sizes))
-        bound = min(sum(sizes), max(_LEAST_BOUND, next_power_of_2(max(sizes))))
-        return self.bounded(1, bound, torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32, device=device))
+        return replace(cls.in_a_row(sizes, originals, device), lengths=None, max_seqlen=bound)
 
     @classmethod
     def _starting_at(cls, starts: Tensor, device: torch.device) -> Self:

@@ -1,7 +1,6 @@
 """Padding is dropped before the decoder, and nothing but its own outputs shows it."""
 
 import gc
-import threading
 
 import pytest
 import torch
@@ -11,37 +10,18 @@ import qtrain
 from qtrain.engine import autotune
 from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
-from qtrain.fused import layer
 from qtrain.fused.mix import INT8
 from qtrain.fused.model_pass import Pass
 from qtrain.model_parts import language_model_of
 from qtrain.training.planning import set_checkpointing
-from support.models import assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
+from support.models import assert_as_dense, assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
 
 MASK = torch.tensor([[0] * 9 + [1] * 11, [1] * 20, [1] * 4 + [0] * 16, [0] * 3 + [1] * 6 + [0] * 11])
-
-
-@pytest.fixture
-def shapes(monkeypatch):
-    """Of the layers' inputs, but for the proof's. A hook could not tell them, since it keeps the padding."""
-    seen, run_layer = set(), layer._run_layer
-
-    def watched(run, module, forward, args, kwargs, hidden, *more, **options):
-        if threading.current_thread() is threading.main_thread():
-            seen.add(tuple(hidden.shape[:2]))
-        return run_layer(run, module, forward, args, kwargs, hidden, *more, **options)
-
-    monkeypatch.setattr(layer, "_run_layer", watched)
-    return seen
 
 
 def padded(mask=MASK):
     ids = random_ids(*mask.shape)
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask * mask.cumsum(1) < 2, -100)}
-
-
-def assert_as_dense(model, dense, **inputs):
-    assert_same_gradients(loss_and_gradients(model, **inputs), loss_and_gradients(dense, **inputs))
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text"])

@@ -12,6 +12,7 @@ from qtrain.ops import attention
 from qtrain.ops.attention import attend
 from qtrain.ops.attention_memo import AttentionMemo
 from qtrain.ops.documents import Documents
+from qtrain.ops.prefixes import find_originals, is_original
 from support.cases import SLOW_TO_INTERPRET, crossed, only
 from support.compare import relative_error
 
@@ -145,6 +146,40 @@ def test_spare_documents_and_a_loose_bound_change_nothing(any_device):
     tensors, cu_seqlens = inputs(kind, 2, 20, any_device), torch.tensor([0, 3, 20, 40, 40, 40]).int().to(any_device)
     found, bounded = Documents.find(2, 20, positions, None), Documents.bounded(2, 20, cu_seqlens)
     assert torch.equal(ours(kind, bounded, 18, *tensors), ours(kind, found, 18, *tensors))
+
+
+def check_shared(kind, window, is_bucket, device, dtype=torch.float32, stretch=1):
+    """The second document has no token of its own, and the last shares none."""
+    texts = [[1, 2, 3, 4, 5], [1, 2, 3], [1, 2, 6, 7, 8, 9], [1, 2, 3, 4, 7], [2, 2]]
+    sizes = [stretch * len(text) for text in texts]
+    originals = find_originals(torch.cat(list(map(torch.tensor, texts))).repeat_interleave(stretch)[:, None], sizes)
+    own = is_original(originals).nonzero()[:, 0]
+    length = len(own) + 5 * is_bucket
+    if is_bucket:
+        documents = Documents.in_a_bucket(sizes, originals, length, device)
+    else:
+        documents = Documents.in_a_row(sizes, originals, device)
+    tensors = inputs(kind, 1, length, device, dtype)
+    out = ours(kind, documents, window, *tensors)[:, : len(own)]
+    grad, exact = torch.randn_like(out), [x.detach().double().requires_grad_() for x in tensors]
+    whole = [x[:, torch.searchsorted(own, originals)] for x in exact[:3]]
+    expected = dense(kind, positions_of([sizes], device), window, *whole, *exact[3:])[:, own]
+    results = (out, *torch.autograd.grad(out, tensors, grad)), (expected, *torch.autograd.grad(expected, exact, grad))
+    for actual, wanted in zip(*results, strict=True):
+        assert relative_error(actual.detach(), wanted.detach()) < TOLERANCES[dtype] * (4 if actual.ndim == 1 else 1)
+
+
+@pytest.mark.parametrize(("kind", "window", "is_bucket"), crossed(["plain", "everything"], [None, 3], [False, True]))
+def test_shared_prefixes_match_dense_attention(kind, window, is_bucket, any_device):
+    check_shared(KINDS[kind], window, is_bucket, any_device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [Kind(4, 2, 128, 128), *MODELS.values()])
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize("is_bucket", [False, True])
+def test_shared_prefixes_in_bfloat16(kind, window, is_bucket):
+    check_shared(kind, window, is_bucket, "cuda", torch.bfloat16, stretch=111)
 
 
 @pytest.mark.gpu

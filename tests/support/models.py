@@ -103,5 +103,9 @@ def assert_same_gradients(actual, expected, tolerance=2e-5):
         assert relative_error(gradients[name], gradient) < tolerance, name
 
 
+def assert_as_dense(model, dense, tolerance=2e-5, **inputs):
+    assert_same_gradients(loss_and_gradients(model, **inputs), loss_and_gradients(dense, **inputs), tolerance)
+
+
 def joined(gradients):
     return torch.cat([gradients[name].flatten() for name in sorted(gradients)])

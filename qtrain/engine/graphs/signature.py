@@ -12,20 +12,19 @@ from torch.utils._pytree import tree_leaves, tree_leaves_with_path, tree_map_onl
 from qtrain.fused.experts import Experts
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import ModelState, layer_state
-from qtrain.ops.documents import Documents
 
 
 def inputs_of(run: Pass, given: Any) -> list[Tensor]:
     """`given` is a tree of the call's arguments."""
     assert run.documents
-    return [value for value in (*tree_leaves(given), run.documents.cu_seqlens) if torch.is_tensor(value)]
+    return [value for value in (*tree_leaves(given), *run.documents.tensors()) if torch.is_tensor(value)]
 
 
 def with_inputs(run: Pass, given: Any, inputs: Sequence[Tensor]) -> tuple[Pass, Any]:
     assert run.documents
     tensors = iter(inputs)
     given = tree_map_only(Tensor, lambda _: next(tensors), given)
-    documents = Documents.bounded(run.shape[0], run.documents.max_seqlen, next(tensors, None))
+    documents = run.documents.with_tensors(run.shape[0], list(tensors))
     return replace(run, documents=documents, replay_layer=None, around_head=None), given
 
 
