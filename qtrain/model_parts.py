@@ -8,9 +8,11 @@ from transformers import PreTrainedModel
 
 from qtrain.errors import QtrainError
 
+CLASSIFIER = "ForSequenceClassification"  # how their classes' names end
+
 
 class ModelParts(NamedTuple):
-    """Of a causal language model, which may also have towers for images or sound."""
+    """Of a causal language model or a classifier on its decoder. It may also have towers for images or sound."""
 
     model: Any
     backbones: tuple[Any, ...]  # the models inside it that text passes through, outermost first
@@ -25,7 +27,7 @@ class ModelParts(NamedTuple):
         in_towers = {part for tower in towers for part in tower.modules()}
         named = models[-1].named_modules()
         lists = {path: part for path, part in named if isinstance(part, nn.ModuleList) and part not in in_towers}
-        if len(models) == 1 or not lists or model.get_output_embeddings() is None:
+        if len(models) == 1 or not lists or head_of(model) is None:
             raise QtrainError(f"{type(model).__name__} is not a decoder with a list of layers and a head")
         return cls(model, tuple(models[1:]), max(lists, key=lambda path: len(list(lists[path].modules()))))
 
@@ -47,7 +49,15 @@ class ModelParts(NamedTuple):
 
     @property
     def head(self) -> Any:
-        return self.model.get_output_embeddings()
+        return head_of(self.model)
+
+
+def is_classifier(model: nn.Module) -> bool:
+    return type(model).__name__.endswith(CLASSIFIER) and "score" in model._modules
+
+
+def head_of(model: Any) -> Any:
+    return model.score if is_classifier(model) else model.get_output_embeddings()
 
 
 def unwrapped(module: Any) -> Any:
@@ -79,5 +89,5 @@ def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def untied_tables(model: Any) -> list[nn.Module]:
     """The embedding and the head, unless they share a weight, which cannot be in two units."""
-    tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+    tables = [model.get_input_embeddings(), head_of(model)]
     return [] if set(tables[0].parameters()) & set(tables[1].parameters()) else tables

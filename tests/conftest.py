@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import threading
 from unittest import mock
 
 import pytest
@@ -122,3 +123,19 @@ def _device(name, monkeypatch):
     interpreter.look_up_dtypes_once(monkeypatch)
     interpreter.pretend_gpu(monkeypatch, major=9)
     return torch.device("cpu")
+
+
+@pytest.fixture
+def shapes(monkeypatch):
+    """Of the layers' inputs, but for the proof's. A hook could not tell them, since it keeps the padding."""
+    from qtrain.fused import layer
+
+    seen, run_layer = set(), layer._run_layer
+
+    def watched(run, module, forward, args, kwargs, hidden, *more, **options):
+        if threading.current_thread() is threading.main_thread():
+            seen.add(tuple(hidden.shape[:2]))
+        return run_layer(run, module, forward, args, kwargs, hidden, *more, **options)
+
+    monkeypatch.setattr(layer, "_run_layer", watched)
+    return seen

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.bare_weights import bypass_fused_kernels, needed_dense
 from qtrain.checkpoints.checkpoint import open_checkpoint
+from qtrain.checkpoints.classifier import as_classifier
 from qtrain.checkpoints.dense import fill, refuse_unplaced
 from qtrain.checkpoints.folder import at_revision
 from qtrain.checkpoints.hub import pinned_revisions
@@ -19,7 +20,7 @@ from qtrain.checkpoints.messages import brief_errors
 from qtrain.checkpoints.record import Record, keep_record
 from qtrain.checkpoints.rounding import parse_rounding, rounded_weights
 from qtrain.checkpoints.sharding import refuse_old_fsdp
-from qtrain.checkpoints.skeleton import build_skeleton, router_shapes
+from qtrain.checkpoints.skeleton import build_skeleton, describes_a_classifier, router_shapes
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.errors import QtrainError, first_line, located
 from qtrain.formats.base import Weight, decode_transposed
@@ -27,6 +28,7 @@ from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.experts.packed import pack, require_packed
 from qtrain.layers.experts.share import Share
 from qtrain.layers.linear import QuantLinear, stored_weight
+from qtrain.model_parts import is_classifier
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -38,8 +40,9 @@ def load(
     device: torch.device | str | int | None = None,
     revision: str | None = None,
     expert_parallel: int = 1,
+    num_labels: int | None = None,
 ) -> PreTrainedModel:
-    """Load a quantized or dense causal language model, with any towers, frozen and in evaluation mode.
+    """Load a quantized or dense causal language model or classifier, with any towers, frozen and in evaluation mode.
 
     Args:
         source: a Hub id, a folder, or a .gguf file, which on the Hub is "owner/repository/file.gguf".
@@ -50,12 +53,15 @@ def load(
         device: by default this process's GPU, if there is one.
         revision: a branch, tag or commit on the Hub. `source` can name one too, as in "owner/name@revision".
         expert_parallel: read only this rank's share of the experts, for `enable_expert_parallel` in groups of so many.
+        num_labels: make a language model a sequence classifier, with a new head of so many outputs; 1 for rewards.
 
     Raises:
         QtrainError: a file or tensor is missing, misshapen or unsupported.
     """
-    device = resolve_device(device)
-    model = load_through(at_revision(source, revision), quantize, dtype, device, device, expert_parallel)
+    if num_labels is not None and not (type(num_labels) is int and num_labels > 0):
+        raise QtrainError(f"num_labels is {num_labels!r}, but must be a whole number above 0")
+    source, device = at_revision(source, revision), resolve_device(device)
+    model = load_through(source, quantize, dtype, device, device, expert_parallel, num_labels, may_classify=True)
     refuse_old_fsdp(model)
     return model
 
@@ -69,6 +75,8 @@ def load_through(
     worker: torch.device,
     device: torch.device,
     expert_parallel: int = 1,
+    num_labels: int | None = None,
+    may_classify: bool = False,
 ) -> PreTrainedModel:
     """`worker` rounds the layers, one at a time, and `device` keeps them."""
     rounding = parse_rounding(quantize)
@@ -78,7 +86,7 @@ def load_through(
         checkpoint = open_checkpoint(source)
         if checkpoint.is_quantized and rounding:
             raise QtrainError(f"this checkpoint is quantized already; leave out quantize={quantize!r}")
-        model = build_skeleton(checkpoint.config, dtype)
+        model = build_skeleton(checkpoint.config, dtype, may_classify and describes_a_classifier(checkpoint.config))
         bypass_fused_kernels(model)
         packed, tensors = checkpoint.read(model, worker, share)
         dense = needed_dense(model).union(router_shapes(model))
@@ -98,8 +106,11 @@ def load_through(
         _record_tie(model)
         fill(model, tensors, dtype, device)
         refuse_unplaced(model, tensors.remaining())
-        model.generation_config = checkpoint.generation_config() or model.generation_config
-        keep_record(model, Record(Identity.of(checkpoint), checkpoint.commit, str(rounding or "none")))
+        record = Record(Identity.of(checkpoint), checkpoint.commit, str(rounding or "none"))
+        model = as_classifier(model, num_labels, dtype) if num_labels else model
+        if not is_classifier(model):
+            model.generation_config = checkpoint.generation_config() or model.generation_config
+        keep_record(model, record)
 
     if checkpoint.is_quantized or rounding:
         model.save_pretrained = types.MethodType(_save_adapter_only, model)

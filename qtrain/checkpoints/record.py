@@ -15,6 +15,7 @@ from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.identity import Identity
 from qtrain.durable import write_json
 from qtrain.errors import QtrainError
+from qtrain.model_parts import is_classifier
 
 RECORD_FILE = "qtrain.json"
 FORMAT_VERSION = 1
@@ -77,7 +78,7 @@ def record_of(model: PreTrainedModel) -> Record:
 
 
 def stop_tokens_of(model: PreTrainedModel) -> list[int]:
-    stops = model.generation_config.eos_token_id
+    stops = None if is_classifier(model) else model.generation_config.eos_token_id
     return [token for token in ([stops] if isinstance(stops, int) else stops or []) if token >= 0]
 
 

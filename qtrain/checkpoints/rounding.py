@@ -27,6 +27,7 @@ from qtrain.formats.stack import Stack
 from qtrain.formats.stack_rounding import stack_to_fp8, stack_to_nearest, stack_to_nf4
 from qtrain.layers.experts.routers import router_linears
 from qtrain.layers.streams import side_stream
+from qtrain.model_parts import head_of
 from qtrain.rules import EVERY, Rules, matches
 
 Packed = TypeVar("Packed", Weight, Stack)
@@ -68,7 +69,7 @@ def rounded_weights(model: PreTrainedModel, tensors: Tensors, rules: Rules, devi
         if name in experts:
             yield name, [_in_own_blocks(partial(_rounded_stack, experts[name], tensors, choice, device), device)]
             continue
-        is_head = (module := model.get_submodule(name)) is model.get_output_embeddings()
+        is_head = (module := model.get_submodule(name)) is head_of(model)
         if is_head and not any(matches(pattern, name) for pattern in rules.choices if pattern != EVERY):
             continue
         # Each layer that shares a weight gets a rounded copy, as a tied head does of the embedding, which stays dense.

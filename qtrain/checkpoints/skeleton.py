@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -26,7 +27,7 @@ from qtrain.checkpoints.text_model import decoder_path, towers
 from qtrain.errors import QtrainError
 from qtrain.layers.experts.routers import router_modules
 from qtrain.layers.experts.stacks import is_experts, projection_shape
-from qtrain.model_parts import language_model_of
+from qtrain.model_parts import CLASSIFIER, is_classifier, language_model_of
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
@@ -39,18 +40,22 @@ _MOST_EXPERTS = 2**12
 _MOST_TABLE_BYTES = 2**30
 
 
-def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype, classifies: bool = False) -> PreTrainedModel:
     """Parameters are on the meta device, so one that nothing fills cannot pass for a trained one."""
     refuse_zero_init()
+    if describes_a_classifier(config) and not classifies:
+        raise QtrainError("this is a sequence classifier, which only qtrain.load takes; use a causal language model")
     # Once ZeRO-3 is configured, `from_config` would partition the empty parameters, and wrappers build their parts so.
     with library_errors_as("transformers cannot build the model that config.json describes"), set_zero3_state():
-        model_class = _model_class(config)
+        model_class = _classifier_class(config) if classifies else _model_class(config)
         for part in configs_in(config):
             part.dtype = dtype
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             config._attn_implementation = "eager"  # SDPA has no soft cap, and some releases drop it without a word
         with torch.device("meta"):  # buffers too, which the real skeleton computes
             outline = model_class(config)
+        if classifies and not is_classifier(outline):
+            raise QtrainError(f"{model_class.__name__} has no `score` on top of a decoder")
         refuse_experts(outline)
         _refuse_absurd_sizes(outline)
         _check_routing(outline)
@@ -82,6 +87,17 @@ def _model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise QtrainError(f"{config.model_type} is not a causal language model")
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def describes_a_classifier(config: PreTrainedConfig) -> bool:
+    return any(str(name).endswith(CLASSIFIER) for name in config.architectures or ())
+
+
+def _classifier_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    _model_class(config)  # which must exist too
+    if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise QtrainError(f"transformers has no sequence classifier for {config.model_type}")
+    return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
 
 
 def _check_rope(model: PreTrainedModel) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from qtrain.errors import QtrainError
-from qtrain.model_parts import decoder_layers
+from qtrain.model_parts import decoder_layers, head_of
 
 _MODALITIES = {"text_config", "vision_config", "audio_config"}
 _ABSENT = "this model's checkpoint holds only the text model, so it cannot read images or sound"
@@ -34,7 +34,7 @@ def text_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     if _MODALITIES.isdisjoint(model.config.sub_configs):
         return dict(model.named_modules())
     children = [child for child in model.get_submodule(decoder_path(model)).children() if not _models_in(child)]
-    reached = {part for root in (*children, model.get_output_embeddings()) for part in root.modules()}
+    reached = {part for root in (*children, head_of(model)) for part in root.modules()}
     return {path: module for path, module in model.named_modules() if module in reached}
 
 

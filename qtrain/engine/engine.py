@@ -19,9 +19,11 @@ from qtrain.engine.layer_bytes import LayerSamples
 from qtrain.engine.memory_estimate import MemoryEstimate
 from qtrain.engine.memory_plan import GIB, Checkpointing, MemoryPlan, choose_plan
 from qtrain.engine.report import Report
+from qtrain.engine.sampling import sample
 from qtrain.errors import QtrainError
 from qtrain.fused.causal_lm import backbone_forward, causal_lm_forward
 from qtrain.fused.checks import why_not_fused_loss
+from qtrain.fused.classifier import classifier_forward
 from qtrain.fused.head import swap_head
 from qtrain.fused.layer import swap_layer
 from qtrain.fused.mix import Mix
@@ -30,7 +32,7 @@ from qtrain.fused.state import Fusion, LayerState, ModelState, layer_state
 from qtrain.fused.stock import stock_class
 from qtrain.fused.swap import swap_forward
 from qtrain.layers.matmul.eight_bit import OutlierState
-from qtrain.model_parts import ModelParts, language_model_of
+from qtrain.model_parts import ModelParts, is_classifier, language_model_of
 from qtrain.ops.recompute import Recomputation
 
 
@@ -48,15 +50,20 @@ class Engine(ModelState):
         engine, layers = cls(parts, fusion, Replays()), parts.layers
         for module in (parts.model, *parts.backbones):
             attach(module, engine)
-            swap_forward(module, causal_lm_forward if module is parts.model else backbone_forward, _apply=_apply)
-        swap_head(parts.head)
+        if is_classifier(parts.model):
+            swap_forward(parts.model, classifier_forward, _apply=_apply)
+        else:
+            swap_forward(parts.model, causal_lm_forward, _apply=_apply, _sample=sample)
+            swap_head(parts.head)
+            gather_as_one_unit(parts.head)
+        for module in parts.backbones:
+            swap_forward(module, backbone_forward, _apply=_apply)
         kinds = {index: kind for kind in fusion.kinds for index in kind.indices}
         for index, layer in enumerate(layers):
             kind = kinds.get(index)
             attach(layer, LayerState(kind.leaves, kind.is_llama, index) if kind else LayerState())
             swap_layer(layer)
-        for unit in (*layers, parts.head):
-            gather_as_one_unit(unit)
+            gather_as_one_unit(layer)
         return engine
 
     @property

@@ -12,7 +12,7 @@ from qtrain.engine.engine import Engine, engine_of
 from qtrain.engine.proof import prove
 from qtrain.errors import QtrainError
 from qtrain.fused.mix import QUANT_DTYPES
-from qtrain.model_parts import ModelParts, language_model_of
+from qtrain.model_parts import ModelParts, is_classifier, language_model_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,7 +30,7 @@ def optimize(model: Model, compute: str = "exact", memory_gib: float | None = No
     - A cache is returned only with `use_cache=True`, which `generate` passes.
 
     Args:
-        model: a PEFT model, or a transformers causal language model.
+        model: a PEFT model, or a transformers causal language model or sequence classifier.
         compute: "exact" multiplies in the model's dtype, "int8" and "fp8" in 8 bits while training. "auto" tries a
             batch now and then, and takes as much of "int8" as is faster and keeps the gradient. It prints its choice.
         memory_gib: the most that training may hold, or `math.inf` for all that is free. Each batch then recomputes as
@@ -43,6 +43,8 @@ def optimize(model: Model, compute: str = "exact", memory_gib: float | None = No
         raise QtrainError(f"memory_gib is {memory_gib!r}, but must be a positive number")
     refuse_zero_init()
     language_model = language_model_of(model)
+    if compute == "auto" and is_classifier(language_model):
+        raise QtrainError("compute auto tries the next token's loss, which a classifier lacks; choose exact or int8")
     bypass_fused_kernels(language_model)
     try:
         if learns_a_prompt(model):

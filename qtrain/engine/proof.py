@@ -30,7 +30,7 @@ from qtrain.fused.sharing import is_random
 from qtrain.fused.state import Fusion, LayerKind, ModelState
 from qtrain.fused.stock import Snapshot, has_hooks
 from qtrain.layers.experts.stacks import QuantStack
-from qtrain.model_parts import ModelParts, unwrapped
+from qtrain.model_parts import ModelParts, is_classifier, unwrapped
 from qtrain.ops.chunked_loss import LogitTransform
 from qtrain_kernels.cross_entropy import IGNORED
 from qtrain_kernels.runtime import references_only
@@ -74,7 +74,7 @@ def _once(claim: str, model: Any, proof: Callable[[], Verdict]) -> Verdict:
 
 class _Proof:
     def __init__(self, parts: ModelParts) -> None:
-        self._settings, self._is_loss_stock = settings_of(parts), parts.model.loss_function is ForCausalLMLoss
+        self._settings, self._is_loss_stock = settings_of(parts), _has_stock_loss(parts.model)
         words = torch.randint(3, min(256, parts.decoder.config.vocab_size), (len(_ROWS), sum(_ROWS[0])))
         words[1, :6], words[1, 9:12] = words[0, 5:11], words[0, 5:8]  # three of the documents begin alike
         mask = torch.ones_like(words)
@@ -222,6 +222,10 @@ class _Proof:
     def _loss_outcome(self) -> Outcome:
         loss = self._parts.model(**self._labelled).loss
         return {"loss": loss.detach()} | self._specimen.gradients(loss)
+
+
+def _has_stock_loss(model: Any) -> bool:
+    return not is_classifier(model) and model.loss_function is ForCausalLMLoss
 
 
 def _copied(value: Any) -> Any:

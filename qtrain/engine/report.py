@@ -7,6 +7,7 @@ from qtrain.fused.checks import why_not_attention, why_not_fused_loss, why_not_p
 from qtrain.fused.leaf import modules_at
 from qtrain.fused.state import ModelState, layer_state
 from qtrain.layers.matmul.base import SharedInput
+from qtrain.model_parts import is_classifier
 
 
 class Report(NamedTuple):
@@ -24,8 +25,9 @@ class Report(NamedTuple):
         parts = {
             "attention": attention,
             "packing": attention and why_not_packed_by_masks(state, {}),
-            "loss": why_not_fused_loss(state, {}),
         }
+        if not is_classifier(state.model):
+            parts["loss"] = why_not_fused_loss(state, {})
         matmuls: dict[str, type[SharedInput]] = {}
         is_all_llama = not attention
         for path, module in modules_at(state.parts.decoder, state.fusion.around_layers).items():

@@ -13,7 +13,7 @@ from qtrain.engine.stand_in import StandIn
 from qtrain.fused.experts import Experts
 from qtrain.fused.linears import Linear
 from qtrain.fused.state import Fusion, layer_state
-from qtrain.model_parts import ModelParts
+from qtrain.model_parts import ModelParts, is_classifier
 from qtrain.ops.recompute import Recomputation
 
 
@@ -23,6 +23,8 @@ class Specimen:
     def __init__(self, model: nn.Module, inputs: dict[str, Tensor]) -> None:
         stand_in = StandIn(model)
         self.parts, self._tokens = ModelParts.of(stand_in.model), inputs["input_ids"].numel()
+        if is_classifier(stand_in.model):  # which takes no batch without one
+            stand_in.model.config.get_text_config().pad_token_id = 0
         with self.without_head():
             self.recognized = recognize(stand_in, inputs)
         stand_in.stop_dropout()
@@ -48,7 +50,10 @@ class Specimen:
 
     def outcome(self, inputs: dict[str, Tensor], real: Tensor) -> Outcome:
         with self.without_head():
-            output = self.parts.model(**inputs, use_cache=False).logits[real]
+            if is_classifier(self.parts.model):  # which keeps only one token of each row
+                output = self.parts.backbones[0](**inputs, use_cache=False).last_hidden_state[real]
+            else:
+                output = self.parts.model(**inputs, use_cache=False).logits[real]
         direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
         return {"output": output.detach()} | self.gradients((output * direction).sum())
 

@@ -29,7 +29,7 @@ from qtrain.layers.embedding import QuantEmbedding
 from qtrain.layers.experts.share import held_shares
 from qtrain.layers.linear import QuantLinear
 from qtrain.layers.packed import Packed
-from qtrain.model_parts import language_model_of
+from qtrain.model_parts import is_classifier, language_model_of
 
 LateStacks = dict[str, Callable[[], Tensor]]  # by their Parameters' names
 
@@ -66,7 +66,8 @@ def merge_but_experts(model: nn.Module, dtype: torch.dtype | str | None) -> tupl
         dense.config.tie_word_embeddings = True
         dense.all_tied_weights_keys = dense.get_expanded_tied_weights_keys(all_submodels=True)
         dense.tie_weights()
-    dense.generation_config = fit_to_save(source.generation_config)
+    if not is_classifier(source):
+        dense.generation_config = fit_to_save(source.generation_config)
     return dense, stacks
 
 
@@ -99,7 +100,7 @@ def untied_skeleton(source: PreTrainedModel, dtype: torch.dtype) -> PreTrainedMo
     for part in configs_in(config):
         if part._attn_implementation == ATTENTION:  # which only this process knows
             part._attn_implementation = "sdpa"
-    skeleton = build_skeleton(config, dtype).eval()
+    skeleton = build_skeleton(config, dtype, is_classifier(source)).eval()
     drop_absent_towers(skeleton, dict(source.named_parameters()))
     return skeleton
 
@@ -122,7 +123,7 @@ def fill_merged(
 
 def stays_tied(source: PreTrainedModel, dense: PreTrainedModel) -> bool:
     """Training the head or the embedding parts them; a tie in the saved config would then drop the head."""
-    tied = getattr(source.config, "tie_word_embeddings", False)
+    tied = getattr(source.config, "tie_word_embeddings", False) and not is_classifier(source)
     return tied and torch.equal(dense.get_output_embeddings().weight, dense.get_input_embeddings().weight)
 
 

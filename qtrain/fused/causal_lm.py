@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,7 +21,7 @@ from qtrain.fused.outputs import output_of
 from qtrain.fused.split_rows import join_outputs, own_arguments, tables_of_whole_rows
 from qtrain.fused.state import LayerState, ModelChanged, ModelState
 from qtrain.fused.stock import has_hooks
-from qtrain.fused.swap import Forward
+from qtrain.fused.swap import Forward, by_name, signature_of
 from qtrain.fused.unpadded import Unpadded, bucket_of
 from qtrain.model_parts import unwrapped
 from qtrain_kernels.cross_entropy import IGNORED
@@ -35,7 +34,7 @@ LESSON = "qtrain_lesson"  # likewise a function; the loss is then the divergence
 
 @torch.compiler.disable
 def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
-    state, given = _state_of(model), _by_name(model, args, kwargs)
+    state, given = _state_of(model), by_name(model, args, kwargs)
     mask, get_lesson = given.get("attention_mask"), given.pop(LESSON, None)
     run = _start(state, given)
     run.lesson = get_lesson() if get_lesson else None
@@ -57,7 +56,7 @@ def causal_lm_forward(model: Any, stock_forward: Forward, *args: Any, **kwargs: 
 @torch.compiler.disable
 def backbone_forward(backbone: Any, stock_forward: Forward, *args: Any, **kwargs: Any) -> Any:
     """It starts the pass for callers that apply the head themselves, as TRL's trainers do."""
-    state, given = _state_of(backbone), _by_name(backbone, args, kwargs)
+    state, given = _state_of(backbone), by_name(backbone, args, kwargs)
     if not (scope := current_scope()) or scope.run.state is not state:
         scope = _scope_around_layers(_start(state, given))
     if backbone is state.parts.backbones[0] or given.get("input_ids") is not None:  # it may hand on embeddings
@@ -176,14 +175,14 @@ def _decode_rows(stock_forward: Forward, run: Pass, given: dict[str, Any]) -> An
             state.autotune(trial, functools.partial(_call, stock_forward, given))
         run.mix = state.mix
 
-    output = state.graphs.decode(functools.partial(_call_decoder, stock_forward), run, given)
+    output = (run.rollout or state.graphs).decode(functools.partial(_call_decoder, stock_forward), run, given)
     if is_tuned:
         state.count_pass()
     return output
 
 
 def _call_decoder(stock_forward: Forward, run: Pass, given: dict[str, Any]) -> Any:
-    takes_any_keyword = _signature(run.state.parts.decoder.__class__)[1]
+    takes_any_keyword = signature_of(run.state.parts.decoder.__class__)[1]
     with _scope_around_layers(run).entered():
         return _call(stock_forward, given | {PASS: lambda: run} if takes_any_keyword else given)
 
@@ -212,16 +211,5 @@ def _state_of(module: Any) -> ModelState:
     return state
 
 
-def _by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(_signature(module.__class__)[0][: len(args)], args, strict=True), **kwargs)
-
-
 def _call(stock_forward: Forward, given: dict[str, Any]) -> Any:
     return stock_forward(**{name: value for name, value in given.items() if value is not None})
-
-
-@functools.lru_cache(256)
-def _signature(kind: Any) -> tuple[list[str], bool]:
-    """Its forward's positional arguments, and whether it takes any keyword."""
-    spec = inspect.getfullargspec(inspect.unwrap(kind.forward))
-    return spec.args[1:], spec.varkw is not None

@@ -16,7 +16,7 @@ from qtrain.layers.backends import SHARED
 from qtrain.layers.frozen import compute_dtype_of
 from qtrain.layers.linear import stored_weight
 from qtrain.layers.placed import backend_of
-from qtrain.layers.streams import is_capturing
+from qtrain.layers.streams import is_capturing, start_fetching
 from qtrain.ops.chunked_loss import ChunkedLoss, LogitTransform
 from qtrain.ops.divergence import Lesson
 from qtrain_kernels.cross_entropy import IGNORED, cross_entropy
@@ -54,19 +54,14 @@ class Targets:
     def __init__(self, ids: Tensor, lesson: Lesson | None = None) -> None:
         """With a `lesson`, the ids only say which tokens count."""
         self.lesson = lesson
-        self._ids, self._count, self._counted = ids.flatten(), torch.tensor(ids.numel()), None
-        if not is_capturing(ids.device):
-            is_queued = ids.device.type == "cuda"
-            self._count = (ids != IGNORED).sum().to("cpu", non_blocking=is_queued)
-            self._counted = torch.cuda.current_stream(ids.device).record_event() if is_queued else None
+        self._ids = ids.flatten()
+        self._count = ids.numel if is_capturing(ids.device) else start_fetching((ids != IGNORED).sum())
 
     def with_rows(self, hidden: Tensor) -> list[Tensor]:
         """The rows that have a target, perhaps among a few others; their targets; and any lesson's rows."""
         by_token = [hidden.flatten(0, -2), ids := self._ids.to(hidden.device)]
         by_token += [self.lesson.hidden.flatten(0, -2)] if self.lesson else []
-        if self._counted:
-            self._counted.synchronize()
-        if (count := int(self._count)) > (1 - _LEAST_SKIPPED) * len(ids):
+        if (count := int(self._count())) > (1 - _LEAST_SKIPPED) * len(ids):
             return by_token
         rows = torch.nonzero_static(ids != IGNORED, size=count)[:, 0]
         return [x.index_select(0, rows) for x in by_token]

@@ -54,7 +54,8 @@ def _run_layer(
 ) -> Any:
     state = state or layer_state(layer)
     # Evaluation and generation stay exact: they should show the model that will be served.
-    mix = (mix or run.mix) if torch.is_grad_enabled() or (layer.training and not run.has_cache) else EXACT
+    rounds = torch.is_grad_enabled() or run.is_reference or (layer.training and not run.generates)
+    mix = (mix or run.mix) if rounds else EXACT
 
     def forward(kwargs: dict[str, Any], hidden: Tensor) -> Any:
         state.matmuls.clear()
@@ -64,7 +65,7 @@ def _run_layer(
         with scope.entered(), SameRouting(run.routings[state.index]) if state.index in run.routings else nullcontext():
             return stock_forward(hidden, *args, **kwargs)
 
-    if not layer.training or run.has_cache or not (how := recomputation_of(run, layer, state, hidden)):
+    if not layer.training or run.generates or not (how := recomputation_of(run, layer, state, hidden)):
         return forward(kwargs, hidden)
     if not torch.is_grad_enabled():
         with tiled(how):

@@ -1,7 +1,9 @@
 """One call of an optimized model: its documents, its targets, and how much of it is fused."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -16,13 +18,16 @@ from qtrain.errors import QtrainError
 from qtrain.fused import arguments
 from qtrain.fused.checks import input_besides_text, why_not_attention, why_not_packed_by_masks, why_not_recurrent
 from qtrain.fused.head import Targets
-from qtrain.fused.mix import Mix
-from qtrain.fused.state import ModelState
+from qtrain.fused.mix import EXACT, Mix
+from qtrain.fused.state import ModelState, Rollout
+from qtrain.model_parts import is_classifier
 from qtrain.ops.attention import attend
 from qtrain.ops.divergence import Lesson
 from qtrain.ops.documents import Documents
 from qtrain.ops.recompute import current_memo
 from qtrain_kernels.cross_entropy import IGNORED
+
+_rollout: ContextVar[Rollout | None] = ContextVar("rollout", default=None)
 
 
 @dataclass(eq=False, repr=False)
@@ -38,6 +43,8 @@ class Pass:
     padding_mask: Tensor | None = None  # the caller's, where padding may be dropped
     ids: Tensor | None = None  # if they are all that the decoder's input is made from
     has_cache: bool = False
+    rollout: Rollout | None = None
+    is_reference: bool = False  # of a policy in training, and so rounded like it even in `eval()`
     fuses_loss: bool = False  # and so holds only some of the logits at once
     is_graphed: bool = False  # whether it has a size that graphs are recorded for
     setup: Any = None  # which of the model's states the graphs take it to be in
@@ -57,7 +64,7 @@ class Pass:
     @classmethod
     def start(cls, state: ModelState, given: dict[str, Any], may_split: bool = True) -> Self:
         """`given` is the call's arguments by name, which this changes to what the stock forward is to get."""
-        run, documents = cls(state, state.mix), None
+        run, documents = cls(state, state.mix, rollout=_rollout.get()), None
         inputs = [given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None]
         is_continued = any(isinstance(value, Cache) for value in given.values())
         run.has_cache = is_continued or bool(given.get("use_cache"))
@@ -68,11 +75,15 @@ class Pass:
         if documents and given.get("position_ids") is not None:
             given.update(dict.fromkeys(given.keys() & arguments.REPEAT_POSITIONS))
         run._find_targets(given, documents.starts if documents else None)
+        if not (run.generates or run.mix == EXACT or is_classifier(state.model)):
+            run._find_role()
 
         unknown = why_not_attention(state, given)
         run.knows_attention = not unknown
         if documents and not (unknown or run.has_cache):
             run._take_attention(documents, given, inputs[0].device, may_split)
+        elif run.rollout:
+            raise QtrainError(f"the model changed while it was generating, and now has {unknown}")
         elif state.sequence_group and not run.has_cache and (name := input_besides_text(given)):
             raise QtrainError(
                 f"sequence parallelism splits only text, but this call has {name}. Leave that out, or turn splitting "
@@ -87,6 +98,8 @@ class Pass:
     def attend(self) -> Callable[..., Tensor]:
         """From q, k and v as `[B, S, heads, D]`, `scale` and `window`."""
         assert self.documents
+        if self.rollout:
+            return self.rollout.attention(self.documents)
         attention = partial(attend, documents=self.documents, memo=current_memo())
         if self.split:
             return partial(self.split.attend, attention, self.shape[1], self.is_training)
@@ -105,6 +118,18 @@ class Pass:
     @property
     def is_training(self) -> bool:
         return bool(self.state.model.training) or torch.is_grad_enabled()
+
+    @property
+    def generates(self) -> bool:
+        return self.has_cache or self.rollout is not None
+
+    def _find_role(self) -> None:
+        """A reference is asked for scores, not for a loss, and runs nothing that is trained."""
+        state = self.state
+        if self.is_training or self.labels is not None or _runs_trained_weights(state.model):
+            state.is_evaluating = not self.is_training
+        else:
+            self.is_reference = not state.is_evaluating
 
     def _take_attention(
         self, documents: Documents, given: dict[str, Any], device: torch.device, may_split: bool
@@ -147,6 +172,20 @@ class Pass:
                 labels = labels.masked_fill(starts.to(labels.device), ignored)
             shifted = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
         self.labels, self.targets = labels, shifted
+
+
+@contextlib.contextmanager
+def rolling_out(rollout: Rollout) -> Iterator[None]:
+    token = _rollout.set(rollout)
+    try:
+        yield
+    finally:
+        _rollout.reset(token)
+
+
+def _runs_trained_weights(model: Any) -> bool:
+    """PEFT freezes the adapters that are not active. TRL's copy for the reference, "ref", thaws while it is."""
+    return any(weight.requires_grad and "ref" not in name.split(".") for name, weight in model.named_parameters())
 
 
 def is_no_mask(value: Any) -> bool:

@@ -20,7 +20,9 @@ def may_share(run: Pass) -> bool:
     state, ids = run.state, run.ids
     if not (state.fusion.shares_prefixes and run.documents and len(run.documents.sizes()) > 1):
         return False
-    if ids is None or ids.shape != run.shape or not ids.numel() or is_capturing(ids.device):
+    if ids is None or ids.shape != run.shape or is_capturing(ids.device):
+        return False
+    if run.shape[1] < 2:  # as in a rollout's step, whose tokens have pasts that the call does not show
         return False
     if _would_stall(run) and state.calls_unread:
         state.calls_unread -= 1
@@ -60,4 +62,4 @@ def _has_a_rate(holder: object) -> bool:
     settings = vars(holder)
     if (names := _rates_by_class.get(type(holder))) is None:
         names = _rates_by_class[type(holder)] = [name for name in settings if any(word in name for word in _RATES)]
-    return any(type(rate := settings.get(name)) in (float, int) and rate > 0 for name in names)
+    return any(type(rate := settings.get(name, 0)) in (float, int) and rate > 0 for name in names)

@@ -16,6 +16,7 @@ from qtrain.layers.matmul.base import SharedInput
 from qtrain.layers.matmul.eight_bit import OutlierState
 from qtrain.model_parts import ModelParts
 from qtrain.ops.chunked_loss import LogitTransform
+from qtrain.ops.documents import Documents
 from qtrain.ops.recompute import Recomputation
 
 if TYPE_CHECKING:
@@ -71,11 +72,23 @@ class Replayer(Protocol):
     def scratch(self) -> Tensor | None:
         """Bytes that anything may use until the decoder next runs, forward or back."""
 
+    def why_not(self, state: "ModelState") -> str | None:
+        """Why no pass of the model, as it is now, will be replayed."""
+
     def most_tokens(self, run: "Pass", given: dict[str, Any]) -> int:
         """That a call like this may have and be replayed, or 0."""
 
     def decode(self, decode: Decode, run: "Pass", given: dict[str, Any]) -> Any:
         """The result of `decode(run, given)`. Every call of the decoder comes through here."""
+
+
+class Rollout(Protocol):
+    """Generation that keeps the keys and values itself, so that its calls need no cache."""
+
+    def attention(self, documents: Documents) -> Callable[..., Tensor]: ...
+
+    def decode(self, decode: Decode, run: "Pass", given: dict[str, Any]) -> Any:
+        """In place of the `Replayer`'s."""
 
 
 @dataclass(eq=False, repr=False)
@@ -86,6 +99,7 @@ class ModelState(Splittable):
     fusion: Fusion
     graphs: Replayer
     compute: str = "exact"  # a mode, or "auto" for as long as that may choose again
+    is_evaluating: bool = False  # whether the policy's last pass was an evaluation's
     calls_unread: int = 0  # that will not wait for the GPU to look for shared prefixes, since the last found none
 
     @property

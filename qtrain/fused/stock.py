@@ -92,7 +92,11 @@ def is_library_code(*definitions: Any) -> bool:
 
 def has_hooks(module: nn.Module, may_be_sharded: bool = False) -> bool:
     """Its own, or every module's. A forward that was set on the instance counts as one."""
-    if "forward" in module.__dict__ or any(GLOBAL_HOOKS):
+    return "forward" in module.__dict__ or has_registered_hooks(module, may_be_sharded)
+
+
+def has_registered_hooks(module: nn.Module, may_be_sharded: bool = False) -> bool:
+    if any(GLOBAL_HOOKS):
         return True
     if not (module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks):
         return False

@@ -6,7 +6,7 @@ A swapped module's class becomes a subclass with the same name and signature. Wr
 
 import functools
 from collections.abc import Callable, Mapping
-from inspect import unwrap
+from inspect import getfullargspec, unwrap
 from types import CellType, FunctionType
 from typing import Any
 
@@ -32,6 +32,17 @@ def _subclass(stock: type[nn.Module], forward: Forward, **attributes: Any) -> ty
         return forward(self, functools.partial(stock.forward, self), *args, **kwargs)
 
     return type(stock.__name__, (stock, Swapped), {"forward": swapped, "__module__": stock.__module__, **attributes})
+
+
+def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(signature_of(module.__class__)[0][: len(args)], args, strict=True), **kwargs)
+
+
+@functools.lru_cache(256)
+def signature_of(kind: Any) -> tuple[list[str], bool]:
+    """Its forward's positional arguments, and whether it takes any keyword."""
+    spec = getfullargspec(unwrap(kind.forward))
+    return spec.args[1:], spec.varkw is not None
 
 
 def globals_named_in(function: Any) -> dict[str, Any]:

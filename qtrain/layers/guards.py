@@ -1,6 +1,7 @@
 """Tells a caller who takes a quantized layer for a dense one what to do instead."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
@@ -23,6 +24,16 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
         "LoftQ, CorDA) cannot work here: leave init_lora_weights at its default. "
         "A packed embedding cannot be resized or trained, but for LoRA and trainable_token_indices."
     )
+
+
+def _hash_unless_for_vllm(tensor: Tensor) -> int:
+    """TRL looks each weight up among the adapted ones before it sends any, and tells the model nothing else."""
+    if sys._getframe(1).f_globals.get("__name__") == "trl.generation.vllm_generation":
+        raise QtrainError(
+            "use_vllm would give vLLM the packed weights, without the adapter. Leave it out, and the model samples "
+            "for itself; or use vllm_mode='server' with a server that was started with --enable-lora"
+        )
+    return id(tensor)
 
 
 class WeightGuard(Tensor):
@@ -75,6 +86,7 @@ class WeightGuard(Tensor):
     def index_copy(self, *args: Any, **kwargs: Any) -> Tensor:
         return self[:].index_copy(*args, **kwargs)
 
+    __hash__ = _hash_unless_for_vllm
     __torch_dispatch__ = classmethod(_refuse)
     data = property(_refuse, _refuse)
 
@@ -83,6 +95,8 @@ class WeightGuard(Tensor):
 
 
 class FrozenParameter(nn.Parameter):
+    __hash__ = _hash_unless_for_vllm
+
     def requires_grad_(self, mode: bool = True) -> Tensor:
         if mode:
             raise QtrainError(

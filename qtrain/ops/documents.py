@@ -99,7 +99,7 @@ class Documents:
         if attention_mask is not None and attention_mask.shape != (batch, length):
             return None
         whole_rows = cls([length] * batch, length)
-        if (given := position_ids if attention_mask is None else attention_mask) is None:
+        if (given := position_ids if attention_mask is None else attention_mask) is None or length == 1:
             return whole_rows
 
         starts = torch.zeros(batch, length, dtype=torch.bool)

@@ -61,4 +61,4 @@ class _Copies(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
-        return wide.new_zeros(ctx.shape).index_add_(0, *ctx.saved_tensors, wide).to(grad.dtype), None
+        return wide.new_zeros(ctx.shape).index_add_(0, ctx.saved_tensors[0], wide).to(grad.dtype), None

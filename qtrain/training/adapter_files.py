@@ -67,6 +67,8 @@ def read_adapter_config(source: str) -> PeftConfig:
 def load_adapter(base: PreTrainedModel, source: str) -> PeftModel:
     """Unlike `PeftModel.from_pretrained`, refuses an adapter whose tensors do not match the base one for one."""
     config, stored = read_adapter(source, base)
+    if config.task_type == "SEQ_CLS":
+        raise QtrainError(f"{source} is a classifier's adapter; use it from Python, over qtrain.load(num_labels=...)")
     longest = max((size for tensor in stored.values() for size in tensor.shape), default=0)
     if isinstance(config, LoraConfig) and not config.rank_pattern and config.r > longest:  # before PEFT allocates it
         raise QtrainError(f"{source}: adapter_config.json has r={config.r}, which none of the adapter's tensors has")

@@ -43,6 +43,7 @@ from qtrain_kernels import (
 )
 from qtrain_kernels.attention import backward as flash_backward
 from qtrain_kernels.attention import forward as flash
+from qtrain_kernels.attention.pooled import pooled_attention
 from qtrain_kernels.block_fp8 import decode as block_fp8
 from qtrain_kernels.block_fp8 import matmul as fp8_matmul
 from qtrain_kernels.decode import decode_tiles
@@ -240,6 +241,8 @@ def call_attention(dtype):
         x = torch.zeros(1, 64, 2, size, dtype=dtype)
         inputs = x, x[:, :, :1], x[:, :, :1], first_keys
         flash_backward.attention_backward(x, *inputs, *flash.attention(*inputs, sinks, 1.0, softcap), 1.0, softcap)
+        where = first_keys, first_keys[0, :1], first_keys[0, 0], 100 if softcap else None
+        pooled_attention(x[:, :1], x[0, :, :1], x[0, :, :1], *where, sinks, 1.0, softcap)
 
 
 def call_the_kv_launchers():

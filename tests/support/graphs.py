@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from qtrain.engine import rollout
 from qtrain.engine.graphs import outlet, pools, replays
 from qtrain.engine.graphs.capture import NotReplayable
 from qtrain.engine.graphs.recording import Recording
@@ -31,6 +32,7 @@ _TOLIST = torch.Tensor.tolist
 def graphs_on_the_cpu(set_attribute):
     if not torch.cuda.is_available():
         set_attribute(pools, "Capturer", Capturer)
+        set_attribute(rollout, "Capturer", Capturer)
         # The proof's thread has a model on the CPU wherever the real one is.
         set_attribute(replays, "has_graphs", lambda _: threading.current_thread() is threading.main_thread())
         for module, name in _WAITING_REFERENCES:

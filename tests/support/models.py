@@ -4,7 +4,7 @@ from functools import partial
 
 import peft
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import qtrain
 from support.compare import relative_error
@@ -56,6 +56,17 @@ def twins(folder, family="llama", layouts=None, device="cpu", dtype=torch.float3
     dense = tiny_model(family, **options)
     write_gptq_folder(dense, folder, layouts)
     return qtrain.load(folder, dtype=dtype, device=device), dense
+
+
+def classifier_twins(folder, family="llama", num_labels=1, device="cpu", **options):
+    """The same from that checkpoint as sequence classifiers."""
+    _, language_model = twins(folder, family, **{"pad_token_id": 1} | options)
+    model = qtrain.load(folder, dtype=torch.float32, device=device, num_labels=num_labels)
+    language_model.config.num_labels = num_labels
+    dense = AutoModelForSequenceClassification.from_config(language_model.config, dtype=torch.float32)
+    dense.base_model.load_state_dict(language_model.base_model.state_dict())
+    dense.score.load_state_dict(model.score.state_dict())
+    return model, dense.eval()
 
 
 def quip_twins(folder, layout="2 bits", family="llama", device="cpu", dtype=torch.float32, **options):

@@ -82,7 +82,7 @@ class Pools:
         """Of a pass that runs as Python. It is taken to need as much for each token, and generation as much in all."""
         if not self._pools:
             return False
-        share = max(run.has_cache, math.prod(run.shape) / self._most_tokens)
+        share = max(run.generates, math.prod(run.shape) / self._most_tokens)
         return self.bytes * share > _MOST_NEED * self.room(run)
 
     def are_outgrown(self, run: Pass) -> bool:

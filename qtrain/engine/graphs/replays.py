@@ -86,7 +86,6 @@ class Replays:
         return self.pools.scratch
 
     def why_not(self, state: ModelState) -> str | None:
-        """Why no pass of the model, as it is now, will be replayed."""
         decoder = state.parts.decoder
         if not has_graphs(state.model.device):
             return "they need a GPU"
@@ -111,7 +110,7 @@ class Replays:
 
     def most_tokens(self, run: Pass, given: dict[str, Any]) -> int:
         state, run.setup, run.is_presumed = run.state, None, False
-        if not (self.is_on and run.is_training and not run.around_layer and may_flatten(run, given)):
+        if not (self.is_on and run.is_training and not (run.around_layer or run.rollout) and may_flatten(run, given)):
             return 0
         device = state.model.device
         if not has_graphs(device) or is_watched(device) or not math.prod(run.shape):

@@ -22,6 +22,7 @@ from qtrain_kernels.few_rows import MOST_ROWS
 from qtrain_kernels.runtime import references_only
 
 MANY_ROWS = 160  # for an expert, on average. With fewer, decoding it first costs more than the matmul then saves
+_MOST_ROWS_OF_A_STEP = 64  # of generation. Decoding first takes as long as five few-row matmuls of 16 rows
 
 
 def choose_matmul(
@@ -33,7 +34,7 @@ def choose_matmul(
         return ExactForward(formats, backends, choose_matmul(formats, backends, like), rounded)
 
     names = [backend.name for backend in backends]
-    is_few = like.shape[:-1].numel() <= MOST_ROWS
+    is_few = like.shape[:-1].numel() <= (_MOST_ROWS_OF_A_STEP if is_one_token(like) else MOST_ROWS)
     if all(map(can_share, formats, names)):
         if eight_bits:
             return Rotated8Bit(formats, backends, eight_bits)
