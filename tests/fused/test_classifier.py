@@ -47,6 +47,7 @@ def test_it_trains_fused_with_the_dense_models_gradients(family, shapes, device,
     assert_as_dense(qtrain.optimize(model, memory_gib=1), dense, **inputs)
 
 
+@torch.no_grad()
 def test_it_merges_into_a_checkpoint_that_loads_again(tmp_path):
     model, dense = (each.eval() for each in adapted(tmp_path / "base", tie_word_embeddings=True))
     inputs = batch() | {"labels": None}
