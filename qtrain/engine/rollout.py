@@ -17,8 +17,8 @@ from qtrain.errors import first_line
 from qtrain.fused.model_pass import Pass, rolling_out
 from qtrain.fused.outputs import output_of
 from qtrain.fused.state import Decode, ModelState
-from qtrain.ops.documents import Documents
 from qtrain.ops.key_pool import KeyPool
+from qtrain.ops.row_states import RowStates
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Rollout:
         self._state, self._steps_left, self._is_real = state, most_steps, is_real
         may_replay = not (state.graphs.why_not(state) or is_watched(state.model.device))
         self._is_graphed = may_replay and not hosted_layers(state.model)
-        self._keys = KeyPool(is_real, self._start_leg())
+        self.keys, self.states = KeyPool(is_real, self._start_leg()), RowStates(is_real)
         self._positions: Tensor | None = None  # of each row's last token
         self.rows = torch.arange(len(is_real), device=is_real.device)  # of the batch, that it still computes
 
@@ -57,21 +57,20 @@ class Rollout:
         if is_halved or not self._steps_in_leg:
             kept = is_live.to(self.rows.device)[self.rows].nonzero()[:, 0]
             self.rows, self._positions = self.rows[kept], self._positions[..., kept, :]
-            self._keys.start_leg(kept, self._start_leg())
+            self.keys.start_leg(kept, self._start_leg())
+            self.states.keep(kept)
         self._steps_left, self._steps_in_leg = self._steps_left - 1, self._steps_in_leg - 1
         self._positions = self._positions + 1
-        self._keys.start_step()
+        self.keys.start_step()
         return self._call(input_ids=tokens[self.rows, None], position_ids=self._positions)
-
-    def attention(self, documents: Documents) -> Callable[..., Tensor]:
-        return self._keys.attention(documents)
 
     def decode(self, decode: Decode, run: Pass, given: dict[str, Any]) -> Any:
         if self._positions is None:
             return self._state.graphs.decode(decode, run, given)
 
         def work(given: dict[str, Any]) -> Any:
-            self._keys.start_pass()
+            self.keys.start_pass()
+            self.states.start_pass()
             return decode(run, given)
 
         if self._is_graphed and self._has_run and not self._replay and self._steps_in_leg >= _LEAST_REPLAYS:

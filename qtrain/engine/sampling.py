@@ -14,7 +14,6 @@ from qtrain.engine.graphs.capture import why_python_must_run
 from qtrain.engine.rollout import Rollout
 from qtrain.fused import arguments
 from qtrain.fused.checks import why_not_attention
-from qtrain.fused.recurrent import Recurrent
 from qtrain.fused.state import ModelState
 from qtrain.fused.stock import (
     Unknown,
@@ -78,9 +77,7 @@ def sample(
 
 def _why_not_model(state: ModelState | None, stock: Any) -> str | None:
     if not (state and state.fusion.shares_prefixes and stock.__module__ == "transformers.generation.utils"):
-        return "a model that was not proved to need only its keys and values"
-    if any(isinstance(leaf, Recurrent) for kind in state.fusion.kinds for leaf in kind.leaves.values()):
-        return "recurrent layers"
+        return "a model that mixes tokens, or samples them, in its own way"
     if state.sequence_group:
         return "sequence parallelism"
     model, parts = state.model, state.parts

@@ -99,7 +99,7 @@ class Pass:
         """From q, k and v as `[B, S, heads, D]`, `scale` and `window`."""
         assert self.documents
         if self.rollout:
-            return self.rollout.attention(self.documents)
+            return self.rollout.keys.attention(self.documents)
         attention = partial(attend, documents=self.documents, memo=current_memo())
         if self.split:
             return partial(self.split.attend, attention, self.shape[1], self.is_training)

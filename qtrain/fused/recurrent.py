@@ -55,7 +55,8 @@ def _conv(
     assert run.documents
     x = x.transpose(1, 2)
     if not run.split:
-        out = causal_conv(in_own_memory(run.documents.whole(x)), weight, bias, run.documents, activation)
+        conv = run.rollout.states.conv if run.rollout else causal_conv
+        out = conv(in_own_memory(run.documents.whole(x)), weight, bias, run.documents, activation)
         return run.documents.own(out).transpose(1, 2)
     before = run.split.preceding(x, weight.shape[1] - 1)
     reach, x = before.shape[1], torch.cat([before, x], dim=1)
@@ -90,7 +91,8 @@ def _delta_rule(
     if key_heads and (copies := q.shape[2] // key_heads) > 1:  # transformers 5.17 repeats them, which fla does not need
         q, k = q[:, :, ::copies], k[:, :, ::copies]
     assert run.documents
-    rule = partial(gated_delta_rule, documents=run.documents, normalize=use_qk_l2norm_in_kernel)
+    function: Any = run.rollout.states.delta_rule if run.rollout else gated_delta_rule
+    rule = partial(function, documents=run.documents, normalize=use_qk_l2norm_in_kernel)
     if not run.split:
         return run.documents.own(rule(*map(run.documents.whole, (q, k, v, g, beta)))), None
     return run.split.recur(rule, run.shape[1], run.is_training, q, k, v, g, beta), None

@@ -16,8 +16,9 @@ from qtrain.layers.matmul.base import SharedInput
 from qtrain.layers.matmul.eight_bit import OutlierState
 from qtrain.model_parts import ModelParts
 from qtrain.ops.chunked_loss import LogitTransform
-from qtrain.ops.documents import Documents
+from qtrain.ops.key_pool import KeyPool
 from qtrain.ops.recompute import Recomputation
+from qtrain.ops.row_states import RowStates
 
 if TYPE_CHECKING:
     from qtrain.fused.model_pass import Pass
@@ -83,9 +84,10 @@ class Replayer(Protocol):
 
 
 class Rollout(Protocol):
-    """Generation that keeps the keys and values itself, so that its calls need no cache."""
+    """Generation that remembers the earlier tokens itself, so that its calls need no cache."""
 
-    def attention(self, documents: Documents) -> Callable[..., Tensor]: ...
+    keys: KeyPool
+    states: RowStates
 
     def decode(self, decode: Decode, run: "Pass", given: dict[str, Any]) -> Any:
         """In place of the `Replayer`'s."""

@@ -17,6 +17,12 @@ from qtrain.ops.documents import Documents
 from qtrain_kernels.attention.pooled import pooled_attention
 
 
+def places_of(is_real: Tensor, x: Tensor) -> Tensor:
+    """Where each token of the prompts is among their whole documents. `x` shows whether their rows have become one."""
+    is_kept = torch.ones_like(is_real) if len(x) == len(is_real) else is_real
+    return (is_kept.flatten().cumsum(0) - 1).clamp(min=0).view_as(is_real)
+
+
 @dataclass
 class _Table:
     """Of the layers that have one window. Rows end in the same column, as prompts that are padded on the left do."""
@@ -74,9 +80,8 @@ class KeyPool:
     def start_leg(self, rows: Tensor, steps: int) -> None:
         """With those of its rows."""
         for window, table in self._tables.items():
-            self._tables[window] = _Table.of(
-                table.slots[rows, : int(table.last) + 1], table.firsts[rows], window, steps
-            )
+            filled = table.slots[rows, : int(table.last) + 1]
+            self._tables[window] = _Table.of(filled, table.firsts[rows], window, steps)
         for index, (window, *pools) in enumerate(self._layers):
             self._layers[index] = _Layer(window, *map(self._tables[window].moved, pools))
 
@@ -85,11 +90,9 @@ class KeyPool:
     ) -> Tensor:
         if window not in self._tables:
             is_real = self._is_real.to(k.device)
-            slots = torch.arange(is_real.numel(), device=k.device)
-            if k.shape[:2] != is_real.shape:  # the rows have become one
-                slots = (is_real.flatten().cumsum(0) - 1).clamp(min=0)
-                slots = documents.prefixes.sources[slots] if documents.prefixes else slots
-            self._tables[window] = _Table.of(slots.view_as(is_real), (~is_real).sum(1), window, self._steps)
+            slots = places_of(is_real, k)
+            slots = documents.prefixes.sources[slots] if documents.prefixes else slots
+            self._tables[window] = _Table.of(slots, (~is_real).sum(1), window, self._steps)
         self._layers.append(_Layer(window, *(self._tables[window].moved(x.flatten(0, 1)) for x in (k, v))))
         return attend(q, k, v, documents, window=window, **options)
 

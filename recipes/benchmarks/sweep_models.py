@@ -46,6 +46,7 @@ class Finding(NamedTuple):
     has_loss: bool
     drops_padding: bool
     splits: bool
+    shares: bool
     shortfalls: list[str]
 
 
@@ -108,6 +109,23 @@ def split_gradients(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Ten
     return {name: torch.stack([rank[name] for rank in ranks]).mean(0) for name in ranks[0]}
 
 
+def sampling_error(model: Any, dense: Any, ids: Tensor, mask: Tensor) -> float:
+    """Of `generate`'s logits, against one pass of the dense model over each row. The rows come twice."""
+    seen: list[Tensor] = []
+
+    def note(_: Tensor, scores: Tensor) -> Tensor:
+        seen.append(scores.clone())
+        return scores
+
+    options = {"max_new_tokens": 5, "eos_token_id": None, "forced_eos_token_id": None, "do_sample": False}
+    inputs = {"input_ids": ids.repeat(2, 1), "attention_mask": mask.repeat(2, 1), "use_cache": True}
+    rows = model.eval().generate(**inputs, **options, logits_processor=[note])
+    model.train()
+    texts = [row[None, int((own == 0).sum()) : -1] for row, own in zip(rows, mask.repeat(2, 1), strict=True)]
+    expected = torch.cat([dense(input_ids=text, use_cache=False).logits[:, -5:].detach() for text in texts])
+    return worst_error({"": torch.stack(seen, dim=1)}, {"": expected})
+
+
 def worst_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
     floor = 1e-3 * max(float(each.norm()) for each in expected.values())
     errors = [(actual[name] - each).norm() / each.norm().clamp(min=floor) for name, each in expected.items()]
@@ -129,12 +147,18 @@ def examine(stock: Any) -> Finding:
         qtrain.optimize(model)
     errors = [worst_error(gradients(model, padded), expected)]
     if not (engine := engine_of(model)):
-        return Finding(errors[0], False, None, False, False, False, False, [str(warning.message) for warning in said])
+        return Finding(
+            errors[0], False, None, False, False, False, False, False, [str(warning.message) for warning in said]
+        )
     report = engine.report()
     MemoryPlan(0, len(engine.layers), 0, tile=20).apply(engine)
     errors.append(worst_error(gradients(model, padded), expected))
     with mock.patch.object(engine, "fusion", engine.fusion._replace(drops_padding=False)):
         errors.append(worst_error(gradients(model, padded), expected))
+    alike = padded | {"input_ids": torch.cat([ids[:1, :9].expand(len(ids), -1), ids[:, 9:]], dim=1)}
+    errors.append(worst_error(gradients(model, alike), gradients(dense, alike)))
+    if shares := engine.fusion.shares_prefixes:
+        errors.append(sampling_error(model, dense, alike["input_ids"][:, :12], mask[:, -12:].flip(1)))
     if splits := not engine.why_not_split():
         errors.append(worst_error(split_gradients(model, padded), expected))
     try:
@@ -156,7 +180,7 @@ def examine(stock: Any) -> Finding:
     first, second = (torch.cat([part.flatten() for part in each.values()]) for each in (rounded, expected))
     cosine = F.cosine_similarity(first, second, dim=0)
     is_8_bit = Rotated8Bit in engine.report().matmuls.values()
-    traits = ("attention" in report.fused, "loss" in report.fused, engine.fusion.drops_padding, splits)
+    traits = ("attention" in report.fused, "loss" in report.fused, engine.fusion.drops_padding, splits, shares)
     return Finding(max(errors), report.packs, float(cosine) if is_8_bit else None, *traits, report.shortfalls)
 
 
@@ -192,6 +216,8 @@ def main() -> int:
     print(f"\n{both} of {len(findings) + len(others)} pack and multiply in 8 bits. Wrong: {wrong}. Raised: {others}.")
     padded = [family for family, found in findings.items() if found.has_attention and not found.drops_padding]
     print(f"With our attention, these keep their padding: {padded}.")
+    apart = [family for family, found in findings.items() if found.has_attention and not found.shares]
+    print(f"{sum(found.shares for found in findings.values())} share prefixes. With our attention, not: {apart}.")
     whole = [family for family, found in findings.items() if found.has_attention and not found.splits]
     print(f"{sum(found.splits for found in findings.values())} split their rows. With our attention, not: {whole}.")
     return bool(wrong)

@@ -113,6 +113,17 @@ def test_families_replay(family, graphs, device):
     assert graphs.call_count == 1
 
 
+@pytest.mark.usefixtures("stock_qwen3_5_on_the_cpu")
+@pytest.mark.parametrize(("family", "kind"), crossed(["qwen3_5_text", "lfm2", "qwen3_5"], PROMPTS))
+def test_hybrids_replay_and_drop_rows(family, kind, graphs, device, monkeypatch):
+    monkeypatch.setattr(rollout, "_ROWS_OF_A_TILE", 1)
+    model, dense = (each.eval() for each in family_twins(dense_model(family), device=device))
+    rows, length = (inputs := prompts(*PROMPTS[kind]))["input_ids"].shape
+    ends = EndsAt(*[length + 4] * (rows - 1), length + 99)
+    assert_as_dense(qtrain.optimize(model), dense, inputs, max_new_tokens=12, stopping_criteria=[ends])
+    assert graphs.call_count == 2
+
+
 def test_experts_replay(graphs, device):
     model, dense = (each.eval() for each in adapted_twins(device=device))
     assert_as_dense(qtrain.optimize(model), dense, prompts())

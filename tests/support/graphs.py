@@ -32,7 +32,7 @@ _TOLIST = torch.Tensor.tolist
 def graphs_on_the_cpu(set_attribute):
     if not torch.cuda.is_available():
         set_attribute(pools, "Capturer", Capturer)
-        set_attribute(rollout, "Capturer", Capturer)
+        set_attribute(rollout, "Capturer", CapturerOfSteps)
         # The proof's thread has a model on the CPU wherever the real one is.
         set_attribute(replays, "has_graphs", lambda _: threading.current_thread() is threading.main_thread())
         for module, name in _WAITING_REFERENCES:
@@ -115,6 +115,28 @@ class Capturer:
         with torch.random.fork_rng([]), mock.patch.object(torch.Tensor, "tolist", _wait), graph:
             yield replay
         self.bytes = max(self.bytes, sum(x.nbytes for x in graph.made))
+
+
+class CapturerOfSteps(Capturer):
+    """A real capture runs nothing. That shows only where work is not the same if it is done twice."""
+
+    @contextlib.contextmanager
+    def capturing(self):
+        with _Writes() as writes, super().capturing() as replay:
+            yield replay
+        for tensor, before in reversed(writes.undoings):
+            tensor.copy_(before)
+
+
+class _Writes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.undoings = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in (aten.copy_, aten.mul_, aten.addcmul_):
+            self.undoings.append((args[0].data, args[0].clone()))
+        return func(*args, **kwargs or {})
 
 
 def _alias(x):

@@ -14,17 +14,32 @@ def delta_rule_reference(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, positions: Tensor | None, normalize: bool
 ) -> Tensor:
     """`positions` `[B, S]` is each token's place in its document, or None if every row is one."""
-    (batch, length, heads, _), dtype = v.shape, v.dtype
+    (batch, length), dtype = v.shape[:2], v.dtype
     if positions is None:
         positions = torch.arange(length, device=v.device).expand(batch, length)
-    q, k, v, g, beta = (x.to(torch.promote_types(dtype, torch.float32)) for x in (q, k, v, g, beta))
-    if normalize:
-        q, k = (x * (x.square().sum(-1, keepdim=True) + EPS).rsqrt() for x in (q, k))
-    q, k = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (q * q.shape[-1] ** -0.5, k))
-
+    q, k, v, g, beta = _prepared(q, k, v, g, beta, normalize)
     with torch.autocast(v.device.type, enabled=False):
         out = _scan(*map(_in_chunks, (q, k, v, g[..., None], beta[..., None], positions[..., None, None])))
     return out.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length].to(dtype).contiguous()
+
+
+def delta_rule_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalize: bool) -> Tensor:
+    """For one token of each row. It changes `state`, which is float32 `[B, heads, K, V]`."""
+    dtype, operands = v.dtype, _prepared(q, k, v, g[..., None], beta[..., None], normalize)
+    q, k, v, g, beta = (x.transpose(1, 2) for x in operands)
+    with torch.autocast(v.device.type, enabled=False):
+        state.mul_(g.exp())
+        state.addcmul_(k.mT, beta * (v - k @ state))
+        return (q @ state).transpose(1, 2).to(dtype)
+
+
+def _prepared(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalize: bool) -> tuple[Tensor, ...]:
+    """In at least float32, with q scaled, and a q and a k for each head."""
+    q, k, v, g, beta = (x.to(torch.promote_types(v.dtype, torch.float32)) for x in (q, k, v, g, beta))
+    if normalize:
+        q, k = (x * (x.square().sum(-1, keepdim=True) + EPS).rsqrt() for x in (q, k))
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q * q.shape[-1] ** -0.5, k))
+    return q, k, v, g, beta
 
 
 def _in_chunks(x: Tensor) -> Tensor:
