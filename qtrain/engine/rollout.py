@@ -3,7 +3,7 @@
 The model is called at each step, so whatever wraps its forward still runs. Only its decoder is replayed.
 """
 
-import logging
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qtrain.engine.graphs.capture import Capturer, NotReplayable, is_watched
+from qtrain.engine.graphs.capture import Capturer, NotReplayable, is_watched, uncached_autocast
 from qtrain.engine.placement import hosted_layers
 from qtrain.errors import first_line
 from qtrain.fused.model_pass import Pass, rolling_out
@@ -20,10 +20,8 @@ from qtrain.fused.state import Decode, ModelState
 from qtrain.ops.key_pool import KeyPool
 from qtrain.ops.row_states import RowStates
 
-logger = logging.getLogger(__name__)
-
-# Each leg is recorded anew, which takes as long as tens of replays. The CPU's attention reads even the empty slots.
-_STEPS_OF_A_GRAPH, _STEPS = 512, 32
+# Of a leg, which holds slots for them all from its start. Recording one takes as long as many replays.
+_STEPS_OF_A_GRAPH, _STEPS = 256, 32
 _LEAST_REPLAYS = 8
 _ROWS_OF_A_TILE = 16  # fewer take a graph just as long
 
@@ -53,8 +51,9 @@ class Rollout:
     def step(self, tokens: Tensor, is_live: Tensor) -> Tensor:
         """Given a token for each row of the batch, the logits of `rows`. `is_live` is on the CPU, and may be late."""
         assert self._positions is not None
-        is_halved = 2 * int(is_live.sum()) <= len(self.rows) > self._is_graphed * _ROWS_OF_A_TILE
-        if is_halved or not self._steps_in_leg:
+        is_halved = 2 * int(is_live.sum()) <= len(self.rows)
+        would_gain = len(self.rows) > _ROWS_OF_A_TILE or not self._is_graphed
+        if (is_halved and would_gain) or not self._steps_in_leg:
             kept = is_live.to(self.rows.device)[self.rows].nonzero()[:, 0]
             self.rows, self._positions = self.rows[kept], self._positions[..., kept, :]
             self.keys.start_leg(kept, self._start_leg())
@@ -90,12 +89,12 @@ class Rollout:
             return model(**given, use_cache=False, return_dict=True).logits[:, -1]
 
     def _record(self, decode: Callable[[dict[str, Any]], Any], given: dict[str, Any]) -> Any:
-        own = tree_map_only(Tensor, Tensor.clone, given)
+        own, device = tree_map_only(Tensor, Tensor.clone, given), self._state.model.device
         try:
-            with Capturer(self._state.model.device).capturing() as replay:
+            with uncached_autocast(device), Capturer(device).capturing() as replay:
                 output = decode(own)
         except (NotReplayable, RuntimeError) as error:  # such a step has run as Python, so the capture is the cause
-            logger.warning(f"generate runs without a CUDA graph: {first_line(error)}.")
+            warnings.warn(f"generate runs without a CUDA graph: {first_line(error)}.", stacklevel=1)
             self._is_graphed = False
             return None
 

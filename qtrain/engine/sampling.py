@@ -13,6 +13,7 @@ from qtrain.attachments import attached
 from qtrain.engine.graphs.capture import why_python_must_run
 from qtrain.engine.rollout import Rollout
 from qtrain.fused import arguments
+from qtrain.fused.attention import Attention
 from qtrain.fused.checks import why_not_attention
 from qtrain.fused.state import ModelState
 from qtrain.fused.stock import (
@@ -52,45 +53,60 @@ def sample(
         return stock(model, *options, **given)
 
     assert state
-    ids, (is_real, positions) = input_ids, _mask_and_positions(input_ids, given)
-    most_steps = (stopping_criteria.max_length or math.inf) - ids.shape[1] - 1
-    rollout = Rollout(state, is_real, most_steps)
+    return _sample(state, input_ids, logits_processor, stopping_criteria, generation_config, given)
+
+
+def _sample(
+    state: ModelState, ids: Tensor, processors: Any, criteria: Any, config: Any, given: dict[str, Any]
+) -> Tensor:
+    (is_real, positions), max_length = _mask_and_positions(ids, given), criteria.max_length or math.inf
+    most_positions = getattr(state.parts.decoder.config, "max_position_embeddings", None) or math.inf
+    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # or finished rows write on
+    rollout = Rollout(state, is_real, max_length - ids.shape[1] - 1)
     logits = rollout.prefill(ids, positions).to(ids.device, torch.float32)
-    pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)  # or finished rows write on
     is_live, was_live = torch.ones_like(is_real[:, 0]), torch.ones(len(ids), dtype=torch.bool)
     while True:
         # Finished rows take part, so that each row draws the same random numbers whenever the others end.
-        scores = logits_processor(ids, logits.clone())
-        tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if generation_config.do_sample else scores.argmax(-1)
-        tokens = tokens.where(is_live, generation_config._pad_token_tensor.to(ids.device)) if pads else tokens
+        scores = processors(ids, logits.clone())
+        tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
+        tokens = tokens.where(is_live, config._pad_token_tensor.to(ids.device)) if pads else tokens
         ids = torch.cat([ids, tokens[:, None]], dim=1)
-        is_live = is_live & ~stopping_criteria(ids, None)
-        if ids.shape[1] - input_ids.shape[1] > most_steps:
-            return ids
+        is_live = is_live & ~criteria(ids, None)
+        # A step starts before it is known to be needed, so that the GPU never waits; but not past a table of positions.
         fetch = start_fetching(is_live)
-        stepped = rollout.step(tokens, was_live)  # before it is known to be needed, so that the GPU never waits
+        if ids.shape[1] >= max_length or (ids.shape[1] > most_positions and not fetch().any()):
+            break
+        stepped = rollout.step(tokens, was_live)
         logits.index_copy_(0, rollout.rows, stepped.to(logits))
         if not fetch().any():
-            return ids
+            break
         was_live = fetch() if pads else was_live
+    if ids.is_cuda:
+        torch.cuda.synchronize(ids.device)  # the graph's memory is freed next
+    return ids
 
 
 def _why_not_model(state: ModelState | None, stock: Any) -> str | None:
     if not (state and state.fusion.shares_prefixes and stock.__module__ == "transformers.generation.utils"):
         return "a model that mixes tokens, or samples them, in its own way"
+    if getattr(state.parts.decoder.config, "kv_lora_rank", None):
+        return "latent attention, whose own cache is many times smaller"
     if state.sequence_group:
         return "sequence parallelism"
     model, parts = state.model, state.parts
-    if library_class(model) is Unknown or _is_hooked(model):
+    if (
+        library_class(model) is Unknown
+        or has_registered_hooks(model)
+        or not _home_of(model.forward).startswith(_WRAPPERS)
+    ):
         return described(model)
     if (part := first_unknown(parts.head) or next(filter(has_hooks, parts.backbones), None)) is not None:
         return described(part)
     return why_python_must_run(parts.decoder)
 
 
-def _is_hooked(model: Any) -> bool:
-    home = getattr(model.forward, "__globals__", {}).get("__name__", "")
-    return has_registered_hooks(model) or not home.startswith(_WRAPPERS)
+def _home_of(function: Any) -> str:
+    return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 def _why_not_call(state: Any, ids: Tensor, config: Any, given: dict[str, Any]) -> str | None:
@@ -101,6 +117,9 @@ def _why_not_call(state: Any, ids: Tensor, config: Any, given: dict[str, Any]) -
     caches: Any = [value for value in given.values() if isinstance(value, Cache)]
     if list(map(type, caches)) != [DynamicCache] or caches[0].offloading or hasattr(caches[0], "_is_user_defined"):
         return "the cache"
+    leaves = [leaf for kind in state.fusion.kinds for leaf in kind.leaves.values() if isinstance(leaf, Attention)]
+    if any(caches[0].is_sliding) and not any(leaf.has_window for leaf in leaves):
+        return "a window that only the cache has"
     others = {name: value for name, value in given.items() if _is_set(value) and value is not caches[0]}
     if name := min(others.keys() - _KNOWN, default=None):
         return f"the argument {name}"
@@ -112,8 +131,11 @@ def _why_not_call(state: Any, ids: Tensor, config: Any, given: dict[str, Any]) -
         return "a learned prefix"
 
     is_real, positions = _mask_and_positions(ids, given)
-    is_in_order = (~is_real[:, :-1] | (is_real[:, 1:] & (positions.diff() == 1))).all() & is_real[:, -1].all()
-    return why_not_attention(state, others) if is_in_order else "prompts that are not padded on the left"
+    if not is_real[:, -1].all() or (is_real[:, :-1] & ~is_real[:, 1:]).any():
+        return "prompts that are not padded on the left"
+    if (is_real[:, :-1] & (positions.diff() != 1)).any():
+        return "positions that skip or restart"
+    return why_not_attention(state, others)
 
 
 def _is_set(value: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from transformers import Cache
 
@@ -76,7 +77,7 @@ class Pass:
             given.update(dict.fromkeys(given.keys() & arguments.REPEAT_POSITIONS))
         run._find_targets(given, documents.starts if documents else None)
         if not (run.generates or run.mix == EXACT or is_classifier(state.model)):
-            run._find_role()
+            run._follow_policy()
 
         unknown = why_not_attention(state, given)
         run.knows_attention = not unknown
@@ -123,12 +124,12 @@ class Pass:
     def generates(self) -> bool:
         return self.has_cache or self.rollout is not None
 
-    def _find_role(self) -> None:
-        """A reference is asked for scores, not for a loss, and runs nothing that is trained."""
+    def _follow_policy(self) -> None:
+        """A policy's pass leaves a note of how it ran, and a reference's then runs likewise."""
         state = self.state
-        if self.is_training or self.labels is not None or _runs_trained_weights(state.model):
+        if self.is_training or _runs_a_policy(state.model):
             state.is_evaluating = not self.is_training
-        else:
+        elif self.labels is None:  # a loss is an evaluation's
             self.is_reference = not state.is_evaluating
 
     def _take_attention(
@@ -183,9 +184,12 @@ def rolling_out(rollout: Rollout) -> Iterator[None]:
         _rollout.reset(token)
 
 
-def _runs_trained_weights(model: Any) -> bool:
-    """PEFT freezes the adapters that are not active. TRL's copy for the reference, "ref", thaws while it is."""
-    return any(weight.requires_grad and "ref" not in name.split(".") for name, weight in model.named_parameters())
+def _runs_a_policy(model: Any) -> bool:
+    """An adapter, or any trainable weight. TRL's copy for the reference is the adapter "ref"."""
+    layer = next((part for part in model.modules() if isinstance(part, BaseTunerLayer)), None)
+    if layer is None:
+        return any(weight.requires_grad for weight in model.parameters())
+    return not layer.disable_adapters and layer.active_adapters != ["ref"]
 
 
 def is_no_mask(value: Any) -> bool:

@@ -52,8 +52,8 @@ class Unpadded:
 
         None if there is nothing to gain, or if anything might count on the rows.
         """
-        is_read = may_share(run)
-        may_shrink = is_read or run.padding_mask is not None
+        reads_ids = may_share(run)
+        may_shrink = reads_ids or run.padding_mask is not None
         if not (most_graphed or (may_shrink and may_flatten(run, given))):
             return None
         assert run.documents
@@ -66,7 +66,7 @@ class Unpadded:
         positions = positions.expand(*positions.shape[:-2], *run.shape).flatten(-2)
 
         sizes = run.documents.sizes_among(needed := _needed_tokens(run, positions))
-        originals = originals_in(run, positions, needed, sizes) if is_read else None
+        originals = originals_in(run, positions, needed, sizes) if reads_ids else None
         on_host = needed if originals is None else needed[is_original(originals)]
         is_graphed = bucket_of(len(on_host)) <= most_graphed
         if len(on_host) > (1 - _LEAST_PADDING) * positions.shape[-1] and (is_round or not is_graphed):
@@ -112,7 +112,7 @@ def _needed_tokens(run: Pass, positions: Tensor) -> Tensor:
     is_needed = run.padding_mask.flatten().to(positions.device) != 0
     if run.targets is not None:
         is_needed |= run.targets.flatten().to(positions.device) != IGNORED
-    # Some kinds of RoPE scale by the last position, so one token that has it stays.
+    # Some kinds of RoPE scale by the last position, so a token that has it stays: if it can, one that is needed.
     is_needed[(2 * positions + is_needed).argmax() % len(is_needed)] = True
     return is_needed.cpu().nonzero()[:, 0]
 

@@ -14,7 +14,7 @@ from qtrain_kernels.delta_rule import CHUNK, Chunks
 from qtrain_kernels.sizes import ceil_div, next_power_of_2
 
 _LEAST_COUNT, _LEAST_BOUND = 32, 2048  # an empty document or tile costs attention next to nothing
-_STEPS_OF_COPIES = 4  # a bucket's copies are a multiple of its length over this
+_STEPS_OF_COPIES = 4  # in a bucket's length, or in the power of two that holds them if that is more
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Documents:
     def with_tensors(self, batch: int, tensors: Sequence[Tensor]) -> Self:
         if not tensors:
             return self.bounded(batch, self.max_seqlen, None)
-        return type(self)(None, self.max_seqlen, None, tensors[0], self.prefixes and Prefixes(*tensors[1:]))
+        return type(self)(None, self.max_seqlen, None, tensors[0], Prefixes(*tensors[1:]) if tensors[1:] else None)
 
     def whole(self, x: Tensor) -> Tensor:
         """From `[B, S, ...]`, in which they may share tokens, to the same with each document whole."""
@@ -133,14 +133,15 @@ class Documents:
     def in_a_bucket(cls, sizes: list[int], originals: Tensor | None, length: int, device: torch.device) -> Self:
         """In a row of that length, which one more fills. Few bounds and counts occur, so that a graph serves many."""
         copies = 0 if originals is None else int((~is_original(originals)).sum())
-        spare = -copies % ceil_div(length, _STEPS_OF_COPIES)  # more copies, in documents that have nothing else
-        sizes = [*sizes, length + copies - sum(sizes)]
+        step = ceil_div(max(length, next_power_of_2(copies)), _STEPS_OF_COPIES)
+        total, spare = length + copies, -copies % step  # more copies, in documents that have nothing else
+        filled = [*sizes, total - sum(sizes)]
+        bound = min(total + spare, max(_LEAST_BOUND, next_power_of_2(max(filled))))
+        filled += [min(bound, spare - start) for start in range(0, spare, bound)]
+        filled += [0] * (max(_LEAST_COUNT, next_power_of_2(len(filled))) - len(filled))
         if originals is not None:
-            originals = torch.cat([originals, torch.arange(len(originals), sum(sizes)), originals[:1].expand(spare)])
-        bound = min(length + copies + spare, max(_LEAST_BOUND, next_power_of_2(max(sizes))))
-        sizes += [min(bound, spare - start) for start in range(0, spare, bound)]
-        sizes += [0] * (max(_LEAST_COUNT, next_power_of_2(len(sizes))) - len(sizes))
-        return replace(cls.in_a_row(sizes, originals, device), lengths=None, max_seqlen=bound)
+            originals = torch.cat([originals, torch.arange(len(originals), total), originals[:1].expand(spare)])
+        return replace(cls.in_a_row(filled, originals, device), lengths=None, max_seqlen=bound)
 
     @classmethod
     def _starting_at(cls, starts: Tensor, device: torch.device) -> Self:

@@ -3,6 +3,7 @@
 The pool is laid out for a leg: so many steps of the same rows. Within one, no tensor moves, so a graph can serve it.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -63,6 +64,8 @@ class KeyPool:
         self._is_real, self._steps = is_real, steps
         self._tables: dict[int | None, _Table] = {}
         self._layers: list[_Layer] = []
+        self._order: list[int] = []  # each attention's layer; in Gemma 4, some read an earlier one's keys and values
+        self._inputs: list[tuple[Any, ...]] = []  # which tell them
         self._depth: int | None = None  # of the step's next attention
 
     def attention(self, documents: Documents) -> Callable[..., Tensor]:
@@ -93,7 +96,11 @@ class KeyPool:
             slots = places_of(is_real, k)
             slots = documents.prefixes.sources[slots] if documents.prefixes else slots
             self._tables[window] = _Table.of(slots, (~is_real).sum(1), window, self._steps)
-        self._layers.append(_Layer(window, *(self._tables[window].moved(x.flatten(0, 1)) for x in (k, v))))
+        inputs = window, *((weakref.ref(x.untyped_storage()), x.storage_offset()) for x in (k, v))
+        if inputs not in self._inputs:
+            self._inputs.append(inputs)
+            self._layers.append(_Layer(window, *(self._tables[window].moved(x.flatten(0, 1)) for x in (k, v))))
+        self._order.append(self._inputs.index(inputs))
         return attend(q, k, v, documents, window=window, **options)
 
     def _attend_to_pool(
@@ -107,7 +114,7 @@ class KeyPool:
         sinks: Tensor | None = None,
     ) -> Tensor:
         assert self._depth is not None
-        (_, keys, values), table = self._layers[self._depth], self._tables[window]
+        (_, keys, values), table = self._layers[self._order[self._depth]], self._tables[window]
         self._depth += 1
         keys.index_copy_(0, table.newest, k[:, 0])
         values.index_copy_(0, table.newest, v[:, 0])

@@ -117,9 +117,9 @@ def sampling_error(model: Any, dense: Any, ids: Tensor, mask: Tensor) -> float:
         seen.append(scores.clone())
         return scores
 
-    options = {"max_new_tokens": 5, "eos_token_id": None, "forced_eos_token_id": None, "do_sample": False}
+    options = dict.fromkeys(["eos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens"])
     inputs = {"input_ids": ids.repeat(2, 1), "attention_mask": mask.repeat(2, 1), "use_cache": True}
-    rows = model.eval().generate(**inputs, **options, logits_processor=[note])
+    rows = model.eval().generate(**inputs, **options, max_new_tokens=5, do_sample=False, logits_processor=[note])
     model.train()
     texts = [row[None, int((own == 0).sum()) : -1] for row, own in zip(rows, mask.repeat(2, 1), strict=True)]
     expected = torch.cat([dense(input_ids=text, use_cache=False).logits[:, -5:].detach() for text in texts])

@@ -1,5 +1,7 @@
 """`generate` over a batch of prompts gives the dense model's tokens, from a pool of keys."""
 
+import contextlib
+import copy
 import gc
 import logging
 from unittest import mock
@@ -7,6 +9,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from accelerate import Accelerator
 from transformers import DynamicCache, StoppingCriteria
 
 import qtrain
@@ -19,7 +22,7 @@ from qtrain.ops.key_pool import KeyPool
 from support.cases import crossed, slow
 from support.experts import adapted_twins
 from support.graphs import graphs_on_the_cpu
-from support.models import random_ids, twins, with_adapters
+from support.models import random_ids, tiny_model, twins, with_adapters
 from sweep_models import dense_model
 from sweep_models import twins as family_twins
 
@@ -105,7 +108,7 @@ def test_it_gives_the_dense_models_logits(family, kind, calls, device, tmp_path,
 
 @pytest.mark.parametrize(
     "family",
-    ["gemma4_text", "granite_swa", "youtu", *map(slow, ["gemma2", "gemma3", "ministral3", "qwen3_vl", "phi3", "gpt2"])],
+    ["gemma4_text", "granite_swa", *map(slow, ["gemma2", "gemma3", "ministral3", "qwen3_vl", "phi3", "gpt2"])],
 )
 def test_families_replay(family, graphs, device):
     model, dense = (each.eval() for each in family_twins(dense_model(family), device=device))
@@ -162,13 +165,47 @@ def test_the_shortest_answers(length, pair, calls):
     assert len(calls) == length
 
 
-def test_a_step_that_cannot_be_recorded_runs_as_python(pair, graphs, monkeypatch, caplog):
-    def capturing(self):
-        raise NotReplayable("it waits")
+@pytest.mark.usefixtures("own_accelerate_state")
+@pytest.mark.filterwarnings("ignore:qtrain.optimize left")
+def test_a_step_that_cannot_be_recorded_runs_as_python(graphs, device, tmp_path, monkeypatch):
+    """The failed capture has cast DoRA's weights, and autocast must not remember that."""
+    model = qtrain.optimize(with_adapters(*twins(tmp_path, device=device), use_dora=True)[0].eval(), cuda_graphs=False)
+    model = language_model_of(model)
+    Accelerator(cpu=device.type == "cpu", mixed_precision="bf16").prepare(model)
+    expected = generated(model, inputs := prompts())
+
+    @contextlib.contextmanager
+    def capturing(self, stock=rollout.Capturer.capturing):
+        with stock(self) as replay:
+            yield replay
+            raise NotReplayable("it waits")
 
     monkeypatch.setattr(rollout.Capturer, "capturing", capturing)
-    assert_as_dense(*pair, prompts())
-    assert graphs.call_count == 1 and "generate runs without a CUDA graph: it waits" in caplog.text
+    with pytest.warns(UserWarning, match="generate runs without a CUDA graph: it waits"):
+        torch.testing.assert_close(generated(qtrain.optimize(model), inputs), expected, atol=0.1, rtol=0)
+    assert graphs.call_count == 1
+
+
+def test_no_step_is_taken_past_a_table_of_positions(calls, tmp_path):
+    dense = tiny_model("gpt2", n_positions=32)
+    model = qtrain.optimize(copy.deepcopy(dense))
+    assert_as_dense(model, dense, prompts((29, 20)), max_new_tokens=50, stopping_criteria=[EndsAt(*[33] * 6)])
+    assert len(calls) == 4
+
+
+def test_layers_that_share_keys_share_their_slots():
+    model = qtrain.optimize(dense_model("gemma4_text").eval())
+    with mock.patch.object(KeyPool, "start_step", autospec=True, side_effect=KeyPool.start_step) as step:
+        generated(model, prompts())
+    own = model.config.num_hidden_layers - model.config.num_kv_shared_layers
+    assert len(step.call_args.args[0]._layers) == own < model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("family", ["youtu", slow("moshi")])
+def test_a_cache_that_holds_less_than_the_keys_stays(family, calls):
+    dense = dense_model(family).eval()
+    assert_as_dense(qtrain.optimize(copy.deepcopy(dense)), dense, prompts())
+    assert not calls
 
 
 def test_it_is_exact_in_training_too_and_leaves_nothing_behind(pair, graphs):

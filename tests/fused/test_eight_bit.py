@@ -14,7 +14,7 @@ from qtrain.errors import QtrainError
 from qtrain.formats.base import decode_transposed
 from qtrain.fused.mix import QUANT_DTYPES, Mix
 from qtrain.layers.linear import stored_weight
-from qtrain.layers.matmul.eight_bit import OutlierState
+from qtrain.layers.matmul.eight_bit import OutlierState, Rotated8Bit
 from qtrain.model_parts import language_model_of
 from qtrain.training.planning import set_checkpointing
 from qtrain_kernels.eight_bit.quantize import LARGEST_CODE
@@ -195,3 +195,21 @@ def test_8_bits_are_refused_where_they_cannot_run(monkeypatch):
     monkeypatch.setattr(autotune, "gpu_info", lambda device: GpuInfo((8, 0), 108))
     assert autotune.why_not_compute("int8", torch.device("cuda")) is None
     assert "8.9, and this GPU has 8.0" in autotune.why_not_compute("fp8", torch.device("cuda"))
+
+
+def test_in_evaluation_mode_only_a_reference_rounds_and_only_as_its_policy_does(tmp_path):
+    model, ids = qtrain.optimize(with_adapters(*twins(tmp_path))[0], "int8"), random_ids()
+
+    def rounds(**inputs):
+        with torch.no_grad():
+            model.eval()(input_ids=ids, **inputs)
+        return Rotated8Bit in engine_of(model).report().matmuls.values()
+
+    for after_training in (True, False):
+        model.train()(input_ids=ids)
+        assert after_training or not rounds()
+        with model.disable_adapter():
+            assert (rounds(), rounds(labels=ids), rounds()) == (after_training, False, after_training)
+    model.train()(input_ids=ids)
+    model.requires_grad_(False)  # as an adapter is that was loaded to be served
+    assert not rounds()

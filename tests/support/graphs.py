@@ -122,10 +122,14 @@ class CapturerOfSteps(Capturer):
 
     @contextlib.contextmanager
     def capturing(self):
-        with _Writes() as writes, super().capturing() as replay:
-            yield replay
-        for tensor, before in reversed(writes.undoings):
-            tensor.copy_(before)
+        try:
+            with _Writes() as writes, super().capturing() as replay:
+                yield replay
+        finally:
+            for tensor, before in reversed(writes.undoings):
+                tensor.copy_(before)
+            for tensor in self._graphs[-1].made:
+                tensor.fill_(torch.nan)
 
 
 class _Writes(TorchDispatchMode):

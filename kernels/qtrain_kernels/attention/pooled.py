@@ -13,6 +13,7 @@ A program takes queries that share a head of keys, so that a row reads its keys 
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain_kernels.attention.tiles import LOG2_E, logits_of, tilings_for
@@ -35,18 +36,22 @@ def pooled_attention_reference(
     scale: float,
     softcap: float | None,
 ) -> Tensor:
-    wide, (rows, key_heads) = torch.promote_types(q.dtype, torch.float32), (len(q), keys.shape[1])
-    k, v = (x[slots].transpose(1, 2).to(wide) for x in (keys, values))
-    logits = q.view(rows, key_heads, -1, q.shape[3]).to(wide) @ k.mT * scale
-    if softcap is not None:
-        logits = softcap * (logits / softcap).tanh()
+    """The queries that share a head of keys pass for its tokens, so no key is repeated."""
+    k, v = (x.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2) for x in (keys, values))
+    grouped, shape = q.view(len(q), keys.shape[1], -1, q.shape[3]), (*q.shape[:3], -1)
     columns = torch.arange(slots.shape[1], device=q.device)
     is_seen = (firsts[:, None] <= columns) & (columns <= last) & (last - columns < (window or len(columns)))
+    if softcap is None and sinks is None:
+        return F.scaled_dot_product_attention(grouped, k, v, is_seen[:, None, None], scale=scale).reshape(shape)
+
+    logits = grouped.float() @ k.float().mT * scale
+    if softcap is not None:
+        logits = softcap * (logits / softcap).tanh()
     logits = logits.masked_fill(~is_seen[:, None, None], -torch.inf)
     total = logits.logsumexp(-1, keepdim=True)
     if sinks is not None:
-        total = total.logaddexp(sinks.view(key_heads, -1, 1))
-    return ((logits - total).exp() @ v).view(*q.shape[:3], -1).to(q.dtype)
+        total = total.logaddexp(sinks.view(keys.shape[1], -1, 1))
+    return ((logits - total).exp() @ v.float()).view(shape).to(q.dtype)
 
 
 @jit

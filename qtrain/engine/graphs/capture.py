@@ -50,6 +50,13 @@ def why_python_must_run(*roots: nn.Module, may_be_sharded: bool = False) -> str 
     return None
 
 
+def uncached_autocast(device: torch.device) -> torch.autocast:
+    """For a capture. It must read no cast that will be freed, and leave none that has not been computed."""
+    return torch.autocast(
+        device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type), False
+    )
+
+
 def is_watched(device: torch.device) -> bool:
     """Whether something of the caller's must see each operation or saved tensor: a counter, an offloader, a graph."""
     return bool(

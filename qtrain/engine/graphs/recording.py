@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from qtrain.engine.graphs.capture import NotReplayable, Replay
+from qtrain.engine.graphs.capture import NotReplayable, Replay, uncached_autocast
 from qtrain.engine.graphs.fingerprint import Fingerprint
 from qtrain.engine.graphs.outlet import Outlet
 from qtrain.engine.graphs.pools import Pool, scratch_bytes
@@ -57,9 +57,8 @@ class Recording:
         self._backward: Replay | None = None
         self._scratch: Tensor | None = None
 
-        kind, is_last = pool.capturer.device.type, not place or module is run.state.parts.layers[-1]
-        no_cache = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
-        with _fresh_leaves(module) as weights, no_cache, taping_seeds(), same_dropout(pool.capturer.device):
+        device, is_last = pool.capturer.device, not place or module is run.state.parts.layers[-1]
+        with _fresh_leaves(module) as weights, uncached_autocast(device), taping_seeds(), same_dropout(device):
             leaves = [own.detach().requires_grad_(x.requires_grad) for own, x in zip(self._inputs, inputs, strict=True)]
             if edges := self._capture_forward(partial(work, *leaves)):
                 self._capture_backward(edges, [*leaves, *weights], scratch_bytes(run) if is_last else 0)
