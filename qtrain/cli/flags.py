@@ -22,7 +22,10 @@ _TYPE_NAMES = {
     bool: "true or false",
     str: "text; in YAML, quote it",
     list[str]: "a list of names, such as a,b",
+    list[float]: "a list of numbers, such as 1,0.5",
 }
+_TAKE_FILES = ("--data", "--eval_data")
+_LISTS = (list[str], list[float])
 # Brackets may enclose a whole list, or be a wildcard's, as in layers.[0,1].
 _IN_BRACKETS, _NAME = re.compile(r"\[((?:[^][]|\[[^][]*\])*)\]"), re.compile(r"(?:\[[^][]*\]|[^,])+")
 
@@ -79,8 +82,8 @@ def _repeated(named: list[tuple[str, str, str]], types: dict[str, Any]) -> dict[
         values = [value for flag, equals, value in named if flag.removesuffix("+") == f"--{name}" and equals]
         if not any(flag == f"--{name}" for flag, _, _ in named):  # `--name+` alone adds to the stored list
             continue
-        if kind == list[str] and len(values) > 1:
-            gathered[name] = [item for value in values for item in json.loads(value)]
+        if kind in _LISTS and len(values) > 1:
+            gathered[name] = [typing.get_args(kind)[0](item) for value in values for item in json.loads(value)]
         elif list[str] in typing.get_args(kind) and values not in ([], ["null"]):  # even one, which must stay text
             gathered[name] = values if len(values) > 1 else values[0]
     return gathered
@@ -98,7 +101,7 @@ def _recorded(output_dir: str | None, known: list[str]) -> dict[str, Any]:
 
 
 def _spell_out(types: dict[str, Any], flags: list[str]) -> list[str]:
-    """Accept a bare `--resume` for `--resume=true`, and `a,b` for the list `[a,b]`."""
+    """Accept a bare `--resume` for `--resume=true`, `a,b` for the list `[a,b]`, and the files of a shell's glob."""
     pending, spelt = list(flags), []
     while pending:
         flag, equals, value = pending.pop(0).partition("=")
@@ -109,12 +112,14 @@ def _spell_out(types: dict[str, Any], flags: list[str]) -> list[str]:
             elif pending and not pending[0].startswith("--"):
                 equals, value = "=", pending.pop(0)
         spelt.append(flag + equals + (_listed(value, kind) if equals else value))
+        while flag in _TAKE_FILES and pending and not pending[0].startswith("-"):
+            spelt.append(f"{flag}={pending.pop(0)}")
     return spelt
 
 
 def _listed(value: Any, kind: Any) -> Any:
     """Split here, since YAML would take `*_proj` for an alias and `0` for a number."""
-    if kind != list[str] or not isinstance(value, str):
+    if kind not in _LISTS or not isinstance(value, str):
         return value
     names = _NAME.findall(whole[1] if (whole := _IN_BRACKETS.fullmatch(value.strip())) else value)
     return json.dumps(list(filter(None, (name.strip().strip("\"'") for name in names))))

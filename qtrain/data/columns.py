@@ -18,13 +18,16 @@ _LAYOUTS: list[Layout] = [
     ("prompt", "output"),
     ("input", "output"),
     ("text",),
+    ("input_ids",),
 ]
+MASKS = ("completion_mask", "assistant_masks")  # of the tokens that are trained
+BESIDE_IDS = ("labels", "attention_mask", "position_ids", "seq_lengths", *MASKS)
 DETAILS = ("input", "context")  # these follow a question
 SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
 HISTORY, OPTIONS = "history", "chat_template_kwargs"
 SETTING = (*SYSTEM, *TOOLS, HISTORY, OPTIONS)  # what a chat or an exchange takes place in
-OPTIONAL = DETAILS + SETTING
+OPTIONAL = DETAILS + SETTING + BESIDE_IDS
 _USUAL = "text; or prompt and completion; or question and answer; or instruction, input and output; or messages"
 _EXAMPLE = "question=Frage,answer=Antwort"
 

@@ -20,6 +20,7 @@ from qtrain.data.habits import turn_markers
 from qtrain.data.literals import Literals, any_of, spare_characters
 from qtrain.data.long_text import Tokens, tokenize_in_stretches
 from qtrain.data.rows import Chat, Completion, Document
+from qtrain.data.tokenized import Tokenized
 from qtrain.data.transcripts import Transcriber
 from qtrain.data.turns import Span
 from qtrain.data.values import as_text
@@ -45,7 +46,7 @@ class Encoder:
             raise QtrainError("the model's tokenizer has no end token (eos_token), so a model could not learn to stop")
         if not tokenizer.is_fast:
             raise QtrainError("the model's tokenizer gives no character offsets; it needs a tokenizer.json")
-        self.tokenizer = tokenizer
+        self.tokenizer, self._size = tokenizer, len(tokenizer)
         added = tokenizer.added_tokens_decoder.values()
         special = {*(token.content for token in added if token.special), *tokenizer.all_special_tokens}
         today = date.fromisoformat(template_date) if template_date else date.today()
@@ -63,9 +64,14 @@ class Encoder:
         *_, example = self.encode_all(row, note=lambda _: None)
         return example
 
-    def encode_all(self, row: Completion | Chat, note: Callable[[str], None]) -> Iterator[Example]:
+    def encode_all(self, row: Completion | Chat | Tokenized, note: Callable[[str], None]) -> Iterator[Example]:
         """One example, unless the template cannot show all of a chat's answers in one text. `note` is told what the
         user should hear of the row."""
+        if isinstance(row, Tokenized):
+            if (largest := row.ids.max(initial=0)) >= self._size:
+                raise QtrainError(f"input_ids holds {largest}, but this model's tokenizer has only {self._size} tokens")
+            yield Example(row.ids, row.trained)
+            return
         if isinstance(row, Completion):
             yield self._encode_completion(row.prompt, row.completion)
             return

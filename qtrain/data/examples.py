@@ -4,7 +4,7 @@ import hashlib
 import logging
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from qtrain.data.columns import USUAL_COLUMNS, Columns
 from qtrain.data.encoding import Encoder, Example
 from qtrain.data.rows import Chat, Completion, Document, Row, understand, unused_columns
 from qtrain.data.store import ExampleStore, lengths_of
+from qtrain.data.tokenized import Tokenized
 from qtrain.data.values import listed
 from qtrain.errors import QtrainError, located
 
@@ -35,6 +36,7 @@ def read_examples(
     keeps_all: bool = False,
     columns: Columns = USUAL_COLUMNS,
     whole_up_to: float | None = None,
+    note_example: Callable[[Example], None] | None = None,
 ) -> ExampleStore:
     """A long document is cut into several examples, and so is any row with `keeps_all`.
 
@@ -51,6 +53,8 @@ def read_examples(
             for example in _fitted(row, encoder, cut_at, keeps_all, fates):
                 _require_positions(example, whole_up_to)
                 examples.append(example)
+                if note_example:
+                    note_example(example)
                 examples.has_chats |= isinstance(row, Chat)
                 targets += example.targets
         for fate in sorted(fates):
@@ -102,7 +106,11 @@ def _require_positions(example: Example, positions: float | None) -> None:
 
 
 def _fitted(
-    row: Document | Completion | Chat | None, encoder: Encoder, max_length: int, keeps_all: bool, fates: set[str]
+    row: Document | Completion | Chat | Tokenized | None,
+    encoder: Encoder,
+    max_length: int,
+    keeps_all: bool,
+    fates: set[str],
 ) -> Iterator[Example]:
     """Adds to `fates` what the user should hear of this row."""
     if row is None:
@@ -124,7 +132,7 @@ def _fitted_document(document: Document, encoder: Encoder, max_length: int, fate
 
 
 def _fitted_answers(
-    row: Completion | Chat, encoder: Encoder, max_length: int, keeps_all: bool, fates: set[str]
+    row: Completion | Chat | Tokenized, encoder: Encoder, max_length: int, keeps_all: bool, fates: set[str]
 ) -> Iterator[Example]:
     if isinstance(row, Chat) and any(turn["role"] == "user" and not turn["content"].strip() for turn in row.messages):
         fates.add(_UNASKED)

@@ -1,12 +1,24 @@
-"""Understands a row by its columns: a document, a raw completion, a question with its answer, or a chat."""
+"""Understands a row by its columns: a document, a raw completion, a question with its answer, a chat, or tokens."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from qtrain.data import limits, reasoning
-from qtrain.data.columns import DETAILS, HISTORY, OPTIONS, SETTING, SYSTEM, TOOLS, USUAL_COLUMNS, Columns, Layout
+from qtrain.data.columns import (
+    BESIDE_IDS,
+    DETAILS,
+    HISTORY,
+    OPTIONS,
+    SETTING,
+    SYSTEM,
+    TOOLS,
+    USUAL_COLUMNS,
+    Columns,
+    Layout,
+)
 from qtrain.data.messages import Message, read_history, read_messages, read_tools
+from qtrain.data.tokenized import Tokenized
 from qtrain.data.values import as_object, as_text, is_missing, kind_of, listed
 from qtrain.errors import QtrainError
 
@@ -42,7 +54,7 @@ class Chat:
     options: dict[str, Any] = field(default_factory=dict)  # for the template
 
 
-def understand(row: object, columns: Columns = USUAL_COLUMNS) -> Document | Completion | Chat | None:
+def understand(row: object, columns: Columns = USUAL_COLUMNS) -> Document | Completion | Chat | Tokenized | None:
     """None for a row with nothing to learn, such as an empty answer."""
     if isinstance(row, Document):
         return row
@@ -55,6 +67,8 @@ def understand(row: object, columns: Columns = USUAL_COLUMNS) -> Document | Comp
         raise QtrainError(f"the row has the columns {listed(row)}. {columns.advice}")
     fields = _fields(row, layout, columns)
 
+    if layout == ("input_ids",):
+        return Tokenized.of(fields)
     if layout[0] in ("messages", "conversations"):
         return _chat(read_messages(fields.get(layout[0]), layout[0]), 0, fields)
     if layout == ("prompt", "completion") and isinstance(fields.get("prompt"), list):
@@ -98,6 +112,8 @@ def _is_used(meaning: str | None, value: object, layout: Layout) -> bool:
         return False  # a patient's, say, and not a conversation's
     if layout == ("text",):
         return meaning in layout
+    if layout == ("input_ids",):
+        return meaning in layout + BESIDE_IDS
     is_exchange = len(layout) == 2 and layout != ("prompt", "completion")
     return meaning in layout + SETTING + (DETAILS if is_exchange else ())
 

@@ -1,5 +1,9 @@
 """Streams rows from files and from the Hub. Text is never taken for a number, a date or a missing value."""
 
+import glob
+import itertools
+import logging
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +16,10 @@ from qtrain.data.columns import USUAL_COLUMNS, Columns
 from qtrain.data.files import TEXT_READERS, read_data_file
 from qtrain.data.rows import Row
 from qtrain.data.text_files import TextFile
+from qtrain.data.values import listed
 from qtrain.errors import QtrainError, located, one_line
+
+logger = logging.getLogger(__name__)
 
 _SUFFIXES = (*TEXT_READERS, ".parquet")
 
@@ -24,7 +31,12 @@ def read_rows(
     split: str = "train",
     columns: Columns = USUAL_COLUMNS,
 ) -> Iterator[Row]:
-    """`source` is a file, a folder, or a data set on the Hub."""
+    """`source` is a file, a glob of files, a folder, or a data set on the Hub."""
+    if is_glob(source):
+        if not (files := matches(source)):
+            raise QtrainError(f"{source}: there is no such file, and none matches it")
+        logger.info(f"{source}: reading {listed(files)}")
+        return itertools.chain.from_iterable(read_rows(file, encoding, columns=columns) for file in files)
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
     may_be_on_the_hub = suffix not in _SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
@@ -39,8 +51,22 @@ def read_rows(
     return TEXT_READERS[suffix](TextFile(path, encoding, str(path)), columns)
 
 
+def is_glob(source: str) -> bool:
+    return any(sign in source for sign in "*?[") and not Path(source).expanduser().exists()
+
+
+def matches(pattern: str) -> list[str]:
+    """Files, in the same order on every machine."""
+    found = glob.glob(str(Path(pattern).expanduser()), recursive=True)  # noqa: PTH207 (Path's takes no full pattern)
+    return sorted(filter(os.path.isfile, found))
+
+
 def includes(source: str, file: str, subset: str | None, split: str) -> bool:
-    """Whether `source` is a folder whose rows include the file's."""
+    """Whether `source` is a folder or a glob whose rows include the file's, or those of any that it matches."""
+    if is_glob(file):
+        return any(includes(source, each, subset, split) or _is_same(source, each) for each in matches(file))
+    if is_glob(source):
+        return any(_is_same(each, file) for each in matches(source))
     folder, path = (Path(name).expanduser().resolve() for name in (source, file))
     if not path.is_file() or folder not in path.parents or _holds_saved_splits(folder) or not may_have_splits(source):
         return False
@@ -50,9 +76,13 @@ def includes(source: str, file: str, subset: str | None, split: str) -> bool:
         return any(path.samefile(each.path) for each in folder_files(folder, subset, split) or ())
 
 
+def _is_same(first: str, second: str) -> bool:
+    return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+
+
 def may_have_splits(source: str) -> bool:
     path = Path(source).expanduser()
-    return not (path.is_file() or _holds_one_saved_dataset(path))
+    return not (path.is_file() or is_glob(source) or _holds_one_saved_dataset(path))
 
 
 def may_have_subsets(source: str) -> bool:

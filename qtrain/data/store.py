@@ -3,7 +3,7 @@
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -59,6 +59,13 @@ class ExampleStore(Sequence[Example]):
                 "set TMPDIR to a folder on a disk with room for five bytes a token"
             ) from error
         self._bounds.append(self._bounds[-1] + len(example.ids))
+
+    def only(self, indices: Iterable[int]) -> "ExampleStore":
+        chosen = ExampleStore()
+        chosen.has_chats = self.has_chats
+        for index in indices:
+            chosen.append(self._read(index))
+        return chosen
 
     def lengths(self) -> NDArray[np.int64]:
         bounds = np.frombuffer(self._bounds, dtype=np.int64)

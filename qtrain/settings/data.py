@@ -1,6 +1,7 @@
 """Where a command finds its data, and how it reads it."""
 
 import codecs
+import re
 from dataclasses import dataclass
 from datetime import date
 
@@ -16,11 +17,20 @@ def each_of(sources: Sources) -> list[str]:
     return [sources] if isinstance(sources, str) else sources or []
 
 
+def held_out_share(eval_split: object) -> float:
+    """0 for a split's name, which may be a whole number such as a year."""
+    if not (found := re.fullmatch(r"(-?\d*[.,]\d+|\d+(?=\s*%)|\d(?:\.\d+)?e-\d+)\s*(%?)", str(eval_split).strip())):
+        return 0.0
+    if not 0 < (share := float(found[1].replace(",", ".")) / (100 if found[2] else 1)) < 1:
+        raise QtrainError(f"eval_split is {eval_split}, but a share must be above 0 and below 1")
+    return share
+
+
 @dataclass(kw_only=True)
 class DataSettings(ModelSettings):
     data: Sources = None
-    """A .jsonl, .json, .csv, .tsv, .parquet or .txt file, a folder or a Hub data set. Repeat the flag for several.
-    By default a small bundled task."""
+    """A .jsonl, .json, .csv, .tsv, .parquet or .txt file, a glob, a folder or a Hub data set. Repeat the flag for
+    several. By default a small bundled task."""
     data_subset: str | None = None
     """The Hub data set's configuration, if it has several."""
     data_split: str = "train"

@@ -6,11 +6,14 @@ from typing import Literal
 
 from qtrain.errors import QtrainError
 from qtrain.settings.checks import require_at_least, require_kv_bits
-from qtrain.settings.data import DataSettings, Sources
+from qtrain.settings.data import DataSettings, Sources, each_of, held_out_share
+from qtrain.settings.model import AdapterSettings
+
+_MOST_WEIGHT = 1000  # each repeat takes room on the disk
 
 
 @dataclass(kw_only=True)
-class TrainSettings(DataSettings):
+class TrainSettings(DataSettings, AdapterSettings):
     """Fine-tune LoRA adapters over a quantized model."""
 
     output_dir: str | None = None
@@ -19,10 +22,20 @@ class TrainSettings(DataSettings):
     """Continue the run in output_dir from its last checkpoint, with its settings."""
     allow_other_data: bool = False
     """Resume although the data gives other tokens than it did. The run goes on from the same step in the new order."""
+    adapter: str | None = None
+    """Go on from this LoRA adapter, with a new optimizer and schedule. It decides the base, the rank and the layers."""
+    data_weights: list[float] = field(default_factory=list)
+    """For each source in data, how often its rows come in a pass, as in 1,3. With 0.5, half of them come."""
+    new_tokens: Sources = None
+    """Text to add to the vocabulary as one token, with an embedding that is trained. Repeat the flag for several."""
     eval_data: Sources = None
     """Held-out data, in any form that data takes."""
-    eval_split: str = "test"
-    """The split of eval_data, if that is a Hub data set."""
+    eval_split: str | float = "test"
+    """A share of data's rows to hold out, such as 0.05. Or the split of eval_data, if that is a Hub data set."""
+    keep_best: bool = False
+    """End with the adapter that had the lowest held-out loss, in place of the last."""
+    patience: int | None = None
+    """Stop once so many evaluations have not lowered the held-out loss, and keep the best adapter."""
 
     teacher: str | None = None
     """Learn this model's distribution in place of the data's next tokens, as to heal a low-bit base with its 16-bit
@@ -47,8 +60,8 @@ class TrainSettings(DataSettings):
     dora: bool = False
     """Use DoRA, whose projections are not fused."""
 
-    epochs: int = 1
-    """Passes over the data, unless max_steps is given."""
+    epochs: float = 1
+    """Passes over the data, such as 3 or 0.5, unless max_steps is given."""
     max_steps: int | None = None
     """Updates to make, with as many passes as that takes."""
     batch_size: int = 1
@@ -61,10 +74,14 @@ class TrainSettings(DataSettings):
     """Shuffle the examples before each pass."""
     learning_rate: float = 2e-4
     """AdamW's, at its peak."""
+    embedding_learning_rate: float | None = None
+    """The same for whatever is trained in the embedding and the head. By default, learning_rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after the warm-up."""
     warmup_steps: int = 0
     """Updates over which the learning rate rises."""
+    warmup_ratio: float = 0.0
+    """The same, as a share of all the updates."""
     weight_decay: float = 0.0
     """AdamW's."""
     max_grad_norm: float = 1.0
@@ -96,7 +113,7 @@ class TrainSettings(DataSettings):
     """How those processes send tokens and their gradients. int8 is the more accurate in 8 bits."""
 
     eval_steps: int = 0
-    """Evaluate every so many updates, besides at the start and the end."""
+    """Evaluate every so many updates, besides at the start and the end. To keep the best, by default ten times."""
     save_steps: int = 100
     """Write a checkpoint every so many updates, besides at the end. The last two are kept."""
     save_minutes: float = 10
@@ -105,20 +122,30 @@ class TrainSettings(DataSettings):
     """The length of the sample answer shown before and after training; 0 for none."""
     trackers: list[str] = field(default_factory=list)
     """Accelerate's trackers, as in [tensorboard,wandb]."""
+    project: str | None = None
+    """The trackers' project. By default $WANDB_PROJECT, or else qtrain."""
+    run_name: str | None = None
+    """The run's name there. By default $WANDB_NAME, or else that of output_dir."""
     kv_bits: int | None = None
     """After training, make codebooks for a KV cache of 1, 2 or 4 bits, as calibrate-kv would from the same data."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 1, "lora_rank", "epochs", "max_steps", "batch_size", "grad_accum")
+        require_at_least(self, 1, "lora_rank", "patience", "max_steps", "batch_size", "grad_accum")
         require_at_least(self, 1, "shard_over", "sequence_parallel", "expert_parallel")
         require_at_least(self, 0, "warmup_steps", "weight_decay", "max_grad_norm")
         require_at_least(self, 0, "eval_steps", "save_steps", "save_minutes", "sample_tokens")
-        for name in ("learning_rate", "lora_alpha", "memory_gib"):
+        for name in ("learning_rate", "embedding_learning_rate", "lora_alpha", "epochs", "memory_gib"):
             if getattr(self, name) is not None and not 0 < getattr(self, name) < math.inf:
                 raise QtrainError(f"{name} is {getattr(self, name)}, but must be above 0")
         if not 0 <= self.lora_dropout < 1:
             raise QtrainError(f"lora_dropout is {self.lora_dropout}, but must be at least 0 and below 1")
+        require_at_least(self, 0, "epochs")
+        self._check_data()
+        if not 0 <= self.warmup_ratio <= 1:
+            raise QtrainError(f"warmup_ratio is {self.warmup_ratio}, but must be from 0 to 1")
+        if self.warmup_ratio and self.warmup_steps:
+            raise QtrainError("warmup_ratio and warmup_steps are both set; keep one")
         require_kv_bits(self, "kv_bits")
         if self.kv_bits and self.expert_parallel > 1:
             raise QtrainError("kv_bits needs all the experts in one process; run qtrain calibrate-kv after training")
@@ -130,6 +157,28 @@ class TrainSettings(DataSettings):
             raise QtrainError("target_modules is empty, so there would be nothing to train")
         if "all-linear" in self.target_modules and len(self.target_modules) > 1:
             raise QtrainError("target_modules takes all-linear only on its own; to add a layer, name them all")
+
+    def _check_data(self) -> None:
+        self.eval_split = str(self.eval_split)
+        if self.held_out_share and self.eval_data:
+            raise QtrainError(f"eval_split is {self.eval_split}, a share of data, but eval_data is set too; keep one")
+        if self.keeps_best and self.data and not (self.eval_data or self.held_out_share):
+            name = "keep_best" if self.keep_best else "patience"
+            raise QtrainError(f"{name} needs held-out data; pass --eval_split 0.05, or --eval_data")
+        if self.data_weights and len(self.data_weights) != (count := len(each_of(self.data))):
+            raise QtrainError(f"data_weights has {len(self.data_weights)} values, but data has {count} sources")
+        if not all(0 <= weight <= _MOST_WEIGHT for weight in self.data_weights):
+            raise QtrainError(f"data_weights is {self.data_weights}, but each must be from 0 to {_MOST_WEIGHT}")
+        if not all(text.strip() for text in each_of(self.new_tokens)):
+            raise QtrainError("new_tokens holds one that is empty, or only spaces")
+
+    @property
+    def held_out_share(self) -> float:
+        return held_out_share(self.eval_split)
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep_best or self.patience is not None
 
     def why_not_experts(self) -> str | None:
         """What rules out adapters on routed experts, however much memory there is."""
@@ -143,8 +192,9 @@ class TrainSettings(DataSettings):
 
     def learning_rate_at(self, done: int, total: int) -> float:
         """For the update that follows `done` others."""
-        if done < self.warmup_steps:
-            return self.learning_rate * (done + 1) / self.warmup_steps
-        progress = (done - self.warmup_steps) / (total - self.warmup_steps)
+        warmup = self.warmup_steps or math.ceil(round(self.warmup_ratio * total, 6))
+        if done < warmup:
+            return self.learning_rate * (done + 1) / warmup
+        progress = (done - warmup) / (total - warmup)
         decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return self.learning_rate * decay[self.schedule]

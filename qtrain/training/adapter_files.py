@@ -22,6 +22,7 @@ from qtrain.checkpoints.record import Record, stop_tokens_of
 from qtrain.checkpoints.tensors import is_finite
 from qtrain.errors import QtrainError, allocating, located, one_line
 from qtrain.training.adapter_paths import fit_paths
+from qtrain.training.new_tokens import grow_to_fit
 
 # PEFT checks few of a configuration's values. A bad one of these would not even fail before the first pass.
 _FIELD_TYPES = {"base_model_name_or_path": str, "revision": str, "use_rslora": bool, "use_dora": bool}
@@ -34,20 +35,33 @@ def save_adapter(model: nn.Module, folder: Path, weights: dict[str, Tensor] | No
     its trained parameters, whole."""
     is_bare = isinstance(model, PeftModel)  # Accelerate would take seconds to import DeepSpeed, to look for its wrapper
     adapted: Any = model if is_bare else extract_model_from_parallel(model, keep_torch_compile=False)
-    state = None if weights is None else dict(adapted.named_buffers()) | weights
+    state = None if weights is None else dict(adapted.named_buffers()) | _under_every_name(adapted, weights)
     adapted.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
+
+
+def _under_every_name(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A head that is trained with its embedding has the same weight."""
+    first = {weight: name for name, weight in model.named_parameters() if name in weights}
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: weights[first[weight]] for name, weight in named if weight in first} | weights
 
 
 def restore_adapter(model: PeftModel, folder: Path) -> None:
     _, stored = read_adapter(str(folder), model.get_base_model())
-    set_peft_model_state_dict(model, _matching_weights(model, stored, str(folder)))
+    set_weights(model, stored, str(folder))
+
+
+def set_weights(model: PeftModel, stored: dict[str, Tensor], source: str) -> None:
+    set_peft_model_state_dict(model, _matching_weights(model, stored, source))
 
 
 def read_adapter(source: str, base: PreTrainedModel) -> tuple[PeftConfig, dict[str, Tensor]]:
-    """Its config and its weights, by the paths that `base` has."""
+    """Its config and its weights, by the paths that `base` has. That gains rows for any new tokens."""
     config, stored = read_adapter_config(source), _read_weights(source)
     with located(source):
-        return fit_paths(config, stored, base)
+        config, stored = fit_paths(config, stored, base)
+        grow_to_fit(base, config, stored)
+    return config, stored
 
 
 def read_adapter_config(source: str) -> PeftConfig:
@@ -81,7 +95,7 @@ def load_adapter(base: PreTrainedModel, source: str) -> PeftModel:
     except FROM_BAD_VALUES as error:
         fault = "does not fit this model, or its adapter_config.json is damaged"
         raise QtrainError(f"{source} {fault}: {one_line(error)}") from error
-    set_peft_model_state_dict(model, _matching_weights(model, stored, source))
+    set_weights(model, stored, source)
     with located(source):
         if record := Record.read(Folder(source).or_cache()):
             base.generation_config.eos_token_id = sorted({*stop_tokens_of(base), *record.stop_tokens}) or None

@@ -1,5 +1,6 @@
 """Adds LoRA adapters to a base, and finds the tokens whose embeddings must be trained with them."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from functools import partial
@@ -40,6 +41,7 @@ class _Places(NamedTuple):
     modules_to_save: list[str] | None
     trainable_token_indices: dict[str, list[int]] | None
     target_parameters: list[str] | None = None
+    ensure_weight_tying: bool = False
 
 
 def add_adapters(base: PreTrainedModel, settings: TrainSettings, token_ids: Sequence[int] = ()) -> PeftModel:
@@ -55,18 +57,22 @@ def add_adapters(base: PreTrainedModel, settings: TrainSettings, token_ids: Sequ
             name = path.rpartition(".")[2]
             raise QtrainError(f"modules_to_save names {name}, which is quantized and cannot be trained in full")
 
-    rows, parameters = _token_rows(base, token_ids, settings), expert_parameters(base, settings)
+    rows = token_rows(base, token_ids, [*settings.modules_to_save, *settings.target_modules])
+    is_tied = getattr(base.config, "tie_word_embeddings", False)
+    stays_tied = is_tied and any(modules[path] is base.get_input_embeddings() for path in saved)
+    places = partial(_Places, trainable_token_indices=rows, ensure_weight_tying=stays_tied)
+    parameters = expert_parameters(base, settings)
     if routed_experts(base):  # PEFT's "all-linear" would take the routers too, and double some ranks
         linears = beside_experts(_within_pefts_reach(base, targets, is_all), dict(base.named_modules()))
-        return _adapted(base, settings, _Places(linears, saved or None, rows, parameters))
+        return _adapted(base, settings, places(linears, saved or None, target_parameters=parameters))
     # By anything less than whole paths, PEFT would find the layers that were left out too.
     if towers(base) or (is_all and len(targets) < len(_linears(base, modules))):
-        return _adapted(base, settings, _Places(targets, saved or None, rows))
+        return _adapted(base, settings, places(targets, saved or None))
     names = "all-linear" if is_all else settings.target_modules
-    return _adapted(base, settings, _Places(names, settings.modules_to_save or None, rows))
+    return _adapted(base, settings, places(names, settings.modules_to_save or None))
 
 
-def add_adapters_of(checkpoint: Path, base: PreTrainedModel, settings: TrainSettings) -> PeftModel:
+def add_adapters_of(checkpoint: Path, base: PreTrainedModel) -> PeftModel:
     """In the places where the run has them, which the release that began it chose. Their weights are not set."""
     try:
         read_adapter_config(str(checkpoint))
@@ -76,8 +82,9 @@ def add_adapters_of(checkpoint: Path, base: PreTrainedModel, settings: TrainSett
             "earlier one, or the start"
         ) from error
     config, _ = read_adapter(str(checkpoint), base)
+    config.base_model_name_or_path, config.revision, config.inference_mode = base.name_or_path, None, False
     with located(checkpoint):
-        return _adapted(base, settings, _Places(*(getattr(config, name) for name in _Places._fields)))
+        return trainable_model(base, config)
 
 
 def adapted_names(model: PeftModel) -> str:
@@ -100,15 +107,19 @@ def _adapted(base: PreTrainedModel, settings: TrainSettings, places: _Places) ->
         use_rslora=settings.rslora,
         use_dora=settings.dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
-        **places._asdict(),
+        **copy.deepcopy(places._asdict()),  # PEFT adds to the lists, and some are the settings'
     )
-    has_experts = bool(routed_experts(base))
+    return trainable_model(base, config)
+
+
+def trainable_model(base: PreTrainedModel, config: Any) -> PeftModel:
+    has_experts, targets = bool(routed_experts(base)), copy.copy(config.target_modules)
     try:
         model = get_peft_model(base, config)
     except ValueError as error:
         raise QtrainError(f"PEFT cannot add these adapters: {one_line(error)}") from error
     if has_experts:  # PEFT shortens a long list to names that it would read as the experts' when it loads them
-        config.target_modules = set(places.target_modules)
+        config.target_modules = targets
     for parameter in model.parameters():
         if parameter.requires_grad:  # 16-bit weights would round small updates away, and a loss scaler refuses them
             parameter.data = parameter.data.float()
@@ -206,12 +217,11 @@ def _paths_named(modules: dict[str, nn.Module], settings: TrainSettings, setting
     return paths
 
 
-def _token_rows(base: PreTrainedModel, ids: Sequence[int], settings: TrainSettings) -> dict[str, list[int]] | None:
-    """The rows to train in the embedding and the head, unless the settings train those tables already."""
+def token_rows(base: PreTrainedModel, ids: Sequence[int], trained: Sequence[str]) -> dict[str, list[int]] | None:
+    """The rows to train in the embedding and the head, unless those tables are among the modules that are `trained`."""
     names = {module: path.rpartition(".")[2] for path, module in base.named_modules()}
     embedding, head = names[base.get_input_embeddings()], names[base.get_output_embeddings()]
-    trained = (*settings.modules_to_save, *settings.target_modules)
-    untouched = [name for name in (embedding, head) if name not in trained]
+    untouched = [name for name in (embedding, head) if not any(path.rpartition(".")[2] == name for path in trained)]
     is_tied = getattr(base.config, "tie_word_embeddings", False)
     if ids and is_tied and untouched == [embedding]:
         raise QtrainError(

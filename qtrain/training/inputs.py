@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from qtrain.checkpoints.load import default_device, load_through
 from qtrain.data.columns import Columns
 from qtrain.data.encoding import Encoder
 from qtrain.data.examples import read_examples
+from qtrain.data.mixture import Mixture
 from qtrain.data.rows import Row
 from qtrain.data.sources import includes, may_have_splits, may_have_subsets, read_rows
 from qtrain.data.store import ExampleStore
@@ -137,7 +138,23 @@ def load_examples(settings: DataSettings, encoder: Encoder | None = None) -> Exa
 def load_held_out(settings: TrainSettings | QuantizeSettings | MergeSettings, encoder: Encoder) -> ExampleStore:
     if settings.data and not settings.eval_data:
         return ExampleStore()
-    return _examples(settings.eval_data, "held_out.jsonl", settings.eval_split, settings, encoder)
+    return _examples(settings.eval_data, "held_out.jsonl", str(settings.eval_split), settings, encoder)
+
+
+def load_for_training(settings: TrainSettings, encoder: Encoder) -> tuple[ExampleStore, ExampleStore]:
+    """The examples to train on, and those that are held out."""
+    if not ((share := settings.held_out_share) or settings.data_weights):
+        return load_examples(settings, encoder), load_held_out(settings, encoder)
+    examples, held_out = load_divided(settings, encoder, share, settings.data_weights)
+    return examples, held_out if share else load_held_out(settings, encoder)
+
+
+def load_divided(
+    settings: DataSettings, encoder: Encoder, share: float, weights: Sequence[float] = ()
+) -> tuple[ExampleStore, ExampleStore]:
+    mixture = Mixture(_sources(settings.data, "train.jsonl", settings.data_split, settings))
+    examples = _read(settings.data, "train.jsonl", mixture.rows(), settings, encoder, mixture.note)
+    return mixture.divide(examples, share, weights)
 
 
 def _require_chosen_parts(settings: DataSettings) -> None:
@@ -146,9 +163,12 @@ def _require_chosen_parts(settings: DataSettings) -> None:
     for split_name, source_name in names.items():
         if (split := getattr(settings, split_name, None)) == getattr(type(settings), split_name, None):
             continue
+        if split_name == "eval_split" and getattr(settings, "held_out_share", 0):
+            continue
         if not (sources := each_of(getattr(settings, source_name))):
+            share = ", or a share such as 0.05" * (split_name == "eval_split" and isinstance(settings, TrainSettings))
             raise QtrainError(
-                f"{split_name} is {split}, but there is no data set to take it from; pass --{source_name}"
+                f"{split_name} is {split}, but there is no data set to take it from; pass --{source_name}{share}"
             )
         if not any(map(may_have_splits, sources)):
             raise QtrainError(f"{split_name} is {split}, but {sources[0]} has no splits and is read whole")
@@ -165,16 +185,25 @@ def _require_held_out_apart(settings: DataSettings) -> None:
 
 
 def _examples(given: Sources, bundled: str, split: str, settings: DataSettings, encoder: Encoder) -> ExampleStore:
+    rows = itertools.chain.from_iterable(rows for _, rows in _sources(given, bundled, split, settings))
+    return _read(given, bundled, rows, settings, encoder)
+
+
+def _sources(given: Sources, bundled: str, split: str, settings: DataSettings) -> list[tuple[str, Iterable[Row]]]:
+    def rows(source: str) -> Iterator[Row]:  # opened only when its turn comes
+        yield from read_rows(source, settings.encoding, settings.data_subset, split, Columns(settings.columns))
+
+    return [(source, rows(source)) for source in each_of(given)] or [(bundled, read_rows(str(STARTER_TASK / bundled)))]
+
+
+def _read(
+    given: Sources, bundled: str, rows: Iterable[Row], settings: DataSettings, encoder: Encoder, note: Any = None
+) -> ExampleStore:
     config, columns = checkpoint_of(settings).config, Columns(settings.columns if given else None)
-    rows: Iterable[Row]
-    if sources := each_of(given):
-        each = (read_rows(source, settings.encoding, settings.data_subset, split, columns) for source in sources)
-        name, rows = ", ".join(sources), itertools.chain.from_iterable(each)
-    else:
-        name, rows = f"bundled {bundled}", read_rows(str(STARTER_TASK / bundled))
+    name = ", ".join(each_of(given)) or f"bundled {bundled}"
     length, calibrates = _row_length(settings, config), isinstance(settings, _CALIBRATING)
     whole_up_to = None if settings.max_length else _positions(config)
-    return read_examples(name, rows, encoder, length, calibrates, columns, whole_up_to)
+    return read_examples(name, rows, encoder, length, calibrates, columns, whole_up_to, note)
 
 
 def _row_length(settings: DataSettings, config: Any) -> int:

@@ -3,11 +3,10 @@
 import logging
 import os
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.tracking import filter_trackers, get_available_trackers
+from accelerate.tracking import get_available_trackers
 from accelerate.utils import parse_flag_from_env, patch_environment
 
 from qtrain.checkpoints.load import default_device, resolve_dtype
@@ -67,12 +66,6 @@ def start(settings: TrainSettings) -> Strategy:
         if settings.shard_over:
             raise QtrainError("shard_over is for FSDP2; launch with its configuration, or pass --shard_over null")
         return (Zero if uses["DEEPSPEED"] else Ddp)(accelerator, settings.max_grad_norm)
-
-
-def start_trackers(accelerator: Accelerator, settings: TrainSettings, folder: Path) -> None:
-    accelerator.project_configuration.set_directories(str(folder))
-    accelerator.log_with = filter_trackers(settings.trackers, str(folder))
-    accelerator.init_trackers("qtrain", {name: str(value) for name, value in vars(settings).items()})
 
 
 def _start_accelerator(settings: TrainSettings) -> Accelerator:

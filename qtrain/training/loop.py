@@ -17,6 +17,7 @@ from qtrain.training.kv_codebooks import calibrate_run
 from qtrain.training.progress import Progress
 from qtrain.training.run import Run
 from qtrain.training.saving import Saving
+from qtrain.training.step import set_learning_rate
 from qtrain.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)
@@ -52,12 +53,17 @@ def _train(run: Run, request: StopRequest) -> None:
 
 
 def _make_updates(run: Run, done: int, total: int, request: StopRequest, progress: Progress) -> int:
-    """Until the last, or a request to stop. Return how many there are now, all of them saved."""
+    """Until the last, an early stop or a request for one. Return how many there are now, all of them saved."""
     saving = Saving(run, done)
     for step in run.steps(done, total):
         if done and run.evaluates_at(done):
             saving.hold(done)
             progress.say(f"Held-out loss at step {done}: {run.evaluate(done):.4f}")
+            if run.is_best(done):
+                saving.save(done)
+            if run.has_lost_patience():
+                progress.say(f"Stopping early: {run.settings.patience} evaluations have not lowered the held-out loss.")
+                break
             if any(_agree(run, request.signal)):
                 break
 
@@ -81,8 +87,7 @@ def _make_updates(run: Run, done: int, total: int, request: StopRequest, progres
 def _logged_update(run: Run, step: Step, number: int, total: int) -> tuple[float, float]:
     """`number` counts from 1. Return the loss, and the seconds that the update took."""
     started, learning_rate = time.perf_counter(), run.settings.learning_rate_at(number - 1, total)
-    for group in run.strategy.optimizer.param_groups:
-        group["lr"] = learning_rate
+    set_learning_rate(run.strategy.optimizer, learning_rate)
     with located(f"step {number}"):
         update = run.update(step)
     seconds = time.perf_counter() - started

@@ -13,6 +13,7 @@ from qtrain.checkpoints.folder import Folder, at_revision, split_revision
 from qtrain.checkpoints.folder_tokenizer import has_tokenizer
 from qtrain.checkpoints.identity import Identity
 from qtrain.checkpoints.record import Record
+from qtrain.data.sources import matches
 from qtrain.errors import QtrainError, located
 from qtrain.settings import TrainSettings
 from qtrain.training.adapter_files import read_adapter_config
@@ -23,7 +24,7 @@ from qtrain.training.output.state import sampled_base_of
 
 logger = logging.getLogger(__name__)
 
-PATH_SETTINGS = ("model", "teacher", "data", "eval_data", "chat_template")
+PATH_SETTINGS = ("model", "adapter", "teacher", "data", "eval_data", "chat_template")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Origin:
         folder = Path(self.adapter).expanduser()
         run = folder / ".." if (folder / STATE_FILE).exists() else folder
         path = os.path.normpath(run / self.record.started_in / source)
-        return path if Path(path).exists() else source
+        return path if Path(path).exists() or matches(path) else source
 
     def rounding(self) -> str:
         if quantize := self.record.quantize if self.record else self.run.get("quantize"):

@@ -39,7 +39,7 @@ def prepare(
     gathered = _place(strategy, adapted, settings.backend) + taken
     if engine:
         engine.set_compute(engine.compute)  # only now can that ask the GPU what it has
-    wrap = partial(strategy.wrap, adapted, partial(make_optimizer, settings))
+    wrap = partial(strategy.wrap, adapted, partial(make_optimizer, settings, adapted))
     if strategy.has_hooks:  # which gather the layers that planning measures
         wrap()
     unsharded = partial(with_unsharded, adapted, torch.empty(0, device=accelerator.device))

@@ -39,9 +39,12 @@ from qtrain.training.output.writer import Output, Snapshot
 from qtrain.training.planning import prepare
 from qtrain.training.run_inputs import RunInputs
 from qtrain.training.step import AFTER_DIVERGENCE, Update, train_step
+from qtrain.training.trackers import start_trackers
 from qtrain_kernels.runtime import uses_triton
 
 logger = logging.getLogger(__name__)
+
+_EVALUATIONS = 10  # of a run that keeps its best adapter, by default
 
 
 class Run:
@@ -90,8 +93,11 @@ class Run:
         set_seed(settings.seed, device_specific=True)
 
     def total_steps(self) -> int:
-        epochs = itertools.islice(self.batching.epochs(self.examples, self.order_seed), self.settings.epochs)
-        return self.settings.max_steps or sum(map(len, epochs))
+        if self.settings.max_steps:
+            return self.settings.max_steps
+        (whole, part), epochs = divmod(self.settings.epochs, 1), self.batching.epochs(self.examples, self.order_seed)
+        steps = sum(map(len, itertools.islice(epochs, int(whole))))
+        return max(1, steps + (math.ceil(round(part * len(next(epochs)), 6)) if part else 0))
 
     def steps(self, done: int, total: int) -> Iterator[Step]:
         every_step = itertools.chain.from_iterable(self.batching.epochs(self.examples, self.order_seed))
@@ -108,8 +114,10 @@ class Run:
         if self.settings.resume:
             logger.info(f"Resuming from {checkpoint}." if state else "No checkpoint yet: starting from step 0.")
 
+        self._eval_steps = self.settings.eval_steps or self.settings.keeps_best * math.ceil(total / _EVALUATIONS)
         self.output.open(recorded, done, bool(self.held_out) if done == total else self.evaluates_at(done))
-        launch.start_trackers(self.accelerator, recorded, self.output.folder)
+        earlier = state.get("trackers", {}) if state else {}
+        self._tracked = start_trackers(self.accelerator, recorded, self.output.folder, earlier)
         logger.info(f"Adapting {adapted_names(self.adapted)}.")
         kernels = "Triton kernels" if uses_triton(self.accelerator.device) else "PyTorch code"
         logger.info(
@@ -145,14 +153,23 @@ class Run:
         self.accelerator.log({name: value for name, value in metrics.items() if value is not None}, step=done)
 
     def evaluates_at(self, done: int) -> bool:
-        return bool(self.held_out and self.settings.eval_steps) and done % self.settings.eval_steps == 0
+        return bool(self.held_out and self._eval_steps) and done % self._eval_steps == 0
+
+    def is_best(self, done: int) -> bool:
+        return self.settings.keeps_best and self.output.evaluations.best_first[:1] == [done]
+
+    def has_lost_patience(self) -> bool:
+        return self.output.evaluations.since_best >= (self.settings.patience or math.inf)
 
     def evaluate(self, done: int) -> float:
+        if (known := self.output.evaluations.losses.get(done)) is not None:
+            return known
         loss = self._loss_on(self.held_out)
         self.log(done, eval_loss=loss)
         if not math.isfinite(loss):
             advice = AFTER_DIVERGENCE if done else "Check the model's weights, or pass dtype bfloat16 or float32"
             raise QtrainError(f"step {done}: the held-out loss is {loss}, so training stopped. {advice}")
+        self.output.evaluations.losses[done] = loss
         return loss
 
     def require_working_adapter(self, done: int) -> None:
@@ -195,7 +212,8 @@ class Run:
         weights, state = capture_state(
             self.strategy, self.adapted, done, self._inputs.data_fingerprint, self._peak_bytes(), self._inputs.packs
         )
-        state["teacher"] = self._inputs.teacher_fingerprint
+        state |= {"teacher": self._inputs.teacher_fingerprint, "held_out": self._inputs.held_out_fingerprint}
+        state["trackers"] = self._tracked
 
         def fill(checkpoint: Path) -> None:
             require_finite(weights, state)
@@ -216,8 +234,8 @@ class Run:
 
     def finish(self, done: int) -> None:
         loss = self.evaluate(done) if self.held_out else None  # first, since it refuses an adapter that diverged
-        self.output.publish_adapter()
-        if loss is not None:
+        kept = self.output.publish_adapter(done)
+        if loss is not None and kept == done:  # or the sample would not be the adapter's
             self.report("After training", done, loss)
         for name, exchange in self._exchanges.items():
             sent, saved = (tqdm.format_sizeof(count, "B") for count in (exchange.sent, exchange.saved))
@@ -231,8 +249,15 @@ class Run:
         }
         base = language_model_of(self.adapted)
         source = at_revision(base.name_or_path, record_of(base).commit)
-        make_card = partial(model_card, settings=self.settings, model=self.adapted, facts=facts, source=source)
-        self.output.publish_summary(done, self._peak_bytes(), self._inputs.prompt, make_card)
+        make_card = partial(
+            model_card,
+            settings=self.settings,
+            model=self.adapted,
+            facts=facts,
+            source=source,
+            vocabulary=self._inputs.grown_to,
+        )
+        self.output.publish_summary(done, kept, self._peak_bytes(), self._inputs.prompt, make_card)
         self.close()
 
     def close(self) -> None:

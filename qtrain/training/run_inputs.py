@@ -19,11 +19,14 @@ from qtrain.engine.placement import keeps_any_on_host
 from qtrain.errors import QtrainError
 from qtrain.model_parts import language_model_of
 from qtrain.settings import TrainSettings
+from qtrain.settings.data import each_of
 from qtrain.training import inputs, kv_codebooks, launch
-from qtrain.training.adapter_files import restore_adapter
+from qtrain.training.adapter_files import read_adapter, restore_adapter
 from qtrain.training.adapters import add_adapters, add_adapters_of, untrained_tokens
+from qtrain.training.continued import continue_adapter, with_shape_of
 from qtrain.training.expert_adapters import choose_experts
 from qtrain.training.inference import stop_tokens
+from qtrain.training.new_tokens import add_tokens, give_rows, require_room_for_tokens
 from qtrain.training.origins import PATH_SETTINGS, Origin, as_resumed, as_typed, current_folder_from
 from qtrain.training.output.run_folder import last_checkpoint
 from qtrain.training.output.settings_file import check_same_run
@@ -45,22 +48,31 @@ class RunInputs:
         self._strategy = strategy
         self.checkpoint = checkpoint = last_checkpoint(folder) if typed.resume else None
         self.state = read_state(checkpoint) if checkpoint else None
-        origin = Origin.of(str(checkpoint)) if checkpoint else None
-        self.settings = settings = inputs.resolve(as_resumed(typed, origin) if origin else typed)
-        if origin:
+        self._resumed = origin = Origin.of(str(checkpoint)) if checkpoint else None
+        if origin:  # which has no more need of any adapter that the run began with
+            self.settings = settings = inputs.resolve(dataclasses.replace(as_resumed(typed, origin), adapter=None))
             _require_same_run(origin, settings)
+        else:
+            self.settings = settings = inputs.resolve(typed)
+        self._earlier = Origin.of(settings.adapter) if settings.adapter else None
+        if self._earlier:
+            self.settings = settings = with_shape_of(self._earlier, settings)
         # A run's files get uploaded, so they hold no more of a path than the user typed.
         paths = {name: path for name in PATH_SETTINGS if (path := getattr(typed, name))}
         self.recorded_settings = dataclasses.replace(settings, **paths)
 
         self.tokenizer = load_tokenizer(settings, checkpoint)
+        self._spellings = {} if checkpoint else add_tokens(self.tokenizer, each_of(settings.new_tokens))
         encoder = Encoder(self.tokenizer, settings.template_date)
-        self.examples, self.held_out = inputs.load_examples(settings, encoder), inputs.load_held_out(settings, encoder)
+        self.examples, self.held_out = inputs.load_for_training(settings, encoder)
         self.data_fingerprint = fingerprint(self.examples)
+        self.held_out_fingerprint = fingerprint(self.held_out)
         self.prompt = sample_prompt(itertools.chain(self.held_out, self.examples), encoder, self.examples.has_chats)
 
         started_in = origin.record.started_in if origin and origin.record else current_folder_from(folder)
-        self.adapted = optimize(self._adapt(self._load_base(started_in), room), settings.compute)
+        size = (base := self._load_base(started_in)).config.get_text_config().vocab_size
+        self.adapted = optimize(self._adapt(base, room), settings.compute)
+        self.grown_to = now if (now := base.config.get_text_config().vocab_size) > size else None
         require_next_token_loss(self.adapted)
         if settings.kv_bits:
             kv_codebooks.check_run(self.adapted, self.examples, settings)
@@ -71,6 +83,11 @@ class RunInputs:
         self.packs = packs(self.adapted) and (not self.teacher or packs(self.teacher.model))
         if checkpoint and self.state:
             check_teacher(self.state, checkpoint, self.teacher_fingerprint)
+            if settings.keeps_best and self.state.get("held_out") not in (None, self.held_out_fingerprint):
+                raise QtrainError(
+                    f"cannot resume {checkpoint} and keep the best adapter: the held-out data is not what it was, so "
+                    "the earlier losses do not compare. Start a new run with --adapter"
+                )
             data = None if settings.allow_other_data else self.data_fingerprint
             check_state(self.state, checkpoint, data, strategy.accelerator.num_processes, trained)
             if settings.packing and could_pack(self.state) and not self.packs:
@@ -91,7 +108,7 @@ class RunInputs:
         facts["the fingerprint of data"] = self.data_fingerprint
         facts["the fingerprint of model"] = record_of(language_model_of(self.adapted)).base.weights
         facts["the fingerprint of teacher"] = self.teacher_fingerprint
-        facts["the fingerprint of eval_data"] = fingerprint(self.held_out)
+        facts["the fingerprint of eval_data"] = self.held_out_fingerprint
         require_same(facts)
 
     def _load_base(self, started_in: str | None) -> PreTrainedModel:
@@ -101,8 +118,10 @@ class RunInputs:
         dtype, device = launch.choose_dtype(settings), self._strategy.accelerator.device
         base = inputs.load_base(settings, dtype, device, on_host, settings.expert_parallel)
         base.name_or_path = base.config.name_or_path = as_typed(base.name_or_path, typed)
-        base.generation_config.eos_token_id = stop_tokens(base, self.tokenizer)
-        layout = "chat" if self.examples.has_chats else "raw"
+        records = [each.record for each in (self._earlier, self._resumed) if each and each.record]
+        earlier_stops = [token for each in records for token in each.stop_tokens]
+        base.generation_config.eos_token_id = list(dict.fromkeys(stop_tokens(base, self.tokenizer) + earlier_stops))
+        layout = "chat" if self.examples.has_chats or any(each.layout == "chat" for each in records) else "raw"
         update_record(base, max_length=settings.max_length, layout=layout, started_in=started_in)
         return base
 
@@ -115,10 +134,18 @@ class RunInputs:
     def _adapt(self, base: PreTrainedModel, room: float) -> PeftModel:
         set_seed(self.settings.seed)
         if self.checkpoint:
-            return add_adapters_of(self.checkpoint, base, self.settings)
+            return add_adapters_of(self.checkpoint, base)
+        if self._earlier:
+            read_adapter(self._earlier.adapter, base)  # for the rows of its own new tokens
+        if self._spellings:
+            require_room_for_tokens(base, self.settings)
+            give_rows(base, self._spellings)
+        tokens = sorted({*untrained_tokens(base, self.tokenizer, self.examples), *self._spellings})
+        if self._earlier:
+            return continue_adapter(self._earlier.adapter, base, self.settings, tokens)
         choice = choose_experts(base, self.settings, self._strategy, room)
         self.settings.adapt_experts = self.recorded_settings.adapt_experts = choice
-        return add_adapters(base, self.settings, untrained_tokens(base, self.tokenizer, self.examples))
+        return add_adapters(base, self.settings, tokens)
 
 
 def _require_same_run(origin: Origin, settings: TrainSettings) -> None:

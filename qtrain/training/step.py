@@ -1,5 +1,6 @@
 """One update. The recipe and the step benchmark both run this."""
 
+import itertools
 import math
 from functools import partial
 from typing import NamedTuple
@@ -10,10 +11,12 @@ from torch import Tensor, nn
 from qtrain.data.batches import Batch, Step
 from qtrain.errors import QtrainError
 from qtrain.fused.causal_lm import LESSON
+from qtrain.model_parts import language_model_of
 from qtrain.settings import TrainSettings
 from qtrain.training.strategies.base import Strategy
 from qtrain.training.teacher import Teacher
 
+_SCALE = "learning_rate_scale"
 AFTER_DIVERGENCE = "Start a run with a lower learning_rate, or with dtype bfloat16 or float32"
 
 
@@ -22,8 +25,21 @@ class Update(NamedTuple):
     grad_norm: float | None  # None where the float16 loss scaler overflowed and skipped the update
 
 
-def make_optimizer(settings: TrainSettings, trained: list[nn.Parameter]) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(trained, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+def make_optimizer(settings: TrainSettings, model: nn.Module, trained: list[nn.Parameter]) -> torch.optim.Optimizer:
+    """Its groups keep the weights' order, by which a checkpoint holds their moments."""
+    base, rate = language_model_of(model), settings.embedding_learning_rate
+    tables = (base.get_input_embeddings(), base.get_output_embeddings()) if rate else ()
+    scales = {weight: rate / settings.learning_rate for table in tables for weight in table.parameters() if rate}
+    if rate and not any(weight in scales for weight in trained):
+        raise QtrainError("embedding_learning_rate is set, but nothing in the embedding or the head is trained")
+    runs = itertools.groupby(trained, lambda weight: scales.get(weight, 1.0))
+    groups = [{"params": list(weights), _SCALE: scale} for scale, weights in runs]
+    return torch.optim.AdamW(groups, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate * group.get(_SCALE, 1.0)  # which the first checkpoints of version 1 lack
 
 
 def train_step(strategy: Strategy, step: Step, teacher: Teacher | None = None) -> Update:

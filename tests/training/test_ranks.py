@@ -67,6 +67,17 @@ def test_two_ranks_that_stop_and_resume_make_one_processs_run(config, settings, 
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=4, max_steps=5))
 
 
+@pytest.mark.parametrize(("config", "tables"), only([], product(["ddp", "zero2", *SHARDED], ["[]", "embed_tokens"])))
+def test_new_tokens_tied_tables_and_the_best_adapter(config, tables, settings, train, tmp_path):
+    write_model(tmp_path / "tied", tie_word_embeddings=True, vocab_size=len(tiny_tokenizer()))
+    settings |= {"model": tmp_path / "tied", "modules_to_save": tables, "new_tokens": " yes", "keep_best": True}
+    settings |= {"embedding_learning_rate": 3e-3, "eval_steps": 1}
+    two = partial(train_on_ranks, config, **settings, grad_accum=2, output_dir=tmp_path / "two")
+    two(max_steps=2)
+    two("--resume", max_steps=4)
+    assert_same_run(tmp_path / "two", train("one", **settings, batch_size=4, max_steps=4))
+
+
 @pytest.mark.parametrize(
     ("config", "recomputes"),
     only([("ddp", False), ("zero3", True)], [*product(WRAPPERS, [False]), *product(["ddp", *SHARDED], [True])]),

@@ -51,7 +51,7 @@ import peft, qtrain, transformers
 
 base = qtrain.load({arguments})
 base.generation_config = transformers.GenerationConfig.from_pretrained("ADAPTER")  # its stop tokens
-model = peft.PeftModel.from_pretrained(base, "ADAPTER")
+{growth}model = peft.PeftModel.from_pretrained(base, "ADAPTER")
 ```
 {caveat}
 ## Settings
@@ -69,9 +69,15 @@ results.
 
 
 def model_card(
-    summary: Summary, settings: TrainSettings, model: nn.Module, facts: Mapping[str, str], source: str | None = None
+    summary: Summary,
+    settings: TrainSettings,
+    model: nn.Module,
+    facts: Mapping[str, str],
+    source: str | None = None,
+    vocabulary: int | None = None,
 ) -> bytes:
-    """`facts` are further rows for its first table. `source` is what its example loads, if not `settings.model`."""
+    """`facts` are further rows for its first table. `source` is what its example loads, if not `settings.model`.
+    `vocabulary` is the number of tokens, if the base has fewer."""
     assert settings.model is not None, "resolve the settings first"
     formats = Counter(module.format.name for module in model.modules() if isinstance(module, Packed))
     is_rounded = settings.quantize != "none"
@@ -82,6 +88,10 @@ def model_card(
         rows["Teacher"] = f"{_names(settings.teacher)}; the training loss is the KL divergence from it"
     if settings.eval_data:
         rows["Held-out data"] = _names(settings.eval_data)
+    if settings.held_out_share:
+        rows["Held-out data"] = f"{100 * settings.held_out_share:g}% of those rows"
+    if settings.adapter:
+        rows["Began as"] = _names(settings.adapter)
 
     metadata = ModelCardData(
         base_model=_hub_id(settings.model),
@@ -99,6 +109,7 @@ def model_card(
         results=_table(summary.results()),
         plot=PLOT_FILE,
         arguments=repr(source or settings.model) + f", quantize={settings.quantize!r}" * is_rounded,
+        growth=f"base.resize_token_embeddings({vocabulary})  # for its new tokens\n" if vocabulary else "",
         caveat=_CAVEAT if formats else "",
         settings_file=SETTINGS_FILE,
         settings=yaml.safe_dump(shown, sort_keys=False, default_flow_style=None),

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -101,14 +101,18 @@ def new_checkpoint(folder: Path, step: int) -> Iterator[Path]:
         sync(folder / METRICS_FILE)  # a resumed run will not write those lines again
     with staged(folder / f"checkpoint-{step}") as staging:
         yield staging
-    prune(folder)
 
 
-def prune(folder: Path) -> None:
-    """Remove old checkpoints, and what a crash left of any."""
+def first_saved(folder: Path, steps: Iterable[int]) -> int | None:
+    saved = _numbered(folder, "checkpoint-")
+    return next((step for step in steps if step in saved), None)
+
+
+def prune(folder: Path, best_first: Iterable[int] = ()) -> None:
+    """Remove old checkpoints but for the best, and what a crash left of any."""
     for remains in folder.glob(f"checkpoint-*{PARTIAL}"):
         shutil.rmtree(remains)
-    for old in _numbered(folder, "checkpoint-")[:-_CHECKPOINTS_KEPT]:
+    for old in sorted(set(_numbered(folder, "checkpoint-")[:-_CHECKPOINTS_KEPT]) - {first_saved(folder, best_first)}):
         remove_folder(folder / f"checkpoint-{old}")
 
 

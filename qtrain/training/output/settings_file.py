@@ -24,6 +24,8 @@ _MAY_CHANGE = {"output_dir", "model", "resume", "epochs", "max_steps", "save_ste
 _MAY_CHANGE |= {"memory_gib", "gradient_checkpointing", "cuda_graphs", "backend", "shard_over", "expert_parallel"}
 _MAY_CHANGE |= {"data", "data_subset", "data_split", "encoding", "columns", "chat_template"}
 _MAY_CHANGE |= {"eval_data", "eval_split", "eval_steps", "sample_tokens", "kv_bits", "teacher", "teacher_backend"}
+_MAY_CHANGE |= {"adapter", "allow_other_base", "data_weights", "keep_best", "patience", "project", "run_name"}
+_ADDED = ("new_tokens", "embedding_learning_rate", "warmup_ratio")  # which the first files of version 1 lack
 
 
 def read_settings_file(path: Path, is_recorded: bool = False) -> dict[str, Any]:
@@ -61,7 +63,8 @@ def recorded_fields(settings: TrainSettings) -> dict[str, Any]:
 def check_same_run(checkpoint: Path, settings: TrainSettings) -> None:
     """Against the checkpoint's copy, since the run's own file is where a user would make a change."""
     path, now = checkpoint / SETTINGS_FILE, dataclasses.asdict(settings)
-    for name, recorded in read_settings_file(path, is_recorded=True).items():
+    since_added = {name: vars(TrainSettings)[name] for name in _ADDED}
+    for name, recorded in (since_added | read_settings_file(path, is_recorded=True)).items():
         if name not in now:
             raise QtrainError(f"{path} sets {name}, which is no setting")
         if name not in _MAY_CHANGE and now[name] != recorded:

@@ -21,6 +21,7 @@ class Summary:
     metrics: list[Line]
     peak_bytes: int  # on any one GPU; 0 without one
     prompt: Sequence[str] = ("--prompt", "Hello")  # the flags to try the adapter with
+    best: int | None = None  # the step whose adapter it ended with, if it kept the best
 
     def series(self, name: str) -> dict[int, float]:
         return {line["step"]: line[name] for line in self.metrics if line.get(name) is not None}
@@ -37,6 +38,8 @@ class Summary:
             if losses := self.series(name):
                 ends = sorted({min(losses), max(losses)})
                 results[title] = ", ".join(f"{losses[step]:.4f} at step {step:,}" for step in ends)
+        if (loss := self.series("eval_loss").get(self.best or -1)) is not None:
+            results["Kept"] = f"Step {self.best:,}, the best, with a held-out loss of {loss:.4f}"
         if self.peak_bytes:
             results["Peak GPU memory"] = f"{self.peak_bytes / 2**30:.2f} GiB allocated"
         return results

@@ -11,6 +11,7 @@ from qtrain.durable import locked
 from qtrain.errors import QtrainError
 from qtrain.settings import TrainSettings
 from qtrain.training.output import run_folder
+from qtrain.training.output.evaluations import Evaluations
 from qtrain.training.output.metrics import append_metrics, read_metrics, rewind_metrics
 from qtrain.training.output.publishing import adopt_published, publish, publish_adapter
 from qtrain.training.output.settings_file import SETTINGS_FILE, write_settings
@@ -30,6 +31,7 @@ class Output:
     def __init__(self, settings: TrainSettings, is_writer: bool, locks: ExitStack) -> None:
         self._is_writer, self._locks = is_writer, locks
         self.fault: QtrainError | OSError | None = None  # met by `log`, and raised by the next call that all ranks join
+        self.evaluations, self._keeps_best = Evaluations(), settings.keeps_best
         self._held: Snapshot | None = None
         self._saving, self._last_tried = threading.Lock(), 0
         with failing_together():
@@ -53,10 +55,13 @@ class Output:
                 if self._is_new:
                     self._locks.enter_context(locked(self.folder))
                     run_folder.require_unused(self.folder)  # another run may have come and gone while this one loaded
-                run_folder.prune(self.folder)
                 write_settings(self.folder, settings)
                 rewind_metrics(self.folder, done, evaluates_again)
                 adopt_published(self.folder)
+                lines = [line for line in read_metrics(self.folder) if line.get("eval_loss") is not None]
+                self.evaluations = Evaluations({line["step"]: line["eval_loss"] for line in lines})
+                run_folder.prune(self.folder, self._best_first())
+        self.evaluations = from_every_rank(self.evaluations)[0]
         if not settings.output_dir:
             self.folder = from_every_rank(self.folder)[0]
 
@@ -91,19 +96,25 @@ class Output:
             self._write(held)
             return held.step
 
-    def publish_adapter(self) -> None:
+    def publish_adapter(self, done: int) -> int:
+        """The last one, or the best. Return its step."""
+        kept = done
         with failing_together():
-            if self._may_write() and (checkpoint := run_folder.last_checkpoint(self.folder)):
-                publish_adapter(checkpoint, self.folder)
+            if self._may_write() and run_folder.last_checkpoint(self.folder):
+                kept = run_folder.first_saved(self.folder, self._best_first()) or done
+                publish_adapter(self.folder / f"checkpoint-{kept}", self.folder, done)
+        return from_every_rank(kept)[0]
 
     def publish_summary(
-        self, done: int, peak_bytes: int, prompt: list[str], make_card: Callable[[Summary], bytes]
+        self, done: int, kept: int, peak_bytes: int, prompt: list[str], make_card: Callable[[Summary], bytes]
     ) -> None:
         with failing_together():
             if self._may_write():
                 from qtrain.training.output.loss_plot import loss_plot  # matplotlib takes half a second to import
 
-                summary = Summary(self.folder, done, read_metrics(self.folder), peak_bytes, prompt)
+                summary = Summary(
+                    self.folder, done, read_metrics(self.folder), peak_bytes, prompt, kept if self._keeps_best else None
+                )
                 publish(self.folder, {PLOT_FILE: loss_plot(summary), run_folder.CARD_FILE: make_card(summary)})
                 print(f"\n{summary}", flush=True)
 
@@ -111,6 +122,10 @@ class Output:
         if not run_folder.has_checkpoint(self.folder, snapshot.step):
             with run_folder.new_checkpoint(self.folder, snapshot.step) as checkpoint:
                 snapshot.fill(checkpoint)
+            run_folder.prune(self.folder, self._best_first())
+
+    def _best_first(self) -> list[int]:
+        return self.evaluations.best_first if self._keeps_best else []
 
     def _may_write(self) -> bool:
         if self.fault:

@@ -99,6 +99,9 @@ class Zero(Strategy):
         return {name: self._copy(whole(parameter)) for name, parameter in self.trained.items()}
 
     def _optimizer_state(self) -> dict[str, Any]:
+        if not self.shards_base:  # DeepSpeed links the states after its first group's step, when the others have none
+            self._engine.optimizer._hp_optimizer_states_linked = False
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
         whole = self._deepspeed.utils.safe_get_full_optimizer_state
         step = next(iter(self.optimizer.state.values()))["step"].cpu()
         state = {

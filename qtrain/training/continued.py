@@ -1,0 +1,59 @@
+"""Trains on from an adapter, which keeps its own shape. The optimizer and the schedule start afresh."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from peft.utils import get_peft_model_state_dict
+from transformers import PreTrainedModel
+
+from qtrain.errors import QtrainError
+from qtrain.settings import TrainSettings
+from qtrain.training.adapter_files import read_adapter, set_weights
+from qtrain.training.adapters import token_rows, trainable_model
+from qtrain.training.origins import Origin
+
+_IN_THE_CONFIG = {"lora_rank": "r", "lora_alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
+_OF_A_RUN = ("target_modules", "modules_to_save", "adapt_experts")
+
+
+def with_shape_of(origin: Origin, settings: TrainSettings) -> TrainSettings:
+    """A setting that was left at its default becomes the adapter's. Any other must be that already."""
+    if not isinstance(origin.config, LoraConfig):
+        raise QtrainError(f"{origin.adapter} is no LoRA adapter, so the trainer cannot go on from it")
+    usual = TrainSettings()
+    own = {name: getattr(origin.config, field) for name, field in _IN_THE_CONFIG.items()}
+    own |= {name: origin.run.get(name, getattr(usual, name)) for name in _OF_A_RUN}
+    for name, value in own.items():
+        if (given := getattr(settings, name)) not in (value, getattr(usual, name)):
+            raise QtrainError(f"{name} is {given}, but {origin.adapter} decides that; leave it out")
+    return dataclasses.replace(settings, **own)
+
+
+def continue_adapter(
+    source: str, base: PreTrainedModel, settings: TrainSettings, token_ids: Sequence[int] = ()
+) -> PeftModel:
+    """`token_ids` are tokens whose embeddings are trained too, besides the adapter's own."""
+    config: Any
+    config, stored = read_adapter(source, base)
+    config.base_model_name_or_path, config.revision = base.name_or_path, None
+    config.inference_mode, config.lora_dropout = False, settings.lora_dropout
+
+    rows = config.trainable_token_indices or {}
+    if not isinstance(rows, dict):
+        rows = token_rows(base, rows, []) or {}
+    adapted = [] if isinstance(config.target_modules, str) else config.target_modules or []
+    more = token_rows(base, token_ids, [*adapted, *(config.modules_to_save or [])]) or {}
+    joined = {name: list(dict.fromkeys([*rows.get(name, ()), *more.get(name, ())])) for name in rows | more}
+    if joined != rows:
+        config.trainable_token_indices = joined
+
+    model = trainable_model(base, config)
+    for name, fresh in get_peft_model_state_dict(model, save_embedding_layers=False).items():
+        known = stored.get(name, fresh[:0] if "trainable_tokens_delta" in name else fresh)
+        if token_ids and len(known) < len(fresh) and known.shape[1:] == fresh.shape[1:]:  # by the rows of new tokens
+            stored[name] = torch.cat([known.to(fresh), fresh[len(known) :]])
+    set_weights(model, stored, source)
+    return model

@@ -1,0 +1,105 @@
+"""Globs, weights, held-out shares and rows of tokens."""
+
+import csv
+import json
+from collections import Counter
+
+import pytest
+
+from qtrain.cli.flags import parse_settings
+from qtrain.data.encoding import Encoder
+from qtrain.errors import QtrainError
+from qtrain.settings import TrainSettings
+from qtrain.training import inputs
+from support.runs import sums, write_model, write_rows
+from support.tokenizer import tiny_tokenizer
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Gives the examples to train on and those that are held out, each as its ids and those that are trained."""
+    monkeypatch.chdir(tmp_path)
+    write_model(tmp_path / "base", gptq=False, num_hidden_layers=1)
+
+    def read(*flags):
+        settings = inputs.resolve(parse_settings("train", TrainSettings, ["--model", "base", *flags]))
+        stores = inputs.load_for_training(settings, Encoder(tiny_tokenizer()))
+        return [[(tuple(x.ids.tolist()), tuple(x.ids[x.trained].tolist())) for x in store] for store in stores]
+
+    return read
+
+
+def write_table(path, rows):
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.DictWriter(file, sorted(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def test_a_glob_is_its_files_whether_or_not_a_shell_expands_it(read, tmp_path):
+    (tmp_path / "more").mkdir()
+    for name, count in [("b.jsonl", 2), ("a.jsonl", 3), ("more/c.jsonl", 4), ("[a].csv", 5)]:
+        (write_table if name.endswith("csv") else write_rows)(tmp_path / name, sums(count))
+    assert read("--data", "*.jsonl") == read("--data", "a.jsonl", "b.jsonl") != read("--data", "b.jsonl", "a.jsonl")
+    assert len(read("--data", "**/*.jsonl")[0]) == 9 and len(read("--data", "[a].csv")[0]) == 5
+
+
+@pytest.mark.parametrize("share", ["0.25", "25%", "0,25", ".25"])
+def test_the_same_rows_are_held_out_of_any_file_that_has_them(share, read, tmp_path):
+    write_rows(tmp_path / "a.jsonl", sums(20))
+    write_table(tmp_path / "a.csv", sums(20)[::-1] * 2)
+    trained, held_out = read("--data", "a.jsonl", "--eval_split", share)
+    assert (len(trained), len(held_out)) == (15, 5) and not set(trained) & set(held_out)
+    twice = read("--data", "a.csv", "--eval_split", share, "--seed", "7")
+    assert list(map(sorted, twice)) == [sorted(2 * trained), sorted(2 * held_out)]
+
+
+def test_weights_repeat_and_thin_only_what_is_trained(read, tmp_path):
+    write_rows(tmp_path / "a.jsonl", sums(30)[:10])
+    write_rows(tmp_path / "b.jsonl", sums(30)[10:])
+    trained, held_out = read("--data", "a.jsonl", "b.jsonl", "--data_weights", "2.5,0.25", "--eval_split", "0.2")
+    assert Counter(Counter(trained).values()) == {3: 4, 2: 4, 1: 4}
+    assert len(set(held_out)) == len(held_out) == 6 and not set(trained) & set(held_out)
+
+
+def test_a_document_is_divided_by_its_examples_and_one_row_not_at_all(read, tmp_path):
+    (tmp_path / "a.txt").write_text(" ".join(map(str, range(300))))
+    trained, held_out = read("--data", "a.txt", "--eval_split", "0.5", "--max_length", "50")
+    assert abs(len(trained) - len(held_out)) < 2 < len(held_out)
+    write_rows(tmp_path / "a.jsonl", sums(1) * 3)
+    with pytest.raises(QtrainError, match="too few different rows"):
+        read("--data", "a.jsonl", "--eval_split", "0.5")
+
+
+@pytest.mark.parametrize(
+    ("row", "trained"),
+    [
+        ({"input_ids": [5, 6, 7, 8]}, (5, 6, 7, 8)),
+        ({"input_ids": [5.0, 6.0, 7.0, 8.0], "labels": [-100, -100, 7, 8], "id": 3}, (7, 8)),
+        ({"input_ids": [0, 5, 6, 7, 8], "attention_mask": [0, 1, 1, 1, 1], "labels": [0, -100, 6, 7, 8]}, (6, 7, 8)),
+        ({"input_ids": [5, 6, 7, 8], "completion_mask": [0, 1, 1, 1], "assistant_masks": [1, 1, 0, 1]}, (6, 8)),
+    ],
+)
+def test_tokens_are_taken_as_they_are(row, trained, read, tmp_path):
+    write_rows(tmp_path / "a.jsonl", [row])
+    write_table(tmp_path / "a.csv", [{name: json.dumps(value) for name, value in row.items()}])
+    assert read("--data", "a.jsonl", "a.csv")[0] == [((5, 6, 7, 8), trained)] * 2
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"labels": [6, 7, -100]}, "do not shift them"),
+        ({"labels": [5, 6]}, "labels has 2 values, but input_ids has 3"),
+        ({"input_ids": [5, 6, 9999]}, "holds 9999, but this model's tokenizer has only"),
+        ({"input_ids": [5, 6, -100]}, "which is no token"),
+        ({"input_ids": [[5, 6]]}, "must be a list of whole numbers"),
+        ({"attention_mask": [1, 2, 2]}, "only 0 and 1"),
+        ({"position_ids": [0, 1, 0]}, "several examples"),
+        ({"seq_lengths": [2, 1]}, "several examples"),
+    ],
+)
+def test_tokens_that_would_mislead_are_refused(more, message, read, tmp_path):
+    write_rows(tmp_path / "a.jsonl", [{"input_ids": [5, 6, 7]} | more])
+    with pytest.raises(QtrainError, match=f"a.jsonl.*{message}"):
+        read("--data", "a.jsonl")

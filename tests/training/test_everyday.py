@@ -1,0 +1,201 @@
+"""Mixing data, holding rows out, keeping the best adapter, going on from one, and adding tokens."""
+
+import json
+import shutil
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import peft
+import pytest
+import torch
+from accelerate.utils import LoggerType
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import qtrain
+from qtrain.training import run
+from support.runs import adapter_bytes, adapter_of, metrics, names_in, qtrain_command, sums, write_model, write_rows
+
+USUAL = {"max_length": 64, "sample_tokens": 0, "learning_rate": 0.02, "compute": "exact"}
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_model(tmp_path / "base", gptq=False, tie_word_embeddings=True, num_hidden_layers=1)
+    write_rows(tmp_path / "sums.jsonl", sums(20))
+    return tmp_path
+
+
+def train(folder, *bare_flags, **settings):
+    given = {} if "--resume" in bare_flags else USUAL | {"data": "sums.jsonl"}
+    given |= {} if "--resume" in bare_flags or "adapter" in settings else {"model": "base"}
+    qtrain_command("train", *bare_flags, **given | settings, output_dir=folder)
+
+
+def evaluated(capsys, **settings):
+    capsys.readouterr()
+    qtrain_command("eval", **settings)
+    return json.loads(capsys.readouterr().out)["loss"]
+
+
+@pytest.fixture
+def held_out_losses(monkeypatch):
+    """Sets each evaluation's, by step."""
+
+    def setting(losses):
+        def evaluate(self, done, stock=run.Run.evaluate):
+            with mock.patch.object(self, "_loss_on", return_value=losses[done]):
+                return stock(self, done)
+
+        monkeypatch.setattr(run.Run, "evaluate", evaluate)
+
+    return setting
+
+
+def test_a_whole_job(here, capsys):
+    """It mixes two files, holds rows out, stops early, goes on from the best adapter with a new token, and merges."""
+    write_rows(here / "words.jsonl", [{"question": f"word {n}?", "answer": "abcdefgh"[n:] * 2} for n in range(6)])
+    mixing = {"eval_split": 0.2, "patience": 2, "eval_steps": 3, "max_steps": 300}
+    train("first", "--data", "words.jsonl", data_weights="3,1", **mixing)
+    losses = metrics(here / "first", "eval_loss")
+    best, last = min(losses, key=losses.get), max(losses)
+    assert 0 < best == last - 6 < 290 and f"Step {best}, the best" in capsys.readouterr().out
+    assert adapter_bytes(here / "first") == adapter_bytes(here / "first" / f"checkpoint-{best}")
+    assert evaluated(capsys, adapter="first") == pytest.approx(losses[best], rel=1e-5)
+
+    write_rows(here / "tool.jsonl", [{"question": f"{n}?", "answer": "[call]"} for n in range(8)])
+    train("second", adapter="first", data="tool.jsonl", eval_data="sums.jsonl", new_tokens="[call]", max_steps=25)
+    before = evaluated(capsys, adapter="first", data="sums.jsonl")
+    assert metrics(here / "second", "eval_loss")[0] == pytest.approx(before, rel=0.01)  # one more logit
+
+    qtrain_command("generate", adapter="second", prompt="3?")
+    assert capsys.readouterr().out.strip() == "[call]"
+    qtrain_command("merge", adapter="second", output_dir="merged", quantize="int4")
+    tokenizer, model = AutoTokenizer.from_pretrained("merged"), AutoModelForCausalLM.from_pretrained("merged")
+    (token,) = tokenizer.encode("[call]", add_special_tokens=False)
+    assert token < model.config.vocab_size and model.lm_head.weight is model.model.embed_tokens.weight
+    assert evaluated(capsys, model="merged", data="tool.jsonl") == pytest.approx(
+        evaluated(capsys, adapter="second", data="tool.jsonl"), abs=1e-3
+    )
+
+
+def test_the_best_adapter_outlasts_pruning_and_resuming(here, held_out_losses, capsys):
+    held_out_losses([9, 5, 3, 4, 4, 6, 7, 2, 8])
+    train("run", eval_split=0.2, keep_best=True, eval_steps=1, save_steps=1, max_steps=5)
+    assert names_in(here / "run", "checkpoint-*") == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
+    best = adapter_bytes(here / "run" / "checkpoint-2")
+    train("run", "--resume", max_steps=8, patience=4)
+    assert adapter_bytes(here / "run") == best and max(metrics(here / "run")) == 6
+    train("run", "--resume")  # which has nothing left to do
+    assert adapter_bytes(here / "run") == best and max(metrics(here / "run")) == 6
+    train("run", "--resume", patience=9)
+    assert names_in(here / "run", "checkpoint-*") == ["checkpoint-7", "checkpoint-8"]
+    assert adapter_bytes(here / "run") == adapter_bytes(here / "run" / "checkpoint-7") != best
+
+
+def test_losses_on_other_data_are_not_compared(here):
+    write_rows(here / "other.jsonl", sums(3))
+    train("run", eval_data="other.jsonl", keep_best=True, max_steps=1)
+    write_rows(here / "other.jsonl", sums(4))
+    with pytest.raises(SystemExit, match="the held-out data is not what it was"):
+        train("run", "--resume", max_steps=2)
+
+
+TABLES = {
+    "rows": {},
+    "whole tables": {"modules_to_save": "embed_tokens,lm_head"},
+    "the embedding": {"modules_to_save": "embed_tokens"},
+}
+
+
+@pytest.mark.parametrize("tables", TABLES)
+def test_tokens_are_added_twice_and_a_resumed_run_needs_no_earlier_adapter(tables, here, capsys):
+    """The vocabulary has no spare rows."""
+    size = len(AutoTokenizer.from_pretrained("base"))
+    write_model(here / "base", gptq=False, tie_word_embeddings=True, num_hidden_layers=1, vocab_size=size)
+    write_rows(here / "tags.jsonl", [{"question": f"{n}?", "answer": f"<a>{n}<b>"} for n in range(8)])
+    train("first", data="tags.jsonl", new_tokens="<a>", max_steps=2, lora_rank=4, **TABLES[tables])
+    again = {"adapter": "first", "data": "tags.jsonl", "new_tokens": "<b>", "embedding_learning_rate": 0.001}
+    train("unbroken", max_steps=3, **again)
+    train("second", max_steps=2, **again)
+    shutil.rmtree(here / "first")
+    train("second", "--resume", max_steps=3)
+    assert adapter_bytes(here / "second") == adapter_bytes(here / "unbroken")
+
+    base = qtrain.load("base", quantize="int4")
+    base.resize_token_embeddings(size + 2)
+    assert f"resize_token_embeddings({size + 2})" in (here / "second" / "README.md").read_text()
+    stock, ids = peft.PeftModel.from_pretrained(base, "second"), torch.tensor([[5, size, 7, size + 1]])
+    for form in ("dense", "source"):
+        qtrain_command("merge", adapter="second", output_dir=form, quantize="int4", format=form)
+    merged = AutoModelForCausalLM.from_pretrained("dense")
+    assert merged.config.tie_word_embeddings and merged.config.vocab_size == size + 2
+    torch.testing.assert_close(merged(input_ids=ids).logits, stock(input_ids=ids).logits, atol=1e-4, rtol=0)
+    assert torch.equal(qtrain.load("source").lm_head.weight, merged.lm_head.weight)
+
+
+def test_going_on_starts_from_the_adapters_own_loss(here, capsys):
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], rank_pattern={"up_proj": 2})
+    config.init_lora_weights = False
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained("base"), config).save_pretrained("foreign")
+    train("run", adapter="foreign", eval_data="sums.jsonl", max_steps=1)
+    expected = evaluated(capsys, adapter="foreign", data="sums.jsonl")
+    assert metrics(here / "run", "eval_loss")[0] == pytest.approx(expected, rel=1e-5)
+    train("run", "--resume", max_steps=2)
+    assert {name: x.shape for name, x in adapter_of(here / "run").items()} == {
+        name: x.shape for name, x in adapter_of(here / "foreign").items()
+    }
+    with pytest.raises(SystemExit, match="lora_rank is 8, but foreign decides that"):
+        train("other", adapter="foreign", lora_rank=8)
+
+
+def test_embeddings_have_a_learning_rate_of_their_own(here):
+    """AdamW's first update moves each weight by its learning rate."""
+    train("run", modules_to_save="embed_tokens", embedding_learning_rate=0.001, max_steps=1)
+    weights, before = adapter_of(here / "run"), load_file("base/model.safetensors")["model.embed_tokens.weight"]
+    table = next(weight for name, weight in weights.items() if "embed_tokens" in name)
+    assert (table - before).abs().max() == pytest.approx(0.001, rel=0.01)
+    assert max(x.abs().max() for name, x in weights.items() if "lora_B" in name) == pytest.approx(0.02, rel=0.01)
+
+
+def test_a_share_of_an_epoch_and_of_the_run_to_warm_up(here):
+    train("run", packing=False, batch_size=5, epochs=1.5, warmup_ratio=0.3)
+    assert list(metrics(here / "run", "learning_rate").values()) == pytest.approx([0.01] + [0.02] * 5)
+
+
+def test_a_trackers_run_is_named_and_goes_on(here, monkeypatch):
+    wandb = mock.MagicMock()
+    wandb.init.return_value = SimpleNamespace(id="its-id", log=mock.Mock(), finish=mock.Mock())
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    for module in ("accelerate.tracking", "qtrain.training.launch"):
+        monkeypatch.setattr(f"{module}.get_available_trackers", lambda: [LoggerType.WANDB])
+    train("run", trackers="wandb", project="mine", max_steps=1)
+    train("run", "--resume", max_steps=2)
+    named = {"project": "mine", "name": "run"}
+    assert [call.kwargs for call in wandb.init.call_args_list] == [named, named | {"id": "its-id", "resume": "allow"}]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"eval_split": 1.5}, "a share must be above 0 and below 1"),
+        ({"eval_split": 5}, "or a share such as 0.05"),
+        ({"eval_split": 0.1, "eval_data": "sums.jsonl"}, "but eval_data is set too"),
+        ({"patience": 2}, "patience needs held-out data"),
+        ({"data_weights": "1,2"}, "data_weights has 2 values, but data has 1 sources"),
+        ({"data_weights": "many"}, "must be a list of numbers"),
+        ({"data_weights": "0"}, "leaves nothing to train on"),
+        ({"data": "none-*.jsonl"}, "none matches it"),
+        ({"data": "s*.jsonl", "eval_data": "sums.jsonl"}, "is also among the files of"),
+        ({"warmup_ratio": 0.1, "warmup_steps": 2}, "keep one"),
+        ({"epochs": 0}, "must be above 0"),
+        ({"embedding_learning_rate": 0.1}, "nothing in the embedding or the head is trained"),
+        ({"new_tokens": "<a>", "target_modules": "embed_tokens"}, "LoRA on embed_tokens"),
+    ],
+)
+def test_what_cannot_be_meant_is_refused_before_anything_is_written(settings, message, here):
+    with pytest.raises(SystemExit, match=message):
+        train("run", **settings)
+    assert not (here / "run").exists()
