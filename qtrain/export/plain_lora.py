@@ -5,7 +5,7 @@ from peft.tuners.lora import LoraLayer
 
 from qtrain.errors import QtrainError
 
-WAY_OUT = "write a whole model with the adapter merged"
+WAY_OUT = "write a whole model with the adapter merged, as `qtrain merge` does"
 _BEYOND_LORA = {
     "use_dora": "DoRA",
     "alora_invocation_tokens": "activated LoRA",
@@ -19,18 +19,24 @@ _HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others 
 
 def plain_adapter(model: PeftModel, kind: str) -> str:
     """The active adapter's name, if it is no more than that. `kind` names what is being written."""
+    if reason := why_not_plain(model, kind):
+        raise QtrainError(reason)
+    return model.active_adapters[0]
+
+
+def why_not_plain(model: PeftModel, kind: str) -> str | None:
     if len(names := model.active_adapters if isinstance(model, PeftModel) else []) != 1:
-        raise QtrainError(f"{kind} holds one adapter, but the model has {len(names)} active")
+        return f"{kind} holds one adapter, but the model has {len(names)} active"
     if not isinstance(config := model.peft_config[names[0]], LoraConfig) or config.peft_type != "LORA":
-        raise QtrainError(f"{kind} cannot hold an adapter of the type {config.peft_type.value}; {WAY_OUT}")
+        return f"{kind} cannot hold an adapter of the type {config.peft_type.value}; {WAY_OUT}"
     extras = [feature for setting, feature in _BEYOND_LORA.items() if getattr(config, setting)]
     if config.bias != "none":
         extras.append(f"trained biases (bias={config.bias!r})")
     if config.init_lora_weights not in _HARMLESS_STARTS:
         extras.append(f"a change to the base (init_lora_weights={config.init_lora_weights!r})")
     if extras:
-        raise QtrainError(f"{kind} cannot hold {' or '.join(extras)}; {WAY_OUT}")
+        return f"{kind} cannot hold {' or '.join(extras)}; {WAY_OUT}"
     for layer in model.modules():
         if isinstance(layer, LoraLayer) and (variant := layer.lora_variant.get(names[0])):
-            raise QtrainError(f"{kind} cannot hold PEFT's {type(variant).__name__}; {WAY_OUT}")
-    return names[0]
+            return f"{kind} cannot hold PEFT's {type(variant).__name__}; {WAY_OUT}"
+    return None

@@ -6,7 +6,6 @@ For most mixtures that has a pair of factors for each expert's gate, up and down
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,22 +22,48 @@ from qtrain.checkpoints.experts import ExpertWeights, expert_weights
 from qtrain.errors import QtrainError
 from qtrain.export.experts import AdaptedExperts
 from qtrain.export.merge import untied_skeleton
-from qtrain.export.plain_lora import WAY_OUT, plain_adapter
+from qtrain.export.plain_lora import WAY_OUT, why_not_plain
 from qtrain.layers.experts.stacks import projection_names
 from qtrain.model_parts import language_model_of
 
 _KIND = "a LoRA for vLLM"
+_LARGEST_RANK = 512
 _STACKED = ("gpt_oss", "gemma4", "gemma4_text", "qwen3_5_moe", "qwen3_vl_moe")  # for which it takes PEFT's own keys
+
+
+def why_not_vllm_lora(model: PeftModel, as_saved: bool = True) -> str | None:
+    """Why vLLM would refuse the active adapter, and the way out. It reads no weights, so one rank may ask alone.
+
+    `as_saved` asks of the files that PEFT saves, and otherwise of those that `write_vllm_lora` does.
+    """
+    if reason := why_not_plain(model, _KIND):
+        return reason
+    base, config = language_model_of(model), model.peft_config[model.active_adapters[0]]
+    if (rank := max([config.r, *config.rank_pattern.values()])) > _LARGEST_RANK:
+        return f"{_KIND} has a rank of at most {_LARGEST_RANK}, and this one has {rank}; {WAY_OUT}"
+    adapted = AdaptedExperts.with_adapters_in(base)
+    for path, (experts, wrappers) in adapted.items():
+        if {wrapper.parameter_name for wrapper in wrappers} != set(names := projection_names(experts)):
+            return f"{_KIND} must adapt just {' and '.join(names)} of {path}, or neither; {WAY_OUT}"
+    if not adapted or (family := base.config.model_type) in _STACKED:
+        return None
+
+    skeleton = untied_skeleton(base, torch.float32)
+    trial = LoraConfig(target_modules=sorted(_expert_targets(config, expert_weights(skeleton))[0]))
+    convert_peft_config_for_transformers(trial, skeleton, None)
+    if not trial.target_parameters:
+        return f"no layout of {family}'s expert adapters is known that both vLLM and PEFT read; {WAY_OUT}"
+    if as_saved:
+        return f"{_KIND} has a pair of factors for each expert; write that with `qtrain merge --format vllm-lora`"
+    return None
 
 
 @torch.no_grad()
 def write_vllm_lora(model: PeftModel, folder: Path) -> None:
-    base, adapter = language_model_of(model), plain_adapter(model, _KIND)
+    if reason := why_not_vllm_lora(model, as_saved=False):
+        raise QtrainError(reason)
+    base, adapter = language_model_of(model), model.active_adapters[0]
     adapted = AdaptedExperts.with_adapters_in(base)
-    for path, (experts, wrappers) in adapted.items():
-        if {wrapper.parameter_name for wrapper in wrappers} != set(names := projection_names(experts)):
-            raise QtrainError(f"{_KIND} must adapt just {' and '.join(names)} of {path}, or neither; {WAY_OUT}")
-
     config = model.peft_config[adapter]
     if adapted and base.config.model_type not in _STACKED:
         config, tensors = _unstacked(base, adapter, config, adapted)
@@ -65,7 +90,9 @@ def _unstacked(
         tensors[name.format("B")] = F.pad(B * (scale * rank / config.lora_alpha), (0, rank - len(A)))
     keyed = {f"base_model.model.{name}": own.contiguous() for name, own in reverted(tensors, skeleton).items()}
     plain = {"r": rank, "rank_pattern": {}, "alpha_pattern": {}, "use_rslora": False}
-    return dataclasses.replace(config, **plain, **_targets(config, stacks, skeleton)), keyed
+    modules, parameters = _expert_targets(config, stacks)
+    targets = {"target_modules": modules.union(config.target_modules or ()), "target_parameters": parameters or None}
+    return dataclasses.replace(config, **plain, **targets), keyed
 
 
 def _other_pairs(
@@ -93,8 +120,8 @@ def _pairs_by_expert(weights: ExpertWeights, experts: AdaptedExperts) -> dict[st
     }
 
 
-def _targets(config: LoraConfig, stacks: list[ExpertWeights], skeleton: PreTrainedModel) -> dict[str, Any]:
-    """The experts' layers are named as modules, which PEFT turns back into parameters."""
+def _expert_targets(config: LoraConfig, stacks: list[ExpertWeights]) -> tuple[set[str], list[str]]:
+    """The experts' layers as modules, which PEFT turns back into parameters; and the parameters that are left."""
     parts = {weights.projection: weights.parts for weights in stacks}
     modules, parameters = set(), []
     for target in config.target_parameters or ():
@@ -102,8 +129,4 @@ def _targets(config: LoraConfig, stacks: list[ExpertWeights], skeleton: PreTrain
             modules |= {target.removesuffix(name) + part for part in parts[name]}
         else:
             parameters.append(target)
-    convert_peft_config_for_transformers(trial := LoraConfig(target_modules=sorted(modules)), skeleton, None)
-    if not trial.target_parameters:
-        family = skeleton.config.model_type
-        raise QtrainError(f"no layout of {family}'s expert adapters is known that both vLLM and PEFT read; {WAY_OUT}")
-    return {"target_modules": modules.union(config.target_modules or ()), "target_parameters": parameters or None}
+    return modules, parameters

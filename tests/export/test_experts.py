@@ -18,7 +18,7 @@ from qtrain.export.gguf_lora import write_gguf_lora
 from qtrain.export.gguf_model import write_gguf_model
 from qtrain.export.merge import merge_but_experts
 from qtrain.export.source_format import write_source_format
-from qtrain.export.vllm_lora import write_vllm_lora
+from qtrain.export.vllm_lora import why_not_vllm_lora, write_vllm_lora
 from qtrain.training.adapter_files import load_adapter
 from support.cases import only, slow
 from support.compare import relative_error
@@ -223,6 +223,8 @@ def test_a_lora_for_vllm_opens_in_stock_peft_and_in_qtrain(family, lora, key, tm
     packed = packed_twin(dense := tiny_mixture(family))
     lora = {"target_modules": ATTENTION, "target_parameters": EXPERTS} | lora
     write_vllm_lora(model := with_adapters(copy.deepcopy(packed), copy.deepcopy(dense), **lora)[0], tmp_path)
+    reason = why_not_vllm_lora(model)
+    assert "--format vllm-lora" in reason if family not in ("gpt_oss", "granitemoe") else reason is None
     tensors = stored(tmp_path)
     assert f"base_model.model.model.layers.1.{key}.lora_A.weight" in tensors
     if family != "gpt_oss":
@@ -237,9 +239,13 @@ def test_a_lora_for_vllm_opens_in_stock_peft_and_in_qtrain(family, lora, key, tm
     [
         ("qwen3_moe", {"target_parameters": EXPERTS[1:]}, "must adapt just gate_up_proj and down_proj"),
         ("qwen3_moe", {"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ("qwen3_moe", {"trainable_token_indices": [5]}, "trained token embeddings"),
+        ("qwen3_moe", {"use_dora": True, "target_parameters": None}, "DoRA"),
+        ("qwen3_moe", {"rank_pattern": {"q_proj": 513}}, "rank of at most 512"),
         ("granitemoe", {}, "no layout of granitemoe's expert adapters"),
     ],
 )
 def test_what_vllm_would_not_read_is_refused(family, lora, message, tmp_path):
-    with pytest.raises(QtrainError, match=message):
-        write_vllm_lora(adapted_twins(family, **lora)[0], tmp_path)
+    with pytest.raises(QtrainError, match=f"{message}.*qtrain merge") as refusal:
+        write_vllm_lora(model := adapted_twins(family, **lora)[0], tmp_path)
+    assert why_not_vllm_lora(model) == str(refusal.value)
