@@ -116,8 +116,8 @@ def _choices(model: PreTrainedModel, experts: dict[str, ExpertWeights], rules: R
     return chosen | Rules(rules.setting, own).choose(name for name in layers if name not in text)
 
 
-def rounded_config(model: PreTrainedModel, layers: Mapping[str, Format | None], dtype: str) -> dict[str, Any]:
-    """The `quantization_config` that describes these layers. `dtype` names the dense checkpoint's.
+def described(model: PreTrainedModel, layers: Mapping[str, Format | None], dtype: str) -> Rounded:
+    """For the writer of a config. `dtype` names the dense checkpoint's.
 
     A `*` in a name stands for every expert. A layer that has no format, or is not named, is dense.
     """
@@ -132,7 +132,12 @@ def rounded_config(model: PreTrainedModel, layers: Mapping[str, Format | None], 
     dense = [name for name in linear_shapes(model) | router_shapes(model) | dict(layers) if name not in formats]
     head = next(name for name, part in model.named_modules() if part is model.get_output_embeddings())
     is_transposed = isinstance(dict(model.named_modules()).get(first), Conv1D)
-    return _WRITERS[type(form)].rounded_config(Rounded(formats, dense, head, is_transposed, dtype))
+    return Rounded(formats, dense, head, is_transposed, dtype)
+
+
+def rounded_config(model: Rounded) -> dict[str, Any]:
+    """The `quantization_config` that goes with `rounded_tensors`."""
+    return _WRITERS[type(next(iter(model.formats.values())))].rounded_config(model)
 
 
 def rounded_parts(weight: Weight, count: int) -> list[Weight]:

@@ -36,6 +36,7 @@ from qtrain.export.merge import merge_but_experts, supplying
 from qtrain.export.source_format import write_source_format
 from qtrain.export.vllm_lora import write_vllm_lora
 from qtrain.model_parts import language_model_of
+from qtrain.quantize.vllm_rules import refusal
 from qtrain.settings import MergeSettings
 from qtrain.training import inputs
 from qtrain.training.inference import stop_tokens, summed_loss
@@ -98,6 +99,8 @@ def _resolve_format(settings: MergeSettings) -> MergeSettings:
     for name in ("data", "eval_data", "gguf_type"):
         if getattr(settings, name) and name not in used:
             raise QtrainError(f"{name} is set, but the format {settings.format} has no use for it")
+    if settings.layout != "auto" and (settings.format != "source" or inputs.checkpoint_of(settings).is_quantized):
+        raise QtrainError("layout is set, but only the format source of a base that is rounded at load has a choice")
     return settings
 
 
@@ -160,11 +163,13 @@ def _write_quantized(
 ) -> None:
     write, result = (_write_gguf, _GGUF_MODEL) if settings.format == "gguf" else (_write_source, "")
     with staged(folder) as staging:
-        write(settings, tokenizer, calibration, staging / result)
+        why_not_vllm = write(settings, tokenizer, calibration, staging / result)
         written = replace(settings, model=str(staging / result), quantize="none", adapter=None)
         report = _measure(settings, written, held_out)
     logger.info(f"Wrote {folder / result}.")
-    print(json.dumps(report))
+    print(json.dumps(report), flush=True)
+    if why_not_vllm:
+        logger.warning(f"{refusal(why_not_vllm)} To serve it there, use --format dense.")
 
 
 def _write_gguf(
@@ -179,18 +184,20 @@ def _write_gguf(
 
 def _write_source(
     settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, calibration: Tensor | None, folder: Path
-) -> None:
+) -> str | None:
+    """Return why vLLM will not load it, or None."""
     assert settings.model is not None
     if calibration is None and settings.adapter:
         logger.warning("Rounding stochastically, which adds noise. To calibrate, pass the training data as --data.")
     model = inputs.load_adapted(settings, "float32", on_host=True)
-    stops = stop_tokens(model, tokenizer)
-    write_source_format(model, settings.model, folder, calibration, default_device(), settings.seed)
+    stops, as_gptq = stop_tokens(model, tokenizer), settings.layout == "gptq"
+    reason = write_source_format(model, settings.model, folder, calibration, default_device(), settings.seed, as_gptq)
 
     generation = language_model_of(model).generation_config
     fields = Folder(folder).read_json("generation_config.json") or generation.to_diff_dict()
     write_json(folder / "generation_config.json", fields | {"eos_token_id": stops})
     _write_tokenizer(tokenizer, folder)
+    return reason
 
 
 def _write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:

@@ -17,10 +17,13 @@ from qtrain.data.encoding import Encoder, Example
 from qtrain.data.examples import end_to_end
 from qtrain.data.store import lengths_of
 from qtrain.errors import QtrainError, located
+from qtrain.quantize.draft import unfinished_job
 from qtrain.quantize.gptq import Gptq
+from qtrain.quantize.layout import for_vllm
 from qtrain.quantize.pipeline import Job
 from qtrain.quantize.quip import Quip
 from qtrain.quantize.source import Source
+from qtrain.quantize.vllm_rules import refusal, why_not_settings
 from qtrain.settings import QuantizeSettings
 from qtrain.training import inputs
 from qtrain.training.output import run_folder
@@ -45,11 +48,7 @@ def quantize(settings: QuantizeSettings) -> None:
     require_known_ids(source.model, torch.cat([calibration, held_out]).max())
     logger.info(f"Calibrating on {len(calibration)} windows of {settings.max_length} tokens, on {device}.")
 
-    method = (
-        Gptq(settings.bits, settings.group_size, settings.act_order, settings.symmetric, settings.damping)
-        if settings.method == "gptq"
-        else Quip(settings.bits, settings.damping)
-    )
+    method, why_not_vllm = _choose_method(settings, source, folder)
     job = Job(source, method, calibration, held_out, device, settings.keep_dense, settings.tune_epochs, settings.seed)
     try:
         report = job.run(folder, partial(save_tokenizer, tokenizer))
@@ -59,9 +58,22 @@ def quantize(settings: QuantizeSettings) -> None:
             "continue on the CPU"
         ) from error
     logger.info(f"Wrote {folder}. Perplexity is over {len(held_out)} windows that calibration did not see.")
-    if settings.method == "gptq" and not settings.symmetric:
-        logger.info("Its checkpoint_format is gptq_v2. For a server that ignores that setting, use --symmetric.")
-    print(json.dumps(report._asdict()))
+    print(json.dumps(report._asdict()), flush=True)
+    if why_not_vllm:
+        logger.warning(refusal(why_not_vllm))
+
+
+def _choose_method(settings: QuantizeSettings, source: Source, folder: Path) -> tuple[Gptq | Quip, str | None]:
+    """And why vLLM will not load what it writes."""
+    if settings.method == "quip":
+        quip = Quip(settings.bits, settings.damping)
+        return quip, why_not_settings(quip.reader)
+    gptq = Gptq(settings.bits, settings.group_size, settings.act_order, settings.symmetric, settings.damping)
+    if settings.layout == "auto" and unfinished_job(folder).get("layout") != "gptq":
+        return for_vllm(gptq, source, settings.keep_dense)
+    if settings.layout == "auto":
+        logger.info("The unfinished run began in GPTQ's own layout, and keeps that.")
+    return gptq, why_not_settings(gptq.reader)
 
 
 def _choose_windows(settings: QuantizeSettings, encoder: Encoder) -> tuple[Tensor, Tensor]:

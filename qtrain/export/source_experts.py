@@ -8,10 +8,11 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.experts import ExpertWeights, expert_weights
 from qtrain.checkpoints.quantization import Quantization
-from qtrain.checkpoints.rounding import rounded_parts, rounded_tensors
+from qtrain.checkpoints.rounding import rounded_parts
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.errors import located
 from qtrain.export.requantize import packed_experts, quantized_layers
+from qtrain.export.rounded_layout import Layout
 from qtrain.export.shards import Replacements
 from qtrain.formats.base import Format
 from qtrain.formats.stack import Stack
@@ -47,9 +48,9 @@ def rounded_formats(
     return formats
 
 
-def rounded_experts(weights: ExpertWeights, stack: Stack, dtype: str) -> Replacements:
+def rounded_experts(weights: ExpertWeights, stack: Stack, layout: Layout) -> Replacements:
     layers = {
-        f"{expert}.{part}": rounded_tensors(weight, dtype)
+        f"{expert}.{part}": layout.tensors(weight)
         for expert in range(stack.experts)
         for part, weight in zip(weights.parts, rounded_parts(stack.expert(expert), len(weights.parts)), strict=True)
     }

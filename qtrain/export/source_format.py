@@ -9,11 +9,10 @@ from transformers import PreTrainedModel
 from qtrain.checkpoints.bare_weights import needed_dense
 from qtrain.checkpoints.checkpoint import FolderCheckpoint
 from qtrain.checkpoints.companions import set_everywhere, write_companions
-from qtrain.checkpoints.config import SIDE_FILES
+from qtrain.checkpoints.config import SIDE_FILES, read_config
 from qtrain.checkpoints.conversions import convert, converters_of
 from qtrain.checkpoints.experts import expert_weights
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.rounding import rounded_config, rounded_tensors
 from qtrain.checkpoints.skeleton import router_shapes, tensor_renamer
 from qtrain.checkpoints.split_layers import as_stored, join_halves
 from qtrain.checkpoints.tensors import Tensors, is_finite, weight_files
@@ -22,15 +21,23 @@ from qtrain.errors import QtrainError
 from qtrain.export.merge import mergeable_model, untied_skeleton
 from qtrain.export.narrowing import narrowed
 from qtrain.export.requantize import Merged, requantize
+from qtrain.export.rounded_layout import choose_layout
 from qtrain.export.shards import Replacements, copy_shards, index_name
 from qtrain.export.source_experts import as_rounded_layers, expert_codes, rounded_experts, rounded_formats
 from qtrain.formats.base import Weight, decode_transposed
+from qtrain.quantize.vllm_rules import why_not_settings
 
 
 def write_source_format(
-    model: nn.Module, source: str, destination: Path, windows: Tensor | None, device: torch.device, seed: int = 0
-) -> None:
-    """Fill the folder `destination` with all but the tokenizer.
+    model: nn.Module,
+    source: str,
+    destination: Path,
+    windows: Tensor | None,
+    device: torch.device,
+    seed: int = 0,
+    as_gptq: bool = False,
+) -> str | None:
+    """Fill the folder `destination` with all but the tokenizer. Return why vLLM will not load it, or None.
 
     Args:
         model: a quantized or rounded base, with any adapters, in float32 on the CPU.
@@ -39,6 +46,7 @@ def write_source_format(
         windows: token ids to calibrate on, `[windows, length]`. Without them, rounding is stochastic.
         device: where to round.
         seed: for stochastic rounding.
+        as_gptq: write a base that was rounded to integers as GPTQ, even if compressed-tensors could hold it.
     """
     base, checkpoint = mergeable_model(model), FolderCheckpoint(Folder(source))
     folder, settings, skeleton = checkpoint.folder, checkpoint.settings, untied_skeleton(base, torch.float32)
@@ -47,9 +55,12 @@ def write_source_format(
     stem, rename = settings.file_stem if settings else "model", tensor_renamer(skeleton)
     stored = Tensors.open(paths := weight_files(folder, stem), rename)
     experts = expert_weights(skeleton, stored.remaining())
+    reason = None
     if settings is None:  # first, since it may refuse
         experts = as_rounded_layers(experts, skeleton, base)
-        config["quantization_config"] = rounded_config(skeleton, rounded_formats(skeleton, base, experts), dtype)
+        stored_names = {rename(name): name for name in Tensors.open(paths).remaining()}
+        layout = choose_layout(skeleton, rounded_formats(skeleton, base, experts), stored_names, dtype, as_gptq)
+        config["quantization_config"], reason = layout.config, layout.why_not_vllm
 
     merged = requantize(skeleton, base, windows, device, seed)
     join_halves(whole := Tensors.open(paths, rename), merged.packed)
@@ -67,11 +78,11 @@ def write_source_format(
             replacements |= (
                 expert_codes(weights, stacks, settings, stored)
                 if settings
-                else rounded_experts(weights, stacks[0], dtype)
+                else rounded_experts(weights, stacks[0], layout)
             )
     for module, weight in merged.packed.items():
         if settings is None:
-            replacements[f"{module}.weight"] = rounded_tensors(weight, dtype)
+            replacements[f"{module}.weight"] = layout.tensors(weight)
         elif module in merged.changed:
             for name, codes in as_stored(*settings.stored_codes(module, weight, whole), stored).items():
                 replacements[name] = {name.rpartition(".")[2]: codes}
@@ -84,6 +95,7 @@ def write_source_format(
     write_companions(folder, destination, config)
     for name, content in files.items():
         write_json(destination / name, content)
+    return reason or why_not_settings(read_config(Folder(destination))[1])
 
 
 def _leave_decoded_layers(merged: Merged, checkpoint: FolderCheckpoint, base: PreTrainedModel) -> None:

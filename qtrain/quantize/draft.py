@@ -13,8 +13,21 @@ from qtrain.checkpoints.tensors import Tensors
 from qtrain.durable import PARTIAL, rename_folder, staged_file, write_json
 from qtrain.errors import QtrainError, writing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _JOB_FILE = "quantizing.json"
+
+
+def unfinished_job(destination: Path) -> dict[str, Any]:
+    """What an earlier run left of its settings, as this version would have written them."""
+    folder = _folder_for(destination)
+    job = (Folder(folder).read_json(_JOB_FILE) or {}) if any(folder.glob("*.safetensors")) else {}
+    if job.get("format_version") == 1:  # when each method had only its own layout
+        return job | {"format_version": 2, "layout": job.get("method")}
+    return job
+
+
+def _folder_for(destination: Path) -> Path:
+    return destination.resolve().with_name(f"{destination.resolve().name}.unfinished")
 
 
 class Draft:
@@ -22,13 +35,13 @@ class Draft:
 
     def __init__(self, destination: Path, job: dict[str, Any], shards: int) -> None:
         self._destination, self._shards = destination.resolve(), shards
-        self.folder = self._destination.with_name(f"{self._destination.name}.unfinished")
+        self.folder = _folder_for(destination)
         self._job = json.loads(json.dumps({"format_version": FORMAT_VERSION} | job))
         if not self.has_shard(0):
             if any(path.name != _JOB_FILE and path.suffix != PARTIAL for path in self.folder.glob("[!.]*")):
                 raise QtrainError(f"{self.folder} is in the way of this run's unfinished work; move or delete it")
             return
-        earlier = Folder(self.folder).read_json(_JOB_FILE) or {}
+        earlier = unfinished_job(destination)
         for name, value in self._job.items():
             if earlier.get(name) != value:
                 raise QtrainError(

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
@@ -14,6 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from qtrain.checkpoints.companions import write_companions
+from qtrain.checkpoints.compressed_writer import compressed_config
 from qtrain.checkpoints.tensors import Shapes, Tensors
 from qtrain.durable import write_json
 from qtrain.errors import QtrainError, located
@@ -23,7 +24,7 @@ from qtrain.quantize.blockwise import BlockCall, Shell, Window
 from qtrain.quantize.chosen import Chosen
 from qtrain.quantize.draft import Draft
 from qtrain.quantize.experts import Routed, counting_tokens
-from qtrain.quantize.gptq import Gptq
+from qtrain.quantize.gptq import CompressedGptq, Gptq
 from qtrain.quantize.hessians import hessian_at, input_groups, require_enough_tokens
 from qtrain.quantize.quip import Quip
 from qtrain.quantize.source import Source
@@ -94,7 +95,7 @@ class Job:
                 "unfinished; if the checkpoint is sound, use dtype bfloat16 or float32"
             )
         draft.write_shard(len(blocks), source.with_stored_names(source.tensors_but(blocks.values())))
-        self._write_settings(draft, dense)
+        self._write_settings(draft, blocks.values(), dense)
         add_files(draft.folder)
         draft.finish()
         return report
@@ -181,7 +182,9 @@ class Job:
     def _description(self, dense: list[str]) -> dict[str, Any]:
         """Without the damping and the dtype: changing those mends a block that fails, and must not cost the rest."""
         return {
-            "method": type(self.method).__name__.lower(),
+            "method": self.method.name,
+            "bits": self.method.bits,  # which decides the layout, and so is the first difference to name
+            "layout": self.method.layout,
             **{name: value for name, value in vars(self.method).items() if name != "damping"},
             "keep_dense": dense,
             "tune_epochs": self.tune_epochs,
@@ -191,8 +194,11 @@ class Job:
             "the model's fingerprint": sha256(repr(self.source.stamp).encode()).hexdigest()[:16],
         }
 
-    def _write_settings(self, draft: Draft, dense: list[str]) -> None:
-        folder, settings = self.source.folder, self.method.to_config(dense)
-        config = (folder.read_json("config.json") or {}) | {"quantization_config": settings}
-        write_companions(folder, draft.folder, config)
-        write_json(draft.folder / self.method.side_file, settings)
+    def _write_settings(self, draft: Draft, blocks: Iterable[Chosen], dense: list[str]) -> None:
+        source, method = self.source, self.method
+        if isinstance(method, CompressedGptq):
+            settings = compressed_config(method.schemes(source.layers(blocks)), source.stored_names)
+        else:
+            write_json(draft.folder / method.side_file, settings := method.to_config(dense))
+        config = (source.folder.read_json("config.json") or {}) | {"quantization_config": settings}
+        write_companions(source.folder, draft.folder, config)

@@ -24,6 +24,7 @@ _GAINS = {2: 0.9, 3: 0.98, 4: 0.9}  # the root mean square of the values that ar
 class Quip:
     bits: int
     damping: float
+    name = layout = "quip"
     side_file = "quantization_config.json"
 
     def to_config(self, dense_modules: list[str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from qtrain.checkpoints.dense import fill, read_dense, refuse_packed, refuse_unp
 from qtrain.checkpoints.expert_layers import join_experts
 from qtrain.checkpoints.experts import ExpertWeights, expert_weights
 from qtrain.checkpoints.folder import Folder
-from qtrain.checkpoints.skeleton import build_skeleton, configs_in, linear_shapes, tensor_renamer
+from qtrain.checkpoints.skeleton import build_skeleton, configs_in, linear_shapes, router_shapes, tensor_renamer
 from qtrain.checkpoints.tensors import Tensors, weight_files
 from qtrain.checkpoints.text_model import drop_absent_towers, text_blocks
 from qtrain.errors import QtrainError
@@ -35,7 +35,7 @@ class Source:
         if not self.blocks:
             raise QtrainError(f"transformers does not name the blocks of a {config.model_type} model")
         self._files, self.rename = weight_files(self.folder), tensor_renamer(self.model)
-        self._stored_names = {self.rename(name): name for name in Tensors.open(self._files).remaining()}
+        self.stored_names = {self.rename(name): name for name in Tensors.open(self._files).remaining()}
         self._converters = converters_of(self.model)
         self._converted = convert(Tensors.open(self._files, self.rename), self.model, self._converters)
         drop_absent_towers(self.model, stored := self._open_apart().remaining())
@@ -78,11 +78,21 @@ class Source:
         left = [layer for layer in layers if layer in dense]
         for weights in experts:
             if weights.name in dense:
-                left += [f"{weights.module}.*.{part}" for part in weights.parts]
+                left += _starred(weights)
             else:
                 block = next(name for name in chosen if weights.module.startswith(f"{name}."))
                 chosen[block].experts.setdefault(weights.module, []).append(weights)
         return chosen, left
+
+    def layers(self, blocks: Iterable[Chosen]) -> dict[str, tuple[int, int] | None]:
+        """All the model's, with `*` for the experts' numbers, and the shapes of those that are to be quantized."""
+        layers: dict[str, tuple[int, int] | None] = dict.fromkeys(linear_shapes(self.model) | router_shapes(self.model))
+        layers |= {name: None for weights in self._experts_as_layers() for name in _starred(weights)}
+        for chosen in blocks:
+            layers |= chosen.linears
+            for weights in chosen.projections:
+                layers |= dict.fromkeys(_starred(weights), next(iter(weights.layer_shapes().values())))
+        return layers
 
     def read_block(self, name: str, device: torch.device) -> None:
         block = self.blocks[name]
@@ -105,13 +115,13 @@ class Source:
 
         def stored_name(name: str) -> str:
             layer, _, key = name.rpartition(".")
-            if stored := self._stored_names.get(name):
+            if stored := self.stored_names.get(name):
                 return stored
-            if stored := self._stored_names.get(f"{layer}.weight"):
+            if stored := self.stored_names.get(f"{layer}.weight"):
                 return stored.removesuffix("weight") + key
             # An expert's layer, which the source has in a stack. It goes beside that, if that has the model's own name.
             module = layer.rsplit(".", 2)[0]
-            home, _, stack = self._stored_names.get(f"{module}.down_proj", "").rpartition(".")
+            home, _, stack = self.stored_names.get(f"{module}.down_proj", "").rpartition(".")
             return home + name.removeprefix(module) if stack == "down_proj" else name
 
         converted = {name: tensor for name, tensor in tensors.items() if name in self._converted}
@@ -133,3 +143,7 @@ class Source:
         """With the experts as they are stored."""
         convert(tensors := Tensors.open(self._files, self.rename), self.model, self._converters)
         return tensors
+
+
+def _starred(weights: ExpertWeights) -> list[str]:
+    return [f"{weights.module}.*.{part}" for part in weights.parts]

@@ -21,6 +21,9 @@ class MergeSettings(DataSettings, AdapterSettings):
     adapter alone, as llama.cpp or vLLM reads it."""
     gguf_type: str | None = None
     """As llama.cpp names it, such as Q8_0 or Q4_K_M. By default each tensor keeps the type that it has."""
+    layout: Literal["auto", "gptq"] = "auto"
+    """For source, of a base that is rounded at load to int4 or int8. auto: compressed-tensors, if vLLM would load
+    that, and else GPTQ. gptq: always GPTQ, as GPTQModel reads it."""
 
     data: Sources = None
     """Calibration text for source and gguf, in any form that training takes. The training data serves best."""
@@ -42,7 +45,7 @@ class MergeSettings(DataSettings, AdapterSettings):
 
 @dataclass(kw_only=True)
 class QuantizeSettings(DataSettings):
-    """Write a GPTQ or QuIP# checkpoint of a dense model, calibrated on some text."""
+    """Quantize a dense model with GPTQ or QuIP#, calibrated on some text."""
 
     model: str = field()
     """A Hub id or a folder."""
@@ -75,12 +78,14 @@ class QuantizeSettings(DataSettings):
     damping: float = 0.01
     """Added to each Hessian's diagonal, as a share of its mean."""
 
+    layout: Literal["auto", "gptq"] = "auto"
+    """gptq: auto is compressed-tensors, if vLLM would load that, and else GPTQ's own. gptq is always that."""
     group_size: int = 128
     """gptq: inputs that share a scale; -1 for all."""
     act_order: bool = True
-    """gptq: round the largest inputs' columns first, which loses less and scatters the groups."""
+    """gptq: round the largest inputs' columns first, which loses less."""
     symmetric: bool = False
-    """gptq: fix every zero point at the middle code, for servers that need that, or do not know gptq_v2."""
+    """gptq: fix every zero point at the middle code, for readers that need that, or do not know gptq_v2."""
     tune_epochs: int = 0
     """quip: passes over the windows that tune each block's sign vectors."""
 
@@ -94,6 +99,6 @@ class QuantizeSettings(DataSettings):
             raise QtrainError(f"group_size is {self.group_size}, but must be at least 1, or -1 for all inputs")
         if not 0 < self.damping < math.inf:
             raise QtrainError(f"damping is {self.damping}, but must be above 0")
-        for name in ("tune_epochs",) if self.method == "gptq" else ("group_size", "act_order", "symmetric"):
+        for name in ("tune_epochs",) if self.method == "gptq" else ("layout", "group_size", "act_order", "symmetric"):
             if getattr(self, name) != getattr(QuantizeSettings, name):
                 raise QtrainError(f"{name} is set, but the method {self.method} has no use for it")

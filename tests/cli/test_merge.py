@@ -61,6 +61,15 @@ def test_a_base_alone_has_no_gain_to_keep(printed, tmp_path):
     assert report["loss_merged"] == report["loss_base"] and report["gain_kept"] is None and "no gain" in log
 
 
+@pytest.mark.parametrize(("layout", "method"), [("auto", "compressed-tensors"), ("gptq", "gptq")])
+def test_the_last_line_says_if_vllm_will_not_load_the_folder(layout, method, printed, tmp_path):
+    write_model(tmp_path / "dense", gptq=False)
+    settings = {"model": tmp_path / "dense", "quantize": "int4", "format": "source", "layout": layout}
+    _, log = printed("merge", **settings, output_dir=tmp_path / "merged")
+    assert Folder(tmp_path / "merged").read_json("config.json")["quantization_config"]["quant_method"] == method
+    assert ("will not load" in log.splitlines()[-1]) == (layout == "gptq")
+
+
 def test_source_means_gguf_for_a_gguf_base(train, printed, tmp_path):
     from support.gguf_files import write_gguf  # skips without the gguf package
 
@@ -78,6 +87,8 @@ def test_source_means_gguf_for_a_gguf_base(train, printed, tmp_path):
         ({"data": "absent"}, "data is set, but the format dense"),
         ({"format": "source", "eval_data": "absent"}, "eval_data is set, but the format dense"),
         ({"format": "source", "quantize": "int4", "gguf_type": "Q8_0"}, "gguf_type is set, but the format source"),
+        ({"layout": "gptq"}, "layout is set, but only the format source"),
+        ({"format": "source", "quantize": "nf4", "layout": "gptq"}, "GPTQ cannot hold NF4"),
         ({"format": "gguf-lora"}, "pass --adapter"),
         ({"format": "gguf"}, "only from a GGUF base"),
         ({"format": "source", "quantize": "mlp=fp8,int4"}, "no one format holds both"),

@@ -188,7 +188,7 @@ def test_the_seed_decides_the_bytes(tmp_path):
 @pytest.mark.parametrize(
     ("family", "quantize", "method"),
     [
-        ("qwen2", "int4", "gptq"),
+        ("qwen2", "int4", "compressed-tensors"),
         ("llama", "down_proj=int8,k_proj=none,lm_head=int8,int4", "gptq"),
         ("llama", "v_proj=none,nf4", "bitsandbytes"),
         ("llama", "fp8", "fp8"),

@@ -1,5 +1,7 @@
 """`qtrain quantize`, on tiny random models."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -124,6 +126,48 @@ def test_an_interrupted_run_continues_to_the_same_files(settings, interrupted_at
     assert len(written) == 4 and report == pytest.approx(expected)
     assert {path.name for path in folder.iterdir()} == {path.name for path in unbroken.iterdir()}
     torch.testing.assert_close(stored_tensors(folder), stored_tensors(unbroken), rtol=0, atol=0)
+
+
+def test_a_run_that_the_last_release_began_ends_in_its_layout(quantize, tmp_path, monkeypatch, caplog):
+    unbroken, _ = quantize("unbroken", layout="gptq")
+    write_shard = draft.Draft.write_shard
+
+    def stop_after(*arguments):
+        write_shard(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(draft.Draft, "write_shard", stop_after)
+        quantize(layout="gptq")
+    with edited_json(tmp_path / "out.unfinished" / "quantizing.json") as job:
+        job["format_version"] = 1
+        del job["layout"]
+    folder, _ = quantize()
+    assert "1 of 2 blocks are done" in caplog.text and caplog.messages[-1].endswith("only symmetric codes.")
+    torch.testing.assert_close(stored_tensors(folder), stored_tensors(unbroken), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "method", "refusal"),
+    [
+        ({}, "compressed-tensors", None),
+        ({"layout": "gptq", "symmetric": True, "act_order": False}, "gptq", None),
+        ({"layout": "gptq", "symmetric": True}, "gptq", "act-order has scattered"),
+        ({"bits": 3}, "gptq", "only 4 and 8 bits"),
+        ({"keep_dense": "v_proj"}, "gptq", "fuses model.layers.0.self_attn.q_proj with"),
+    ],
+)
+def test_the_layout_is_one_that_vllm_loads_or_the_last_line_says_why_not(
+    settings, method, refusal, quantize, tmp_path, caplog
+):
+    write_model(tmp_path / "one", gptq=False, num_hidden_layers=1, intermediate_size=192)
+    folder, _ = quantize(model=tmp_path / "one", windows=4, **settings)
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    assert config["quant_method"] == method and (folder / "quantize_config.json").exists() == (method == "gptq")
+    assert refusal in caplog.messages[-1] if refusal else "will not load" not in caplog.text
+    if method != "gptq":
+        assert config["ignore"] == ["lm_head"] and config["config_groups"]["group_0"]["weights"]["group_size"] == 64
+        assert "Groups have 64 inputs and not 128" in caplog.text
 
 
 def test_more_damping_continues_from_the_block_that_needed_it(quantize, monkeypatch, caplog):

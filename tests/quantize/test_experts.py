@@ -76,10 +76,12 @@ def test_the_folder_opens_packed_and_the_report_is_its_own(family, mixture, quan
 def test_each_expert_is_stored_as_ordinary_layers(family, module, parts, mixture, quantize):
     folder, report = quantize(model=mixture(family, num_hidden_layers=1)[0])
     stored, start = stored_tensors(folder), f"model.layers.0.{module}.3."
-    expected = {f"{start}{part}.{key}" for part in parts for key in ("qweight", "qzeros", "scales", "g_idx")}
+    keys = ["weight_packed", "weight_scale", "weight_zero_point", "weight_shape"]
+    keys = ["qweight", "qzeros", "scales", "g_idx"] if family == "gpt_oss" else keys
+    expected = {f"{start}{part}.{key}" for part in parts for key in keys}
     assert {name for name in stored if name.startswith(start)} == expected
-    size = sum(stored[name].nbytes for name in stored if re.search(r"\.(qweight|qzeros|scales|g_idx)$", name))
-    assert report["bits_per_weight"] == size / sum(stored[name].numel() for name in stored if "qweight" in name)
+    size = sum(stored[name].nbytes for name in stored if name.rpartition(".")[2] in keys)
+    assert report["bits_per_weight"] == size / sum(stored[name].numel() for name in stored if keys[0] in name)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,7 @@ def test_each_expert_is_stored_as_ordinary_layers(family, module, parts, mixture
 )
 def test_experts_stay_dense_only_if_asked(family, settings, kept, mixture, quantize):
     source, dense = mixture(family)
-    folder, report = quantize(model=source, **settings)
+    folder, report = quantize(model=source, **settings, layout=None if "method" in settings else "gptq")
     model = qtrain.load(folder, dtype="float32")
     expected = {name for name in dense_projections(dense) if re.search(kept, name)}
     assert dense_projections(model) == expected

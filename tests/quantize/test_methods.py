@@ -9,7 +9,7 @@ from qtrain import QtrainError
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.formats.base import decode_transposed
 from qtrain.quantize.feedback import Feedback
-from qtrain.quantize.gptq import Gptq
+from qtrain.quantize.gptq import CompressedGptq, Gptq
 from qtrain.quantize.quip import Quip
 from qtrain_kernels.feedback import round_in_steps
 from support.compare import relative_error
@@ -19,6 +19,10 @@ OUTPUTS, INPUTS = 96, 288
 
 def gptq(bits, group_size=64, act_order=True, symmetric=False):
     return Gptq(bits, group_size, act_order, symmetric, damping=0.01)
+
+
+def compressed(bits, group_size=32, symmetric=False):
+    return CompressedGptq(bits, group_size, True, symmetric, damping=0.01)
 
 
 def quip(bits):
@@ -62,7 +66,10 @@ def test_each_step_makes_the_best_correction_for_the_errors_so_far(step, device)
 
 @pytest.mark.parametrize(
     "method",
-    [*map(gptq, (2, 3, 4, 8)), gptq(4, -1, act_order=False), gptq(3, 128, symmetric=True), *map(quip, (2, 3, 4))],
+    [
+        *(*map(gptq, (2, 3, 4, 8)), gptq(4, -1, act_order=False), gptq(3, 128, symmetric=True)),
+        *(compressed(4), compressed(8, -1, symmetric=True), *map(quip, (2, 3, 4))),
+    ],
     ids=str,
 )
 def test_calibration_at_least_halves_the_outputs_error(method, device):
@@ -79,7 +86,23 @@ def test_quip_reaches_its_codebooks_error_on_heavy_tailed_weights(bits, publishe
     assert relative_error(quantized(quip(bits), weight, torch.eye(INPUTS), device), weight) ** 2 < 1.05 * published
 
 
-@pytest.mark.parametrize("method", [gptq(4), quip(4)], ids=str)
+def test_a_columns_cost_is_what_the_later_ones_cannot_make_up_for():
+    hessian = hessian_of().double()
+    damped = hessian / hessian.diagonal().mean() + 0.01 * torch.eye(INPUTS)
+    expected = torch.stack([1 / damped[first:, first:].inverse()[0, 0] for first in range(0, INPUTS, 50)])
+    torch.testing.assert_close(Feedback(torch.zeros(1, INPUTS), hessian, 0.01, 1).costs[::50], expected)
+
+
+def test_act_order_keeps_most_of_its_gain_with_whole_groups(device):
+    weight, hessian = torch.randn(OUTPUTS, INPUTS), hessian_of()
+    methods = compressed(4), gptq(4, 32), gptq(4, 32, act_order=False)
+    whole, scattered, plain = (
+        output_error(quantized(own, weight, hessian, device), weight, hessian) for own in methods
+    )
+    assert whole - scattered < (plain - scattered) / 2
+
+
+@pytest.mark.parametrize("method", [gptq(4), compressed(4), quip(4)], ids=str)
 @pytest.mark.parametrize("fault", ["few tokens", "unused inputs", "no input at all", "zero rows", "tiny weights"])
 def test_degenerate_layers_round_soundly(method, fault, device):
     weight, hessian = torch.randn(OUTPUTS, INPUTS), hessian_of(3 if fault == "few tokens" else 2000)
