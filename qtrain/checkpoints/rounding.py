@@ -137,7 +137,8 @@ def described(model: PreTrainedModel, layers: Mapping[str, Format | None], dtype
 
 def rounded_config(model: Rounded) -> dict[str, Any]:
     """The `quantization_config` that goes with `rounded_tensors`."""
-    return _WRITERS[type(next(iter(model.formats.values())))].rounded_config(model)
+    form: Format = next(iter(model.formats.values()))
+    return _WRITERS[type(form)].rounded_config(model)
 
 
 def rounded_parts(weight: Weight, count: int) -> list[Weight]:
