@@ -1,16 +1,20 @@
 """Writes integer codes as a new compressed-tensors checkpoint, in the format that it calls pack-quantized."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from qtrain.formats.base import Format, Weight
+from qtrain.formats.grouped_int import GroupedInt
 from qtrain_kernels.bit_packing import pack
 
 _FORMAT = "pack-quantized"
+_LARGEST_GROUP = 128  # in vLLM's Marlin kernels
 
 
 class Scheme(NamedTuple):
@@ -21,6 +25,21 @@ class Scheme(NamedTuple):
 
 # Every linear layer and router of a model, with None for a dense one. A `*` in a name stands for every expert.
 Schemes = Mapping[str, Scheme | None]
+
+
+def dividing_group(group_sizes: Iterable[int], inputs: Iterable[int]) -> int:
+    """The largest size into which these groups can be cut, so that no layer ends in a short one."""
+    return math.gcd(*group_sizes, *inputs, _LARGEST_GROUP)
+
+
+def schemes_by_bits(formats: Iterable[Format]) -> dict[int, Scheme]:
+    """For those that are rounded integers. Each width gets one size of group, so that layers can be fused."""
+    integers, schemes = [form for form in formats if isinstance(form, GroupedInt)], {}
+    for bits in {form.bits for form in integers}:
+        own = [form for form in integers if form.bits == bits]
+        size = dividing_group((form.group_size for form in own), (form.in_features for form in own))
+        schemes[bits] = Scheme(bits, size, symmetric=False)
+    return schemes
 
 
 def compressed_config(schemes: Schemes, stored_names: Mapping[str, str], head: str | None = None) -> dict[str, Any]:
@@ -52,6 +71,15 @@ def compressed_layer(words: Tensor, scales: Tensor, zeros: Tensor, inputs: int, 
     shape = torch.tensor([words.shape[1], inputs])
     tensors = {"weight_packed": words.T, "weight_scale": scales.T, "weight_shape": shape}
     return tensors if scheme.symmetric else tensors | {"weight_zero_point": pack(zeros.T.int(), scheme.bits)}
+
+
+def compressed_weight(weight: Weight, schemes: Mapping[int, Scheme]) -> dict[str, Tensor]:
+    """Where its groups are cut into smaller ones, each repeats the scale and the zero point."""
+    form = weight.format
+    assert isinstance(form, GroupedInt)
+    scheme, (words, scales, zeros, groups) = schemes[form.bits], form.unsorted(weight.tensors)
+    groups = groups[:: scheme.group_size]
+    return compressed_layer(words, scales[groups], zeros[groups], form.in_features, scheme)
 
 
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:

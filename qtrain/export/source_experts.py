@@ -12,12 +12,12 @@ from qtrain.checkpoints.rounding import rounded_parts
 from qtrain.checkpoints.tensors import Tensors
 from qtrain.errors import located
 from qtrain.export.requantize import packed_experts, quantized_layers
+from qtrain.export.rounded_layout import Layout
 from qtrain.export.shards import Replacements
 from qtrain.formats.base import Format
 from qtrain.formats.stack import Stack
 from qtrain.layers.experts.stacks import stacks_of
 from qtrain.layers.linear import stored_weight
-from qtrain.quantize.rounded_layout import Layout
 
 
 def as_rounded_layers(

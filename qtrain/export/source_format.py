@@ -21,10 +21,10 @@ from qtrain.errors import QtrainError
 from qtrain.export.merge import mergeable_model, untied_skeleton
 from qtrain.export.narrowing import narrowed
 from qtrain.export.requantize import Merged, requantize
+from qtrain.export.rounded_layout import choose_layout
 from qtrain.export.shards import Replacements, copy_shards, index_name
 from qtrain.export.source_experts import as_rounded_layers, expert_codes, rounded_experts, rounded_formats
 from qtrain.formats.base import Weight, decode_transposed
-from qtrain.quantize.rounded_layout import choose_layout
 from qtrain.quantize.vllm_rules import why_not_settings
 
 

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
+from qtrain.checkpoints.compressed_writer import dividing_group
 from qtrain.quantize.gptq import CompressedGptq, Gptq
 from qtrain.quantize.source import Source
-from qtrain.quantize.vllm_rules import dividing_group, why_not_compressed
+from qtrain.quantize.vllm_rules import why_not_compressed
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """What vLLM asks of a quantized checkpoint, as read from its source. Whether it knows the family is another matter."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -26,11 +25,6 @@ _FUSED = (
 )
 _OTHER_BITS = "its GPTQ reader takes only 4 and 8 bits"
 _SCATTERED = "it does not take groups that act-order has scattered"
-
-
-def dividing_group(group_sizes: Iterable[int], inputs: Iterable[int]) -> int:
-    """The largest size into which these groups can be cut, so that no layer ends in a short one."""
-    return math.gcd(*group_sizes, *inputs, max(_GROUP_SIZES))
 
 
 def why_not_compressed(schemes: Schemes, shapes: Shapes) -> str | None:
