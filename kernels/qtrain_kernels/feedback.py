@@ -3,13 +3,12 @@
     columns       float32 [P, N]   a column to a line, contiguous; overwritten with the errors
     corrections   float32 [P, P]   how much of line i's error to take from line j; read only right of the diagonal
 
-On a grid, a step is one column and a code is `clamp(round(value / scale) + zero)`, with `scales` and `zeros` `[1, N]`.
+On a grid, a step is one column and a code is `clamp(round(value / scale) + zero)`, with `scales` and `zeros` `[P, N]`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -40,7 +39,8 @@ def nearest_on_grid(columns: Tensor, scales: Tensor, zeros: Tensor, bits: int) -
 
 
 def round_to_grid_reference(columns: Tensor, corrections: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
-    return round_in_steps(columns, corrections, 1, partial(nearest_on_grid, scales=scales, zeros=zeros, bits=bits))
+    grids = zip(scales, zeros, strict=True)
+    return round_in_steps(columns, corrections, 1, lambda column: nearest_on_grid(column, *next(grids), bits))
 
 
 @jit
@@ -59,10 +59,10 @@ def _round_to_grid_kernel(
 ) -> None:
     line, n = tl.arange(0, PANEL)[:, None], tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     columns = tl.load(columns_ptr + line * N + n, mask=(line < P) & (n < N), other=0.0)
-    scales = tl.load(scales_ptr + n, mask=n < N, other=1.0).to(tl.float32)
-    zeros = tl.load(zeros_ptr + n, mask=n < N, other=0).to(tl.float32)
 
     for current in range(P):
+        scales = tl.load(scales_ptr + current * N + n, mask=n < N, other=1.0).to(tl.float32)
+        zeros = tl.load(zeros_ptr + current * N + n, mask=n < N, other=0).to(tl.float32)
         column = tl.sum(tl.where(line == current, columns, 0.0), axis=0, keep_dims=True)
         steps = (tl.div_rn(column, scales) + 12582912.0) - 12582912.0  # 1.5 * 2**23 leaves no room for a fraction
         codes = tl.minimum(tl.maximum(steps + zeros, 0.0), LARGEST)
@@ -75,7 +75,7 @@ def _round_to_grid_kernel(
 
 @dispatch(round_to_grid_reference)
 def round_to_grid(columns: Tensor, corrections: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
-    assert len(columns) <= PANEL and columns.is_contiguous()
+    assert len(columns) <= PANEL and columns.is_contiguous() and scales.shape == zeros.shape == columns.shape
     codes, corrections = torch.empty_like(columns, dtype=torch.uint8), with_dense_rows(corrections)
     arguments = (corrections, corrections.stride(0), scales.contiguous(), zeros.contiguous(), codes, *columns.shape)
     grid = (ceil_div(columns.shape[1], _BLOCK_N),)

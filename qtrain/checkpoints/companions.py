@@ -25,6 +25,14 @@ def write_companions(source: Folder, destination: Path, config: dict[str, Any]) 
         write_file(destination / "tokenizer.model", vocabulary)
 
 
+def set_vocabulary(config: dict[str, Any], before: Any, after: Any) -> None:
+    """As far as new tokens have grown the tables. The two are the base's config and the merged model's."""
+    sizes = [vars(each.get_text_config()) for each in (before, after)]
+    for name, size in sizes[1].items():
+        if name.startswith("vocab_size") and size != sizes[0].get(name):
+            (config.get("text_config") or config)[name] = size
+
+
 def set_everywhere(config: dict[str, Any], name: str, value: Any) -> None:
     """Some readers look at the top, and others in a multimodal model's text config."""
     for fields in (config, config.get("text_config") or {}):

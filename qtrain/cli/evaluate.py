@@ -55,7 +55,8 @@ def _as_its_run_evaluates(settings: EvalSettings) -> tuple[EvalSettings, float]:
     if settings.data:
         return replace(settings, **changes), 0
 
-    share = held_out_share(run.get("eval_split"))
+    if (share := held_out_share(run.get("eval_split"))) and changes["max_length"] != origin.max_length:
+        raise QtrainError("another max_length might hold out other rows than the run's; drop it, or pass --data")
     if sources := list(map(origin.find, each_of(run.get("data" if share else "eval_data")))):
         inherited = {name: run.get(name, getattr(settings, name)) for name in ("columns", "encoding", "template_date")}
         if any(map(may_have_splits, sources)):

@@ -25,6 +25,7 @@ _TYPE_NAMES = {
     list[float]: "a list of numbers, such as 1,0.5",
 }
 _TAKE_FILES = ("--data", "--eval_data")
+_TEXTS = {"new_tokens"}  # which may look like any YAML
 _LISTS = (list[str], list[float])
 # Brackets may enclose a whole list, or be a wildcard's, as in layers.[0,1].
 _IN_BRACKETS, _NAME = re.compile(r"\[((?:[^][]|\[[^][]*\])*)\]"), re.compile(r"(?:\[[^][]*\]|[^,])+")
@@ -41,16 +42,18 @@ def parse_settings(command: str, kind: type, flags: list[str]) -> Any:
     flags = _spell_out(types | {"config": str}, flags)
     named = [flag.partition("=") for flag in flags if flag.startswith("--")]
     _require_known((name[2:] for name, _, _ in named), [*types, "config", "help"], prefix="--")
-    repeated = _repeated(named, types)
+    repeated, flagged = _repeated(named, types), {name[2:].removesuffix("+") for name, _, _ in named}
+    rest = [flag for flag in flags if flag.partition("=")[0][2:].removesuffix("+") not in repeated.keys() & _TEXTS]
 
     def parse(stored: dict[str, Any]) -> dict[str, Any]:
-        stored = {name: _listed(value, types[name]) for name, value in stored.items()}
+        texts = {name: stored[name] for name in stored if _is_text(stored[name], types[name]) and name not in flagged}
+        stored = {name: _listed(value, types[name]) for name, value in stored.items() if name not in texts}
         try:
-            parsed = parser.parse_args(flags, namespace=jsonargparse.Namespace(**stored))
+            parsed = parser.parse_args(rest, namespace=jsonargparse.Namespace(**stored))
         except argparse.ArgumentError as error:
             raise QtrainError(_in_plain_words(one_line(error), types)) from error
-        given = {name: parsed[name] for name in types} | repeated
-        for name in types.keys() - {"prompt"}:
+        given = {name: parsed[name] for name in types} | texts | repeated
+        for name in types.keys() - {"prompt", "new_tokens"}:
             for value in given[name] if isinstance(given[name], list) else [given[name]]:
                 _require_home(name, value)
         return given
@@ -87,6 +90,12 @@ def _repeated(named: list[tuple[str, str, str]], types: dict[str, Any]) -> dict[
         elif list[str] in typing.get_args(kind) and values not in ([], ["null"]):  # even one, which must stay text
             gathered[name] = values if len(values) > 1 else values[0]
     return gathered
+
+
+def _is_text(value: object, kind: Any) -> bool:
+    """For a setting that takes one text or several. jsonargparse would read it as YAML a second time."""
+    values = value if isinstance(value, list) else [value]
+    return list[str] in typing.get_args(kind) and all(isinstance(each, str) for each in values)
 
 
 def _recorded(output_dir: str | None, known: list[str]) -> dict[str, Any]:

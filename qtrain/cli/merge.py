@@ -214,7 +214,11 @@ def _measure(settings: MergeSettings, written: MergeSettings, held_out: Sequence
         logger.warning("Nothing was measured. With --eval_data, the report says how much of the gain was kept.")
         return dict.fromkeys(("loss_base", "loss_adapter", "loss_merged", "gain_kept"))
 
-    merged, base = _loss(written, held_out), _loss(replace(settings, adapter=None), held_out)
+    merged, bare = _loss(written, held_out), replace(settings, adapter=None)
+    if len(load_tokenizer(settings)) > len(load_tokenizer(bare)) and math.isfinite(merged):
+        logger.info("The base cannot read the adapter's new tokens, so it has no loss to compare with.")
+        return {"loss_base": None, "loss_adapter": _loss(settings, held_out), "loss_merged": merged, "gain_kept": None}
+    base = _loss(bare, held_out)
     adapted = _loss(settings, held_out) if settings.adapter else base
     if not all(map(math.isfinite, (base, adapted, merged))):
         raise QtrainError(

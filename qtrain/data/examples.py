@@ -36,7 +36,7 @@ def read_examples(
     keeps_all: bool = False,
     columns: Columns = USUAL_COLUMNS,
     whole_up_to: float | None = None,
-    note_example: Callable[[Example], None] | None = None,
+    note_example: Callable[[object, Example], None] | None = None,
 ) -> ExampleStore:
     """A long document is cut into several examples, and so is any row with `keeps_all`.
 
@@ -54,7 +54,7 @@ def read_examples(
                 _require_positions(example, whole_up_to)
                 examples.append(example)
                 if note_example:
-                    note_example(example)
+                    note_example(row, example)
                 examples.has_chats |= isinstance(row, Chat)
                 targets += example.targets
         for fate in sorted(fates):

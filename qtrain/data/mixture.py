@@ -8,6 +8,7 @@ import json
 import logging
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from qtrain.data.encoding import Example
 from qtrain.data.rows import Document, Row
 from qtrain.data.store import ExampleStore
+from qtrain.data.tokenized import Tokenized
 from qtrain.errors import QtrainError
 
 logger = logging.getLogger(__name__)
@@ -27,19 +29,22 @@ class Mixture:
     def __init__(self, sources: Sequence[tuple[str, Iterable[Row]]]) -> None:
         self._named = sources
         self._sources, self._hashes = array("i"), array("Q")  # of each example
-        self._current: tuple[int, bytes | None] = 0, None
+        self._source, self._is_whole_file = 0, False
 
     def rows(self) -> Iterator[Row]:
         for index, (_, rows) in enumerate(self._named):
             for row in rows:
-                self._current = index, None if isinstance(row.fields, Document) else _content(row.fields)
+                self._source, self._is_whole_file = index, isinstance(row.fields, Document)
                 yield row
 
-    def note(self, example: Example) -> None:
-        """A file that is one document is divided by its examples."""
-        source, content = self._current
-        self._sources.append(source)
-        self._hashes.append(xxhash.xxh3_64_intdigest(content or example.ids.tobytes()))
+    def note(self, row: Any, example: Example) -> None:
+        """`row` is as it was understood, without its unused columns. A file that is one document goes by examples."""
+        if self._is_whole_file or isinstance(row, Tokenized):
+            content = (example if self._is_whole_file else row).ids.tobytes()
+        else:
+            content = json.dumps(vars(row), default=str).encode()
+        self._sources.append(self._source)
+        self._hashes.append(xxhash.xxh3_64_intdigest(content))
 
     def divide(
         self, examples: ExampleStore, share: float, weights: Sequence[float]
@@ -64,13 +69,6 @@ class Mixture:
         if not repeats.any():
             raise QtrainError("data_weights leaves nothing to train on")
         return examples.only(np.arange(len(hashes)).repeat(repeats)), examples.only(np.flatnonzero(is_held))
-
-
-def _content(fields: object) -> bytes:
-    """Whichever type of file holds it, and in whichever order its columns are."""
-    values = fields.values() if isinstance(fields, dict) else [fields]
-    texts = (json.dumps(value, default=str) if isinstance(value, list | dict) else str(value) for value in values)
-    return repr(sorted(texts)).encode(errors="replace")
 
 
 def _held_out(hashes: NDArray[np.uint64], share: float) -> NDArray[np.uint64]:

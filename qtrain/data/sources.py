@@ -3,7 +3,6 @@
 import glob
 import itertools
 import logging
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -56,17 +55,21 @@ def is_glob(source: str) -> bool:
 
 
 def matches(pattern: str) -> list[str]:
-    """Files, in the same order on every machine."""
+    """Files, in the same order on every machine. What a run has written is no data."""
     found = glob.glob(str(Path(pattern).expanduser()), recursive=True)  # noqa: PTH207 (Path's takes no full pattern)
-    return sorted(filter(os.path.isfile, found))
+    return sorted(file for file in found if Path(file).is_file() and not any(map(_is_run, Path(file).parents)))
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / "settings.yaml").exists() and (folder / "metrics.jsonl").exists()
 
 
 def includes(source: str, file: str, subset: str | None, split: str) -> bool:
     """Whether `source` is a folder or a glob whose rows include the file's, or those of any that it matches."""
     if is_glob(file):
-        return any(includes(source, each, subset, split) or _is_same(source, each) for each in matches(file))
+        return any(includes(source, each, subset, split) or is_same_file(source, each) for each in matches(file))
     if is_glob(source):
-        return any(_is_same(each, file) for each in matches(source))
+        return any(is_same_file(each, file) for each in matches(source))
     folder, path = (Path(name).expanduser().resolve() for name in (source, file))
     if not path.is_file() or folder not in path.parents or _holds_saved_splits(folder) or not may_have_splits(source):
         return False
@@ -76,7 +79,7 @@ def includes(source: str, file: str, subset: str | None, split: str) -> bool:
         return any(path.samefile(each.path) for each in folder_files(folder, subset, split) or ())
 
 
-def _is_same(first: str, second: str) -> bool:
+def is_same_file(first: str, second: str) -> bool:
     return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qtrain.checkpoints.checkpoint import Checkpoint, FolderCheckpoint
-from qtrain.checkpoints.companions import set_everywhere, write_companions
+from qtrain.checkpoints.companions import set_everywhere, set_vocabulary, write_companions
 from qtrain.checkpoints.config import QUANTIZATION_KEYS
 from qtrain.checkpoints.conversions import convert, converters_of, reverted
 from qtrain.checkpoints.experts import ExpertWeights, expert_weights, has_expert_layers
@@ -79,6 +79,7 @@ def _changed_config(base: FolderCheckpoint, dense: PreTrainedModel) -> dict[str,
         config.pop(name, None)
     if dense.config.tie_word_embeddings != getattr(base.config, "tie_word_embeddings", False):
         set_everywhere(config, "tie_word_embeddings", dense.config.tie_word_embeddings)
+    set_vocabulary(config, base.config, dense.config)
     _set_dtype(config, str(dense.dtype).removeprefix("torch."))
     return config
 

@@ -27,13 +27,16 @@ def choose_layout(
     dtype: str,
     as_gptq: bool,
 ) -> Layout:
-    """Integers go into compressed-tensors if vLLM would load that, and else into GPTQ. Their values are the same."""
+    """Integers go into compressed-tensors if vLLM would load that, and else into GPTQ. Their values are the same.
+
+    GPT-2's stay in GPTQ: from compressed-tensors, transformers would load random weights, and only warn.
+    """
     model = described(skeleton, layers, dtype)
     shapes = {name: (form.out_features, form.in_features) for name, form in model.formats.items()}
     reason = None
     if not as_gptq and (by_bits := schemes_by_bits(model.formats.values())):
         schemes = dict.fromkeys(model.dense) | {name: by_bits[form.bits] for name, form in model.formats.items()}
-        if not (reason := why_not_compressed(schemes, shapes)):
+        if not (reason := why_not_compressed(schemes, shapes)) and not model.is_transposed:
             config = compressed_config(schemes, stored_names, model.head)
             return Layout(config, partial(compressed_weight, schemes=by_bits), None)
     config = rounded_config(model)

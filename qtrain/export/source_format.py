@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.bare_weights import needed_dense
 from qtrain.checkpoints.checkpoint import FolderCheckpoint
-from qtrain.checkpoints.companions import set_everywhere, write_companions
+from qtrain.checkpoints.companions import set_everywhere, set_vocabulary, write_companions
 from qtrain.checkpoints.config import SIDE_FILES, read_config
 from qtrain.checkpoints.conversions import convert, converters_of
 from qtrain.checkpoints.experts import expert_weights
@@ -92,6 +92,7 @@ def write_source_format(
         files[name_of_index] = index
     if getattr(checkpoint.config, "tie_word_embeddings", False) and not merged.is_tied:
         set_everywhere(config, "tie_word_embeddings", False)
+    set_vocabulary(config, checkpoint.config, base.config)
     write_companions(folder, destination, config)
     for name, content in files.items():
         write_json(destination / name, content)

@@ -15,22 +15,20 @@ from qtrain_kernels.feedback import PANEL
 
 
 class Feedback:
-    """Holds the weight transposed, so that each of its columns is contiguous.
-
-    `costs` says how much of each column's squared error reaches the outputs, once the later ones have made up for it.
-    """
+    """Holds the weight transposed, so that each of its columns is contiguous."""
 
     def __init__(self, weight: Tensor, hessian: Tensor, damping: float, step: int) -> None:
         self.columns = weight.T.clone(memory_format=torch.contiguous_format)
-        self._corrections, self.costs = _corrections(hessian, damping, step)
+        self._corrections = _corrections(hessian, damping, step)
 
-    def round(self, first: int, last: int, round_panel: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """Return the codes of the next columns. `round_panel` takes some with their corrections, and leaves their
-        errors in their place, which then reach the rest in one matmul."""
+    def round(self, first: int, last: int, round_panel: Callable[..., Tensor], *by_column: Tensor) -> Tensor:
+        """Return the codes of the next columns. `round_panel` takes some, with their corrections and their lines of
+        `by_column`. It leaves their errors in their place, which then reach the rest in one matmul."""
         codes = []
         for start in range(first, last, PANEL):
             panel, rest = slice(start, end := min(start + PANEL, last)), slice(end, None)
-            codes.append(round_panel(self.columns[panel], self._corrections[panel, panel]))
+            own = (each[start - first : end - first] for each in by_column)
+            codes.append(round_panel(self.columns[panel], self._corrections[panel, panel], *own))
             self.columns[rest].addmm_(self._corrections[panel, rest].T, self.columns[panel], alpha=-1)
         return torch.cat(codes)
 
@@ -39,8 +37,8 @@ def diagonal_blocks(matrix: Tensor, size: int) -> Tensor:
     return matrix.reshape(-1, size, len(matrix) // size, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
 
 
-def _corrections(hessian: Tensor, damping: float, step: int) -> tuple[Tensor, Tensor]:
-    """The upper Cholesky factor of the inverse Hessian, scaled so that its diagonal blocks are the identity; and costs.
+def _corrections(hessian: Tensor, damping: float, step: int) -> Tensor:
+    """The upper Cholesky factor of the inverse Hessian, scaled so that its diagonal blocks are the identity.
 
     Damping makes a singular Hessian definite. Inputs that the text never used are then simply rounded.
     """
@@ -53,11 +51,10 @@ def _corrections(hessian: Tensor, damping: float, step: int) -> tuple[Tensor, Te
     del damped
     upper, blocks = lower.flip(0, 1), len(hessian) // step
     del lower
-    costs = upper.diagonal().square()
 
     # Dividing block columns here is dividing block rows of the inverse.
     inverses = torch.linalg.inv(diagonal_blocks(upper, step))
     upper = torch.einsum("kbi,bij->kbj", upper.unflatten(1, (blocks, step)), inverses)
     upper = upper.flatten(1)  # apart, since each step copies a matrix that can take gigabytes
     identity = torch.eye(len(upper), device=upper.device)
-    return torch.linalg.solve_triangular(upper, identity, upper=True, unitriangular=True), costs
+    return torch.linalg.solve_triangular(upper, identity, upper=True, unitriangular=True)

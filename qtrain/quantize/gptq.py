@@ -50,39 +50,36 @@ class Gptq:
         """Rows are independent, so weights that share an input are rounded as one."""
         inputs, importance = len(hessian), hessian.diagonal()
         group_size = inputs if self.group_size < 0 else self.group_size
-        order = self._order(importance, group_size) if self.act_order else torch.arange(inputs)
+        # Act-order takes the largest inputs first, while the most columns are left to make up for them.
+        order = importance.argsort(descending=True, stable=True) if self.act_order else torch.arange(inputs)
         feedback = Feedback(torch.cat(list(weights))[:, order], hessian[order[:, None], order], self.damping, step=1)
-        costs = self._costs(feedback, importance[order] + self.damping * importance.mean())
-
-        groups = []
-        for first in range(0, inputs, group_size):
-            last = min(first + group_size, inputs)
-            scales, zeros = self._fit_grid(feedback.columns[first:last], costs[first:last])
-            round_panel = partial(round_to_grid, scales=scales, zeros=zeros, bits=self.bits)
-            groups.append((feedback.round(first, last, round_panel), scales, zeros))
-        codes, scales, zeros = (torch.cat(parts) for parts in zip(*groups, strict=True))
+        importance = importance[order] + self.damping * importance.mean()
+        codes, scales, zeros, groups = self._round(feedback, importance, order, group_size)
 
         rank, widths = order.argsort(), [len(weight) for weight in weights]
         parts = (tensor.split(widths, dim=1) for tensor in (codes[rank], scales, zeros))
-        write = partial(self._write, groups=rank // group_size)
+        write = partial(self._write, groups=groups[rank])
         return [write(*part) for part in zip(*parts, strict=True)]
 
-    def _order(self, importance: Tensor, group_size: int) -> Tensor:
-        """Act-order takes the largest inputs first, while the most columns are left to make up for them."""
-        return importance.argsort(descending=True, stable=True)
-
-    def _costs(self, feedback: Feedback, importance: Tensor) -> Tensor:
-        """What each column's error counts for, in choosing its group's range."""
-        return importance
+    def _round(self, feedback: Feedback, importance: Tensor, order: Tensor, group_size: int) -> tuple[Tensor, ...]:
+        """The columns' codes, the groups' scales and zero points, and each column's group. A group's range is chosen
+        when its turn comes, with the corrections so far."""
+        groups = []
+        for first in range(0, len(order), group_size):
+            last = min(first + group_size, len(order))
+            grid = self._fit_grid(feedback.columns[first:last], importance[first:last])
+            by_column = (each.expand(last - first, -1) for each in grid)
+            groups.append((feedback.round(first, last, partial(round_to_grid, bits=self.bits), *by_column), *grid))
+        return *map(torch.cat, zip(*groups, strict=True)), torch.arange(len(order), device=order.device) // group_size
 
     def _write(self, codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor) -> dict[str, Tensor]:
         return write_gptq(codes, scales, zeros, groups, self.bits, self.to_config([])["checkpoint_format"])
 
-    def _fit_grid(self, columns: Tensor, costs: Tensor) -> tuple[Tensor, Tensor]:
+    def _fit_grid(self, columns: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's scale and zero point. Clipping a few values can buy finer steps for all the others."""
         low, high = columns.aminmax(dim=0, keepdim=True)
         grids = [scales_and_zeros(low * shrink, high * shrink, self.bits, self.symmetric) for shrink in _SHRINKS]
-        errors = [costs @ (nearest_on_grid(columns, *grid, self.bits)[1] - columns).square_() for grid in grids]
+        errors = [importance @ (nearest_on_grid(columns, *grid, self.bits)[1] - columns).square_() for grid in grids]
         best = torch.stack(errors).argmin(0, keepdim=True)
         scales, zeros = (torch.cat(candidates).gather(0, best) for candidates in zip(*grids, strict=True))
         return scales, zeros
@@ -106,16 +103,15 @@ class CompressedGptq(Gptq):
         layout = PackedIntegers(self.bits, block, self.symmetric, act_order=False)
         return CompressedTensorsSettings((layout,), quantizes_attention=False)
 
-    def _order(self, importance: Tensor, group_size: int) -> Tensor:
-        """Groups stay whole. They go by their largest inputs, and within each the largest go first."""
-        sizes, places = importance.reshape(-1, group_size).sort(descending=True, stable=True)
-        groups = sizes[:, 0].argsort(descending=True, stable=True)
-        return (groups[:, None] * group_size + places[groups]).flatten()
-
-    def _costs(self, feedback: Feedback, importance: Tensor) -> Tensor:
-        """Such a group mixes large inputs with small ones. Their sizes alone would fit its range to the few largest."""
-        return feedback.costs
+    def _round(self, feedback: Feedback, importance: Tensor, order: Tensor, group_size: int) -> tuple[Tensor, ...]:
+        """Act-order scatters such a group's turns, so its range is chosen before any."""
+        if not self.act_order:
+            return super()._round(feedback, importance, order, group_size)
+        members, groups = order.argsort().view(-1, group_size), order // group_size
+        grids = [self._fit_grid(feedback.columns[own], importance[own]) for own in members]
+        scales, zeros = map(torch.cat, zip(*grids, strict=True))
+        codes = feedback.round(0, len(order), partial(round_to_grid, bits=self.bits), scales[groups], zeros[groups])
+        return codes, scales, zeros, groups
 
     def _write(self, codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor) -> dict[str, Tensor]:
-        turns = groups.view(len(scales), -1)[:, 0]  # at which each group was rounded
-        return compressed_layer(pack(codes, self.bits), scales[turns], zeros[turns], len(codes), self.scheme)
+        return compressed_layer(pack(codes, self.bits), scales, zeros, len(codes), self.scheme)

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
+from transformers.pytorch_utils import Conv1D
+
 from qtrain.checkpoints.compressed_writer import dividing_group
 from qtrain.quantize.gptq import CompressedGptq, Gptq
 from qtrain.quantize.source import Source
@@ -14,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 def for_vllm(method: Gptq, source: Source, keep_dense: Sequence[str]) -> tuple[Gptq, str | None]:
     """The method to run, and why it stays as it was, if it does."""
+    if any(isinstance(module, Conv1D) for module in source.model.modules()):
+        return method, None  # from compressed-tensors, transformers would load GPT-2 with random weights, and only warn
     layers = source.layers(source.choose(keep_dense)[0].values())
     shapes = {name: shape for name, shape in layers.items() if shape}
     fitted = CompressedGptq(**asdict(method))

@@ -151,6 +151,8 @@ class TrainSettings(DataSettings, AdapterSettings):
             raise QtrainError("kv_bits needs all the experts in one process; run qtrain calibrate-kv after training")
         if self.teacher_backend and not self.teacher:
             raise QtrainError("teacher_backend is set, but there is no teacher")
+        if self.teacher and self.new_tokens:
+            raise QtrainError("a teacher cannot teach new_tokens, which it has never seen; add them in a later run")
         if self.adapt_experts and (reason := self.why_not_experts()):
             raise QtrainError(f"adapt_experts is true, but {reason}")
         if not self.target_modules and not self.adapt_experts:

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -127,7 +127,7 @@ def trainable_model(base: PreTrainedModel, config: Any) -> PeftModel:
 
 
 def untrained_tokens(
-    base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example]
+    base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example], but: Container[int] = ()
 ) -> list[int]:
     """The added tokens in the data that the model never learnt, as a base model never learnt its chat tokens.
 
@@ -149,7 +149,7 @@ def untrained_tokens(
     has_twin = ((directions @ directions.T).fill_diagonal_(0) > least_cosine).any(dim=1)
     is_zero = rows.norm(dim=1) < 0.01 * embedding.norm(dim=1).median()
     found = [token for token, untrained in zip(added, has_twin | is_zero, strict=True) if untrained and used[token]]
-    if found:
+    if found := [token for token in found if token not in but]:
         names = ", ".join(tokenizer.convert_ids_to_tokens(found))
         logger.info(f"The model never learnt the tokens {names}, so their embeddings are trained too.")
     return found
@@ -226,7 +226,7 @@ def token_rows(base: PreTrainedModel, ids: Sequence[int], trained: Sequence[str]
     if ids and is_tied and untouched == [embedding]:
         raise QtrainError(
             f"rows of {embedding} cannot be trained on their own while the tied {head} is; "
-            f"add {embedding} to modules_to_save"
+            f"in a new adapter, add {embedding} to modules_to_save"
         )
     if is_tied:
         untouched = [name for name in untouched if name != head]

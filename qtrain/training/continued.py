@@ -1,6 +1,8 @@
 """Trains on from an adapter, which keeps its own shape. The optimizer and the schedule start afresh."""
 
 import dataclasses
+import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +17,10 @@ from qtrain.training.adapter_files import read_adapter, set_weights
 from qtrain.training.adapters import token_rows, trainable_model
 from qtrain.training.origins import Origin
 
+logger = logging.getLogger(__name__)
+
 _IN_THE_CONFIG = {"lora_rank": "r", "lora_alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
-_OF_A_RUN = ("target_modules", "modules_to_save", "adapt_experts")
+_LAYERS = ("target_modules", "modules_to_save")
 
 
 def with_shape_of(origin: Origin, settings: TrainSettings) -> TrainSettings:
@@ -25,17 +29,30 @@ def with_shape_of(origin: Origin, settings: TrainSettings) -> TrainSettings:
         raise QtrainError(f"{origin.adapter} is no LoRA adapter, so the trainer cannot go on from it")
     usual = TrainSettings()
     own = {name: getattr(origin.config, field) for name, field in _IN_THE_CONFIG.items()}
-    own |= {name: origin.run.get(name, getattr(usual, name)) for name in _OF_A_RUN}
+    own |= {name: origin.run.get(name, _names(getattr(origin.config, name))) for name in _LAYERS}
+    own["adapt_experts"] = origin.run.get("adapt_experts", bool(origin.config.target_parameters) or None)
     for name, value in own.items():
-        if (given := getattr(settings, name)) not in (value, getattr(usual, name)):
+        given = getattr(settings, name)
+        if given != getattr(usual, name) and (_names(given) != _names(value) if name in _LAYERS else given != value):
             raise QtrainError(f"{name} is {given}, but {origin.adapter} decides that; leave it out")
-    return dataclasses.replace(settings, **own)
+    logger.info(f"Going on from {origin.adapter}, at its rank of {origin.config.r}.")
+    return dataclasses.replace(settings, **own, lora_dropout=settings.lora_dropout or origin.config.lora_dropout)
+
+
+def _names(modules: Any) -> list[str]:
+    return [modules] if isinstance(modules, str) else sorted(modules or ())
+
+
+def tokens_trained_by(origin: Origin) -> set[int]:
+    rows = getattr(origin.config, "trainable_token_indices", None) or []
+    return set(itertools.chain(*rows.values()) if isinstance(rows, dict) else rows)
 
 
 def continue_adapter(
-    source: str, base: PreTrainedModel, settings: TrainSettings, token_ids: Sequence[int] = ()
+    source: str, base: PreTrainedModel, settings: TrainSettings, token_ids: Sequence[int], new_ids: list[int]
 ) -> PeftModel:
-    """`token_ids` are tokens whose embeddings are trained too, besides the adapter's own."""
+    """`token_ids` are tokens whose embeddings are trained too, besides the adapter's own. Of those, `new_ids` start
+    from the base's rows, whatever a whole table of the adapter's has there."""
     config: Any
     config, stored = read_adapter(source, base)
     config.base_model_name_or_path, config.revision = base.name_or_path, None
@@ -50,10 +67,14 @@ def continue_adapter(
     if joined != rows:
         config.trainable_token_indices = joined
 
+    ends = base.get_input_embeddings(), base.get_output_embeddings()
+    tables = tuple(path for path, module in base.named_modules() if module in ends)
     model = trainable_model(base, config)
     for name, fresh in get_peft_model_state_dict(model, save_embedding_layers=False).items():
         known = stored.get(name, fresh[:0] if "trainable_tokens_delta" in name else fresh)
         if token_ids and len(known) < len(fresh) and known.shape[1:] == fresh.shape[1:]:  # by the rows of new tokens
             stored[name] = torch.cat([known.to(fresh), fresh[len(known) :]])
+        if name in stored and name.removesuffix(".weight").endswith(tables) and stored[name].shape == fresh.shape:
+            stored[name][new_ids] = fresh[new_ids].to(stored[name])
     set_weights(model, stored, source)
     return model

@@ -19,7 +19,7 @@ from qtrain.data.encoding import Encoder
 from qtrain.data.examples import read_examples
 from qtrain.data.mixture import Mixture
 from qtrain.data.rows import Row
-from qtrain.data.sources import includes, may_have_splits, may_have_subsets, read_rows
+from qtrain.data.sources import includes, is_same_file, may_have_splits, may_have_subsets, read_rows
 from qtrain.data.store import ExampleStore
 from qtrain.engine.phases import set_phase
 from qtrain.engine.placement import keeps_any_on_host
@@ -163,7 +163,7 @@ def _require_chosen_parts(settings: DataSettings) -> None:
     for split_name, source_name in names.items():
         if (split := getattr(settings, split_name, None)) == getattr(type(settings), split_name, None):
             continue
-        if split_name == "eval_split" and getattr(settings, "held_out_share", 0):
+        if split_name == "eval_split" and isinstance(settings, TrainSettings) and settings.held_out_share:
             continue
         if not (sources := each_of(getattr(settings, source_name))):
             share = ", or a share such as 0.05" * (split_name == "eval_split" and isinstance(settings, TrainSettings))
@@ -179,7 +179,11 @@ def _require_chosen_parts(settings: DataSettings) -> None:
 
 
 def _require_held_out_apart(settings: DataSettings) -> None:
-    for source, held_out in itertools.product(each_of(settings.data), each_of(getattr(settings, "eval_data", None))):
+    sources, others = each_of(settings.data), each_of(getattr(settings, "eval_data", None))
+    for source, held_out in itertools.product(sources, others):
+        is_among_more = len(sources) > len(others) and not may_have_splits(source)  # as a shell's glob may leave it
+        if is_among_more and is_same_file(source, held_out):
+            raise QtrainError(f"{held_out} is to be held out, but is also among data; leave it out there")
         if includes(source, held_out, settings.data_subset, settings.data_split):
             raise QtrainError(f"{held_out} is to be held out, but is also among the files of {source}; move it")
 

@@ -17,18 +17,28 @@ from qtrain.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
 
+_MOST_WITHOUT_ROWS = 1024  # a base's tokenizer may have a few tokens past its tables, as Gemma 3 1B's has
+
 Spellings = dict[int, list[int]]  # for each new token, those that its text was before
 
 
 def add_tokens(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> Spellings:
     """They are no special tokens, so the data may spell them and an answer shows them."""
     pieces = {text: tokenizer.encode(text, add_special_tokens=False) for text in texts}
-    known = tokenizer.get_vocab()
-    if old := [text for text in pieces if text in known]:
+    if old := [text for text, own in pieces.items() if len(own) == 1 and _decodes_to(tokenizer, own, text)]:
         logger.info(f"The tokenizer has {', '.join(old)} already.")
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in pieces if text not in old])
     ids = tokenizer.get_vocab()
+    if garbled := [text for text in pieces if text not in old and not _decodes_to(tokenizer, [ids[text]], text)]:
+        raise QtrainError(
+            f"new_tokens has {garbled[0]}, which this tokenizer would print as {tokenizer.decode([ids[garbled[0]]])}, "
+            "since it takes some of those characters for bytes. Spell it without them"
+        )
     return {ids[text]: own for text, own in pieces.items() if text not in old}
+
+
+def _decodes_to(tokenizer: PreTrainedTokenizerBase, ids: list[int], text: str) -> bool:
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).strip() == text.strip()
 
 
 def require_room_for_tokens(base: PreTrainedModel, settings: TrainSettings) -> None:
@@ -57,7 +67,8 @@ def grow_to_fit(base: PreTrainedModel, config: Any, weights: Mapping[str, Tensor
     single = [token for own in (rows.values() if isinstance(rows, dict) else [rows]) for token in own]
     path = next(path for path, module in base.named_modules() if module is base.get_input_embeddings())
     whole = [len(table) for name, table in weights.items() if name.endswith(f"{path}.weight") and table.ndim == 2]
-    if (needed := max(size + len({token for token in single if token >= size}), *whole, size)) > size:
+    last = [token + 1 for token in single if token < size + len(single) + _MOST_WITHOUT_ROWS]
+    if (needed := max([size, *last, *whole])) > size:
         grow(base, needed)
 
 

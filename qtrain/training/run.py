@@ -1,5 +1,6 @@
 """One run of the trainer: what the loop works with, and what it does between updates."""
 
+import dataclasses
 import itertools
 import logging
 import math
@@ -24,6 +25,7 @@ from qtrain.distributed.experts import enable_expert_parallel, expert_group_of
 from qtrain.distributed.sequence import enable_sequence_parallel
 from qtrain.engine.engine import engine_of
 from qtrain.errors import QtrainError, allocating
+from qtrain.export.vllm_lora import why_not_vllm_lora
 from qtrain.model_parts import language_model_of
 from qtrain.settings import TrainSettings
 from qtrain.training import inputs, launch
@@ -249,15 +251,18 @@ class Run:
         }
         base = language_model_of(self.adapted)
         source = at_revision(base.name_or_path, record_of(base).commit)
+        settings = dataclasses.replace(self.settings, adapter=self._inputs.recorded_settings.adapter)
         make_card = partial(
             model_card,
-            settings=self.settings,
+            settings=settings,
             model=self.adapted,
             facts=facts,
             source=source,
             vocabulary=self._inputs.grown_to,
         )
         self.output.publish_summary(done, kept, self._peak_bytes(), self._inputs.prompt, make_card)
+        if self.accelerator.is_main_process and (reason := why_not_vllm_lora(self.adapted)):
+            logger.info(f"For vLLM: {reason}.")
         self.close()
 
     def close(self) -> None:

@@ -23,7 +23,7 @@ from qtrain.settings.data import each_of
 from qtrain.training import inputs, kv_codebooks, launch
 from qtrain.training.adapter_files import read_adapter, restore_adapter
 from qtrain.training.adapters import add_adapters, add_adapters_of, untrained_tokens
-from qtrain.training.continued import continue_adapter, with_shape_of
+from qtrain.training.continued import continue_adapter, tokens_trained_by, with_shape_of
 from qtrain.training.expert_adapters import choose_experts
 from qtrain.training.inference import stop_tokens
 from qtrain.training.new_tokens import add_tokens, give_rows, require_room_for_tokens
@@ -59,7 +59,8 @@ class RunInputs:
             self.settings = settings = with_shape_of(self._earlier, settings)
         # A run's files get uploaded, so they hold no more of a path than the user typed.
         paths = {name: path for name in PATH_SETTINGS if (path := getattr(typed, name))}
-        self.recorded_settings = dataclasses.replace(settings, **paths)
+        began_as = {"adapter": origin.run.get("adapter")} if origin else {}
+        self.recorded_settings = dataclasses.replace(settings, **paths | began_as)
 
         self.tokenizer = load_tokenizer(settings, checkpoint)
         self._spellings = {} if checkpoint else add_tokens(self.tokenizer, each_of(settings.new_tokens))
@@ -140,9 +141,10 @@ class RunInputs:
         if self._spellings:
             require_room_for_tokens(base, self.settings)
             give_rows(base, self._spellings)
-        tokens = sorted({*untrained_tokens(base, self.tokenizer, self.examples), *self._spellings})
+        known = {*self._spellings, *(tokens_trained_by(self._earlier) if self._earlier else ())}
+        tokens = sorted({*untrained_tokens(base, self.tokenizer, self.examples, but=known), *self._spellings})
         if self._earlier:
-            return continue_adapter(self._earlier.adapter, base, self.settings, tokens)
+            return continue_adapter(self._earlier.adapter, base, self.settings, tokens, list(self._spellings))
         choice = choose_experts(base, self.settings, self._strategy, room)
         self.settings.adapt_experts = self.recorded_settings.adapt_experts = choice
         return add_adapters(base, self.settings, tokens)

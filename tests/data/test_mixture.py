@@ -47,7 +47,7 @@ def test_a_glob_is_its_files_whether_or_not_a_shell_expands_it(read, tmp_path):
 @pytest.mark.parametrize("share", ["0.25", "25%", "0,25", ".25"])
 def test_the_same_rows_are_held_out_of_any_file_that_has_them(share, read, tmp_path):
     write_rows(tmp_path / "a.jsonl", sums(20))
-    write_table(tmp_path / "a.csv", sums(20)[::-1] * 2)
+    write_table(tmp_path / "a.csv", [row | {"id": n, "input": ""} for n, row in enumerate(sums(20)[::-1] * 2)])
     trained, held_out = read("--data", "a.jsonl", "--eval_split", share)
     assert (len(trained), len(held_out)) == (15, 5) and not set(trained) & set(held_out)
     twice = read("--data", "a.csv", "--eval_split", share, "--seed", "7")
@@ -60,6 +60,23 @@ def test_weights_repeat_and_thin_only_what_is_trained(read, tmp_path):
     trained, held_out = read("--data", "a.jsonl", "b.jsonl", "--data_weights", "2.5,0.25", "--eval_split", "0.2")
     assert Counter(Counter(trained).values()) == {3: 4, 2: 4, 1: 4}
     assert len(set(held_out)) == len(held_out) == 6 and not set(trained) & set(held_out)
+
+
+def test_a_glob_takes_neither_a_runs_files_nor_those_to_hold_out(read, tmp_path):
+    (tmp_path / "run").mkdir()
+    for name in ("a.jsonl", "b.jsonl", "run/metrics.jsonl", "run/settings.yaml"):
+        write_rows(tmp_path / name, sums(2))
+    assert len(read("--data", "**/*.jsonl")[0]) == 4
+    with pytest.raises(QtrainError, match="is to be held out, but is also among data"):
+        read("--data", "a.jsonl", "b.jsonl", "--eval_data", "b.jsonl")
+
+
+@pytest.mark.parametrize("text", ["[call]", "###", "~x", "{a: b", "007", "a,b"])
+def test_a_new_token_stays_the_text_that_it_is(text, tmp_path):
+    for tokens in (text, [text, text]):
+        (tmp_path / "run.yaml").write_text(json.dumps({"new_tokens": tokens}))
+        assert parse_settings("train", TrainSettings, ["--config", str(tmp_path / "run.yaml")]).new_tokens == tokens
+    assert parse_settings("train", TrainSettings, ["--new_tokens", text]).new_tokens == text
 
 
 def test_a_document_is_divided_by_its_examples_and_one_row_not_at_all(read, tmp_path):

@@ -111,7 +111,7 @@ def call_every_launcher(dtype):
     indirect.copy_to_address(x, torch.zeros(1, dtype=torch.int64))
     spare_columns.pad_into(tall, x.T[:64, :48])
     spare_columns.pad_into(tall, x.T[:64, :48], tall.T, x[: tall.shape[1], :48])
-    feedback.round_to_grid(x.float(), tall.float(), x[:1].half(), x[:1].byte(), 4)
+    feedback.round_to_grid(x.float(), tall.float(), x.half(), x.byte(), 4)
 
     mask, A, shrunk = (torch.zeros(1, dtype=torch.int32), 0.1), x[:32], x[:, :32]
     lora_dropout.shrink(x, A, *mask)

@@ -8,8 +8,8 @@ from qtrain_kernels.feedback import PANEL, round_to_grid
 def test_each_code_is_the_nearest_once_the_earlier_errors_are_taken_out(lines, outputs, bits, any_device):
     weight = torch.randn(lines, outputs, device=any_device)
     corrections = torch.randn(lines + 3, lines + 3, device=any_device)[3:, 3:] / 10
-    scales = ((2 + 4 * torch.rand(1, outputs, device=any_device)) / 2**bits).half()
-    zeros = torch.randint(2**bits, (1, outputs), device=any_device).float()
+    scales = ((2 + 4 * torch.rand(lines, outputs, device=any_device)) / 2**bits).half()
+    zeros = torch.randint(2**bits, (lines, outputs), device=any_device).float()
     codes = round_to_grid(errors := weight.clone(), corrections, scales, zeros, bits).double()
 
     targets = weight - corrections.double().triu(1).T @ errors.double()

@@ -86,13 +86,6 @@ def test_quip_reaches_its_codebooks_error_on_heavy_tailed_weights(bits, publishe
     assert relative_error(quantized(quip(bits), weight, torch.eye(INPUTS), device), weight) ** 2 < 1.05 * published
 
 
-def test_a_columns_cost_is_what_the_later_ones_cannot_make_up_for():
-    hessian = hessian_of().double()
-    damped = hessian / hessian.diagonal().mean() + 0.01 * torch.eye(INPUTS)
-    expected = torch.stack([1 / damped[first:, first:].inverse()[0, 0] for first in range(0, INPUTS, 50)])
-    torch.testing.assert_close(Feedback(torch.zeros(1, INPUTS), hessian, 0.01, 1).costs[::50], expected)
-
-
 def test_act_order_keeps_most_of_its_gain_with_whole_groups(device):
     weight, hessian = torch.randn(OUTPUTS, INPUTS), hessian_of()
     methods = compressed(4), gptq(4, 32), gptq(4, 32, act_order=False)

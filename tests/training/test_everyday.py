@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qtrain
 from qtrain.training import run
+from qtrain.training.output.publishing import latest_adapter
 from support.runs import adapter_bytes, adapter_of, metrics, names_in, qtrain_command, sums, write_model, write_rows
 
 USUAL = {"max_length": 64, "sample_tokens": 0, "learning_rate": 0.02, "compute": "exact"}
@@ -61,7 +62,7 @@ def test_a_whole_job(here, capsys):
     train("first", "--data", "words.jsonl", data_weights="3,1", **mixing)
     losses = metrics(here / "first", "eval_loss")
     best, last = min(losses, key=losses.get), max(losses)
-    assert 0 < best == last - 6 < 290 and f"Step {best}, the best" in capsys.readouterr().out
+    assert 0 < best == last - 6 < 290 and f"{losses[best]:.4f}: the best\n" in capsys.readouterr().out
     assert adapter_bytes(here / "first") == adapter_bytes(here / "first" / f"checkpoint-{best}")
     assert evaluated(capsys, adapter="first") == pytest.approx(losses[best], rel=1e-5)
 
@@ -88,6 +89,7 @@ def test_the_best_adapter_outlasts_pruning_and_resuming(here, held_out_losses, c
     best = adapter_bytes(here / "run" / "checkpoint-2")
     train("run", "--resume", max_steps=8, patience=4)
     assert adapter_bytes(here / "run") == best and max(metrics(here / "run")) == 6
+    assert latest_adapter("run") == "run"
     train("run", "--resume")  # which has nothing left to do
     assert adapter_bytes(here / "run") == best and max(metrics(here / "run")) == 6
     train("run", "--resume", patience=9)
@@ -115,9 +117,9 @@ def test_tokens_are_added_twice_and_a_resumed_run_needs_no_earlier_adapter(table
     """The vocabulary has no spare rows."""
     size = len(AutoTokenizer.from_pretrained("base"))
     write_model(here / "base", gptq=False, tie_word_embeddings=True, num_hidden_layers=1, vocab_size=size)
-    write_rows(here / "tags.jsonl", [{"question": f"{n}?", "answer": f"<a>{n}<b>"} for n in range(8)])
+    write_rows(here / "tags.jsonl", [{"question": f"{n}?", "answer": f"<a>{n}[b]"} for n in range(8)])
     train("first", data="tags.jsonl", new_tokens="<a>", max_steps=2, lora_rank=4, **TABLES[tables])
-    again = {"adapter": "first", "data": "tags.jsonl", "new_tokens": "<b>", "embedding_learning_rate": 0.001}
+    again = {"adapter": "first", "data": "tags.jsonl", "new_tokens": "[b]", "embedding_learning_rate": 0.001}
     train("unbroken", max_steps=3, **again)
     train("second", max_steps=2, **again)
     shutil.rmtree(here / "first")
@@ -128,12 +130,36 @@ def test_tokens_are_added_twice_and_a_resumed_run_needs_no_earlier_adapter(table
     base.resize_token_embeddings(size + 2)
     assert f"resize_token_embeddings({size + 2})" in (here / "second" / "README.md").read_text()
     stock, ids = peft.PeftModel.from_pretrained(base, "second"), torch.tensor([[5, size, 7, size + 1]])
-    for form in ("dense", "source"):
-        qtrain_command("merge", adapter="second", output_dir=form, quantize="int4", format=form)
+    for form, more in {"dense": {}, "source": {"data": "tags.jsonl"}}.items():
+        qtrain_command("merge", adapter="second", output_dir=form, quantize="int4", format=form, **more)
     merged = AutoModelForCausalLM.from_pretrained("dense")
     assert merged.config.tie_word_embeddings and merged.config.vocab_size == size + 2
     torch.testing.assert_close(merged(input_ids=ids).logits, stock(input_ids=ids).logits, atol=1e-4, rtol=0)
     assert torch.equal(qtrain.load("source").lm_head.weight, merged.lm_head.weight)
+
+
+def test_a_tokenizer_that_is_longer_than_its_tables_takes_new_tokens(here, capsys):
+    (tokenizer := AutoTokenizer.from_pretrained("base")).add_tokens(["<image>"], special_tokens=True)
+    write_model(here / "base", gptq=False, num_hidden_layers=1, vocab_size=len(tokenizer) - 1)
+    tokenizer.save_pretrained("base")
+    train("run", new_tokens=" yes", eval_split=0.2, max_steps=1)
+    assert evaluated(capsys, adapter="run") == pytest.approx(metrics(here / "run", "eval_loss")[1], rel=1e-5)
+
+
+def test_a_new_token_starts_as_its_spelling_in_a_spare_row_of_a_trained_table(here):
+    tokenizer = AutoTokenizer.from_pretrained("base")
+    train("first", modules_to_save="embed_tokens", max_steps=1)
+    train("second", adapter="first", new_tokens="<a>", learning_rate=1e-9, max_steps=1)
+    table = next(weight for name, weight in adapter_of(here / "second").items() if "embed_tokens" in name)
+    pieces = tokenizer.encode("<a>", add_special_tokens=False)
+    spelling = load_file("base/model.safetensors")["model.embed_tokens.weight"][pieces]
+    torch.testing.assert_close(table[len(tokenizer)], spelling.mean(0))
+
+
+def test_the_summary_admits_that_training_did_not_help(here, held_out_losses, capsys):
+    held_out_losses([1, 3, 2, 4])
+    train("run", eval_split=0.2, patience=3, eval_steps=1, max_steps=9)
+    assert "2.0000: the best that was saved, but worse than step 0" in capsys.readouterr().out
 
 
 def test_going_on_starts_from_the_adapters_own_loss(here, capsys):
@@ -190,6 +216,8 @@ def test_a_trackers_run_is_named_and_goes_on(here, monkeypatch):
         ({"data": "none-*.jsonl"}, "none matches it"),
         ({"data": "s*.jsonl", "eval_data": "sums.jsonl"}, "is also among the files of"),
         ({"warmup_ratio": 0.1, "warmup_steps": 2}, "keep one"),
+        ({"new_tokens": "Müller"}, "takes some of those characters for bytes"),
+        ({"new_tokens": "<a>", "teacher": "base"}, "a teacher cannot teach new_tokens"),
         ({"epochs": 0}, "must be above 0"),
         ({"embedding_learning_rate": 0.1}, "nothing in the embedding or the head is trained"),
         ({"new_tokens": "<a>", "target_modules": "embed_tokens"}, "LoRA on embed_tokens"),

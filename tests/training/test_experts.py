@@ -68,7 +68,7 @@ def test_all_but_the_routers_get_the_plain_rank_and_open_in_stock_peft(family, a
     for weight in trained(model).values():
         weight.data += 0.05 * torch.randn_like(weight)
     save_adapter(model, tmp_path)
-    assert trained(add_adapters_of(tmp_path, copy.deepcopy(base), settings)).keys() == trained(model).keys()
+    assert trained(add_adapters_of(tmp_path, copy.deepcopy(base))).keys() == trained(model).keys()
     ids = random_ids()
     for loaded in (peft.PeftModel.from_pretrained(dense, tmp_path), load_adapter(base, str(tmp_path))):
         assert relative_error(loaded(ids).logits, model(ids).logits) < 1e-5

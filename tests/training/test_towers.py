@@ -128,7 +128,7 @@ def test_a_run_on_the_text_model_alone_resumes_and_merges_on_the_wrapper(train, 
     dense = write_family(base := tmp_path / "base", "qwen3_5")
     options = {"model": base, "sample_tokens": 0, "batch_size": 1}
     with monkeypatch.context() as patch:  # as AutoModelForCausalLM builds it
-        patch.setattr(load, "build_skeleton", lambda config, dtype: skeleton.build_skeleton(text_of(config), dtype))
+        patch.setattr(load, "build_skeleton", lambda config, dtype, *_: skeleton.build_skeleton(text_of(config), dtype))
         whole = train("whole", **options, max_steps=2)
         run = train("run", **options, max_steps=1)
     qtrain_command("merge", adapter=run, output_dir=tmp_path / "merged")

@@ -1,11 +1,19 @@
 """Which of a run's steps is the best so far, and whether a better one is still expected."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from qtrain.training.output.metrics import read_metrics
 
 
 @dataclass
 class Evaluations:
     losses: dict[int, float] = field(default_factory=dict)  # on the held-out data, by step
+
+    @classmethod
+    def of(cls, run: Path) -> Self:
+        return cls({line["step"]: line["eval_loss"] for line in read_metrics(run) if line.get("eval_loss") is not None})
 
     @property
     def best_first(self) -> list[int]:

@@ -8,9 +8,11 @@ from pathlib import Path
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.record import Record
 from qtrain.durable import keep_a_copy, write_file, write_json
+from qtrain.training.output import run_folder
+from qtrain.training.output.evaluations import Evaluations
 from qtrain.training.output.hashes import digest, files_in
 from qtrain.training.output.run_folder import ADAPTER_CONFIG_FILE, CARD_FILE, CODEBOOK_FILE, STATE_FILE, last_checkpoint
-from qtrain.training.output.settings_file import SETTINGS_FILE
+from qtrain.training.output.settings_file import SETTINGS_FILE, read_settings_file
 from qtrain.training.output.version import FORMAT_VERSION, check_version
 
 logger = logging.getLogger(__name__)
@@ -19,8 +21,8 @@ _DIGESTS_FILE = ".published.json"  # the hash of everything that was ever publis
 _ADAPTER_FILE = "adapter_model.safetensors"
 
 
-def publish_adapter(checkpoint: Path, folder: Path, done: int) -> None:
-    """After so many updates. Its configuration goes last, since PEFT takes a folder that has one for an adapter."""
+def publish_adapter(checkpoint: Path, folder: Path) -> None:
+    """Its configuration goes last, since PEFT takes a folder that has one for an adapter."""
     files = files_in(checkpoint)
     if (folder / CODEBOOK_FILE).exists() and not _have_one_adapter(checkpoint, folder):
         copy = keep_a_copy(folder / CODEBOOK_FILE, "outdated")
@@ -28,7 +30,6 @@ def publish_adapter(checkpoint: Path, folder: Path, done: int) -> None:
         logger.warning(f"{CODEBOOK_FILE} was made for the earlier adapter, and is now {copy.name}.")
     names = sorted(files.keys() - {STATE_FILE, SETTINGS_FILE, CARD_FILE}, key=lambda name: name == ADAPTER_CONFIG_FILE)
     publish(folder, {name: files[name] for name in names})
-    _note_published(folder, set(), done)
 
 
 def publish(folder: Path, files: dict[str, bytes | Path]) -> None:
@@ -46,6 +47,10 @@ def latest_adapter(source: str) -> str:
     folder = Path(source).expanduser()
     if not (checkpoint := last_checkpoint(folder)) or not (folder / _ADAPTER_FILE).is_file():
         return source
+    settings = read_settings_file(path) if (path := folder / SETTINGS_FILE).is_file() else {}
+    keeps_best = settings.get("keep_best") or settings.get("patience")
+    if keeps_best and (best := run_folder.first_saved(folder, Evaluations.of(folder).best_first)):
+        checkpoint = folder / f"checkpoint-{best}"
     if _have_one_adapter(checkpoint, folder) or _is_later(folder, checkpoint):
         return source
     logger.info(f"{source} went on after its adapter was published, so the adapter is that of {checkpoint.name}.")
@@ -54,8 +59,6 @@ def latest_adapter(source: str) -> str:
 
 def _is_later(folder: Path, checkpoint: Path) -> bool:
     """The last checkpoint may have been removed, or the adapter replaced by hand."""
-    if _read_published(folder)[1] == int(checkpoint.name.removeprefix("checkpoint-")):  # it kept an earlier, better one
-        return True
     if (record := Record.read(Folder(folder))) and record.step:
         return record.step >= int(checkpoint.name.removeprefix("checkpoint-"))
     return bool(published := _published_digests(folder)) and digest(folder / _ADAPTER_FILE) not in published
@@ -68,29 +71,23 @@ def adopt_published(folder: Path) -> None:
         _note_published(folder, {digest(path) for path in files_in(checkpoint).values()})
 
 
-def _note_published(folder: Path, digests: set[str], done: int | None = None) -> set[str]:
-    known, before = _read_published(folder)
-    fields = {"format_version": FORMAT_VERSION, "sha256": sorted(known | digests), "step": done or before}
-    write_json(folder / _DIGESTS_FILE, fields)
-    return known | digests
+def _note_published(folder: Path, digests: set[str]) -> set[str]:
+    known = _published_digests(folder) | digests
+    write_json(folder / _DIGESTS_FILE, {"format_version": FORMAT_VERSION, "sha256": sorted(known)})
+    return known
 
 
 def _published_digests(folder: Path) -> set[str]:
-    return _read_published(folder)[0]
-
-
-def _read_published(folder: Path) -> tuple[set[str], int | None]:
-    """The hashes, and the step at which the run last ended, which the first files of version 1 lack."""
     if not (path := folder / _DIGESTS_FILE).exists():
-        return set(), None
+        return set()
     try:
         record = json.loads(path.read_bytes())
         version, digests = record["format_version"], set(map(str, record["sha256"]))
     except (ValueError, KeyError, TypeError):
         logger.warning(f"{path} is damaged, so earlier results may be taken for edited ones, and kept.")
-        return set(), None
+        return set()
     check_version(version, path)
-    return digests, record.get("step")
+    return digests
 
 
 def _have_one_adapter(first: Path, second: Path) -> bool:

@@ -38,8 +38,10 @@ class Summary:
             if losses := self.series(name):
                 ends = sorted({min(losses), max(losses)})
                 results[title] = ", ".join(f"{losses[step]:.4f} at step {step:,}" for step in ends)
-        if (loss := self.series("eval_loss").get(self.best or -1)) is not None:
-            results["Kept"] = f"Step {self.best:,}, the best, with a held-out loss of {loss:.4f}"
+        if self.best and self.best in (losses := self.series("eval_loss")):
+            lowest = min(losses, key=lambda step: (losses[step], step != self.best))
+            rank = "the best" if lowest == self.best else f"the best that was saved, but worse than step {lowest:,}"
+            results["Kept"] = f"Step {self.best:,}, with a held-out loss of {losses[self.best]:.4f}: {rank}"
         if self.peak_bytes:
             results["Peak GPU memory"] = f"{self.peak_bytes / 2**30:.2f} GiB allocated"
         return results

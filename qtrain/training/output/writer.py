@@ -58,8 +58,7 @@ class Output:
                 write_settings(self.folder, settings)
                 rewind_metrics(self.folder, done, evaluates_again)
                 adopt_published(self.folder)
-                lines = [line for line in read_metrics(self.folder) if line.get("eval_loss") is not None]
-                self.evaluations = Evaluations({line["step"]: line["eval_loss"] for line in lines})
+                self.evaluations = Evaluations.of(self.folder)
                 run_folder.prune(self.folder, self._best_first())
         self.evaluations = from_every_rank(self.evaluations)[0]
         if not settings.output_dir:
@@ -102,7 +101,7 @@ class Output:
         with failing_together():
             if self._may_write() and run_folder.last_checkpoint(self.folder):
                 kept = run_folder.first_saved(self.folder, self._best_first()) or done
-                publish_adapter(self.folder / f"checkpoint-{kept}", self.folder, done)
+                publish_adapter(self.folder / f"checkpoint-{kept}", self.folder)
         return from_every_rank(kept)[0]
 
     def publish_summary(
