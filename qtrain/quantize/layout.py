@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from qtrain.checkpoints.compressed_writer import dividing_group
 from qtrain.quantize.gptq import CompressedGptq, Gptq
 from qtrain.quantize.source import Source
-from qtrain.quantize.vllm_rules import why_not_compressed
+from qtrain.quantize.vllm_rules import why_not_compressed, why_not_settings
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 def for_vllm(method: Gptq, source: Source, keep_dense: Sequence[str]) -> tuple[Gptq, str | None]:
     """The method to run, and why it stays as it was, if it does."""
     if any(isinstance(module, Conv1D) for module in source.model.modules()):
-        return method, None  # from compressed-tensors, transformers would load GPT-2 with random weights, and only warn
+        # From compressed-tensors, transformers would load GPT-2 with random weights, and only warn.
+        return method, why_not_settings(method.reader)
     layers = source.layers(source.choose(keep_dense)[0].values())
     shapes = {name: shape for name, shape in layers.items() if shape}
     fitted = CompressedGptq(**asdict(method))
