@@ -59,8 +59,9 @@ class RunInputs:
             self.settings = settings = with_shape_of(self._earlier, settings)
         # A run's files get uploaded, so they hold no more of a path than the user typed.
         paths = {name: path for name in PATH_SETTINGS if (path := getattr(typed, name))}
-        began_as = {"adapter": origin.run.get("adapter")} if origin else {}
-        self.recorded_settings = dataclasses.replace(settings, **paths | began_as)
+        if origin:
+            paths["adapter"] = origin.run.get("adapter")
+        self.recorded_settings = dataclasses.replace(settings, **paths)
 
         self.tokenizer = load_tokenizer(settings, checkpoint)
         self._spellings = {} if checkpoint else add_tokens(self.tokenizer, each_of(settings.new_tokens))

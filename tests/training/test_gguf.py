@@ -67,7 +67,7 @@ def test_chat_tokens_are_trained_over_packed_tables_and_every_merge_keeps_them(t
 def test_a_run_that_began_without_those_rows_resumes_without_them(train, tmp_path, monkeypatch):
     write_gguf(source := tmp_path / "m.gguf", edit=forget_chat_tokens)
     with monkeypatch.context() as patch:
-        patch.setattr(run_inputs, "untrained_tokens", lambda *_: [])
+        patch.setattr(run_inputs, "untrained_tokens", lambda *_, **__: [])
         train("run", model=source, max_steps=1)
     run = train("run", "--resume", model=source, max_steps=2)
     assert list(metrics(run)) == [1, 2]

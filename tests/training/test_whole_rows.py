@@ -51,7 +51,8 @@ def test_repeated_flags_add_up(dense_twin, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "a,b.jsonl", sums(3))
     write_rows(tmp_path / "[c].jsonl", sums(5)[3:])
-    flags = "--data a,b.jsonl --data=[c].jsonl --eval_data [c].jsonl --target_modules q_proj --target_modules+ v_proj"
+    write_rows(tmp_path / "[d].jsonl", sums(6)[5:])
+    flags = "--data a,b.jsonl --data=[c].jsonl --eval_data [d].jsonl --target_modules q_proj --target_modules+ v_proj"
     qtrain_command("train", *flags.split(), model="model", output_dir="run", max_steps=1)
     qtrain_command("train", "--resume", output_dir="run", max_steps=2)
     assert capsys.readouterr().err.count("a,b.jsonl, [c].jsonl: 5 examples") == 2

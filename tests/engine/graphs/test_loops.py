@@ -54,7 +54,8 @@ def test_replays_give_the_dense_models_gradients(family, checkpointing, build, r
 def test_packed_documents_stay_apart(build, replayed):
     model, dense = build()
     for sizes in [(30, 10), (1, 39), (2,) * 20, (1,) * 36 + (4,), (1,) * 35 + (5,)]:
-        ids, positions = random_ids(1, 40), torch.cat([torch.arange(size) for size in sizes])[None]
+        ids = 3 + torch.randperm(250)[None, :40]  # so that none begin alike
+        positions = torch.cat([torch.arange(size) for size in sizes])[None]
         dense.zero_grad()
         for row in ids.split(sizes, dim=1):
             dense(input_ids=row, labels=row, num_items_in_batch=40 - len(sizes)).loss.backward()
