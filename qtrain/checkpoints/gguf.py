@@ -7,7 +7,7 @@ they are one matrix.
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,30 +16,30 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-from qtrain.checkpoints.experts import expert_weights, read_only_share
+from qtrain.checkpoints.experts import read_only_share
 from qtrain.checkpoints.folder import split_revision
 from qtrain.checkpoints.gguf_config import read_gguf_config
-from qtrain.checkpoints.gguf_experts import STACK_TYPES, gguf_stack, stack_names
+from qtrain.checkpoints.gguf_contents import GgufContents, stored_shapes
+from qtrain.checkpoints.gguf_experts import gguf_stack
 from qtrain.checkpoints.gguf_file import FLOAT_TYPES, GgufFile
-from qtrain.checkpoints.gguf_layout import EMBEDDING, HEAD, from_file, gguf_name, unread_names
+from qtrain.checkpoints.gguf_layout import EMBEDDING, HEAD, from_file, input_order
 from qtrain.checkpoints.gguf_source import find_gguf
 from qtrain.checkpoints.gguf_tokenizer import read_gguf_generation_config, read_gguf_tokenizer
 from qtrain.checkpoints.quantization import PackedWeights
 from qtrain.checkpoints.tensors import Tensors
-from qtrain.errors import QtrainError, located
+from qtrain.errors import located
 from qtrain.formats.base import Weight
-from qtrain.formats.gguf import BLOCK_TYPES, gguf_weight
+from qtrain.formats.gguf import gguf_weight
 from qtrain.formats.stack import Stack
 from qtrain.layers.experts.share import Share
 from qtrain.layers.guards import FrozenParameter
 
 
-class GgufCheckpoint:
+class GgufCheckpoint(GgufContents):
     def __init__(self, source: str | os.PathLike[str]) -> None:
         pinned, self._parts = find_gguf(source)
         name, self.commit = split_revision(pinned)
-        self.file = GgufFile.open(self._parts)
-        self.config = read_gguf_config(self.file)
+        super().__init__(GgufFile.open(self._parts))
         self.config.name_or_path = name  # an adapter finds its base by this, even once the folder holds other files
         self.is_quantized = any(tensor.kind not in FLOAT_TYPES for tensor in self.file.tensors.values())
 
@@ -47,9 +47,12 @@ class GgufCheckpoint:
         self, model: PreTrainedModel, worker: torch.device, share: Share | None = None
     ) -> tuple[PackedWeights, Tensors]:
         stored, stacks = self.stored_names(model), self.stored_stacks(model)
-        dense = {name: key for name, key in stored.items() if self._is_dense(key)}
+        dense = {name: key for name, key in stored.items() if self._is_dense(key) or self._is_decoded(key)}
         packed = {name.removesuffix(".weight"): key for name, key in stored.items() if name not in dense}
-        readers: dict[str, Callable[[], Tensor]] = {name: partial(self._floats, key) for name, key in dense.items()}
+        shapes = stored_shapes(model)
+        readers: dict[str, Callable[[], Tensor]] = {
+            name: partial(self._floats, key, shapes[name]) for name, key in dense.items()
+        }
         readers |= {name: partial(self._joined, keys) for name, keys in stacks.items() if self._is_dense(keys[0])}
         packed_stacks = {name: keys for name, keys in stacks.items() if name not in readers}
         tensors = Tensors(readers)
@@ -76,46 +79,15 @@ class GgufCheckpoint:
     def tokenizer(self) -> PreTrainedTokenizerFast:
         return read_gguf_tokenizer(self.file)
 
-    def stored_names(self, skeleton: PreTrainedModel) -> dict[str, str]:
-        """The file's name for each tensor but the experts', once it is checked that they all match one for one."""
-        state, stacks = skeleton.state_dict(), self.stored_stacks(skeleton)
-        buffers = [(name, buffer) for name, buffer in skeleton.named_buffers() if name in state]
-        shapes = {name: tuple(tensor.shape) for name, tensor in (*skeleton.named_parameters(), *buffers)}  # tied: once
-        names = {name: gguf_name(name, skeleton.config) for name in shapes if name not in stacks}
-        for name, key in names.items():
-            self._check(key, shapes[name], BLOCK_TYPES if len(shapes[name]) == 2 else ())
-        placed = {*names.values(), *itertools.chain(*stacks.values()), *unread_names(skeleton.config)}
-        if spare := self.file.tensors.keys() - placed:
-            raise QtrainError(f"the model that the metadata describes has no place for the tensor {min(spare)}")
-        return names
+    def _is_decoded(self, key: str) -> bool:
+        """Inputs cannot be put in another order while they are packed."""
+        return input_order(key, self.config) is not None
 
-    def stored_stacks(self, skeleton: PreTrainedModel) -> dict[str, list[str]]:
-        """The same for each Parameter of the experts, which may be two tensors, side by side along the outputs."""
-        stacks = {}
-        for weights in expert_weights(skeleton):
-            count, outputs, inputs = weights.shape
-            stacks[weights.name] = keys = stack_names(weights, self.file.tensors)
-            for key in keys:
-                self._check(key, (count, outputs // len(keys), inputs), STACK_TYPES)
-            if len(set(map(self._is_dense, keys))) > 1:
-                raise QtrainError(f"only one of {' and '.join(keys)} is quantized; qtrain needs both, or neither")
-        return stacks
-
-    def _check(self, key: str, implied: tuple[int, ...], packed_types: Iterable[str]) -> None:
-        kind, shape, _ = self.file.tensor(key)
-        if shape != implied:
-            raise QtrainError(f"{key} has shape {list(shape)}, but the metadata implies {list(implied)}")
-        if kind not in (readable := [*FLOAT_TYPES, *packed_types]):
-            raise QtrainError(f"{key} has the type {kind}, which is not supported; use {', '.join(readable)}")
-
-    def _is_dense(self, key: str) -> bool:
-        return self.file.tensors[key].kind in FLOAT_TYPES
-
-    def _floats(self, key: str) -> Tensor:
-        return from_file(key, self.file.tensors[key].floats(), self.config)
+    def _floats(self, key: str, shape: tuple[int, ...]) -> Tensor:
+        return from_file(key, self.file.tensors[key].floats().view(shape), self.config)
 
     def _joined(self, keys: list[str]) -> Tensor:
-        return torch.cat(list(map(self._floats, keys)), dim=1)
+        return torch.cat([self.file.tensors[key].floats() for key in keys], dim=1)
 
     def _stacks(self, keys: dict[str, list[str]], worker: torch.device, share: Share | None) -> PackedWeights:
         def stack(key: str) -> Stack:

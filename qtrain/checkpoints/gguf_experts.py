@@ -25,13 +25,13 @@ def expert_fields(file: GgufFile, family: str, *names: str) -> dict[str, int]:
     return {name: file.get_size(f"{family}.{key}") for name, key in zip(names, _SIZES, strict=False)}
 
 
-def stack_names(weights: ExpertWeights, stored: Container[str]) -> list[str]:
-    """Side by side along the outputs."""
+def stack_names(weights: ExpertWeights, stored: Container[str] = (), joined: bool = False) -> list[str]:
+    """Side by side along the outputs. Gate and up are apart, unless `joined` or `stored` so."""
     layer = next(part for part in weights.module.split(".") if part.isdigit())
     whole, *halves = (
         f"blk.{layer}.ffn_{part}_exps.weight" for part in (weights.projection.removesuffix("_proj"), "gate", "up")
     )
-    return halves if weights.projection == "gate_up_proj" and whole not in stored else [whole]
+    return halves if weights.projection == "gate_up_proj" and not (joined or whole in stored) else [whole]
 
 
 def gguf_stack(kind: str, rows: Tensor) -> Stack:

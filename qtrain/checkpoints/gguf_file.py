@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField, dequantize
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
@@ -49,7 +49,9 @@ class GgufTensor(NamedTuple):
         return torch.from_numpy(self.read()).view(*self.shape[:-1], -1)
 
     def floats(self) -> Tensor:
-        return self.rows().view(FLOAT_TYPES[self.kind])
+        if self.kind in FLOAT_TYPES:
+            return self.rows().view(FLOAT_TYPES[self.kind])
+        return torch.from_numpy(dequantize(self.rows().numpy(), GGMLQuantizationType[self.kind]))
 
     def grid(self, device: torch.device) -> Grid:
         form, planes = gguf_weight(self.kind, self.rows().to(device))

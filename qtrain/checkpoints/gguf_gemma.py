@@ -1,4 +1,4 @@
-"""The config fields of Gemma 3 and 4. Where a GGUF file says nothing, they are what llama.cpp assumes."""
+"""The config fields of Gemma 2, 3 and 4. Where a GGUF file says nothing, they are what llama.cpp assumes."""
 
 from typing import Any
 
@@ -9,11 +9,21 @@ from qtrain.checkpoints.gguf_rope import read_head_size
 from qtrain.errors import QtrainError
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
-_LAYERS_OF_27B = 62  # no file records the scale of its queries; llama.cpp knows that size by its depth
+_LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}  # no file records the scale of its queries, so llama.cpp goes by depth
+
+
+def gemma2_fields(file: GgufFile, family: str, common: dict[str, Any]) -> dict[str, Any]:
+    return gemma3_fields(file, family, common) | {
+        **_windows(file, family, common, window=4096, period=2),
+        "model_type": "gemma2",
+        "rope_parameters": common["rope_parameters"],
+        "attn_logit_softcapping": file.get(f"{family}.attn_logit_softcapping", float, 50.0),
+        "final_logit_softcapping": file.get(f"{family}.final_logit_softcapping", float, 30.0),
+    }
 
 
 def gemma3_fields(file: GgufFile, family: str, common: dict[str, Any]) -> dict[str, Any]:
-    heads, is_27b = common["num_attention_heads"], common["num_hidden_layers"] == _LAYERS_OF_27B
+    heads, is_27b = common["num_attention_heads"], common["num_hidden_layers"] == _LAYERS_OF_27B[family]
     return _windows(file, family, common) | {
         "model_type": "gemma3_text",
         "intermediate_size": file.get_size(f"{family}.feed_forward_length"),
@@ -53,15 +63,14 @@ def gemma4_fields(file: GgufFile, family: str, common: dict[str, Any]) -> dict[s
     }
 
 
-def _windows(file: GgufFile, family: str, common: dict[str, Any]) -> dict[str, Any]:
+def _windows(file: GgufFile, family: str, common: dict[str, Any], window: int = 0, period: int = 6) -> dict[str, Any]:
     """Windowed layers have a RoPE of their own, which is never scaled."""
-    window, key = file.get(f"{family}.attention.sliding_window", int, 0), f"{family}.attention.sliding_window_pattern"
-    if (count := common["num_hidden_layers"]) > len(file.tensors):
-        raise QtrainError(f"{family}.block_count is {count}, but there are only {len(file.tensors)} tensors")
+    window = file.get(f"{family}.attention.sliding_window", int, window)
+    key, count = f"{family}.attention.sliding_window_pattern", common["num_hidden_layers"]
     if file.is_list(key):
         slides = _one_each(file, key, count)
     else:
-        period = file.get_size(key, 6)
+        period = file.get_size(key, period)
         slides = [(layer + 1) % period for layer in range(count)]
     local = {"rope_type": "default", "rope_theta": file.get(f"{family}.rope.freq_base_swa", float, 10000.0)}
     return {

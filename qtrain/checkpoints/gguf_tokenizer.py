@@ -4,6 +4,7 @@ transformers has a conversion too, but it splits text in GPT-2's way for any voc
 among them, and its releases know different ones.
 """
 
+import re
 from typing import NamedTuple
 
 from gguf import TokenType
@@ -23,14 +24,20 @@ class _Splitting(NamedTuple):
     keeps_known_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges make of it
     adds_start: bool = False  # unless the file says otherwise
 
+    def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
 
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS, _SIGNS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+", r" ?[^\s\p{L}\p{N}]+"
+_CLITICS, _SIGNS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r" ?[^\s\p{L}\p{N}]+"
+_WORDS = rf"{_CLITICS}|{_LEAD}\p{{L}}+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _LLAMA_3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
-_SPLITTINGS = {
+_QWEN_3_5 = rf"{_CLITICS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+SPLITTINGS = {
     name: splitting
     for names, splitting in {
         ("gpt-2", "olmo"): _Splitting((_GPT_2,)),
@@ -38,16 +45,20 @@ _SPLITTINGS = {
         ("llama-bpe", "llama3", "llama-v3", "falcon3"): _Splitting((_LLAMA_3,), True, True),
         ("smaug-bpe", "dbrx"): _Splitting((_LLAMA_3,)),
         ("qwen2", "deepseek-r1-qwen"): _Splitting((rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}",)),
+        ("qwen35",): _Splitting((_QWEN_3_5,)),
+        ("gpt-4o",): _Splitting((rf"(?:{_CASED_WORDS}){_CLITICS}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}",)),
         ("tekken",): _Splitting((rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}",), True, True),
     }.items()
     for name in names
 }
 
-_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file gives none
 # llama.cpp stops at these too, since few files record their end of turn.
 _ENDINGS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
 _ENDINGS |= {"<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"}  # Gemma's
+# In a file that is named for Phi-3, llama.cpp drops the spaces after every special token but these.
+PHI_3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
 
 
 @brief_errors()
@@ -56,12 +67,18 @@ def read_gguf_tokenizer(file: GgufFile) -> PreTrainedTokenizerFast:
     if (kind := file.get("tokenizer.ggml.model", str)) not in _BACKENDS:
         raise QtrainError(f"the tokenizer {kind!r} is not supported; qtrain reads {', '.join(map(repr, _BACKENDS))}")
     tokens = file.get_list("tokenizer.ggml.tokens", str)
-    roles = {name: tokens[index] for name, role in _ROLES.items() if (index := _token_id(file, role)) is not None}
+    roles = {name: tokens[index] for name, role in ROLES.items() if (index := _token_id(file, role)) is not None}
     backend = _BACKENDS[kind](file, tokens)
     types = _per_token(file, "token_type", int(TokenType.NORMAL))
+    is_phi3 = re.search("phi-?3", file.get("general.name", str, ""), re.IGNORECASE) is not None
     backend.add_tokens(
         [
-            AddedToken(token, normalized=False, special=token_type != TokenType.USER_DEFINED)
+            AddedToken(
+                token,
+                normalized=False,
+                special=token_type != TokenType.USER_DEFINED,
+                rstrip=is_phi3 and token not in PHI_3_UNSTRIPPED,
+            )
             for token, token_type in zip(tokens, types, strict=True)
             if token_type in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         ]
@@ -138,10 +155,7 @@ def _character_pairs(file: GgufFile, tokens: list[str], merges: list[tuple[str, 
 def _byte_pairs(file: GgufFile, tokens: list[str]) -> Tokenizer:
     splitting, vocabulary = _splitting(file), {token: index for index, token in enumerate(tokens)}
     backend = Tokenizer(models.BPE(vocabulary, _listed_merges(file, tokens), ignore_merges=splitting.keeps_known_words))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
+    backend.pre_tokenizer = splitting.pre_tokenizer()
     backend.decoder = decoders.ByteLevel()
     return backend
 
@@ -158,9 +172,9 @@ def _listed_merges(file: GgufFile, tokens: list[str]) -> list[tuple[str, str]]:
 
 
 def _splitting(file: GgufFile) -> _Splitting:
-    if (name := file.get("tokenizer.ggml.pre", str, "default")) not in _SPLITTINGS:
-        raise QtrainError(f"the pre-tokenizer {name!r} is not supported; qtrain knows {', '.join(_SPLITTINGS)}")
-    return _SPLITTINGS[name]
+    if (name := file.get("tokenizer.ggml.pre", str, "default")) not in SPLITTINGS:
+        raise QtrainError(f"the pre-tokenizer {name!r} is not supported; qtrain knows {', '.join(SPLITTINGS)}")
+    return SPLITTINGS[name]
 
 
 def _chat_templates(file: GgufFile) -> str | dict[str, str] | None:

@@ -1,15 +1,13 @@
 """What `qtrain merge` does: writes the merged model in some format, and measures what its rounding lost."""
 
-import gc
 import json
 import logging
-import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -21,34 +19,30 @@ from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.checkpoints.load import DTYPES, default_device
 from qtrain.checkpoints.rounding import parse_rounding
 from qtrain.checkpoints.skeleton import build_skeleton, require_known_ids
-from qtrain.data.batches import Batching
+from qtrain.cli.merge_report import choose_text, measure
 from qtrain.data.encoding import Encoder, Example
-from qtrain.data.examples import end_to_end, largest_id
-from qtrain.data.store import lengths_of
 from qtrain.durable import staged, write_json
-from qtrain.engine.engine import packs
-from qtrain.engine.optimize import optimize
 from qtrain.errors import QtrainError
 from qtrain.export.dense_format import write_dense
 from qtrain.export.gguf_lora import write_gguf_lora
 from qtrain.export.gguf_model import write_gguf_model
 from qtrain.export.merge import merge_but_experts, supplying
+from qtrain.export.modelfile import write_modelfile
 from qtrain.export.source_format import write_source_format
 from qtrain.export.vllm_lora import write_vllm_lora
 from qtrain.model_parts import language_model_of
 from qtrain.quantize.vllm_rules import refusal
 from qtrain.settings import MergeSettings
 from qtrain.training import inputs
-from qtrain.training.inference import stop_tokens, summed_loss
+from qtrain.training.inference import stop_tokens
 from qtrain.training.origins import Origin
 from qtrain.training.output import run_folder
-from qtrain.training.tokenizer import load_tokenizer
+from qtrain.training.tokenizer import load_tokenizer, read_tokenizer
 
 logger = logging.getLogger(__name__)
 
 _LARGEST_ROUNDING_ERROR = 0.2  # relative; running in bfloat16 costs a few hundredths
 _PROBE = "A merged model should give the same logits as its base with the adapter. This sentence checks it."
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 8, 100  # without eval_data, one example in so many is held out, up to so many
 _GGUF_MODEL, _GGUF_LORA = "model.gguf", "adapter.gguf"
 
 
@@ -59,11 +53,14 @@ def merge_adapter(settings: MergeSettings) -> None:
     is_rounding_named = settings.quantize != "auto"
     settings = _resolve_format(inputs.resolve(settings))
     tokenizer, origin = load_tokenizer(settings), Origin.of(settings.adapter) if settings.adapter else None
-    if origin and origin.record and origin.record.layout == "raw":
+    if not (as_chat := not (origin and origin.record and origin.record.layout == "raw")):
         logger.info("The adapter was trained without a chat template, so ask the merged model with --raw.")
+    onto, choice = settings, ""
+    if origin and not is_rounding_named and settings.format in ("dense", "gguf"):
+        onto, choice = _choose_weights(settings, origin)
+
     if settings.format == "dense":
-        settings, choice = _choose_weights(settings, origin) if origin and not is_rounding_named else (settings, "")
-        _write_dense(settings, tokenizer, folder)
+        _write_dense(onto, tokenizer, folder)
         if choice:
             print(choice)
     elif settings.format == "gguf-lora":
@@ -78,9 +75,11 @@ def merge_adapter(settings: MergeSettings) -> None:
             save_tokenizer(tokenizer, staging)
         print(f"Wrote {folder}")
     else:
-        calibration, held_out = _choose_text(settings, Encoder(tokenizer, settings.template_date), origin)
+        calibration, held_out = choose_text(settings, Encoder(tokenizer, settings.template_date), origin)
+        if choice:
+            logger.info(choice)
         try:
-            _write_quantized(settings, tokenizer, calibration, held_out, folder)
+            _write_quantized(settings, onto, tokenizer, as_chat, calibration, held_out, folder)
         except torch.OutOfMemoryError as error:
             raise QtrainError(
                 "the GPU has no room to merge or measure this model, so nothing was written. Free it, or hide it with "
@@ -156,16 +155,22 @@ def _write_dense(settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, fo
 
 def _write_quantized(
     settings: MergeSettings,
+    onto: MergeSettings,
     tokenizer: PreTrainedTokenizerBase,
+    as_chat: bool,
     calibration: Tensor | None,
     held_out: Sequence[Example],
     folder: Path,
 ) -> None:
-    write, result = (_write_gguf, _GGUF_MODEL) if settings.format == "gguf" else (_write_source, "")
+    """`onto` names the weights to merge onto. The report is against those that were trained on."""
+    result, why_not_vllm = _GGUF_MODEL if settings.format == "gguf" else "", None
     with staged(folder) as staging:
-        why_not_vllm = write(settings, tokenizer, calibration, staging / result)
+        if settings.format == "gguf":
+            _write_gguf(onto, tokenizer, as_chat, calibration, staging / result)
+        else:
+            why_not_vllm = _write_source(onto, tokenizer, calibration, staging)
         written = replace(settings, model=str(staging / result), quantize="none", adapter=None)
-        report = _measure(settings, written, held_out)
+        report = measure(settings, written, held_out)
     logger.info(f"Wrote {folder / result}.")
     print(json.dumps(report), flush=True)
     if why_not_vllm:
@@ -173,13 +178,18 @@ def _write_quantized(
 
 
 def _write_gguf(
-    settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, calibration: Tensor | None, path: Path
+    settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, as_chat: bool, calibration: Tensor | None, path: Path
 ) -> None:
     assert settings.model is not None
     text = None if calibration is None else tokenizer.decode(calibration.flatten().tolist())
-    model = inputs.load_adapted(settings, "float32", "cpu")
-    language_model_of(model).generation_config.eos_token_id = stop_tokens(model, tokenizer)
-    write_gguf_model(model, settings.model, path, settings.gguf_type, text, tokenizer.chat_template, settings.seed)
+    stored = inputs.checkpoint_of(settings).config.dtype  # a dense base loses nothing in it, and takes half the memory
+    loaded = stored if stored in DTYPES.values() and not _is_quantized(settings) else torch.float32
+    model = inputs.load_adapted(settings, str(loaded).removeprefix("torch."), "cpu")
+    generation = language_model_of(model).generation_config
+    generation.eos_token_id = stop_tokens(model, tokenizer)
+    write_gguf_model(model, settings.model, path, settings.gguf_type, text, tokenizer, as_chat, settings.seed)
+    today = date.fromisoformat(settings.template_date) if settings.template_date else date.today()
+    write_modelfile(path, read_tokenizer(str(path)), generation, as_chat, today)
 
 
 def _write_source(
@@ -206,63 +216,3 @@ def _write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     for name in ("chat_template.json", "processor_config.json"):
         if "chat_template" in (fields := Folder(folder).read_json(name) or {}) and tokenizer.chat_template:
             write_json(folder / name, fields | {"chat_template": tokenizer.chat_template})
-
-
-def _measure(settings: MergeSettings, written: MergeSettings, held_out: Sequence[Example]) -> dict[str, float | None]:
-    if not held_out:
-        inputs.load_base(written, device="cpu")  # it must at least load
-        logger.warning("Nothing was measured. With --eval_data, the report says how much of the gain was kept.")
-        return dict.fromkeys(("loss_base", "loss_adapter", "loss_merged", "gain_kept"))
-
-    merged, bare = _loss(written, held_out), replace(settings, adapter=None)
-    if len(load_tokenizer(settings)) > len(load_tokenizer(bare)) and math.isfinite(merged):
-        logger.info("The base cannot read the adapter's new tokens, so it has no loss to compare with.")
-        return {"loss_base": None, "loss_adapter": _loss(settings, held_out), "loss_merged": merged, "gain_kept": None}
-    base = _loss(bare, held_out)
-    adapted = _loss(settings, held_out) if settings.adapter else base
-    if not all(map(math.isfinite, (base, adapted, merged))):
-        raise QtrainError(
-            f"the loss is {base:.4g} for the base, {adapted:.4g} with the adapter and {merged:.4g} merged, so nothing "
-            "was written; if the adapter is sound, use dtype bfloat16 or float32"
-        )
-    if adapted >= base:
-        logger.warning("The adapter does not lower the loss on this data, so there is no gain to keep a share of.")
-    kept = (base - merged) / (base - adapted) if adapted < base else None
-    return {"loss_base": base, "loss_adapter": adapted, "loss_merged": merged, "gain_kept": kept}
-
-
-def _loss(settings: MergeSettings, examples: Sequence[Example]) -> float:
-    """As `qtrain eval` gives it. Each model is loaded on its own, so the device holds one at a time."""
-    gc.collect()  # a quantized model refers to itself, through its `save_pretrained`
-    model = optimize(inputs.load_adapted(settings))
-    require_known_ids(model, largest_id(examples))
-    total = summed_loss(model, examples, Batching(inputs.row_length(settings), packing=packs(model)))
-    return total.item() / sum(example.targets for example in examples)
-
-
-def _choose_text(
-    settings: MergeSettings, encoder: Encoder, origin: Origin | None
-) -> tuple[Tensor | None, Sequence[Example]]:
-    """The windows to calibrate on, and the examples to measure on, which are cut as `qtrain eval` cuts them."""
-    run_length = origin.max_length if origin else None
-    reading = replace(settings, max_length=settings.max_length or run_length)
-    held_out: Sequence[Example] = []
-    if settings.eval_data:
-        held_out = inputs.load_held_out(replace(reading, data=settings.eval_data), encoder)
-    if not settings.data:
-        return None, held_out
-
-    # Only a sample of these is used, so a long one may be cut.
-    examples = inputs.load_examples(replace(reading, max_length=inputs.row_length(reading)), encoder)
-    tokens = int(lengths_of(examples).sum())
-    spare = min(math.ceil(len(examples) / _HELD_OUT_SHARE), _MOST_HELD_OUT, len(examples) - 1)
-    if spare and not settings.eval_data:
-        order = np.random.default_rng(settings.seed).permutation(len(examples))  # that of `end_to_end`
-        held_out = [examples[index] for index in order[-spare:]]
-        tokens -= int(lengths_of(held_out).sum())
-        logger.info(f"Measuring on {spare} examples of data, which calibration does not see but training may have.")
-    length = min(inputs.row_length(settings), tokens)
-    ids = end_to_end(examples, settings.seed, min(settings.windows, tokens // length) * length)
-    windows = ids.view(-1, length).long()
-    logger.info(f"Calibrating on {len(windows)} windows of {length} tokens.")
-    return windows, held_out

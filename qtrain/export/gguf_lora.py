@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from qtrain.checkpoints.experts import expert_weights, has_expert_layers
-from qtrain.checkpoints.gguf_layout import ARCHITECTURES, EMBEDDING, HEAD, gguf_name, to_file
+from qtrain.checkpoints.gguf_layout import EMBEDDING, HEAD, architecture_of, gguf_name, input_order, output_order
 from qtrain.checkpoints.gguf_source import require_gguf_package
 from qtrain.errors import QtrainError
 from qtrain.export.experts import AdaptedExperts
@@ -26,11 +26,10 @@ _NEVER_ADAPTED = ("per_layer_token_embd.weight", "per_layer_model_proj.weight") 
 def write_gguf_lora(model: PeftModel, path: Path) -> None:
     """The base may be in any format: the file fits every GGUF file of the same model."""
     require_gguf_package()
-    from qtrain.export.gguf_writing import encoded, scalar, write_file
+    from qtrain.export.gguf_writing import encoded, field, write_file
 
     base = language_model_of(model)
-    if (family := base.config.model_type) not in ARCHITECTURES:
-        raise QtrainError(f"a GGUF LoRA for {family} is not supported, only for {', '.join(ARCHITECTURES)}")
+    family = architecture_of(base.config)
     adapter = plain_adapter(model, "a GGUF LoRA")
     alpha = float(model.peft_config[adapter].lora_alpha or 1)
 
@@ -52,12 +51,12 @@ def write_gguf_lora(model: PeftModel, path: Path) -> None:
         for letter, factor in zip("ab", pair, strict=True)
     }
     fields: dict[str, str | float] = {
-        "general.architecture": ARCHITECTURES[family],
+        "general.architecture": family,
         "general.type": "adapter",
         "adapter.type": "lora",
         "adapter.lora.alpha": alpha,
     }
-    write_file(path, {key: scalar(value) for key, value in fields.items()}, tensors)
+    write_file(path, {key: field(value) for key, value in fields.items()}, tensors)
 
 
 def _expert_factors(base: PreTrainedModel, alpha: float) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
@@ -71,7 +70,7 @@ def _expert_factors(base: PreTrainedModel, alpha: float) -> Iterator[tuple[str, 
         raise QtrainError(f"a GGUF LoRA cannot adapt {family}'s experts, which files lay out in two ways; {WAY_OUT}")
     for weights in expert_weights(skeleton):
         if weights.module in adapted and (factors := adapted[weights.module].factors(weights.projection)):
-            names, (a, b, scale) = stack_names(weights, stored=()), factors
+            names, (a, b, scale) = stack_names(weights), factors
             for name, rows in zip(names, b.chunk(len(names), dim=1), strict=True):
                 yield name, (a, rows * (scale * a.shape[1] / alpha))
 
@@ -85,5 +84,9 @@ def _factors(
         a, b = layer.lora_embedding_A[adapter].T, layer.lora_embedding_B[adapter]
     else:
         a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    if (order := input_order(name, config)) is not None:
+        a = a[:, order]
+    if (order := output_order(name, len(b), config)) is not None:
+        b = b[order]
     # llama.cpp scales by the file's one alpha over each pair's rank. What rsLoRA or alpha_pattern adds goes into B.
-    return a, to_file(name, b.float() * (layer.scaling[adapter] * layer.r[adapter] / alpha), config)
+    return a, b.float() * (layer.scaling[adapter] * layer.r[adapter] / alpha)

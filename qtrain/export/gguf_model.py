@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from qtrain.checkpoints.gguf_source import is_gguf, require_gguf_package
-from qtrain.errors import QtrainError, located
+from qtrain.errors import QtrainError
 from qtrain.export.merge import mergeable_model
 
 # llama.cpp's names for a whole file, where its tensors are all of types that qtrain reads.
@@ -21,30 +22,33 @@ def write_gguf_model(
     path: Path,
     kind: str | None,
     calibration_text: str | None,
-    chat_template: str | dict[str, str] | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    as_chat: bool = True,
     seed: int = 0,
 ) -> None:
-    """Write the GGUF base `source` again, with `model`'s weights.
+    """Write `model`'s text model, with its adapter merged.
 
     Args:
-        model: a PEFT model over `source`, in float32 on the CPU.
-        source: a GGUF file, as `qtrain.load` takes it.
+        model: a PEFT model over `source`, on the CPU.
+        source: the base, as `qtrain.load` takes it. A GGUF file gives its metadata and its tensors' types.
         path: the file to write. Its folder also holds scratch files for a while.
-        kind: one of `KINDS`, or None for each tensor's own type.
+        kind: one of `KINDS`. None keeps a GGUF base's types, and is Q8_0 for any other.
         calibration_text: what the layers' inputs are measured on, for rounding.
-        chat_template: replaces the file's.
+        tokenizer: a GGUF base needs none, and takes only its chat template.
+        as_chat: whether the model is asked through that template.
         seed: for stochastic rounding.
     """
-    if kind is not None and kind.upper() not in KINDS:
+    if kind is not None and (kind := kind.upper()) not in KINDS:
         raise QtrainError(f"the GGUF type {kind!r} is not supported; choose from {', '.join(KINDS)}")
-    base = mergeable_model(model)
-    with located(source):
-        if not is_gguf(source):
-            raise QtrainError(
-                "a GGUF model can be written only from a GGUF base. Merge with --format dense and give the folder to "
-                "llama.cpp's convert_hf_to_gguf.py, or write the adapter alone with --format gguf-lora"
-            )
-        require_gguf_package()
+    base, template = mergeable_model(model), tokenizer.chat_template if tokenizer else None
+    require_gguf_package()
+    from qtrain.checkpoints.gguf import GgufCheckpoint
     from qtrain.export.gguf_merge import write_merged
+    from qtrain.export.gguf_outline import outline_of
 
-    write_merged(base, source, path, kind and kind.upper(), calibration_text, chat_template, seed)
+    if is_gguf(source):
+        write_merged(base, GgufCheckpoint(source), path, kind, calibration_text, template, seed)
+    else:
+        assert tokenizer is not None
+        outline = outline_of(base, tokenizer, as_chat and bool(template))
+        write_merged(base, outline, path, kind or "Q8_0", calibration_text, template, seed)

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qtrain.checkpoints.gguf import GgufCheckpoint
 from qtrain.checkpoints.gguf_experts import gguf_stack, with_expert_codes
-from qtrain.checkpoints.gguf_file import GgufTensor
+from qtrain.checkpoints.gguf_file import GgufFile, GgufTensor
+from qtrain.checkpoints.gguf_layout import input_order
+from qtrain.checkpoints.gguf_tokenizer import read_gguf_tokenizer
 from qtrain.checkpoints.load import default_device
 from qtrain.errors import located
 from qtrain.export.gguf_calibration import damped_hessians
@@ -79,6 +80,8 @@ def recode_tensors(
 
     def recode(name: str, hessian: Tensor | None) -> None:
         aims = _aims(tensors[name])
+        if hessian is not None and (order := input_order(name, base.config)) is not None:
+            hessian = hessian[order][:, order]
         codes = (round_at_random(*aim, random) if hessian is None else _round_in_full(*aim, hessian) for aim in aims)
         recoded[name] = _with_codes(tensors[name], codes)
 
@@ -100,13 +103,13 @@ def _round_in_full(grid: Grid, targets: Tensor, hessian: Tensor) -> Tensor:
     return round_for_inputs(grid, present + change / share**_OVERSHOOT, hessian)
 
 
-def calibration_windows(checkpoint: GgufCheckpoint, text: str | None) -> Tensor | None:
+def calibration_windows(file: GgufFile, text: str | None) -> Tensor | None:
     if not text:
         logger.warning("Rounding stochastically, which adds noise. To calibrate, pass the training data as --data.")
         return None
-    ids = torch.tensor(checkpoint.tokenizer().encode(text, add_special_tokens=False))
+    ids = torch.tensor(read_gguf_tokenizer(file).encode(text, add_special_tokens=False))
     length = min(WINDOW, len(ids))
     windows = ids[: len(ids) // length * length].view(-1, length)
-    shapes = {name: tensor.shape for name, tensor in checkpoint.file.tensors.items() if name.startswith("blk.")}
+    shapes = {name: tensor.shape for name, tensor in file.tensors.items() if name.startswith("blk.")}
     require_enough_tokens(windows, {name: shape[1] for name, shape in shapes.items() if len(shape) == 2})
     return windows

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, GGUFWriter, quant_shape_to_byte_shape, quantize
@@ -14,10 +15,18 @@ from qtrain.export.narrowing import narrowed
 
 ENCODED_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")  # it has no encoder for the others
 
-_SCALARS = {str: GGUFValueType.STRING, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32}
+_SCALARS = {
+    str: GGUFValueType.STRING,
+    int: GGUFValueType.UINT32,
+    float: GGUFValueType.FLOAT32,
+    bool: GGUFValueType.BOOL,
+}
 
 
-def scalar(value: str | int | float) -> Field:
+def field(value: Any) -> Field:
+    """Of a scalar, or of a list of them. llama.cpp takes a list's integers as signed."""
+    if isinstance(value, list):
+        return Field(value, [GGUFValueType.ARRAY, *map(GGUFValueType.get_type, value[:1])])
     return Field(value, [_SCALARS[type(value)]])
 
 

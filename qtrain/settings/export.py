@@ -17,10 +17,10 @@ class MergeSettings(DataSettings, AdapterSettings):
     output_dir: str
     """Must be new or empty."""
     format: Literal["dense", "source", "gguf", "gguf-lora", "vllm-lora"] = "dense"
-    """source: the kind of checkpoint that was loaded. gguf: a GGUF base, merged. gguf-lora, vllm-lora: the
-    adapter alone, as llama.cpp or vLLM reads it."""
+    """source: the kind of checkpoint that was loaded. gguf: for llama.cpp and Ollama. gguf-lora, vllm-lora:
+    the adapter alone, as llama.cpp or vLLM reads it."""
     gguf_type: str | None = None
-    """As llama.cpp names it, such as Q8_0 or Q4_K_M. By default each tensor keeps the type that it has."""
+    """As llama.cpp names it, such as Q8_0 or Q4_K_M. By default a GGUF base's own types, and else Q8_0."""
     layout: Literal["auto", "gptq"] = "auto"
     """For source, of a base that is rounded at load to int4 or int8. auto: compressed-tensors, if vLLM would load
     that, and else GPTQ. gptq: always GPTQ, as GPTQModel reads it."""

@@ -73,7 +73,7 @@ def test_a_damaged_stack_is_named(tmp_path, array, kind, message):
         ({"qwen3moe.expert_used_count": 5}, "sends each token to 5 of the 4 experts"),
         ({"qwen3moe.expert_feed_forward_length": None}, "metadata has no qwen3moe.expert_feed_forward_length"),
         ({"general.architecture": "deepseek2"}, "architecture 'deepseek2' is not supported"),
-        ({"general.architecture": "qwen2", "qwen2.expert_count": 4}, "reads experts only in llama, qwen3moe, gemma4"),
+        ({"general.architecture": "qwen2", "qwen2.expert_count": 4}, "reads experts only in llama, qwen3moe"),
     ],
 )
 def test_metadata_that_cannot_be_followed_is_refused_by_name(tmp_path, metadata, message):

@@ -78,7 +78,18 @@ def test_source_means_gguf_for_a_gguf_base(train, printed, tmp_path):
     settings = {"adapter": run, "eval_data": tmp_path / "data.jsonl", "gguf_type": "Q8_0"}
     assert printed("merge", **settings, format="source", output_dir=tmp_path / "merged")[0]["gain_kept"] > 0.9
     qtrain_command("merge", adapter=run, format="gguf-lora", output_dir=tmp_path / "lora")
-    assert [Folder(tmp_path / name).names() for name in ("merged", "lora")] == [["model.gguf"], ["adapter.gguf"]]
+    assert [Folder(tmp_path / name).names() for name in ("merged", "lora")] == [
+        ["Modelfile", "model.gguf"],
+        ["adapter.gguf"],
+    ]
+
+
+def test_any_base_becomes_a_gguf_file_that_is_measured_on_what_the_run_held_out(train, printed, tmp_path):
+    run = train("run", max_steps=6, eval_data=write_rows(tmp_path / "held_out.jsonl", sums(14)[10:]))
+    report, _ = printed("merge", adapter=run, format="gguf", output_dir=tmp_path / "merged")
+    assert report["loss_adapter"] == pytest.approx(printed("eval", adapter=run)[0]["loss"], rel=1e-4)
+    assert report["gain_kept"] == pytest.approx(1, abs=0.05)
+    assert 'PARAMETER stop "<|im_end|>"' in (tmp_path / "merged" / "Modelfile").read_text()
 
 
 @pytest.mark.parametrize(
@@ -90,7 +101,7 @@ def test_source_means_gguf_for_a_gguf_base(train, printed, tmp_path):
         ({"layout": "gptq"}, "layout is set, but only the format source"),
         ({"format": "source", "quantize": "nf4", "layout": "gptq"}, "GPTQ cannot hold NF4"),
         ({"format": "gguf-lora"}, "pass --adapter"),
-        ({"format": "gguf"}, "only from a GGUF base"),
+        ({"format": "gguf", "gguf_type": "Q9"}, "'Q9' is not supported"),
         ({"format": "source", "quantize": "mlp=fp8,int4"}, "no one format holds both"),
     ],
 )

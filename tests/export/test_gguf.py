@@ -13,6 +13,7 @@ from support.compare import relative_error
 from support.gguf_files import gguf, llama_cpp_logits, needs, stored_fields, stored_tensors, write_gguf
 from support.models import random_ids, tiny_model, with_adapters
 from support.shared import fixture_folder
+from support.tokenizer import tiny_tokenizer
 
 EVERY_LAYER = ["embed_tokens", "lm_head", "q_proj", "k_proj", "o_proj", "down_proj"]
 UNEVEN = {"use_rslora": True, "rank_pattern": {"k_proj": 2}, "alpha_pattern": {"o_proj": 3}}
@@ -75,7 +76,7 @@ def test_llama_cpp_gives_the_adapted_logits_both_ways(tmp_path, family):
         ({"family": "qwen2"}, {"bias": "all"}, "trained biases"),
         ({}, {"init_lora_weights": "pissa"}, "a change to the base"),
         ({"tie_word_embeddings": True}, {"target_modules": ["lm_head"]}, "tied to each other"),
-        ({"family": "gpt_neox"}, {}, "for gpt_neox is not supported"),
+        ({"family": "gpt_neox"}, {}, "but not for gpt_neox"),
     ],
 )
 def test_what_a_gguf_lora_cannot_hold_is_refused_by_name(tmp_path, options, lora, message):
@@ -108,7 +109,7 @@ def test_a_split_base_gives_one_file_with_a_head_of_its_own_and_the_new_template
     dense = write_gguf(tmp_path / "m.gguf", parts=2, tie_word_embeddings=True)
     source, lora = tmp_path / "m-00001-of-00002.gguf", {"target_modules": ["embed_tokens", "q_proj"]}
     model = with_adapters(qtrain.load(source, device="cpu"), dense, **lora)[0].eval()
-    path = export(model, source, "F16", chat_template={"default": "one", "rag": "two"})
+    path = export(model, source, "F16", tokenizer=tiny_tokenizer({"default": "one", "rag": "two"}))
     assert {kind for kind, _ in stored_tensors(path).values()} == {"F16", "F32"}
     assert "output.weight" in stored_tensors(path) and logit_error(path, model) < 3e-3
     assert GgufCheckpoint(path).tokenizer().chat_template == {"default": "one", "rag": "two"}
@@ -123,13 +124,12 @@ def test_without_llama_cpp_nothing_is_chosen_in_silence(tmp_path, monkeypatch, c
     assert "Changing types without calibration" in caplog.text
 
 
-def test_other_bases_and_types_are_refused(tmp_path):
+def test_other_families_and_types_are_refused(tmp_path):
     model = adapted(source := tmp_path / "m.gguf")
     with pytest.raises(QtrainError, match="'IQ1_S' is not supported; choose from"):
         export(model, source, "IQ1_S")
-    tiny_model().save_pretrained(tmp_path / "dense")
-    with pytest.raises(QtrainError, match=r"--format dense .* convert_hf_to_gguf\.py"):
-        export(model, tmp_path / "dense")
+    with pytest.raises(QtrainError, match=r"--format dense.* convert_hf_to_gguf\.py"):
+        export(tiny_model("gpt2"), tmp_path / "dense", tokenizer=tiny_tokenizer())
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
