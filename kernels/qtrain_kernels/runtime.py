@@ -63,9 +63,11 @@ def has_gluon() -> bool:
 def uses_triton(device: torch.device) -> bool:
     if device.type not in TRITON_DEVICES or _references_only.get():
         return False
-    if triton is None:
-        warnings.warn("Triton is not installed, so qtrain runs its slower PyTorch code on the GPU.", stacklevel=1)
-    return triton is not None
+    if triton is None or torch.version.hip:  # some kernels hold NVIDIA's assembly
+        cause = "The kernels are for NVIDIA's GPUs" if torch.version.hip else "Triton is not installed"
+        warnings.warn(f"{cause}, so qtrain runs its slower PyTorch code on the GPU.", stacklevel=1)
+        return False
+    return True
 
 
 @contextlib.contextmanager
@@ -101,7 +103,7 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, /, *args: An
             launch(kernel, grid, *args, **options)
     elif (binaries := _compiling.get()) is not None:
         binaries.append(kernel.warmup(*args, grid=grid, **options))
-    elif not (first.is_cuda and torch.version.cuda) or IS_INTERPRETED:  # on ROCm, a tensor's size is a trait too
+    elif not first.is_cuda or IS_INTERPRETED:
         kernel[grid](*args, **options)
     elif found := _launched.get(key := (id(kernel), device.index, _traits(args), *options.items())):
         binary, names = found
@@ -152,7 +154,7 @@ def compiling_only() -> Iterator[None]:
 
 
 class GpuInfo(NamedTuple):
-    capability: tuple[int, int]
+    capability: tuple[int, int]  # NVIDIA's; (0, 0) for AMD's cards, whose numbers mean other things
     processors: int
 
     @property
@@ -164,7 +166,8 @@ class GpuInfo(NamedTuple):
 @functools.cache
 def gpu_info(device: torch.device) -> GpuInfo:
     properties = torch.cuda.get_device_properties(device)
-    return GpuInfo((properties.major, properties.minor), properties.multi_processor_count)
+    capability = (0, 0) if torch.version.hip else (properties.major, properties.minor)
+    return GpuInfo(capability, properties.multi_processor_count)
 
 
 def describe(tensor: torch.Tensor, *tile: int) -> Any:

@@ -29,6 +29,7 @@ from qtrain.layers.experts.packed import pack, require_packed
 from qtrain.layers.experts.share import Share
 from qtrain.layers.linear import QuantLinear, stored_weight
 from qtrain.model_parts import is_classifier
+from qtrain_kernels.runtime import gpu_info
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -138,7 +139,7 @@ def resolve_dtype(dtype: torch.dtype | str | None, device: torch.device) -> torc
         if device.type != "cuda":
             return torch.float32
         # Preferred even for float16 checkpoints: small gradients underflow in float16.
-        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+        return torch.bfloat16 if torch.version.hip or gpu_info(device).capability >= (8, 0) else torch.float16
     if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
         raise QtrainError(f"dtype is {dtype!r}; choose bfloat16, float16 or float32")
     return DTYPES[name]

@@ -31,7 +31,8 @@ _LEAST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
 def why_not_compute(compute: str, device: torch.device) -> str | None:
     least = _LEAST_CAPABILITY.get(compute)
     if least and device.type == "cuda" and (capability := gpu_info(device).capability) < least:
-        return "{} needs compute capability {}.{}, and this GPU has {}.{}".format(compute, *least, *capability)
+        own = "is not NVIDIA's" if torch.version.hip else "has {}.{}".format(*capability)
+        return "{} needs compute capability {}.{}, and this GPU {}".format(compute, *least, own)
     return None
 
 

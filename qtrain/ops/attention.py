@@ -108,7 +108,8 @@ def _suits_cudnn(q: Tensor) -> bool:
 def has_flash_kernel(dtype: torch.dtype, head_size: int, device: torch.device) -> bool:
     """Whether torch attends to all documents in one kernel, and so needs no lengths on the host."""
     fits = dtype != torch.float32 and head_size % 8 == 0 and head_size <= 512
-    return fits and device.type == "cuda" and gpu_info(device).capability >= (8, 0)
+    is_built = torch.backends.cuda.is_flash_attention_available()  # not in every wheel for Windows
+    return fits and device.type == "cuda" and is_built and gpu_info(device).capability >= (8, 0)
 
 
 def triton_attention(
@@ -182,7 +183,8 @@ def torch_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale
     reach = (-1 if window is None else window - 1, 0)
     # With fewer queries than keys, a document's queries are its last.
     bounds = documents.prefixes.cu_seqlens if documents.prefixes else cu_seqlens, cu_seqlens
-    out = varlen_attn(q, k, v, *bounds, max_seqlen, max_seqlen, scale=scale, window_size=reach, **_GROUPED_QUERIES)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # newer releases prefer cuDNN, untried with empty documents
+        out = varlen_attn(q, k, v, *bounds, max_seqlen, max_seqlen, scale=scale, window_size=reach, **_GROUPED_QUERIES)
     assert isinstance(out, Tensor)
     return out.view(shape)
 

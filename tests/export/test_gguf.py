@@ -128,8 +128,9 @@ def test_other_families_and_types_are_refused(tmp_path):
     model = adapted(source := tmp_path / "m.gguf")
     with pytest.raises(QtrainError, match="'IQ1_S' is not supported; choose from"):
         export(model, source, "IQ1_S")
+    tiny_model("gpt2").save_pretrained(tmp_path / "dense")
     with pytest.raises(QtrainError, match=r"--format dense.* convert_hf_to_gguf\.py"):
-        export(tiny_model("gpt2"), tmp_path / "dense", tokenizer=tiny_tokenizer())
+        write_gguf_model(tiny_model("gpt2"), str(tmp_path / "dense"), tmp_path / "out", None, None, tiny_tokenizer())
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
