@@ -18,7 +18,7 @@ from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import ModelState, layer_state
 from qtrain.layers.experts.share import alone
 from qtrain_kernels.cross_entropy import IGNORED
-from qtrain_kernels.runtime import gpu_info
+from qtrain_kernels.runtime import gpu_info, triton_version
 
 LEAST_COSINE = 0.98  # training runs lose nothing measurable here, and begin to at 0.96: see docs/performance.md
 # The passes before which it tries; then as often as the last. The gradient shrinks fastest at the start.
@@ -29,10 +29,16 @@ _LEAST_CAPABILITY = {"int8": (8, 0), "fp8": (8, 9)}
 
 
 def why_not_compute(compute: str, device: torch.device) -> str | None:
-    least = _LEAST_CAPABILITY.get(compute)
-    if least and device.type == "cuda" and (capability := gpu_info(device).capability) < least:
+    if not (least := _LEAST_CAPABILITY.get(compute)) or device.type != "cuda":
+        return None
+    if (capability := gpu_info(device).capability) < least:
         own = "is not NVIDIA's" if torch.version.hip else "has {}.{}".format(*capability)
         return "{} needs compute capability {}.{}, and this GPU {}".format(compute, *least, own)
+    if capability[0] in (10, 11) and triton_version() < (
+        3,
+        8,
+    ):  # they fail to compile, or overflow tensor memory
+        return f"{compute} needs Triton 3.8 or later on this GPU"
     return None
 
 

@@ -17,7 +17,7 @@ from qtrain.model_parts import language_model_of
 from qtrain.settings import TrainSettings
 from qtrain.training.step import make_optimizer
 from qtrain.training.strategies.base import Strategy
-from qtrain_kernels.runtime import uses_triton
+from qtrain_kernels.runtime import gpu_info, uses_triton
 from qtrain_kernels.sizes import ceil_div
 
 logger = logging.getLogger(__name__)
@@ -47,6 +47,8 @@ def prepare(
         plan, is_lean = unsharded(partial(_plan_memory, adapted, settings, rows, length, longest, gathered))
     reason = _set_graphs(engine, settings, is_lean)
     logger.info(f"Plan: {plan}. CUDA graphs are {f'off: {reason}' if reason else 'on'}.")
+    if accelerator.device.type == "cuda" and gpu_info(accelerator.device).capability < (8, 0):
+        logger.info("The kernels for attention need NVIDIA's Ampere or later, so PyTorch code takes their place.")
 
     if not strategy.has_hooks:
         wrap()

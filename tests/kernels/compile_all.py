@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 
 import qtrain_kernels
+from qtrain.engine.autotune import why_not_compute
 from qtrain.formats.gguf import BLOCK_TYPES
 from qtrain.formats.grouped_int import round_to_nearest
 from qtrain.formats.stack import Stack
@@ -67,8 +68,8 @@ from qtrain_kernels.lora import stack as lora_stack
 from qtrain_kernels.quip import codebook, hadamard, search
 
 CAPABILITY, IS_QUICK = int(sys.argv[1]), "--quick" in sys.argv
-# Per block. sm_86 runs sm_80's code, and has as little as sm_89.
-SHARED_MEMORY = (227 if CAPABILITY == 90 else 99) * 1024
+SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}[CAPABILITY] * 1024  # for a block
+TENSOR_MEMORY = 512  # columns, which only sm_100 has
 WITHOUT_TILES = 64 * 1024  # more means that looked-up keys have left the registers: see kv/lookup.py
 
 
@@ -81,6 +82,10 @@ class AbsentGpu:
 
     def get_current_stream(self, device):
         return 0
+
+
+def can(compute):
+    return not why_not_compute(compute, torch.device("cuda"))
 
 
 def call_every_launcher(dtype):
@@ -184,7 +189,9 @@ def call_every_quip_launcher(dtype):
     for size, scales, width, first in [(14336, None, 14336, 0), (57344, torch.zeros(57344), 28672, 28672)]:
         side = hadamard.Side(torch.zeros(size), torch.zeros(28, 28), scales, width, first)
         x = torch.zeros(2, size, dtype=dtype)
-        hadamard.enter_and_quantize(x[:, :width], side, torch.int8)
+        hadamard.enter(x[:, :width], side)
+        if can("int8"):
+            hadamard.enter_and_quantize(x[:, :width], side, torch.int8)
         hadamard.leave(x, side, x[:, :width], x[:, :width])
 
     main = torch.zeros(64, 512, dtype=torch.int16)
@@ -194,8 +201,8 @@ def call_every_quip_launcher(dtype):
     search.nearest(torch.zeros(64, 8))
 
 
-def call_every_format():
-    x, reals = torch.zeros(16, 4096, dtype=torch.bfloat16), torch.zeros(256)
+def call_every_format(dtype):
+    x, reals = torch.zeros(16, 4096, dtype=dtype), torch.zeros(256)
     words, octets = reals.int(), reals.byte()
     decoders = [
         grouped_int.tile_decoder(grouped_int.GroupedCodes(words, reals, octets, None, 3, 128, words)),
@@ -208,7 +215,7 @@ def call_every_format():
         decoders.append(gguf.tile_decoder(gguf.Planes(layout, planes)))
     for decoder in decoders:
         few_rows.few_rows_matmul(x, decoder, 4096, x[0])
-        if decoder.has_one_bit_fields:  # whose tiles are the widest
+        if decoder.has_one_bit_fields and can("int8"):  # whose tiles are the widest
             codes = octets.view(torch.int8).view(2, 128)
             decode.decode_and_quantize_tiles(
                 codes, 128, reals, decoder, quantize.Scheme(torch.int8), x.dtype, backward=False
@@ -225,7 +232,8 @@ def call_the_experts_launchers(dtype):
         for backward, gathers in [(False, True), (True, False)]:
             rows = grouped.Rows(x[:, :128] if backward else x, routing, gathers, (thin, factor), factor[..., 0])
             out, bits = x if backward else x[:, :128], EightBits(torch.int8, dtype, OutlierState())
-            for way in (grouped.decoding_first, grouped.decoding_inside, *[partial(grouped.in_8_bits, bits)] * 2):
+            in_8_bits = [partial(grouped.in_8_bits, bits)] * 2 if can("int8") else []
+            for way in (grouped.decoding_first, grouped.decoding_inside, *in_8_bits):
                 way(out, [stack], stack.tensors, rows, backward)
         grouped_matmul(thin, x, factor.mT, routing, True)
     grouped_outer(thin, x, routing, True)
@@ -245,10 +253,10 @@ def call_attention(dtype):
         pooled_attention(x[:, :1], x[0, :, :1], x[0, :, :1], *where, sinks, 1.0, softcap)
 
 
-def call_the_kv_launchers():
+def call_the_kv_launchers(dtype):
     places = torch.zeros(2, 512, dtype=torch.int32)
     for head_size, channels in [(128, 2), (128, 8), (80, 4)]:  # the widest words, shared ones, and the plain gather
-        groups, x = head_size // channels, torch.zeros(2, 8, 33, head_size, dtype=torch.bfloat16)
+        groups, x = head_size // channels, torch.zeros(2, 8, 33, head_size, dtype=dtype)
         coded = Coded(torch.zeros(2, 8, 512, groups, dtype=torch.uint8), torch.zeros(8, groups, 256, channels).half())
         rotation, exact = Rotation(torch.zeros(head_size // 2), places), attention.Exact(x, x, places[0])
         attention.attend(x[:, :, :4].flatten(1, 2), coded, coded, rotation, exact, places.bool(), 1.0)
@@ -263,7 +271,7 @@ class PastTheFrontEnd(Exception):
 
 
 def main():
-    compiled, run = set(), triton.JITFunction.run
+    compiled, overflows, run = set(), [], triton.JITFunction.run
 
     def compile_only(kernel, *args, warmup, **kwargs):
         if IS_QUICK and kernel.fn.__name__ in compiled:
@@ -272,8 +280,11 @@ def main():
             return
         binary = run(kernel, *args, warmup=True, **kwargs)
         most = WITHOUT_TILES if kernel.fn.__name__ == "_attend_to_codes_kernel" else SHARED_MEMORY
-        assert binary.asm["cubin"] and binary.metadata.shared <= most, (kernel, binary.metadata.shared)
-        assert binary.metadata.enable_fp_fusion
+        if (shared := binary.metadata.shared) > most or (binary.metadata.tmem_size or 0) > TENSOR_MEMORY:
+            overflows.append(
+                f"{kernel.fn.__name__}: {shared} bytes, {binary.metadata.tmem_size} columns, for {kwargs}"[:400]
+            )
+        assert binary.asm["cubin"] and binary.metadata.enable_fp_fusion
         compiled.add(kernel.fn.__name__)
 
     triton.runtime.driver.set_active(AbsentGpu())
@@ -281,24 +292,29 @@ def main():
     runtime.TRITON_DEVICES = ("cpu",)
     properties = SimpleNamespace(major=CAPABILITY // 10, minor=CAPABILITY % 10, multi_processor_count=132)
     torch.cuda.get_device_properties = lambda device: properties
-    dtypes = [torch.float16] if CAPABILITY == 89 else [torch.bfloat16, torch.float32]  # 16-bit tiles are alike
+    dtypes = {75: [torch.float16, torch.float32], 89: [torch.float16]}.get(CAPABILITY, [torch.bfloat16, torch.float32])
     for dtype in dtypes[:1] if IS_QUICK else dtypes:
         call_every_launcher(dtype)
-        call_every_8_bit_launcher(dtype, torch.int8)
+        if can("int8"):
+            call_every_8_bit_launcher(dtype, torch.int8)
         call_the_hybrids_launchers(dtype)
         call_the_codecs(dtype)
         call_the_experts_launchers(dtype)
         call_attention(dtype)
         call_every_quip_launcher(dtype)
-    call_every_format()
-    call_the_kv_launchers()
-    if CAPABILITY >= 89:
+    call_every_format(dtypes[0])
+    call_the_kv_launchers(dtypes[0])
+    if can("fp8"):
         call_every_8_bit_launcher(torch.bfloat16, torch.float8_e4m3fn)
 
+    assert not overflows, "\n".join(overflows)
     names = [module.name for module in pkgutil.walk_packages(qtrain_kernels.__path__, "qtrain_kernels.")]
+    unused = [] if can("int8") else ["qtrain_kernels.eight_bit."]
+    unused += ["qtrain_kernels.attention.", "qtrain_kernels.kv.attention"] if CAPABILITY < 80 else []
+    names = [name for name in names if not name.startswith(tuple(unused))]
     defined = {name for module in names for name in vars(importlib.import_module(module)) if name.endswith("_kernel")}
     defined -= set() if CAPABILITY == 90 else {"_quantize_runs_kernel", "_hopper_matmul_kernel"}  # Hopper's alone
-    assert compiled == defined, f"never compiled: {defined - compiled}"
+    assert compiled == defined, f"never compiled, or unexpected: {defined ^ compiled}"
     print(*sorted(compiled))
 
 

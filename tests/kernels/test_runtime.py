@@ -11,7 +11,7 @@ from support.cases import slow
 from support.processes import run_python
 
 
-@pytest.mark.parametrize("arguments", ["90 --quick", slow("80"), slow("89"), slow("90")])
+@pytest.mark.parametrize("arguments", ["90 --quick", *map(slow, ["75", "80", "86", "89", "90", "100", "120"])])
 def test_every_kernel_compiles(arguments, tmp_path):
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_all.py")

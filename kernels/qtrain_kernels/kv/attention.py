@@ -12,6 +12,7 @@ multiplied in float16, the codebook's own dtype, with sums in float32.
 from __future__ import annotations
 
 import math
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -218,6 +219,9 @@ def _span(programs: int, steps: int, processors: int) -> int:
 def attend(
     queries: Tensor, keys: Coded, values: Coded, rotation: Rotation, exact: Exact, mask: Tensor | None, scale: float
 ) -> Tensor:
+    if gpu_info(queries.device).capability < (8, 0):  # with no tensor cores, the tiles overflow shared memory
+        warnings.warn("Before Ampere, each step decodes a layer's whole codebook cache, which is slower.", stacklevel=1)
+        return attend_reference(queries, keys, values, rotation, exact, mask, scale)
     (batch, heads, length, head_size), slots = keys.shape, exact.keys.shape[2]
     group, length, scale = queries.shape[1] // heads, length - slots + 1, scale * math.log2(math.e)
     in_runs = lookup.has_runs(keys) and lookup.has_runs(values)
