@@ -115,7 +115,7 @@ def _has_dense_experts(settings: MergeSettings) -> bool:
 def _choose_weights(settings: MergeSettings, origin: Origin) -> tuple[MergeSettings, str]:
     """For a base that was rounded at load. Returns the choice in words too, which name the other.
 
-    A run does better on the original weights (docs/export.md). An adapter from Python merges as `qtrain.merge` does.
+    A run does better on the original weights (docs/adapters.md). An adapter from Python merges as `qtrain.merge` does.
     """
     if parse_rounding(rounding := settings.quantize) is None:
         return settings, ""

@@ -258,7 +258,10 @@ def call_the_kv_launchers(dtype):
     for head_size, channels in [(128, 2), (128, 8), (80, 4)]:  # the widest words, shared ones, and the plain gather
         groups, x = head_size // channels, torch.zeros(2, 8, 33, head_size, dtype=dtype)
         coded = Coded(torch.zeros(2, 8, 512, groups, dtype=torch.uint8), torch.zeros(8, groups, 256, channels).half())
-        rotation, exact = Rotation(torch.zeros(head_size // 2), places), attention.Exact(x, x, places[0])
+        rotation, exact = (
+            Rotation(torch.zeros(head_size // 2), places),
+            attention.Exact(x, x, places[:, 0].contiguous()),
+        )
         attention.attend(x[:, :, :4].flatten(1, 2), coded, coded, rotation, exact, places.bool(), 1.0)
     encode_kv(x, coded, rotation)
     decode_kv(coded, x.dtype, rotation)
