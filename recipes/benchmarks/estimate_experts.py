@@ -100,7 +100,7 @@ DEEPSEEK_V3 = Mixture(
 )
 RUNS = {"Qwen3-235B-A22B": (qwen3(4096, 94, 64, 1536), 8), "DeepSeek-V3": (DEEPSEEK_V3, 16)}
 
-# Measured on an H200: Qwen3-30B-A3B's whole shape at 4x2048:ckpt. docs/performance.md has the command.
+# Measured on an H200: Qwen3-30B-A3B's whole shape at 4x2048:ckpt. docs/experts-reference.md has the command.
 SECONDS_PER_MULTIPLY_ADD = 1 / 19358 / qwen3(2048, 48, 32, 768).multiply_adds
 
 
