@@ -1,4 +1,9 @@
-"""Takes each token to the ranks that hold its experts, once to each, and brings back one weighted sum from each."""
+"""Takes each token to the ranks that hold its experts, once to each, and brings back one weighted sum from each.
+
+Tokens are routed twice by the same code: to ranks, and there to experts. The exchange lies outside an MLP's tiles, of
+which ranks have unequal numbers. A rank that receives nothing works on one row of no expert, so that its backward pass
+and recomputation make the same calls as the others'.
+"""
 
 from typing import Any, NamedTuple, Self
 

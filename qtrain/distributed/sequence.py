@@ -1,4 +1,9 @@
-"""Ulysses sequence parallelism: a rank holds a part of each row's tokens, and in attention a part of the heads."""
+"""Ulysses sequence parallelism: a rank holds a part of each row's tokens, and in attention a part of the heads.
+
+Rows are split inside the model's forward, after documents, positions and targets are taken from the whole row, so no
+caller shifts labels or offsets positions. The loss is summed by an exchange whose backward pass also sums. That makes
+each rank's gradient N times its share: just what a wrapper's mean over N ranks needs.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

@@ -1,6 +1,9 @@
 """Runs a model over a batch of prompts, and then a token at a time over the rows that go on.
 
 The model is called at each step, so whatever wraps its forward still runs. Only its decoder is replayed.
+
+It needs no cache. A model that shares prefixes mixes tokens only in our functions, so it is called as in training, on
+one token a row, and `ops/key_pool.py` and `ops/row_states.py` remember the rest.
 """
 
 import warnings

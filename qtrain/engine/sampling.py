@@ -1,4 +1,7 @@
-"""`generate`'s loop for a batch of prompts, over a `Rollout`. It chooses each token as transformers' own loop does."""
+"""`generate`'s loop for a batch of prompts, over a `Rollout`. It chooses each token as transformers' own loop does.
+
+It enters at `_sample`, on the swapped class, since TRL calls `generate` and nothing else.
+"""
 
 import logging
 import math

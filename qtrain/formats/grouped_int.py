@@ -2,6 +2,9 @@
 
 Scales are held as their raw bytes. Casts such as `model.half()`, and the mixed precision of FSDP and DeepSpeed,
 convert every floating-point parameter and would round them.
+
+Act-order's codes are sorted by group, so that a tile shares its scales: decoding scatters the rows back, and the
+few-row matmul gathers its inputs.
 """
 
 from collections.abc import Sequence

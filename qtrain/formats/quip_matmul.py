@@ -1,4 +1,8 @@
-"""Matmuls with QuIP# weights, which transform the rows and not the weight. Each weight has transforms of its own."""
+"""Matmuls with QuIP# weights, which transform the rows and not the weight. Each weight has transforms of its own.
+
+So a group cannot share a matmul. The last transform also adds LoRA's term. In 8 bits the first writes the codes, and
+there are no outliers.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,7 @@
-"""A leaf is a module that runs on fused operations, under transformers' own forward of the layer around it."""
+"""A leaf is a module that runs on fused operations, under transformers' own forward of the layer around it.
+
+To add one, subclass `Leaf` and have `engine/recognition.py` try it.
+"""
 
 import contextlib
 from abc import ABC, abstractmethod

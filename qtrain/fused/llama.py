@@ -1,5 +1,8 @@
 """The decoder layer that Llama, Mistral, Qwen2 and Qwen3 share, run whole. That is faster than its leaves one by one:
-norms write codes and add the residual, and Python has less to do."""
+norms write codes and add the residual, and Python has less to do.
+
+With a hook or an unfused adapter in it, it runs leaf by leaf like any other.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -2,6 +2,9 @@
 
 A swapped module's class becomes a subclass with the same name and signature. Wrapping policies, `generate` and
 `Trainer` look at those.
+
+RoPE, the attention interface, the convolution and the delta rule are global names in a module's forward, so that
+forward is copied with ours under those names.
 """
 
 import functools

@@ -1,6 +1,8 @@
 """A sample of what a model computes, by which codebooks know it again.
 
 A hash would not do, since the same model may come rounded, merged, in another dtype or with its adapter further on.
+
+It holds the embeddings, keys and values of 64 fixed tokens, taken with and without the adapter.
 """
 
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,8 @@
-"""How a cache that never builds its keys meets attention, in transformers' layers and in the fused ones alike."""
+"""How a cache that never builds its keys meets attention, in transformers' layers and in the fused ones alike.
+
+A transformers cache is given keys after RoPE and no positions, and must return every key. This one returns a function,
+which attention calls with the queries, mask and positions. That undoes RoPE, codes the new tokens and attends.
+"""
 
 from collections.abc import Callable
 from typing import NoReturn

@@ -2,6 +2,9 @@
 
 In a causal model, what a token computes depends only on the tokens up to it. So one token can be the original of all
 that have the same past, and they its copies. Only what mixes tokens needs the documents whole.
+
+For FlashAttention, which takes fewer queries than keys, only keys and values are copied out. qtrain's own attention and
+the recurrences copy all their inputs, and keep the row's outputs. A token's gradient is its copies' sum.
 """
 
 import itertools

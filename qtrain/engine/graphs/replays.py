@@ -1,6 +1,8 @@
 """Decides which of a model's passes are replayed, when each is recorded, and when their memory is given back.
 
 A kind of pass runs once as Python, which compiles and calibrates. After that, each size of it is recorded as it comes.
+
+While the model stays as it is, a replay is launched before its fingerprint is checked, and thrown away if that fails.
 """
 
 import logging

@@ -1,4 +1,8 @@
-"""What an experts module computes, from its weights and adapters as they are at the call."""
+"""What an experts module computes, from its weights and adapters as they are at the call.
+
+The routing weight multiplies the activation between the two projections. So it gets its gradient without the experts'
+outputs, which recomputation then skips.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

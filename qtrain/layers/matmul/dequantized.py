@@ -1,4 +1,8 @@
-"""Decode, multiply, discard: one cuBLAS matmul with all the weights, and LoRA's factor in spare rows below them."""
+"""Decode, multiply, discard: one cuBLAS matmul with all the weights, and LoRA's factor in spare rows below them.
+
+Decoding costs little next to the matmul. An input with no spare columns, as before `o_proj`, is copied only if the
+output is wider. Otherwise, and beside dense weights, LoRA's term is written first and the matmul adds to it.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,4 +1,8 @@
-"""The matmul on 8-bit tensor cores. `qtrain_kernels.eight_bit.quantize` describes its operands."""
+"""The matmul on 8-bit tensor cores. `qtrain_kernels.eight_bit.quantize` describes its operands.
+
+Llama's norms and the GLU write their codes directly, the format's tile decoder writes the weight's, and the matmul's
+epilogue adds the outliers and LoRA's term.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
