@@ -162,6 +162,10 @@ class GpuInfo(NamedTuple):
         """Later cards copy tiles by descriptor too, but the workstation ones lack the shared memory for our tiles."""
         return self.capability[0] == 9
 
+    @property
+    def has_tensor_memory(self) -> bool:
+        return self.capability[0] in (10, 11)
+
 
 @functools.cache
 def gpu_info(device: torch.device) -> GpuInfo:

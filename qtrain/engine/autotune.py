@@ -34,10 +34,7 @@ def why_not_compute(compute: str, device: torch.device) -> str | None:
     if (capability := gpu_info(device).capability) < least:
         own = "is not NVIDIA's" if torch.version.hip else "has {}.{}".format(*capability)
         return "{} needs compute capability {}.{}, and this GPU {}".format(compute, *least, own)
-    if capability[0] in (10, 11) and triton_version() < (
-        3,
-        8,
-    ):  # they fail to compile, or overflow tensor memory
+    if gpu_info(device).has_tensor_memory and triton_version() < (3, 8):  # where high ranks overflow it
         return f"{compute} needs Triton 3.8 or later on this GPU"
     return None
 

@@ -20,8 +20,15 @@ from qtrain.export.gguf_vocabulary import vocabulary_fields
 from qtrain.export.gguf_writing import encoded, field
 from qtrain.export.merge import untied_skeleton
 
-# These change the logits but no tensor's shape, and a file cannot hold every value of them.
-_ASSUMED = ("hidden_act", "hidden_activation", "layer_types", "query_pre_attn_scalar", "norm_topk_prob")
+# A file cannot hold every value of these.
+_ASSUMED = (
+    "hidden_act",
+    "hidden_activation",
+    "layer_types",
+    "query_pre_attn_scalar",
+    "norm_topk_prob",
+    "linear_value_head_dim",
+)
 
 
 def outline_of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, as_chat: bool) -> GgufContents:

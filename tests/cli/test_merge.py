@@ -4,6 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from qtrain.checkpoints.folder import Folder
+from qtrain.training.tokenizer import read_tokenizer
 from support.experts import tiny_mixture
 from support.runs import qtrain_command, sums, write_model, write_rows
 from support.tokenizer import tiny_tokenizer
@@ -90,6 +91,17 @@ def test_any_base_becomes_a_gguf_file_that_is_measured_on_what_the_run_held_out(
     assert report["loss_adapter"] == pytest.approx(printed("eval", adapter=run)[0]["loss"], rel=1e-4)
     assert report["gain_kept"] == pytest.approx(1, abs=0.05)
     assert 'PARAMETER stop "<|im_end|>"' in (tmp_path / "merged" / "Modelfile").read_text()
+
+
+def test_new_tokens_reach_the_gguf_file(train, printed, tmp_path):
+    write_model(tmp_path / "dense", gptq=False)
+    tokens = [f"<{index}>" for index in range(40)]  # more than the embedding has rows to spare
+    rows = write_rows(tmp_path / "rows.jsonl", [{"question": f"{n}?", "answer": tokens[-n]} for n in range(1, 5)])
+    (tmp_path / "new.yaml").write_text(json.dumps({"new_tokens": tokens}))
+    run = train("run", model=tmp_path / "dense", quantize="none", data=rows, config=tmp_path / "new.yaml", max_steps=3)
+    report, _ = printed("merge", adapter=run, format="gguf", eval_data=rows, output_dir=tmp_path / "merged")
+    assert report["loss_merged"] == pytest.approx(report["loss_adapter"], rel=0.02)
+    assert read_tokenizer(str(tmp_path / "merged" / "model.gguf")).encode(tokens[-1]) == [301]
 
 
 @pytest.mark.parametrize(

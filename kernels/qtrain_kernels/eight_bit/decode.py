@@ -31,12 +31,12 @@ _ONE_RUN, _TWO_RUNS = _Tiling(128, ORDER, 128, 4), _Tiling(64, 2 * ORDER, 168, 3
 
 
 @jit
-def _shuffled(rows: Block, BACKWARD: tl.constexpr) -> Block:
+def _shuffled(rows: Block, BACKWARD: tl.constexpr, SHUFFLES: tl.constexpr) -> Block:
     """The rotation's sum may run in any order. Forward, this one lets a tile be decoded in the tensor cores' registers.
     Backward, each thread stores four columns to shared memory, and this one keeps them off its neighbours' banks."""
-    if BACKWARD:
+    if SHUFFLES and BACKWARD:
         rows = tl.reshape(tl.permute(tl.reshape(rows, (rows.shape[0], 16, 4)), (0, 2, 1)), rows.shape)
-    else:
+    elif SHUFFLES:
         rows = in_thread_order(rows, rows.shape[1] // 4)
     return rows
 
@@ -58,6 +58,7 @@ def _decode_and_quantize_kernel(
     DECODE_TILE: tl.constexpr,
     OPTIONS: tl.constexpr,
     BACKWARD: tl.constexpr,
+    SHUFFLES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
@@ -77,7 +78,8 @@ def _decode_and_quantize_kernel(
         is_used &= tl.load(is_outlier_ptr + column, mask=is_used, other=0) == 0
     if BLOCK_COLUMNS > 64:
         is_used &= i // 64 == j // 64
-    rotation = tl.trans(_shuffled(tl.load(hadamard_ptr + i % 64 * 64 + j % 64, mask=is_used, other=0.0), BACKWARD))
+    rotation = tl.load(hadamard_ptr + i % 64 * 64 + j % 64, mask=is_used, other=0.0)
+    rotation = tl.trans(_shuffled(rotation, BACKWARD, SHUFFLES))
 
     for first_row in tl.range(start, tl.minimum(start + span, rows), BLOCK_ROWS, num_stages=3):
         stored_row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
@@ -87,7 +89,7 @@ def _decode_and_quantize_kernel(
             tile = DECODE_TILE(tensors, first_row, first, rows, columns, OPTIONS, BLOCK_ROWS, BLOCK_COLUMNS)
         else:
             tile = tl.trans(DECODE_TILE(tensors, first, first_row, columns, rows, OPTIONS, BLOCK_COLUMNS, BLOCK_ROWS))
-        rotated = tl.dot(_shuffled(tile.to(rotation.dtype), BACKWARD), rotation)
+        rotated = tl.dot(_shuffled(tile.to(rotation.dtype), BACKWARD, SHUFFLES), rotation)
         store_codes(codes_ptr + row.to(tl.int64) * stride + column, rotated, scale, is_row)
 
 
@@ -135,6 +137,7 @@ def decode_and_quantize_tiles(
         DECODE_TILE=decoder.function,
         OPTIONS=decoder.options,
         BACKWARD=backward,
+        SHUFFLES=not gpu.has_tensor_memory,  # whose operands come from shared memory, where Triton fails to shuffle
         BLOCK_ROWS=tiling.rows,
         BLOCK_COLUMNS=tiling.columns,
         maxnreg=tiling.registers,
