@@ -28,6 +28,7 @@ _YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
 _LONG = {"short_factor": [1.0, 1.5, 2.0, 2.5, 3.0, 3.5], "long_factor": [4.0] * 6, "partial_rotary_factor": 0.75}
 _PHI = {"head_dim": 16, "max_position_embeddings": 8192, "original_max_position_embeddings": 4096}
 _QWEN_3_5 = DECODERS["qwen3_5_text"] | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_EAGER = {"attn_implementation": "eager"}  # with SDPA, transformers 5.17 drops the soft cap
 _SHARED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 MODELS = {
     "llama 3": ("llama", rope("llama3", **_LLAMA_3)),
@@ -40,7 +41,7 @@ MODELS = {
     "qwen3_5": ("qwen3_5_text", _QWEN_3_5),
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_3_5 | _SHARED | {"shared_expert_intermediate_size": 64}),
     "phi3": ("phi3", _PHI | rope("longrope", **_LONG)),
-    "gemma2": ("gemma2", DECODERS["gemma2"] | {"query_pre_attn_scalar": 32, "final_logit_softcapping": 3.0}),
+    "gemma2": ("gemma2", DECODERS["gemma2"] | {"query_pre_attn_scalar": 32, "final_logit_softcapping": 3.0} | _EAGER),
     "gemma3": ("gemma3_text", GEMMAS["gemma3"]),
     "gemma4": ("gemma4_text", GEMMAS["gemma4"]),
     "gemma4_moe": ("gemma4_text", GEMMAS["gemma4"] | MIXTURES["gemma4"]),
