@@ -183,7 +183,7 @@ def test_a_pickle_that_claims_more_values_than_it_holds(tmp_path):
         (b"ggml.token_type", 8, struct.pack("<Q", 2**30), "items in its arrays"),
         (b"ggml.token_type", 4, struct.pack("<I", 9), "an array of arrays"),
         (b"output.weight", 4, struct.pack("<QQ", 2**62, 2**62), "ends before the tensor"),
-        (b"llama.block_count", 4, struct.pack("<I", 10**9), "num_hidden_layers is 1000000000"),
+        (b"llama.block_count", 4, struct.pack("<I", 10**9), "block_count is 1000000000"),
         (b"llama.feed_forward_length", 4, struct.pack("<I", 10**9), "gate_proj.weight the shape"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
