@@ -132,7 +132,7 @@ def few_rows_matmul(
         BLOCK_K=tiling.block_k,
         BLOCK_N=_BLOCK_N,
         STEPS=steps,
-        RUN=tiling.run,
+        RUN=0 if gpu.has_tensor_memory else tiling.run,
         STAGES=tiling.stages,
         maxnreg=tiling.registers if block_m == 16 else None,
         **early,

@@ -119,8 +119,13 @@ def spread(values: Block, BLOCK_K: tl.constexpr) -> Block:
 @jit
 def in_thread_order(rows: Block, RUN: tl.constexpr) -> Block:
     """Tensor cores give each of four threads two inputs in every eight. The sum's order is free, so both operands are
-    shuffled to give a thread `RUN` neighbours, whose codes share words and whose scale is the same."""
+    shuffled to give a thread `RUN` neighbours, whose codes share words and whose scale is the same.
+
+    0 leaves them, for cards with tensor memory: Triton fails to shuffle an operand in shared memory.
+    """
     ROWS: tl.constexpr = rows.shape[0]
     INPUTS: tl.constexpr = rows.shape[1]
-    runs = tl.reshape(rows, (ROWS, INPUTS // (4 * RUN), 4, RUN // 2, 2))
-    return tl.reshape(tl.permute(runs, (0, 1, 3, 2, 4)), (ROWS, INPUTS))
+    if RUN > 0:
+        runs = tl.reshape(rows, (ROWS, INPUTS // (4 * RUN), 4, RUN // 2, 2))
+        rows = tl.reshape(tl.permute(runs, (0, 1, 3, 2, 4)), (ROWS, INPUTS))
+    return rows

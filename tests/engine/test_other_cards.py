@@ -8,9 +8,15 @@ import torch
 import qtrain
 from qtrain.checkpoints.load import resolve_dtype
 from qtrain.engine import autotune
+from qtrain.formats.base import decode_transposed
+from qtrain.formats.grouped_int import round_to_nearest
 from qtrain.ops.attention import has_flash_kernel
 from qtrain_kernels import runtime
+from qtrain_kernels.eight_bit.decode import decode_and_quantize_tiles
+from qtrain_kernels.eight_bit.quantize import Scheme, quantize_reference
+from qtrain_kernels.few_rows import few_rows_matmul
 from support.cases import SLOW_TO_INTERPRET
+from support.compare import relative_error
 from support.models import assert_same_gradients, loss_and_gradients, random_ids, twins, with_adapters
 
 GPU = torch.device("cuda")
@@ -47,6 +53,20 @@ def test_8_bits_on_a_b200_need_a_triton_that_compiles_them(major, triton, is_ref
     pretend(major, 0)
     monkeypatch.setattr(autotune, "triton_version", lambda: triton)
     assert bool(autotune.why_not_compute("int8", GPU)) == is_refused
+
+
+def test_a_b200_multiplies_without_shuffling(triton_device, pretend):
+    pretend(10, 0)
+    weight = round_to_nearest(torch.randn(64, 128, device=triton_device), 4, 32)
+    decoder, dense = weight.tile_decoder(), decode_transposed([weight], torch.float32).T.contiguous()
+    x = torch.randn(3, 128, device=triton_device)
+    assert relative_error(few_rows_matmul(x, decoder, 64), x @ dense.T) < 1e-5
+
+    for backward, matrix in [(False, dense), (True, dense.T.contiguous())]:
+        expected = quantize_reference(matrix, scheme := Scheme(torch.int8))
+        codes = torch.zeros_like(expected.codes)
+        decode_and_quantize_tiles(codes, matrix.shape[1], expected.scales, decoder, scheme, torch.float32, backward)
+        assert (codes.int() - expected.codes)[:, : matrix.shape[1]].abs().max() <= 1
 
 
 @SLOW_TO_INTERPRET

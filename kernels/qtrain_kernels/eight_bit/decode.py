@@ -137,7 +137,7 @@ def decode_and_quantize_tiles(
         DECODE_TILE=decoder.function,
         OPTIONS=decoder.options,
         BACKWARD=backward,
-        SHUFFLES=not gpu.has_tensor_memory,  # whose operands come from shared memory, where Triton fails to shuffle
+        SHUFFLES=not gpu.has_tensor_memory,  # see `in_thread_order`
         BLOCK_ROWS=tiling.rows,
         BLOCK_COLUMNS=tiling.columns,
         maxnreg=tiling.registers,
