@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import threading
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -20,9 +21,14 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
+    cases = Counter()
     for item in items:
         if item.get_closest_marker("slow_to_interpret") and "interpreter" in item.callspec.params.values():
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("sampled") and not any(map(item.get_closest_marker, ("slow", "gpu"))):
+            if cases[item.function] % 3:
+                item.add_marker(pytest.mark.slow)
+            cases[item.function] += 1
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         is_asked_for = "slow" in item.config.option.markexpr or torch.cuda.is_available()

@@ -45,6 +45,7 @@ def test_the_file_gives_the_stock_models_logits_and_so_does_its_saved_merge(tmp_
     assert logit_error(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), dense) < 1e-5
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", GEMMAS)
 @pytest.mark.parametrize(
     "lora",

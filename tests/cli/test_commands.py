@@ -64,6 +64,7 @@ def test_a_tokenizer_that_outruns_the_embeddings_is_named(command, tmp_path):
     assert not out.exists()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("file", "fields"),
     [

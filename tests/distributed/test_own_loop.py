@@ -59,6 +59,7 @@ def own_loop(folder, splits):
     return "FSDPModule" if isinstance(model, FSDPModule) else type(model).__name__
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("launch", "splits", "wrapper"),
     [

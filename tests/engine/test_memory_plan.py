@@ -68,6 +68,7 @@ class Calls(torch.utils._python_dispatch.TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "plan",
     [MemoryPlan(0, 3, 0, is_lean=True), MemoryPlan(0, 2, 1, tile=5), MemoryPlan(3, 0, 0, tile=5), MemoryPlan(1, 1, 1)],
@@ -120,6 +121,7 @@ def test_down_projs_matmul_is_not_repeated(tmp_path):
     assert forward - repeated == 2 * ids.numel() * 96 * 64
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("family", "config", "positions", "options"),
     [
@@ -162,6 +164,7 @@ def test_attention_over_short_documents_is_repeated(tmp_path):
     assert sum("att" in name and "backward" not in name for name, _ in calls.seen) == 4
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("length", "host_gib", "gpu_gib", "least", "offloaded", "saves"),
     [
@@ -193,6 +196,7 @@ def test_the_plan_for_360448_tokens_of_an_8b_model_on_one_h100(least, offloaded,
     assert plan.offloaded in offloaded and plan == MemoryPlan(plan.offloaded, 32 - plan.offloaded, 0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("family", "compute"), crossed(["llama", "qwen3", "olmo2", "glm4"], ["int8", "exact"]))
 def test_the_estimate_bounds_what_a_layer_saves(family, compute, tmp_path):
     def saved_bytes(layers, tokens):

@@ -116,6 +116,7 @@ def test_families_replay(family, graphs, device):
     assert graphs.call_count == 1
 
 
+@pytest.mark.sampled
 @pytest.mark.usefixtures("stock_qwen3_5_on_the_cpu")
 @pytest.mark.parametrize(("family", "kind"), crossed(["qwen3_5_text", "lfm2", "qwen3_5"], PROMPTS))
 def test_hybrids_replay_and_drop_rows(family, kind, graphs, device, monkeypatch):

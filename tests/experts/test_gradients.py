@@ -45,6 +45,7 @@ def test_each_family_fuses_whole_and_has_the_dense_gradients(family, device):
     assert_alike(model, dense)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", ["auto", "decode", "stream", "cpu", "torch"])
 def test_gate_and_up_may_be_held_apart_on_any_back_end(backend, any_device):
     model, dense = adapted_twins(device=any_device, apart=True, sizes={"num_hidden_layers": 1})

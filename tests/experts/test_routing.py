@@ -18,6 +18,7 @@ from support.models import assert_same_gradients, joined, loss_and_gradients, ra
 from support.replays import DEVICE, batch, graphs_of
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("error:This training call")
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 @pytest.mark.parametrize("recomputes", [False, True])
@@ -36,6 +37,7 @@ def test_the_auxiliary_loss_is_the_stock_models_with_padding_dropped_and_in_repl
     assert output.logits is None and relative_error(output.aux_loss.detach(), expected.aux_loss.detach()) < 1e-5
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("rank", "tile"), [(4, 8192), (1, 8192), (4, 50)])  # rank 1's gradients are not contiguous
 def test_replays_follow_the_routing(rank, tile, monkeypatch):
     graphs_on_the_cpu(monkeypatch.setattr)

@@ -124,6 +124,7 @@ def test_in_the_source_format_only_codes_change_and_they_carry_the_update(name, 
     assert all(key.endswith(("qweight", "weight_packed", "_blocks", "proj.weight")) for key in changed)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("family", "quantize"),
     [
@@ -206,6 +207,7 @@ def test_llama_cpp_gives_the_adapted_logits_both_ways(family, tmp_path):
     assert relative_error(load(source)(ids).logits[0, -1], apart) > 0.12
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("family", "lora", "key"),
     [

@@ -62,6 +62,7 @@ def test_the_commands_dense_merge_opens_in_transformers(tmp_path, family):
         assert (config["rope_theta"], config["rope_local_base_freq"], config["rope_scaling"]["factor"]) == (1e3, 100, 8)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", GEMMAS)
 def test_calibration_adds_less_noise_than_stochastic_rounding(tmp_path, family):
     write_gguf(source := tmp_path / "m.gguf", family, kinds={}, kind="Q4_0")

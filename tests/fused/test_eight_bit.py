@@ -83,6 +83,7 @@ def test_each_family(family, where, tmp_path):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("exact_forwards", MIXES, ids=str)
 def test_a_mix(exact_forwards, where, tmp_path):
     model, dense = with_adapters(*twins(tmp_path, device=where, intermediate_size=128))

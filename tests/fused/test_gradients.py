@@ -123,6 +123,7 @@ def test_large_gradients_are_read_once(any_device, tmp_path, monkeypatch):
     assert both_at_once.call_count == 2  # q and v; up's rank is too high for that kernel, and takes gate with it
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rank", only([50, 130], [4, 50, 130], SLOW_TO_INTERPRET))
 def test_lora_shares_the_base_matmul_if_it_fits_in_the_spare_columns(rank, triton_device, tmp_path, monkeypatch):
     found, widened = [], dequantized.widened

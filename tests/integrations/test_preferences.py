@@ -69,6 +69,7 @@ def assert_same_outcome(actual, expected):
         assert change.norm() > 0 and relative_error(actual[1][name], change) < 2e-3, name
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("objective", "reference"), crossed(OBJECTIVES, ["the base", "an earlier adapter"]))
 def test_replayed_steps_give_the_dense_models_adapter(objective, reference, device, tmp_path, monkeypatch):
     """TRL disables a new adapter for the reference. One that it is given, it copies, and then switches between."""
@@ -102,6 +103,7 @@ def test_the_reward_trainer_gives_the_dense_models_adapter(device, tmp_path, mon
 REFERENCES = [*itertools.product(["the base", "an earlier adapter"], [False, True]), ("a model of its own", False)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("reference", "is_precomputed"), REFERENCES)
 def test_a_policy_and_its_reference_round_alike(reference, is_precomputed, device, tmp_path):
     model, dense = twins(tmp_path / "base", device=device)

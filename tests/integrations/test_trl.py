@@ -58,6 +58,7 @@ def cosine(actual, expected):
     return torch.cosine_similarity(joined(actual[1]), joined(expected[1]), dim=0)
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("error:This training call runs transformers' own layers")
 @pytest.mark.parametrize(
     "options",
@@ -113,6 +114,7 @@ def test_the_trainer_may_add_the_adapter(when, device, tmp_path):
     assert_ran_fused(ours.model)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("fused", "tied"), crossed([False, True], [False, True]))
 def test_a_gguf_base_with_a_packed_head_trains_and_resumes(fused, tied, device, tmp_path):
     def adapted():

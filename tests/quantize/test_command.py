@@ -19,6 +19,7 @@ from support.wrappers import DECODERS, WRAPPERS, write_family
 QUICK = [("gemma4", 0), ("qwen3_5", 0)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -60,6 +61,7 @@ def test_the_folder_keeps_its_sources_names_and_tokens(quantize, tmp_path):
     assert "auto_map" not in (folder / "config.json").read_text()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -100,6 +102,7 @@ def test_only_one_block_is_ever_in_memory(quantize, monkeypatch):
     assert held == {(True, False), (False, True)}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("settings", "interrupted_at"), crossed([{}, {"method": "quip", "tune_epochs": 1}], [0, 1, 2]), ids=str
 )

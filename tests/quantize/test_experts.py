@@ -49,6 +49,7 @@ def dense_projections(model):
     }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", [pytest.param(name, marks=() if name in QUICK else SLOW) for name in FAMILIES])
 def test_the_folder_opens_packed_and_the_report_is_its_own(family, mixture, quantize):
     source, dense = mixture(family, **{"linear_num_value_heads": 4} if family == "qwen3_5_moe_text" else {})

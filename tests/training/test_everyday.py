@@ -112,6 +112,7 @@ TABLES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("tables", TABLES)
 def test_tokens_are_added_twice_and_a_resumed_run_needs_no_earlier_adapter(tables, here, capsys):
     """The vocabulary has no spare rows."""

@@ -40,6 +40,7 @@ def forget_chat_tokens(tensors):
         tensors[name][0][1:3] = 0
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:Could not find a config")
 @pytest.mark.parametrize("tied", [False, True])
 def test_chat_tokens_are_trained_over_packed_tables_and_every_merge_keeps_them(tied, train, tmp_path, capsys):

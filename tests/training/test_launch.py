@@ -129,6 +129,7 @@ def die_while_saving(victim):
     setattr(run, name, or_die)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("config", "victim"), [("ddp", 0), ("fsdp2", 1), slow("zero3", 1)])
 def test_when_a_rank_dies_the_other_fails_and_the_run_resumes(config, victim, settings, train):
     """No launcher is here to stop the survivor, as none is on another machine."""

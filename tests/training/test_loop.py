@@ -114,6 +114,7 @@ def test_trained_weights_are_float32_in_a_16_bit_run(train, dtype, tmp_path):
     assert last < first
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("tied", "untrained"), crossed([False, True], ["zero", "alike"]))
 def test_chat_tokens_that_a_base_model_never_learnt_are_trained(train, tied, untrained, tmp_path, capsys):
     write_model(tmp_path / "base", tie_word_embeddings=tied)

@@ -48,6 +48,7 @@ def test_auto_times_and_records_a_run_with_offloaded_layers(train, capsys):
     assert losses[12] < losses[1] - 1
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("is_replayed", [False, True])
 @with_two_layers
 def test_a_resumed_run_repeats_autos_choices(is_replayed, train, tolerance, monkeypatch, capsys):

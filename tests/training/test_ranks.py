@@ -58,6 +58,7 @@ def assert_wrapped(seen, config, ranks=2):
         assert shares == [1] * ranks
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("config", only(["ddp", "zero2", *SHARDED], WRAPPERS))
 @with_two_layers
 def test_two_ranks_that_stop_and_resume_make_one_processs_run(config, settings, train, tmp_path):
@@ -78,6 +79,7 @@ def test_new_tokens_tied_tables_and_the_best_adapter(config, tables, settings, t
     assert_same_run(tmp_path / "two", train("one", **settings, batch_size=4, max_steps=4))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("config", "recomputes"),
     only([("ddp", False), ("zero3", True)], [*product(WRAPPERS, [False]), *product(["ddp", *SHARDED], [True])]),
@@ -98,6 +100,7 @@ OTHER_MODELS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("config", "other"), crossed(SHARDED, OTHER_MODELS))
 def test_other_models_and_adapters_shard(config, other, settings, layers, train, tmp_path):
     family, model, more = OTHER_MODELS[other]
@@ -262,6 +265,7 @@ def first_rank_replaying(sign):
         replaying(sign)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("config", only(["ddp", "zero2", *SHARDED], WRAPPERS))
 def test_ranks_need_not_all_replay(config, settings, train, tmp_path):
     settings |= {"packing": True, "max_length": 48, "grad_accum": 2, "max_steps": 4, "compute": "exact"}
@@ -303,6 +307,7 @@ def pretend_speedups(*speedups):
     autotune.int8_speedup = lambda *_: speedups[rank()]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("config", "slowest", "compute"),
     [("ddp", 0.5, "exact"), slow("ddp", 1.5, "int8"), ("fsdp2", 1.5, "int8"), slow("zero3", 1.5, "int8")],

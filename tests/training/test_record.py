@@ -198,6 +198,7 @@ def test_a_run_that_went_on_and_stopped_gives_its_latest_adapter(train, tmp_path
         assert loss_of(adapter=run) == pytest.approx(metrics(longer, "eval_loss")[3], rel=1e-3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("row", "answer"),
     [

@@ -98,6 +98,7 @@ def signal_rank_1_inside_the_third_pass(checkpoint, writer_pauses):
         before_call(3, run, "train_step", lambda: before_call(1, torch.nn.functional, "embedding", pause))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("config", "writer_pauses"), [("ddp", False), slow("fsdp2", True), slow("zero2", False), ("zero3", True)]
 )

@@ -66,6 +66,7 @@ def assert_follows_a_dense_loop(folder, dense, teacher, targets="all-linear"):
     assert all(relative_error(tensor, expected[name]) < 0.01 for name, tensor in adapter_of(folder).items())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", TEACHERS)
 def test_packed_and_replayed_rows_follow_a_dense_loop(name, train, dense_twin, tmp_path, monkeypatch):
     graphs_on_the_cpu(monkeypatch.setattr)

@@ -43,6 +43,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_change_to_the_model_takes_effect(change, build):
     model, dense = build()

@@ -63,6 +63,7 @@ def assert_learns_alike(model, twin, loop=plain, tolerance=1e-4):
     assert expected.norm() > 0 and relative_error(learned(model, loop), expected) < tolerance
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_loop_learns_what_it_would_whole(loop, model, replayed):
     model.add_adapter("other", peft.LoraConfig(r=2, target_modules=["v_proj", "up_proj"], init_lora_weights=False))
@@ -71,6 +72,7 @@ def test_a_loop_learns_what_it_would_whole(loop, model, replayed):
     assert replayed.call_count >= 3 * LAYERS
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("reshards", [True, False])
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_sharded_adapters_get_the_dense_models_gradients(family, reshards, build, replayed):
@@ -85,6 +87,7 @@ def test_sharded_adapters_get_the_dense_models_gradients(family, reshards, build
     assert replayed.call_count == 4 * len(layers_of(model))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("loop", [plain, two_forwards])
 @pytest.mark.parametrize(
     ("compute", "dtype", "plan"),
@@ -131,6 +134,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("steps", [1, 2], ids=["before recording", "after"])
 def test_a_change_to_one_layer_is_followed(change, steps, model):
@@ -141,6 +145,7 @@ def test_a_change_to_one_layer_is_followed(change, steps, model):
     assert_learns_alike(model, twin)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fitting", range(LAYERS))
 def test_the_layers_that_do_not_fit_run_as_python(fitting, model, replayed, pools_taken, monkeypatch):
     monkeypatch.setattr(Pools, "room", lambda *_: 2**36 if replayed.call_count < fitting else -(2**36))

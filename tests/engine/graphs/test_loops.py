@@ -39,6 +39,7 @@ from support.replays import (
 )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_replays_give_the_dense_models_gradients(family, checkpointing, build, replayed):
@@ -70,6 +71,7 @@ def test_few_buckets_waste_little():
     assert all(0 <= size - tokens < max(128, tokens / 8) for tokens, size in sizes.items())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_loop_learns_what_it_would_without_graphs(loop, build, replayed):
     model, _ = build()
@@ -80,6 +82,7 @@ def test_a_loop_learns_what_it_would_without_graphs(loop, build, replayed):
     assert replayed.call_count >= 3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("loop", "compute", "dtype", "plan"),
     [
@@ -126,6 +129,7 @@ def test_ddp_reduces_what_a_replay_gives(finds_unused, build, replayed, tmp_path
     assert relative_error(*results) < 1e-4 and replayed.call_count == 7
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("loop", [accumulating, two_forwards])
 def test_gradients_leave_the_pool_alone_or_in_bundles(loop, build, replayed, monkeypatch):
     monkeypatch.setattr(outlet, "BUNDLE_BYTES", 6000)

@@ -97,6 +97,7 @@ def test_every_format_with_gate_and_up_apart(form, way, any_device):
     check_a_way(function, weights, CHOICES["spread"](), any_device, tolerance)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", ["inside", "int8"])
 @pytest.mark.parametrize("choices", ["one takes all", "some of none"])
 def test_lopsided_routings(choices, way, any_device):
@@ -104,6 +105,7 @@ def test_lopsided_routings(choices, way, any_device):
     check_a_way(function, weights, CHOICES[choices](), any_device, tolerance, gathers=choices == "some of none")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", ["first", "int8"])
 def test_experts_that_are_too_many_to_decode_at_once(way, any_device, monkeypatch):
     monkeypatch.setattr(grouped, "MOST_DECODED", 3 * N * K)
