@@ -82,7 +82,7 @@ def merge_adapter(settings: MergeSettings) -> None:
             _write_quantized(settings, onto, tokenizer, as_chat, calibration, held_out, folder)
         except torch.OutOfMemoryError as error:
             raise QtrainError(
-                "the GPU has no room to merge or measure this model, so nothing was written. Free it, or hide it with "
+                "the GPU has no room to merge this model, so nothing was written. Free it, or hide it with "
                 "CUDA_VISIBLE_DEVICES= to work on the CPU"
             ) from error
 
@@ -112,6 +112,18 @@ def _has_dense_experts(settings: MergeSettings) -> bool:
     return not _is_quantized(settings) and bool(expert_weights(build_skeleton(config, torch.float32)))
 
 
+def _narrowest_exact_dtype(settings: MergeSettings) -> str:
+    """LoRA's factors stay in float32 over any base, but other trained weights would be rounded to the base's dtype."""
+    config = Origin.of(settings.adapter).config if settings.adapter else None
+    trains_more = any(getattr(config, name, None) for name in ("modules_to_save", "trainable_token_indices"))
+    if trains_more or getattr(config, "bias", "none") != "none" or is_gguf(str(settings.model)):
+        return "float32"
+    stored = inputs.checkpoint_of(settings).config.dtype
+    return (
+        str(stored).removeprefix("torch.") if stored in DTYPES.values() and not _is_quantized(settings) else "float32"
+    )
+
+
 def _choose_weights(settings: MergeSettings, origin: Origin) -> tuple[MergeSettings, str]:
     """For a base that was rounded at load. Returns the choice in words too, which name the other.
 
@@ -134,7 +146,7 @@ def _write_dense(settings: MergeSettings, tokenizer: PreTrainedTokenizerBase, fo
     # On the CPU, since the dense model of a base that just fits a GPU does not. In float32, so as to round once.
     # Dense experts would take twice the memory so, and lose nothing in their own dtype.
     name = str(dtype).removeprefix("torch.")
-    loaded = name if dtype == stored and _has_dense_experts(settings) else "float32"
+    loaded = _narrowest_exact_dtype(settings) if dtype == stored and _has_dense_experts(settings) else "float32"
     model = inputs.load_adapted(settings, loaded, "cpu")
     probe = tokenizer(_PROBE, return_tensors="pt")["input_ids"]
     require_known_ids(model, probe.max())
@@ -182,9 +194,7 @@ def _write_gguf(
 ) -> None:
     assert settings.model is not None
     text = None if calibration is None else tokenizer.decode(calibration.flatten().tolist())
-    stored = inputs.checkpoint_of(settings).config.dtype  # a dense base loses nothing in it, and takes half the memory
-    loaded = stored if stored in DTYPES.values() and not _is_quantized(settings) else torch.float32
-    model = inputs.load_adapted(settings, str(loaded).removeprefix("torch."), "cpu")
+    model = inputs.load_adapted(settings, _narrowest_exact_dtype(settings), "cpu")
     generation = language_model_of(model).generation_config
     generation.eos_token_id = stop_tokens(model, tokenizer)
     write_gguf_model(model, settings.model, path, settings.gguf_type, text, tokenizer, as_chat, settings.seed)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from qtrain.checkpoints.skeleton import require_known_ids
@@ -26,6 +27,7 @@ from qtrain.training.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
+_KEYS = ("loss_base", "loss_adapter", "loss_merged", "gain_kept")
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 8, 100  # without eval_data, one example in so many is held out, up to so many
 
 
@@ -33,8 +35,17 @@ def measure(settings: MergeSettings, written: MergeSettings, held_out: Sequence[
     if not held_out:
         inputs.load_base(written, device="cpu")  # it must at least load
         logger.warning("Nothing was measured. With --eval_data, the report says how much of the gain was kept.")
-        return dict.fromkeys(("loss_base", "loss_adapter", "loss_merged", "gain_kept"))
+        return dict.fromkeys(_KEYS)
+    try:
+        return _compare(settings, written, held_out)
+    except torch.OutOfMemoryError:  # the written model may be larger than the one that was trained
+        logger.warning(
+            "The GPU has no room to measure the model. `qtrain eval` can, on a CPU or with --backend stream."
+        )
+        return dict.fromkeys(_KEYS)
 
+
+def _compare(settings: MergeSettings, written: MergeSettings, held_out: Sequence[Example]) -> dict[str, float | None]:
     merged, bare = _loss(written, held_out), replace(settings, adapter=None)
     if len(load_tokenizer(settings)) > len(load_tokenizer(bare)) and math.isfinite(merged):
         logger.info("The base cannot read the adapter's new tokens, so it has no loss to compare with.")

@@ -24,7 +24,6 @@ _CONFIG_KEYS = {  # each is written if the config has it
     "moe_intermediate_size": "expert_feed_forward_length",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "num_kv_shared_layers": "attention.shared_kv_layers",
-    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
 }
 
 
@@ -70,6 +69,7 @@ def _gemma(decoder: Any, family: str) -> dict[str, Any]:
         **dict.fromkeys(sizes, attentions[0].head_dim),
         "attention.sliding_window_pattern": [kind == _SLIDING for kind in config.layer_types],
         "attention.head_count_kv": [config.num_attention_heads // own.num_key_value_groups for own in attentions],
+        "embedding_length_per_layer_input": getattr(config, "hidden_size_per_layer_input", None) or 0,
         "feed_forward_length": [layer.mlp.intermediate_size for layer in decoder.layers],
     }
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
-from typing import NamedTuple
+from string import Template
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
@@ -16,25 +16,14 @@ logger = logging.getLogger(__name__)
 
 _SPOT = "\ufdd0"  # no character, so no template prints it
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-_CHAT = """\
-{{- if .System }}{{ %s }}{{ .System }}{{ %s }}{{ else }}{{ %s }}{{ end }}
-{{- range $index, $turn := .Messages }}
-{{- $last := eq (len (slice $.Messages $index)) 1 }}
-{{- if eq .Role "user" }}{{ .Content }}{{ if $last }}{{ %s }}{{ else }}{{ %s }}{{ end }}
-{{- else if eq .Role "assistant" }}{{ .Content }}{{ if not $last }}{{ %s }}{{ end }}
+_CHAT = Template("""\
+$opening
+{{- range $$index, $$turn := .Messages }}
+{{- $$last := eq (len (slice $$.Messages $$index)) 1 }}
+{{- if eq .Role "user" }}$question{{ if $$last }}$asking{{ else }}$before_answer{{ end }}
+{{- else if eq .Role "assistant" }}{{ .Content }}{{ if not $$last }}$after_answer{{ end }}
 {{- end }}
-{{- end }}"""
-
-
-class Frame(NamedTuple):
-    """What is printed around the words of a chat, in the order of `_CHAT`'s gaps."""
-
-    before_system: str
-    after_system: str
-    without_system: str
-    asking: str
-    before_answer: str
-    after_answer: str
+{{- end }}""")
 
 
 def write_modelfile(
@@ -47,9 +36,8 @@ def write_modelfile(
         lines.append('TEMPLATE """{{ .Prompt }}"""')
     elif not tokenizer.chat_template:  # as training lays out a question
         lines.append('TEMPLATE """{{ .Prompt }}{{ "\\n" }}"""')
-    elif frame := _frame(Habits(ChatTemplate.of(tokenizer, today)).template):
-        literals = tuple(json.dumps(text, ensure_ascii=False) for text in frame)
-        lines.append(f'TEMPLATE """{_CHAT % literals}"""')
+    elif chat := _in_go(Habits(ChatTemplate.of(tokenizer, today)).template):
+        lines.append(f'TEMPLATE """{chat}"""')
     else:
         logger.warning("The chat template has no plain form for Ollama, so add a TEMPLATE to the Modelfile.")
 
@@ -60,7 +48,7 @@ def write_modelfile(
     model.with_name("Modelfile").write_text("\n".join(lines) + "\n", "utf-8", newline="\n")
 
 
-def _frame(template: ChatTemplate) -> Frame | None:
+def _in_go(template: ChatTemplate) -> str | None:
     """None unless the template prints every round of a chat alike."""
     try:
         opening, asking = _around(template, ["user"])
@@ -69,10 +57,21 @@ def _frame(template: ChatTemplate) -> Frame | None:
         return None
     if (first, rest) != (opening, [before_answer, after_answer, asking]):
         return None
-    system = _around(template, ["system", "user"])
-    if system[2:] != [asking]:  # it refuses a system turn or drops it, so its words go before the first question
-        system = [opening, "\n\n"]
-    return Frame(system[0], system[1], opening, asking, before_answer, after_answer)
+
+    system, start, question = _around(template, ["system", "user", "assistant", "user"]), _go(opening), "{{ .Content }}"
+    if system[:3] + system[4:] == [opening, before_answer, after_answer, asking]:  # Mistral's is in the last question
+        question = "{{ if and $last $.System }}{{ $.System }}" + _go(system[3]) + "{{ end }}" + question
+    else:
+        if system[2:] != [before_answer, after_answer, asking]:  # it refuses a system turn, or drops it
+            system = [opening, "\n\n"]
+        with_system = _go(system[0]) + "{{ .System }}" + _go(system[1])
+        start = "{{ if .System }}" + with_system + "{{ else }}" + start + "{{ end }}"
+    literals = {"asking": _go(asking), "before_answer": _go(before_answer), "after_answer": _go(after_answer)}
+    return _CHAT.substitute(literals, opening=start, question=question)
+
+
+def _go(text: str) -> str:
+    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
 
 
 def _around(template: ChatTemplate, roles: Sequence[str]) -> list[str]:

@@ -1,11 +1,17 @@
 import json
+from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+import qtrain
 from qtrain.checkpoints.folder import Folder
+from qtrain.cli import merge_report
 from qtrain.training.tokenizer import read_tokenizer
 from support.experts import tiny_mixture
+from support.models import tiny_model
 from support.runs import qtrain_command, sums, write_model, write_rows
 from support.tokenizer import tiny_tokenizer
 from support.wrappers import tiny_family
@@ -91,6 +97,23 @@ def test_any_base_becomes_a_gguf_file_that_is_measured_on_what_the_run_held_out(
     assert report["loss_adapter"] == pytest.approx(printed("eval", adapter=run)[0]["loss"], rel=1e-4)
     assert report["gain_kept"] == pytest.approx(1, abs=0.05)
     assert 'PARAMETER stop "<|im_end|>"' in (tmp_path / "merged" / "Modelfile").read_text()
+
+
+def test_a_small_update_to_a_16_bit_bases_norm_reaches_the_gguf_file(train, tmp_path):
+    tiny_model().bfloat16().save_pretrained(base := tmp_path / "dense")
+    tiny_tokenizer().save_pretrained(base)
+    run = train("run", model=base, quantize="none", modules_to_save="model.norm", learning_rate=2e-5, max_steps=2)
+    qtrain_command("merge", adapter=run, format="gguf", output_dir=tmp_path / "merged")
+    trained = load_file(run / "adapter_model.safetensors")["base_model.model.model.norm.weight"]
+    assert not torch.equal(trained, trained.bfloat16().float())
+    assert torch.equal(qtrain.load(tmp_path / "merged", dtype="float32", device="cpu").model.norm.weight, trained)
+
+
+def test_a_model_that_is_too_large_to_measure_is_kept(train, printed, tmp_path, monkeypatch):
+    run = train("run", max_steps=1, eval_data=write_rows(tmp_path / "held_out.jsonl", sums(14)[10:]))
+    monkeypatch.setattr(merge_report, "summed_loss", mock.Mock(side_effect=torch.OutOfMemoryError))
+    report, log = printed("merge", adapter=run, format="gguf", output_dir=tmp_path / "merged")
+    assert report["gain_kept"] is None and "no room to measure" in log and (tmp_path / "merged" / "model.gguf").exists()
 
 
 def test_new_tokens_reach_the_gguf_file(train, printed, tmp_path):

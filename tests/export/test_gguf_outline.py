@@ -30,6 +30,7 @@ _PHI = {"head_dim": 16, "max_position_embeddings": 8192, "original_max_position_
 _QWEN_3_5 = DECODERS["qwen3_5_text"] | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 _EAGER = {"attn_implementation": "eager"}  # with SDPA, transformers 5.17 drops the soft cap
 _SHARED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_UNIFIED = {name: value for name, value in GEMMAS["gemma4"].items() if "per_layer_input" not in name}
 MODELS = {
     "llama 3": ("llama", rope("llama3", **_LLAMA_3)),
     "tied": ("llama", {"tie_word_embeddings": True} | rope("linear", factor=2.0)),
@@ -44,6 +45,7 @@ MODELS = {
     "gemma2": ("gemma2", DECODERS["gemma2"] | {"query_pre_attn_scalar": 32, "final_logit_softcapping": 3.0} | _EAGER),
     "gemma3": ("gemma3_text", GEMMAS["gemma3"]),
     "gemma4": ("gemma4_text", GEMMAS["gemma4"]),
+    "gemma4_unified": ("gemma4_unified_text", _UNIFIED),
     "gemma4_moe": ("gemma4_text", GEMMAS["gemma4"] | MIXTURES["gemma4"]),
 }
 

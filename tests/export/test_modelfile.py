@@ -49,6 +49,12 @@ def test_a_system_prompt_that_the_template_drops_goes_before_the_question(writte
     assert literals(written(NO_SYSTEM))[:3] == ["[user]", "\n\n", "[user]"]
 
 
+def test_a_system_prompt_stays_in_the_last_question_if_the_template_puts_it_there(written):
+    late = "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}: {% endif %}{{ m.content }}"
+    text = written(NO_SYSTEM.replace("{{ m.content }}", late))
+    assert '{{ if and $last $.System }}{{ $.System }}{{ ": " }}{{ end }}{{ .Content }}' in text
+
+
 def test_quotes_and_braces_stay_text(written):
     text = written(CHATML.replace("Be brief.", """{{ '\"\"\" {{ x }} é %s' }}"""))
     assert text.count('"""') == 2 and '""" {{ x }} é %s' in literals(text)[2]
