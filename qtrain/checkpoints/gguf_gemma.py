@@ -8,7 +8,7 @@ from qtrain.checkpoints.gguf_layout import ROPE_DIVISORS
 from qtrain.checkpoints.gguf_rope import read_head_size
 from qtrain.errors import QtrainError
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+SLIDING, FULL = "sliding_attention", "full_attention"
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}  # no file records the scale of its queries, so llama.cpp goes by depth
 
 
@@ -38,7 +38,7 @@ def gemma4_fields(file: GgufFile, family: str, common: dict[str, Any]) -> dict[s
     """Sizes by layer are taken from one layer of each kind. The tensors' shapes vouch for the others."""
     fields = _windows(file, family, common)
     kinds = fields["layer_types"]
-    if _SLIDING not in kinds or kinds[-1] != _FULL:
+    if SLIDING not in kinds or kinds[-1] != FULL:
         raise QtrainError(f"{family}.attention.sliding_window_pattern must have windows, but none in the last layer")
     file.tensor(ROPE_DIVISORS)  # or every channel would turn
     widths = _by_layer(file, f"{family}.feed_forward_length", len(kinds))
@@ -52,9 +52,9 @@ def gemma4_fields(file: GgufFile, family: str, common: dict[str, Any]) -> dict[s
         "use_double_wide_mlp": widths[-1] != widths[0],
         "head_dim": read_head_size(file, family, suffix="_swa"),
         "global_head_dim": common["head_dim"],
-        "num_key_value_heads": kv_heads[kinds.index(_SLIDING)],
+        "num_key_value_heads": kv_heads[kinds.index(SLIDING)],
         "num_global_key_value_heads": kv_heads[-1],
-        "attention_k_eq_v": f"blk.{kinds.index(_FULL)}.attn_v.weight" not in file.tensors,
+        "attention_k_eq_v": f"blk.{kinds.index(FULL)}.attn_v.weight" not in file.tensors,
         "num_kv_shared_layers": _sharing_layers(file, f"{family}.attention.shared_kv_layers", kinds),
         "hidden_size_per_layer_input": file.get(f"{family}.embedding_length_per_layer_input", int),
         "pad_token_id": file.get_optional("tokenizer.ggml.padding_token_id", int),
@@ -75,14 +75,14 @@ def _windows(file: GgufFile, family: str, common: dict[str, Any], window: int = 
     local = {"rope_type": "default", "rope_theta": file.get(f"{family}.rope.freq_base_swa", float, 10000.0)}
     return {
         "sliding_window": window or common["max_position_embeddings"],
-        "layer_types": [_SLIDING if window and slide else _FULL for slide in slides],
-        "rope_parameters": {_SLIDING: local, _FULL: common["rope_parameters"]},
+        "layer_types": [SLIDING if window and slide else FULL for slide in slides],
+        "rope_parameters": {SLIDING: local, FULL: common["rope_parameters"]},
     }
 
 
 def _sharing_layers(file: GgufFile, key: str, kinds: list[str]) -> int:
     """llama.cpp gives them the keys of the two layers before them; transformers, those of the last of their kind."""
-    if (count := file.get(key, int, 0)) and (count < 0 or kinds[-count - 2 : -count] != [_SLIDING, _FULL]):
+    if (count := file.get(key, int, 0)) and (count < 0 or kinds[-count - 2 : -count] != [SLIDING, FULL]):
         raise QtrainError(f"{key} is {count}, but those layers must follow a windowed one and a full one")
     return count
 

@@ -53,7 +53,8 @@ def merge_adapter(settings: MergeSettings) -> None:
     is_rounding_named = settings.quantize != "auto"
     settings = _resolve_format(inputs.resolve(settings))
     tokenizer, origin = load_tokenizer(settings), Origin.of(settings.adapter) if settings.adapter else None
-    if not (as_chat := not (origin and origin.record and origin.record.layout == "raw")):
+    is_raw = bool(origin and origin.record and origin.record.layout == "raw")
+    if is_raw:
         logger.info("The adapter was trained without a chat template, so ask the merged model with --raw.")
     onto, choice = settings, ""
     if origin and not is_rounding_named and settings.format in ("dense", "gguf"):
@@ -79,7 +80,7 @@ def merge_adapter(settings: MergeSettings) -> None:
         if choice:
             logger.info(choice)
         try:
-            _write_quantized(settings, onto, tokenizer, as_chat, calibration, held_out, folder)
+            _write_quantized(settings, onto, tokenizer, not is_raw, calibration, held_out, folder)
         except torch.OutOfMemoryError as error:
             raise QtrainError(
                 "the GPU has no room to merge this model, so nothing was written. Free it, or hide it with "
@@ -119,9 +120,9 @@ def _narrowest_exact_dtype(settings: MergeSettings) -> str:
     if trains_more or getattr(config, "bias", "none") != "none" or is_gguf(str(settings.model)):
         return "float32"
     stored = inputs.checkpoint_of(settings).config.dtype
-    return (
-        str(stored).removeprefix("torch.") if stored in DTYPES.values() and not _is_quantized(settings) else "float32"
-    )
+    if stored not in DTYPES.values() or _is_quantized(settings):
+        return "float32"
+    return str(stored).removeprefix("torch.")
 
 
 def _choose_weights(settings: MergeSettings, origin: Origin) -> tuple[MergeSettings, str]:

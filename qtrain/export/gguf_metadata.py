@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from qtrain.checkpoints.gguf_config import LINEAR_ATTENTION, SIZES
+from qtrain.checkpoints.gguf_gemma import FULL, SLIDING
 from qtrain.checkpoints.gguf_layout import LONG_ROPE, ROPE_DIVISORS
 from qtrain.errors import QtrainError
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
 _NEVER_TURNS = 1e30  # as a divisor of a frequency
 _CONFIG_KEYS = {  # each is written if the config has it
     **SIZES,
@@ -59,7 +59,7 @@ def _gemma(decoder: Any, family: str) -> dict[str, Any]:
         if not (config.attn_logit_softcapping and config.final_logit_softcapping):
             raise QtrainError("llama.cpp always caps Gemma 2's scores and logits, but this model does not")
         return fields | {"attn_logit_softcapping": float(config.attn_logit_softcapping)}
-    fields["rope.freq_base_swa"] = float(config.rope_parameters[_SLIDING]["rope_theta"])
+    fields["rope.freq_base_swa"] = float(config.rope_parameters[SLIDING]["rope_theta"])
     if family == "gemma3":
         return fields
 
@@ -67,7 +67,7 @@ def _gemma(decoder: Any, family: str) -> dict[str, Any]:
     sizes = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
     return fields | {
         **dict.fromkeys(sizes, attentions[0].head_dim),
-        "attention.sliding_window_pattern": [kind == _SLIDING for kind in config.layer_types],
+        "attention.sliding_window_pattern": [kind == SLIDING for kind in config.layer_types],
         "attention.head_count_kv": [config.num_attention_heads // own.num_key_value_groups for own in attentions],
         "embedding_length_per_layer_input": getattr(config, "hidden_size_per_layer_input", None) or 0,
         "feed_forward_length": [layer.mlp.intermediate_size for layer in decoder.layers],
@@ -84,13 +84,13 @@ def _qwen3_5(decoder: Any) -> dict[str, Any]:
 
 
 def _period(kinds: list[str]) -> int:
-    return [*kinds, _FULL].index(_FULL) + 1
+    return [*kinds, FULL].index(FULL) + 1
 
 
 def _rope(decoder: Any, family: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Of the layers that have no window."""
     rotary, rope = decoder.rotary_emb, decoder.config.rope_parameters
-    rope, frequencies = (rope[_FULL], rotary.full_attention_inv_freq) if _FULL in rope else (rope, rotary.inv_freq)
+    rope, frequencies = (rope[FULL], rotary.full_attention_inv_freq) if FULL in rope else (rope, rotary.inv_freq)
     kind, theta, pairs = rope["rope_type"], float(rope["rope_theta"]), len(frequencies)
     fields: dict[str, Any] = {"freq_base": theta, "dimension_count": 2 * pairs}
     tables = {}
