@@ -28,7 +28,7 @@ from transformers import PreTrainedTokenizerFast, TrainerCallback
 
 import qtrain
 
-WARMUP, TIMED = 4, 8
+STEPS = {"DPO": (4, 8), "GRPO": (2, 3)}  # to warm up, and to time
 PROMPTS, PROMPT_TOKENS, ANSWER_TOKENS = 4, 512, 256
 SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
 Result = dict[str, float]
@@ -60,22 +60,22 @@ def tokenizer_of(model: Any) -> Any:
 
 
 def train(objective: str, model: Any, rows: list[Any], settings: dict[str, Any], **inputs: Any) -> Result:
-    on_gpu, watch = torch.cuda.is_available(), Stopwatch()
-    settings |= {"max_steps": WARMUP + TIMED, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    on_gpu, watch, (warmup, timed) = torch.cuda.is_available(), Stopwatch(), STEPS[objective]
+    settings |= {"max_steps": warmup + timed, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     inputs |= {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer_of(model), "callbacks": [watch]}
     with tempfile.TemporaryDirectory() as folder:
         arguments = getattr(trl, f"{objective}Config")(folder, bf16=on_gpu, use_cpu=not on_gpu, **settings)
         trainer = getattr(trl, f"{objective}Trainer")(model, args=arguments, **inputs)
         loss = trainer.train().training_loss
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    return {"step_s": round((watch.ends[-1] - watch.ends[WARMUP - 1]) / TIMED, 3), "loss": round(loss, 4)}
+    return {"step_s": round((watch.ends[-1] - watch.ends[warmup - 1]) / timed, 3), "loss": round(loss, 4)}
 
 
 def dpo(model: Any) -> Result:
     def answer() -> str:
         return words(model, random.randint(128, 256) - 1)  # and the end of text
 
-    count = PROMPTS * (WARMUP + TIMED)
+    count = PROMPTS * sum(STEPS["DPO"])
     rows = [{"prompt": words(model, 768), "chosen": answer(), "rejected": answer()} for _ in range(count)]
     return train("DPO", model, rows, {"per_device_train_batch_size": PROMPTS})
 
@@ -85,7 +85,7 @@ def grpo(model: Any) -> Result:
         assert set(map(len, completion_ids)) == {ANSWER_TOKENS}
         return [statistics.mean(ids) / model.config.vocab_size for ids in completion_ids]
 
-    rows = [{"prompt": words(model, PROMPT_TOKENS)} for _ in range(PROMPTS * (WARMUP + TIMED))]
+    rows = [{"prompt": words(model, PROMPT_TOKENS)} for _ in range(PROMPTS * sum(STEPS["GRPO"]))]
     settings = {"per_device_train_batch_size": 8 * PROMPTS, "num_generations": 8}
     lengths = {"max_completion_length": ANSWER_TOKENS, "generation_kwargs": {"min_new_tokens": ANSWER_TOKENS}}
     return train("GRPO", model, rows, settings | lengths, reward_funcs=reward)
