@@ -24,9 +24,10 @@ class HostEmbedding(nn.Module):
 def can_move_embedding(model: Any) -> bool:
     if is_integrated(model.device):  # the host's memory is the same
         return False
-    if ModelParts.of(model).backbones[1:]:  # a wrapper may read the table itself
+    parts = ModelParts.of(model)
+    if parts.backbones[1:]:  # a wrapper may read the table itself
         return False
-    embedding = model.get_input_embeddings()
+    embedding = parts.embedding
     if plain_class(embedding) is not nn.Embedding or embedding.weight.requires_grad:
         return False
-    return all(embedding.weight is not weight for weight in model.get_output_embeddings().parameters())
+    return all(embedding.weight is not weight for weight in parts.head.parameters())

@@ -7,6 +7,7 @@ from transformers import AutoModelForSequenceClassification
 
 import qtrain
 from qtrain.engine.engine import engine_of
+from qtrain.engine.host_embedding import can_move_embedding
 from qtrain.layers.matmul.eight_bit import Rotated8Bit
 from support.cases import slow
 from support.models import (
@@ -45,6 +46,10 @@ def test_it_trains_fused_with_the_dense_models_gradients(family, shapes, device,
     exact, rounded = (loss_and_gradients(qtrain.optimize(model, mode), **inputs)[1] for mode in ("exact", "int8"))
     assert 0.95 < torch.cosine_similarity(joined(exact), joined(rounded), dim=0) < 1
     assert_as_dense(qtrain.optimize(model, memory_gib=1), dense, **inputs)
+
+
+def test_its_head_does_not_tie_the_embedding_to_the_gpu(tmp_path):
+    assert can_move_embedding(classifier_twins(tmp_path, tie_word_embeddings=True)[0])
 
 
 @torch.no_grad()
