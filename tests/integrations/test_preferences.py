@@ -105,14 +105,16 @@ REFERENCES = [*itertools.product(["the base", "an earlier adapter"], [False, Tru
 
 @pytest.mark.sampled
 @pytest.mark.parametrize(("reference", "is_precomputed"), REFERENCES)
-def test_a_policy_and_its_reference_round_alike(reference, is_precomputed, device, tmp_path):
+def test_a_policy_and_its_reference_round_alike(reference, is_precomputed, device, tmp_path, monkeypatch):
+    graphs_on_the_cpu(monkeypatch.setattr)
     model, dense = twins(tmp_path / "base", device=device)
     config, inputs = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"), {}
     if reference == "an earlier adapter":
         model, config = with_adapters(model, dense)[0].eval(), None
     elif reference == "a model of its own":
         inputs["ref_model"] = qtrain.optimize(copy.deepcopy(model), "int8")
-    settings = {"precompute_ref_log_probs": is_precomputed}
+    # In other batches, attention sums in another order, and a few codes flip.
+    settings = {"precompute_ref_log_probs": is_precomputed, "train_sampling_strategy": "sequential"}
     losses, _ = outcome("DPO", qtrain.optimize(model, "int8"), tmp_path, device, config, settings, **inputs)
     assert losses[0] == pytest.approx(math.log(2), abs=1e-5) != losses[-1]
     assert Rotated8Bit in engine_of(model).report().matmuls.values()

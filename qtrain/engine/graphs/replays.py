@@ -112,7 +112,9 @@ class Replays:
 
     def most_tokens(self, run: Pass, given: dict[str, Any]) -> int:
         state, run.setup, run.is_presumed = run.state, None, False
-        if not (self.is_on and run.is_training and not (run.around_layer or run.rollout) and may_flatten(run, given)):
+        # A reference takes its policy's buckets and kernels, or it would round otherwise.
+        is_of_training = (run.is_training or run.is_reference) and not (run.around_layer or run.rollout)
+        if not (self.is_on and is_of_training and may_flatten(run, given)):
             return 0
         device = state.model.device
         if not has_graphs(device) or is_watched(device) or not math.prod(run.shape):
