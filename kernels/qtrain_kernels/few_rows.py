@@ -38,6 +38,7 @@ def _reorder_kernel(
 @jit
 def _few_rows_kernel(
     x_ptr: Pointer,
+    x_stride: Index,
     parts_ptr: Pointer,
     tensors: Pointer,
     M: Index,
@@ -57,7 +58,7 @@ def _few_rows_kernel(
         tl.extra.cuda.gdc_wait()
     first_n, part = tl.program_id(0) * BLOCK_N, tl.program_id(1)
     m = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    rows_ptr = x_ptr + m.to(tl.int64) * K
+    rows_ptr = x_ptr + m.to(tl.int64) * x_stride
 
     # The weight is the left operand, which tensor cores take straight from registers.
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -107,12 +108,12 @@ def few_rows_matmul(
     tiling = decoder.few_rows if is_hopper and x.dtype != torch.float32 else THROUGH_MEMORY
     early = dict.fromkeys(("IS_EARLY", "launch_pdl"), is_hopper and not IS_INTERPRETED)
 
-    x = x.contiguous()
+    x = with_dense_rows(x)
     if decoder.order is not None:
-        given, x = x, torch.empty_like(x)
+        given, x = x.contiguous(), x.new_empty(M, K)
         launch(_reorder_kernel, (M, ceil_div(K, _BLOCK)), x, given, decoder.order, K, BLOCK=_BLOCK, **early)
 
-    block_m = 16 if M <= 16 else 32
+    block_m = 16 if M <= 16 else 32 if M <= 32 else 64
     tiles, row_blocks, all_steps = ceil_div(N, _BLOCK_N), ceil_div(M, block_m), ceil_div(K, tiling.block_k)
     wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * gpu.processors, tiles * max(1, row_blocks))
     steps = ceil_div(all_steps, min(wanted, _MOST_PARTS))
@@ -121,6 +122,7 @@ def few_rows_matmul(
         _few_rows_kernel,
         (tiles, len(parts), row_blocks),
         x,
+        x.stride(0),
         parts,
         decoder.tensors,
         M,

@@ -214,7 +214,8 @@ def call_every_format(dtype):
         planes = {"low": words, "high": words, "d": reals.half(), "m": reals.half(), "scales": reals.short()}
         decoders.append(gguf.tile_decoder(gguf.Planes(layout, planes)))
     for decoder in decoders:
-        few_rows.few_rows_matmul(x, decoder, 4096, x[0])
+        for rows in (x, x.repeat(4, 1))[: 1 if IS_QUICK else None]:
+            few_rows.few_rows_matmul(rows, decoder, 4096, x[0])
         if decoder.has_one_bit_fields and can("int8"):  # whose tiles are the widest
             codes = octets.view(torch.int8).view(2, 128)
             decode.decode_and_quantize_tiles(

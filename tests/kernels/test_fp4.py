@@ -40,9 +40,10 @@ def test_tiles_of_every_height_at_a_ragged_size(group_size, block_k, triton_devi
     assert torch.equal(out, decode_transposed([weight], torch.float32))
 
 
-def test_the_few_row_matmul(group_size, triton_device):
+@pytest.mark.parametrize("rows", [3, 40])
+def test_the_few_row_matmul(rows, group_size, triton_device):
     (form, tensors), dense = drawn((65, 166), group_size, triton_device)
-    x = torch.randn(3, 166, device=triton_device).half()
+    x = torch.randn(rows, 200, device=triton_device).half()[:, :166]
     out = few_rows_matmul(x, form.tile_decoder(tensors), 65)
     assert relative_error(out, x.double() @ dense.double().T) < torch.finfo(torch.float16).eps
 

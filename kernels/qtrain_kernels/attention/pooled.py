@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtrain_kernels.attention.tiles import LOG2_E, logits_of, tilings_for
-from qtrain_kernels.runtime import Index, Pointer, dispatch, jit, launch, tl
+from qtrain_kernels.runtime import Index, Pointer, dispatch, gpu_info, jit, launch, tl
 from qtrain_kernels.sizes import ceil_div, next_power_of_2
 
 _QUERIES = 16  # the fewest that tensor cores take
@@ -123,6 +123,9 @@ def pooled_attention(
     (rows, _, heads, size), (_, key_heads, value_size) = q.shape, values.shape
     widths = [max(16, next_power_of_2(each)) for each in (size, value_size)]
     out, group = q.new_empty(rows, 1, heads, value_size), heads // key_heads
+    # Few programs hide too little of their loads' latency, unless each fetches further ahead.
+    gpu = gpu_info(q.device)
+    stages = 5 if gpu.capability[0] == 9 and rows * key_heads <= 2 * gpu.processors else 3
     launch(
         _pooled_attention_kernel,
         (rows, key_heads, ceil_div(group, _QUERIES)),
@@ -135,5 +138,6 @@ def pooled_attention(
         BLOCK_DV=widths[1],
         BLOCK_M=_QUERIES,
         BLOCK_N=min(64, _TILE_BYTES // (max(widths) * q.element_size())),
+        num_stages=stages,
     )
     return out

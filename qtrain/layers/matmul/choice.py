@@ -22,7 +22,7 @@ from qtrain_kernels.few_rows import MOST_ROWS
 from qtrain_kernels.runtime import references_only
 
 MANY_ROWS = 160  # for an expert, on average. With fewer, decoding it first costs more than the matmul then saves
-_MOST_ROWS_OF_A_STEP = 64  # of generation. Decoding first takes as long as five few-row matmuls of 16 rows
+_MOST_ROWS_OF_A_STEP = 64  # of generation. At 128, decoding first is as fast
 
 
 def choose_matmul(
