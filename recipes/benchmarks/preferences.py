@@ -7,6 +7,7 @@ grpo       4 prompts of 512 tokens, each with 8 answers of 256, which it samples
 sampling   the same with 16 answers each, so 64 rows; its limit is one read of the weights a step, at the rate of a copy
 
 The model is rounded to `int4`, and has rank-16 adapters on every projection. The trainers keep their other defaults.
+DPO's first loss must be ln 2, and GRPO's 0.
 """
 
 import argparse
@@ -28,7 +29,7 @@ from transformers import PreTrainedTokenizerFast, TrainerCallback
 
 import qtrain
 
-STEPS = {"DPO": (4, 8), "GRPO": (2, 3)}  # to warm up, and to time
+STEPS = {"DPO": (4, 20), "GRPO": (2, 3)}  # to warm up, and to time
 PROMPTS, PROMPT_TOKENS, ANSWER_TOKENS = 4, 512, 256
 SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
 Result = dict[str, float]
@@ -61,14 +62,16 @@ def tokenizer_of(model: Any) -> Any:
 
 def train(objective: str, model: Any, rows: list[Any], settings: dict[str, Any], **inputs: Any) -> Result:
     on_gpu, watch, (warmup, timed) = torch.cuda.is_available(), Stopwatch(), STEPS[objective]
-    settings |= {"max_steps": warmup + timed, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    settings |= {"max_steps": warmup + timed, "logging_first_step": True}
+    settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     inputs |= {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer_of(model), "callbacks": [watch]}
     with tempfile.TemporaryDirectory() as folder:
         arguments = getattr(trl, f"{objective}Config")(folder, bf16=on_gpu, use_cpu=not on_gpu, **settings)
         trainer = getattr(trl, f"{objective}Trainer")(model, args=arguments, **inputs)
-        loss = trainer.train().training_loss
+        trainer.train()
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    return {"step_s": round((watch.ends[-1] - watch.ends[warmup - 1]) / timed, 3), "loss": round(loss, 4)}
+    seconds = (watch.ends[-1] - watch.ends[warmup - 1]) / timed
+    return {"step_s": round(seconds, 3), "first_loss": round(trainer.state.log_history[0]["loss"], 4)}
 
 
 def dpo(model: Any) -> Result:

@@ -62,11 +62,11 @@ def dense_model(family: str) -> Any:
     return model
 
 
-def twins(dense: Any, device: Any = "cpu", **options: Any) -> tuple[Any, Any]:
+def twins(dense: Any, device: Any = "cpu", dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
     """The model as qtrain rounds and loads it, and the stock one with those weights. Both get the same adapters."""
     with tempfile.TemporaryDirectory() as folder:
         dense.save_pretrained(folder)
-        model = qtrain.load(folder, quantize="int4", device=device, **options)
+        model = qtrain.load(folder, quantize="int4", device=device, dtype=dtype)
     paths = [path for path, module in model.named_modules() if isinstance(module, qtrain.QuantLinear)]
     for path in paths:
         linear = dense.get_submodule(path)
