@@ -2,7 +2,8 @@
 
 A kind of pass runs once as Python, which compiles and calibrates. After that, each size of it is recorded as it comes.
 
-While the model stays as it is, a replay is launched before its fingerprint is checked, and thrown away if that fails.
+While the model stays as it is, or takes turns as a policy and its reference do, a replay is launched before its
+fingerprint is checked, and thrown away if that fails.
 """
 
 import logging
@@ -42,7 +43,7 @@ _MOST_SETUPS = 8
 _MOST_CREDIT, _PRICE, _EARNED_UNREPLAYED = 256, 8, 1 / 8
 
 
-@dataclass
+@dataclass(eq=False)
 class _Setup:
     """One state of the model: its mode, its adapters and its weights. Its passes are told apart by their kinds."""
 
@@ -65,7 +66,7 @@ class Replays:
     def __init__(self) -> None:
         self.pools = Pools()
         self._setups: list[_Setup] = []  # the last that matched is first
-        self._streak = 0  # how often it has matched since another did
+        self._place, self._streak = 0, 0  # where among them it was found, and how often in a row before that
         self._said: set[str] = set()
         self.restart(is_on=True, most_bytes=math.inf)
 
@@ -120,14 +121,15 @@ class Replays:
         if not has_graphs(device) or is_watched(device) or not math.prod(run.shape):
             return 0
         # Checking every module takes several milliseconds, which the GPU can spend on the replay.
-        if self._streak >= self._patience and (last := self._setups[0]).may_be_presumed(state):
-            run.setup, run.is_presumed = last, True
+        if self._streak >= self._patience and (due := self._setups[self._place]).may_be_presumed(state):
+            run.setup, run.is_presumed = due, True
             return self._most_tokens
 
         run.setup = setup = next((setup for setup in self._setups if setup.fingerprint.matches()), None)
-        self._streak = self._streak + 1 if setup and setup is self._setups[0] else 0
+        place = self._setups.index(setup) if setup else 0
+        self._place, self._streak = place, self._streak + 1 if setup and place == self._place else 0
         if setup:
-            self._setups.sort(key=lambda each: each is not setup)
+            self._put_first(setup)
         elif reason := self.why_not(state):
             self._say(logging.DEBUG, reason)
             return 0
@@ -189,10 +191,16 @@ class Replays:
                 self.forget()
 
     def _confirm(self, run: Pass, was_replayed: bool = False) -> None:
-        if run.is_presumed and not run.setup.fingerprint.has_its_attributes():  # its tensors have been checked
+        if not run.is_presumed:
+            return
+        if not run.setup.fingerprint.has_its_attributes():  # its tensors have been checked
             self._streak, self._patience = 0, self._patience * (2 if was_replayed else 1)
             raise ModelChanged
         run.is_presumed = False
+        self._put_first(run.setup)
+
+    def _put_first(self, setup: _Setup) -> None:
+        self._setups.sort(key=lambda each: each is not setup)
 
     def _add_setup(self, state: ModelState) -> _Setup:
         if len(self._setups) == _MOST_SETUPS and self._setups.pop().recordings:

@@ -12,7 +12,7 @@ from support.models import (
     twins,
     with_adapters,
 )
-from support.replays import batch, learned, plain, unreplayed, warm
+from support.replays import batch, learned, plain, unreplayed, warm, with_a_reference
 
 
 def up_of(model):
@@ -67,6 +67,20 @@ def test_a_replay_that_was_launched_before_a_change_was_noticed_leaves_no_trace(
     model = build(lora_dropout=0.3)[0]
     assert relative_error(*(learned(each, loop) for each in (unreplayed(model), model))) < 1e-4
     assert replayed.launched.call_count > replayed.call_count > 0
+
+
+def test_a_policy_and_its_reference_are_launched_in_turn_until_that_fails(build, replayed):
+    def loop(model, inputs):
+        for _ in range(4):
+            with_a_reference(model, inputs)
+        own = model(**inputs | {"labels": None}).logits
+        with torch.no_grad():  # where the reference is due
+            again = model(**inputs | {"labels": None}).logits
+        assert relative_error(again, own.detach()) < 1e-5
+
+    model = build()[0]
+    assert relative_error(*(learned(each, loop, steps=1) for each in (unreplayed(model), model))) < 1e-4
+    assert (replayed.call_count, replayed.launched.call_count) == (7, 8)
 
 
 def test_a_hook_that_comes_between_replays_sees_the_rows_once(build):
