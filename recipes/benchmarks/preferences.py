@@ -6,7 +6,8 @@ dpo        4 pairs, with prompts of 768 tokens and answers of 128 to 256
 grpo       4 prompts of 512 tokens, each with 8 answers of 256, which it samples
 sampling   the same with 16 answers each, so 64 rows; its limit is one read of the weights a step, at the rate of a copy
 
-The model is rounded to `int4`, and has rank-16 adapters on every projection. The trainers keep their other defaults.
+The model is rounded to `int4`, and has rank-16 adapters on every projection. The trainers keep their other defaults,
+but for `logging_nan_inf_filter`, which waits for each backward pass and which Unsloth turns off.
 DPO's first loss must be ln 2, and GRPO's 0.
 """
 
@@ -29,7 +30,7 @@ from transformers import PreTrainedTokenizerFast, TrainerCallback
 
 import qtrain
 
-STEPS = {"DPO": (4, 20), "GRPO": (2, 3)}  # to warm up, and to time
+STEPS = {"DPO": (12, 24), "GRPO": (2, 2)}  # to warm up, which records the usual sizes, and to time
 PROMPTS, PROMPT_TOKENS, ANSWER_TOKENS = 4, 512, 256
 SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
 Result = dict[str, float]
@@ -42,11 +43,12 @@ def now() -> float:
 
 
 class Stopwatch(TrainerCallback):
-    def __init__(self) -> None:
-        self.ends: list[float] = []
+    def __init__(self, warmup: int) -> None:
+        self._warmup, self.ends = warmup, list[float]()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.ends.append(now())
+    def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        if state.global_step in (self._warmup, state.max_steps):
+            self.ends.append(now())
 
 
 def words(model: Any, count: int) -> str:
@@ -61,8 +63,9 @@ def tokenizer_of(model: Any) -> Any:
 
 
 def train(objective: str, model: Any, rows: list[Any], settings: dict[str, Any], **inputs: Any) -> Result:
-    on_gpu, watch, (warmup, timed) = torch.cuda.is_available(), Stopwatch(), STEPS[objective]
-    settings |= {"max_steps": warmup + timed, "logging_first_step": True}
+    warmup, timed = STEPS[objective]
+    on_gpu, watch = torch.cuda.is_available(), Stopwatch(warmup)
+    settings |= {"max_steps": warmup + timed, "logging_first_step": True, "logging_nan_inf_filter": False}
     settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     inputs |= {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer_of(model), "callbacks": [watch]}
     with tempfile.TemporaryDirectory() as folder:
@@ -70,7 +73,7 @@ def train(objective: str, model: Any, rows: list[Any], settings: dict[str, Any],
         trainer = getattr(trl, f"{objective}Trainer")(model, args=arguments, **inputs)
         trainer.train()
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    seconds = (watch.ends[-1] - watch.ends[warmup - 1]) / timed
+    seconds = (watch.ends[1] - watch.ends[0]) / timed
     return {"step_s": round(seconds, 3), "first_loss": round(trainer.state.log_history[0]["loss"], 4)}
 
 
