@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from qtrain.checkpoints.experts import expert_weights
 from qtrain.checkpoints.folder import Folder
 from qtrain.checkpoints.folder_tokenizer import save_tokenizer
+from qtrain.checkpoints.gguf_layout import architecture_of
 from qtrain.checkpoints.gguf_source import is_gguf
 from qtrain.checkpoints.load import DTYPES, default_device
 from qtrain.checkpoints.rounding import parse_rounding
@@ -101,6 +102,8 @@ def _resolve_format(settings: MergeSettings) -> MergeSettings:
             raise QtrainError(f"{name} is set, but the format {settings.format} has no use for it")
     if settings.layout != "auto" and (settings.format != "source" or inputs.checkpoint_of(settings).is_quantized):
         raise QtrainError("layout is set, but only the format source of a base that is rounded at load has a choice")
+    if settings.format in ("gguf", "gguf-lora"):
+        architecture_of(inputs.checkpoint_of(settings).config)  # refuses a family before its weights are loaded
     return settings
 
 

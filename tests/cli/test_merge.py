@@ -147,6 +147,13 @@ def test_a_refusal_leaves_nothing_behind(settings, message, tmp_path):
     assert Folder(tmp_path).names() == ["dense"]
 
 
+def test_a_family_without_gguf_is_refused_before_it_loads(tmp_path, monkeypatch):
+    write_model(tmp_path / "dense", "gpt_neox", gptq=False)
+    monkeypatch.delattr("qtrain.training.inputs.load_adapted")
+    with pytest.raises(SystemExit, match="but not for gpt_neox"):
+        qtrain_command("merge", model=tmp_path / "dense", format="gguf", output_dir=tmp_path / "merged")
+
+
 def test_a_run_on_experts_is_written_in_each_format(train, printed, tmp_path):
     tiny_mixture(num_hidden_layers=1, output_router_logits=True).save_pretrained(tmp_path / "experts")
     tiny_tokenizer().save_pretrained(tmp_path / "experts")
