@@ -153,6 +153,16 @@ def test_rows_stay_whole(cause, shapes, tmp_path):
     assert shapes == {(2, 20)}
 
 
+def test_dropout_that_starts_between_replays_ends_the_sharing(shapes, tmp_path, monkeypatch):
+    graphs_on_the_cpu(monkeypatch.setattr)
+    model, ids = qtrain.optimize(with_adapters(*twins(tmp_path), lora_dropout=0.5)[0]), random_ids(1, 100).repeat(2, 1)
+    for _ in range(3):
+        loss_and_gradients(model.eval(), input_ids=ids)
+    assert shapes == {(1, 128)} and engine_of(model).graphs.recordings
+    first, second = model.train()(input_ids=ids).logits
+    assert shapes == {(1, 128), (1, 256)} and not torch.allclose(first, second, atol=1e-3)
+
+
 def test_dropout_that_is_idle_is_no_obstacle(shapes, tmp_path):
     model, dense = (each.eval() for each in with_adapters(*twins(tmp_path), lora_dropout=0.5))
     assert_as_dense(qtrain.optimize(model), dense, **batch_of(rows_of()))

@@ -30,6 +30,7 @@ from qtrain.fused.by_document import ByDocument
 from qtrain.fused.checks import has_router_loss, why_not_attention
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.outputs import output_of
+from qtrain.fused.sharing import is_random
 from qtrain.fused.state import Decode, ModelChanged, ModelState
 from qtrain.fused.unpadded import may_flatten
 from qtrain.ops.attention_memo import LEAST_SPAN
@@ -50,6 +51,7 @@ class _Setup:
     fingerprint: Fingerprint  # of the decoder, or of its last layer
     around_layers: list[Fingerprint]  # of its other parts, such as the embedding
     is_by_layer: bool = False
+    draws_nothing: bool = False  # as far as its fingerprint can tell
     seen: set[Any] = field(default_factory=set)  # kinds
     recordings: dict[Any, Recording | Series] = field(default_factory=dict)  # by kind and size
     refusal: str | None = None
@@ -112,7 +114,7 @@ class Replays:
         return why_python_must_run(*decoder.children(), may_be_sharded=True) or next(inside, None)
 
     def most_tokens(self, run: Pass, given: dict[str, Any]) -> int:
-        state, run.setup, run.is_presumed = run.state, None, False
+        state, run.setup, run.is_presumed, run.draws_nothing = run.state, None, False, False
         # A reference takes its policy's buckets and kernels, or it would round otherwise.
         is_of_training = (run.is_training or run.is_reference) and not (run.around_layer or run.rollout)
         if not (self.is_on and is_of_training and may_flatten(run, given)):
@@ -122,7 +124,7 @@ class Replays:
             return 0
         # Checking every module takes several milliseconds, which the GPU can spend on the replay.
         if self._streak >= self._patience and (due := self._setups[self._place]).may_be_presumed(state):
-            run.setup, run.is_presumed = due, True
+            run.setup, run.is_presumed, run.draws_nothing = due, True, due.draws_nothing
             return self._most_tokens
 
         run.setup = setup = next((setup for setup in self._setups if setup.fingerprint.matches()), None)
@@ -208,7 +210,8 @@ class Replays:
         if _is_sharded(state):  # each layer is checked as it comes, beside the replay of the one before
             setup = _Setup(Fingerprint(state.parts.layers[-1], is_sharded=True), [], is_by_layer=True)
         else:
-            setup = _Setup(Fingerprint(state.parts.decoder), list(map(Fingerprint, _around_layers(state))))
+            decoder, around = state.parts.decoder, list(map(Fingerprint, _around_layers(state)))
+            setup = _Setup(Fingerprint(decoder), around, draws_nothing=not is_random(decoder))
         self._setups.insert(0, setup)
         return setup
 
