@@ -57,9 +57,8 @@ def attend(
     def compute(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         is_plain = softcap is None and sinks is None and q.shape[-1] == v.shape[-1] <= _WIDEST_FOR_TORCH
         needs_lengths = documents.lengths is None and not has_flash_kernel(q.dtype, q.shape[-1], q.device)
-        key_heads = (
-            _MOST_VALUES_FOR_TORCH * k.shape[2] // max(1, k[:, :, 0].numel() * q.shape[2])
-        )  # that one call may take
+        whole_queries = max(1, k[:, :, 0].numel() * q.shape[2])
+        key_heads = _MOST_VALUES_FOR_TORCH * k.shape[2] // whole_queries  # that one call may take
         if is_plain and key_heads and not needs_lengths and not _beats_flash(q, documents, window):
             by_torch = partial(torch_attention, documents=documents, scale=scale, window=window)
             return _by_heads(by_torch, q, k, v, key_heads)

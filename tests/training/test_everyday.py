@@ -37,7 +37,7 @@ def train(folder, *bare_flags, **settings):
 
 def evaluated(capsys, **settings):
     capsys.readouterr()
-    qtrain_command("eval", **settings)
+    qtrain_command("eval", **settings, dtype=USUAL["dtype"])
     return json.loads(capsys.readouterr().out)["loss"]
 
 
