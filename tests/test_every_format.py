@@ -108,6 +108,19 @@ def test_int8_rounds_and_keeps_the_gradient(name, device):
             assert 0.99 < cosine(loss_and_gradients(model, input_ids=ids), expected) < 1 - 1e-6
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", BASES)
+def test_int8_trains_after_a_reference_ran_in_inference_mode(name):
+    plain, ids, _ = case_of(name, torch.device("cpu"))
+    results = []
+    for mode in (torch.inference_mode, torch.no_grad):
+        model = qtrain.optimize(copy.deepcopy(plain), "int8")
+        with mode(), model.disable_adapter():
+            model(input_ids=ids)
+        results.append(loss_and_gradients(model, input_ids=ids))
+    assert_same_gradients(*results, 1e-4)
+
+
 def test_the_fp8_back_end_rounds_and_keeps_the_gradient(device):
     if device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")

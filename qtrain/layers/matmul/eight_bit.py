@@ -49,7 +49,9 @@ class OutlierState:
             magnitudes = torch.linalg.vector_norm(sample(), dim=0, dtype=torch.float32)
             self.channels = magnitudes.topk(OUTLIERS).indices.sort().values
         if (quant_dtype, device) not in self._schemes:
-            self._schemes[quant_dtype, device] = Scheme(quant_dtype).with_outliers(self.channels.to(device), width)
+            with torch.inference_mode(False):  # training may follow, and saves the channels
+                channels = self.channels.to(device, copy=True)
+                self._schemes[quant_dtype, device] = Scheme(quant_dtype).with_outliers(channels, width)
         return self._schemes[quant_dtype, device]
 
     def quantize_weight(
