@@ -118,6 +118,7 @@ def test_a_policy_and_its_reference_round_alike(reference, is_precomputed, devic
     losses, _ = outcome("DPO", qtrain.optimize(model, "int8"), tmp_path, device, config, settings, **inputs)
     assert losses[0] == pytest.approx(math.log(2), abs=1e-5) != losses[-1]
     assert Rotated8Bit in engine_of(model).report().matmuls.values()
+    assert not inputs or not engine_of(inputs["ref_model"]).graphs.pools.bytes  # which the policy would not count
 
 
 @pytest.mark.parametrize("quantize", ["int4", "experts=int4,none"])

@@ -115,24 +115,16 @@ class Replays:
 
     def most_tokens(self, run: Pass, given: dict[str, Any]) -> int:
         state, run.setup, run.is_presumed, run.draws_nothing = run.state, None, False, False
-        # A reference takes its policy's buckets and kernels, or it would round otherwise.
+        # A reference in `eval()` is not replayed. But it takes its policy's buckets, or it would round otherwise.
         is_of_training = (run.is_training or run.is_reference) and not (run.around_layer or run.rollout)
         if not (self.is_on and is_of_training and may_flatten(run, given)):
             return 0
         device = state.model.device
         if not has_graphs(device) or is_watched(device) or not math.prod(run.shape):
             return 0
-        # Checking every module takes several milliseconds, which the GPU can spend on the replay.
-        if self._streak >= self._patience and (due := self._setups[self._place]).may_be_presumed(state):
-            run.setup, run.is_presumed, run.draws_nothing = due, True, due.draws_nothing
-            return self._most_tokens
-
-        run.setup = setup = next((setup for setup in self._setups if setup.fingerprint.matches()), None)
-        place = self._setups.index(setup) if setup else 0
-        self._place, self._streak = place, self._streak + 1 if setup and place == self._place else 0
-        if setup:
-            self._put_first(setup)
-        elif reason := self.why_not(state):
+        if run.is_training:
+            self._find_setup(run)
+        if not (setup := run.setup) and (reason := self.why_not(state)):
             self._say(logging.DEBUG, reason)
             return 0
         run.is_by_layer = setup.is_by_layer if setup else _is_sharded(state)
@@ -141,7 +133,7 @@ class Replays:
         return self._most_tokens
 
     def decode(self, decode: Decode, run: Pass, given: dict[str, Any]) -> Any:
-        if not run.is_graphed:
+        if not (run.is_graphed and run.is_training):
             self.make_room(run)
             return decode(run, given)
 
@@ -184,6 +176,17 @@ class Replays:
         """After a change that no module shows."""
         self.release()
         self._setups, self._streak = [], 0
+
+    def _find_setup(self, run: Pass) -> None:
+        # Checking every module takes several milliseconds, which the GPU can spend on the replay.
+        if self._streak >= self._patience and (due := self._setups[self._place]).may_be_presumed(run.state):
+            run.setup, run.is_presumed, run.draws_nothing = due, True, due.draws_nothing
+            return
+        run.setup = setup = next((setup for setup in self._setups if setup.fingerprint.matches()), None)
+        place = self._setups.index(setup) if setup else 0
+        self._place, self._streak = place, self._streak + 1 if setup and place == self._place else 0
+        if setup:
+            self._put_first(setup)
 
     def _decode_by_layer(self, series: Series, decode: Decode, run: Pass, given: dict[str, Any]) -> Any:
         try:

@@ -33,7 +33,7 @@ def kind_of_call(run: Pass, given: Any, inputs: list[Tensor]) -> tuple[Any, ...]
     return (
         tuple((x.dtype, x.requires_grad) for x in inputs),
         tuple((path, torch.is_tensor(value) or value) for path, value in tree_leaves_with_path(given)),
-        (run.mix, run.is_reference, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        (run.mix, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
     )
 
