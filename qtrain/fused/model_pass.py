@@ -50,7 +50,6 @@ class Pass:
     is_graphed: bool = False  # whether it has a size that graphs are recorded for
     setup: Any = None  # which of the model's states the graphs take it to be in
     is_presumed: bool = False  # whether they have yet to check that
-    draws_nothing: bool = False  # whether that state is known to have no dropout
     is_by_layer: bool = False  # whether they hold a layer each, and so leave the rest of the decoder unchecked
     split: SequenceGroup | None = None
     labels: Tensor | None = None  # less each document's first token, which nothing predicts

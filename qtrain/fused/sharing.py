@@ -36,7 +36,7 @@ def originals_in(run: Pass, positions: Tensor, tokens: Tensor, sizes: list[int])
     traits = torch.cat([run.ids.reshape(1, -1).to(positions.device), positions.reshape(-1, run.ids.numel())])
     originals = find_originals(traits.cpu().T[tokens], sizes)
     is_worthwhile = is_original(originals).sum() <= (1 - _LEAST_SHARED) * len(tokens)
-    if is_worthwhile and (run.draws_nothing or not is_random(run.state.parts.decoder)):
+    if is_worthwhile and ((run.setup and run.setup.draws_nothing) or not is_random(run.state.parts.decoder)):
         return originals
     if _would_stall(run):
         run.state.calls_unread = _CALLS_UNREAD

@@ -114,7 +114,7 @@ class Replays:
         return why_python_must_run(*decoder.children(), may_be_sharded=True) or next(inside, None)
 
     def most_tokens(self, run: Pass, given: dict[str, Any]) -> int:
-        state, run.setup, run.is_presumed, run.draws_nothing = run.state, None, False, False
+        state, run.setup, run.is_presumed = run.state, None, False
         # A reference in `eval()` is not replayed. But it takes its policy's buckets, or it would round otherwise.
         is_of_training = (run.is_training or run.is_reference) and not (run.around_layer or run.rollout)
         if not (self.is_on and is_of_training and may_flatten(run, given)):
@@ -180,7 +180,7 @@ class Replays:
     def _find_setup(self, run: Pass) -> None:
         # Checking every module takes several milliseconds, which the GPU can spend on the replay.
         if self._streak >= self._patience and (due := self._setups[self._place]).may_be_presumed(run.state):
-            run.setup, run.is_presumed, run.draws_nothing = due, True, due.draws_nothing
+            run.setup, run.is_presumed = due, True
             return
         run.setup = setup = next((setup for setup in self._setups if setup.fingerprint.matches()), None)
         place = self._setups.index(setup) if setup else 0
