@@ -8,7 +8,7 @@ sampling   the same with 16 answers each, so 64 rows; its limit is one read of t
 
 The model is rounded to `int4`, and has rank-16 adapters on every projection. The trainers keep their other defaults,
 but for `logging_nan_inf_filter`, which waits for each backward pass and which Unsloth turns off.
-DPO's first loss must be ln 2, and GRPO's 0.
+Each prints its first loss, which should be ln 2 for DPO and 0 for GRPO.
 """
 
 import argparse
