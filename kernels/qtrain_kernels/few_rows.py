@@ -104,9 +104,8 @@ def few_rows_matmul(
     """`addend` is a row or a matrix, and may be `out`, whose rows are dense."""
     (M, K), gpu = x.shape, gpu_info(x.device)
     out = x.new_empty(M, N) if out is None else out
-    is_hopper = gpu.capability[0] == 9
-    tiling = decoder.few_rows if is_hopper and x.dtype != torch.float32 else THROUGH_MEMORY
-    early = dict.fromkeys(("IS_EARLY", "launch_pdl"), is_hopper and not IS_INTERPRETED)
+    tiling = decoder.few_rows if gpu.is_hopper and x.dtype != torch.float32 else THROUGH_MEMORY
+    early = dict.fromkeys(("IS_EARLY", "launch_pdl"), gpu.is_hopper and not IS_INTERPRETED)
 
     x = with_dense_rows(x)
     if decoder.order is not None:

@@ -158,8 +158,8 @@ class GpuInfo(NamedTuple):
     processors: int
 
     @property
-    def has_descriptors(self) -> bool:
-        """Later cards copy tiles by descriptor too, but the workstation ones lack the shared memory for our tiles."""
+    def is_hopper(self) -> bool:
+        """Our tiles are tuned for it. Later cards have its descriptors, but not all have its shared memory."""
         return self.capability[0] == 9
 
     @property

@@ -29,6 +29,6 @@ def why_not_backend(name: str, form: Format, device: torch.device) -> str | None
         return None
     if not (form.native_matmul and form.native_matmul.is_fp8):
         return f"fp8 needs FP8 in blocks of 128x128, and this layer is {form.name}"
-    if device.type == "cuda" and gpu_info(device).capability[0] != 9:
+    if device.type == "cuda" and not gpu_info(device).is_hopper:
         return "fp8 needs a Hopper GPU, such as an H100; auto decodes the same weights on any other"
     return None

@@ -92,7 +92,7 @@ class _JoinHeads(torch.autograd.Function):
 
 def _beats_flash(q: Tensor, documents: Documents, window: int | None) -> bool:
     """On Hopper, qtrain's kernels take two thirds of FlashAttention 2's time on wide heads, and as long as cuDNN."""
-    if q.shape[-1] <= 128 or q.element_size() != 2 or not (q.is_cuda and gpu_info(q.device).has_descriptors):
+    if q.shape[-1] <= 128 or q.element_size() != 2 or not (q.is_cuda and gpu_info(q.device).is_hopper):
         return False
     if documents.prefixes:  # for which they would need every copy's queries
         return False

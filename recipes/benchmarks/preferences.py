@@ -8,11 +8,12 @@ sampling   the same with 16 answers each, so 64 rows; its limit is one read of t
 
 The model is rounded to `int4`, and has rank-16 adapters on every projection. The trainers keep their other defaults,
 but for `logging_nan_inf_filter`, which waits for each backward pass and which Unsloth turns off.
-Each prints its first loss, which should be ln 2 for DPO and 0 for GRPO.
+The first loss must be ln 2 for DPO and 0 for GRPO.
 """
 
 import argparse
 import json
+import math
 import random
 import statistics
 import sys
@@ -31,6 +32,7 @@ from transformers import PreTrainedTokenizerFast, TrainerCallback
 import qtrain
 
 STEPS = {"DPO": (12, 24), "GRPO": (2, 2)}  # to warm up, which records the usual sizes, and to time
+FIRST_LOSS = {"DPO": math.log(2), "GRPO": 0.0}  # while the policy is its reference
 PROMPTS, PROMPT_TOKENS, ANSWER_TOKENS = 4, 512, 256
 SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
 Result = dict[str, float]
@@ -73,8 +75,9 @@ def train(objective: str, model: Any, rows: list[Any], settings: dict[str, Any],
         trainer = getattr(trl, f"{objective}Trainer")(model, args=arguments, **inputs)
         trainer.train()
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    seconds = (watch.ends[1] - watch.ends[0]) / timed
-    return {"step_s": round(seconds, 3), "first_loss": round(trainer.state.log_history[0]["loss"], 4)}
+    if not abs((loss := trainer.state.log_history[0]["loss"]) - FIRST_LOSS[objective]) < 1e-3:
+        sys.exit(f"the first loss is {loss}, and should be {FIRST_LOSS[objective]:.4f}")
+    return {"step_s": round((watch.ends[1] - watch.ends[0]) / timed, 3)}
 
 
 def dpo(model: Any) -> Result:

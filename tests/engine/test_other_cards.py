@@ -41,7 +41,7 @@ def test_an_amd_card_is_not_taken_for_hopper_and_runs_the_references(pretend):
     pretend(9, 4, hip="7.0")
     with pytest.warns(UserWarning, match="kernels are for NVIDIA's GPUs"):
         assert not runtime.uses_triton(GPU)
-    assert not runtime.gpu_info(GPU).has_descriptors and not has_flash_kernel(torch.bfloat16, 128, GPU)
+    assert not runtime.gpu_info(GPU).is_hopper and not has_flash_kernel(torch.bfloat16, 128, GPU)
     assert "is not NVIDIA's" in autotune.why_not_compute("int8", GPU)
     assert resolve_dtype(None, GPU) == torch.bfloat16
 

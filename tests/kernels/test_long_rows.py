@@ -216,7 +216,7 @@ def test_the_cases_hold_on_few_rows(name, triton_device, monkeypatch):
 def test_offsets_beyond_int32():
     """One test, so that parallel workers do not each take its memory."""
     x = torch.randn(2**31 // 4096 + 2 * TAIL, 4096, dtype=torch.bfloat16, device="cuda")
-    cases = CASES | ({"fp8": quantizing_to_fp8} if runtime.gpu_info(x.device).has_descriptors else {})
+    cases = CASES | ({"fp8": quantizing_to_fp8} if runtime.gpu_info(x.device).is_hopper else {})
     with runtime.compiling_only():  # side by side
         for case in cases.values():
             case(x)

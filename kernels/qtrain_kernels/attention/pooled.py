@@ -125,7 +125,7 @@ def pooled_attention(
     out, group = q.new_empty(rows, 1, heads, value_size), heads // key_heads
     # Few programs hide too little of their loads' latency, unless each fetches further ahead.
     gpu = gpu_info(q.device)
-    stages = 5 if gpu.capability[0] == 9 and rows * key_heads <= 2 * gpu.processors else 3
+    stages = 5 if gpu.is_hopper and rows * key_heads <= 2 * gpu.processors else 3
     launch(
         _pooled_attention_kernel,
         (rows, key_heads, ceil_div(group, _QUERIES)),

@@ -50,7 +50,7 @@ def tilings_for(q: Tensor, v: Tensor) -> Tilings | None:
     gpu = gpu_info(q.device)
     if gpu.capability < (8, 0) or q.element_size() > 4:
         return None
-    table = FLOAT32 if q.element_size() == 4 else HOPPER if gpu.has_descriptors else OTHERS
+    table = FLOAT32 if q.element_size() == 4 else HOPPER if gpu.is_hopper else OTHERS
     return next((tilings for widest, tilings in table.items() if max(q.shape[3], v.shape[3]) <= widest), None)
 
 
@@ -68,7 +68,7 @@ def source(x: Tensor, tokens: int) -> Any:
     """`x` as `load_tile` takes it: a descriptor where one can serve, and else a pointer with its strides."""
     x = with_dense_rows(x).transpose(1, 2)
     is_aligned = x.data_ptr() % 16 == 0 and all(step and step * x.element_size() % 16 == 0 for step in x.stride()[:3])
-    if is_aligned and gpu_info(x.device).has_descriptors:
+    if is_aligned and gpu_info(x.device).is_hopper:
         return describe(x, 1, 1, tokens, _tile_width(x))
     return x, *x.stride()[:3]
 

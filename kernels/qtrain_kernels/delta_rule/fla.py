@@ -99,7 +99,7 @@ class _Steps:
 
     def run(self, step: str, grid: Callable[[dict[str, int]], tuple[int, ...]], **own: Any) -> None:
         kernel, arguments = _import(step), self.shared | own
-        if gpu_info(self.like.device).capability[0] == 9:
+        if gpu_info(self.like.device).is_hopper:
             tiles = HOPPER_TILES[step]
             arguments |= tiles
             bare = kernel.fn.fn  # inside its heuristics and its autotuner

@@ -112,7 +112,7 @@ def decode_and_quantize_tiles(
         decoder = dense_decoder(dense)
 
     gpu, tiling = gpu_info(codes.device), _ONE_RUN
-    if gpu.capability[0] != 9 or dtype == torch.float32:  # more must then be held in registers
+    if not gpu.is_hopper or dtype == torch.float32:  # more must then be held in registers
         tiling = tiling._replace(registers=None)
     elif decoder.has_one_bit_fields and not backward and columns % _TWO_RUNS.columns == 0:
         tiling = _TWO_RUNS

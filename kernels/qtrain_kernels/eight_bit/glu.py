@@ -102,6 +102,6 @@ def glu_backward_and_quantize(grad: Tensor, gate_up: Tensor, activation: str, sc
     # The widest row fills a processor's registers, so the next one is fetched into shared memory, if that has room.
     gpu = gpu_info(grad.device)
     programs = min(M, gpu.processors * WIDEST_TILE // (tiling["RUNS"] * ORDER))
-    stages = 2 if gpu.has_descriptors and grad.element_size() == 2 else 1
+    stages = 2 if gpu.is_hopper and grad.element_size() == 2 else 1
     launch(_glu_backward_and_quantize_kernel, (programs,), *tensors, M, K, activation, STAGES=stages, **tiling)
     return out

@@ -152,13 +152,13 @@ def _tiling(M: int, N: int, dtype: torch.dtype, gpu: GpuInfo) -> _Tiling:
     if N <= 64:  # LoRA's factors: bound by reading x, so every processor needs rows
         block_n = 32 if N <= 32 else 64
         return (
-            _Tiling(64, block_n, 256, 4, 6 if gpu.has_descriptors else 3)
+            _Tiling(64, block_n, 256, 4, 6 if gpu.is_hopper else 3)
             if 32 * gpu.processors <= M
             else _Tiling(16, block_n, 512, 4, 3)
         )
     if dtype == torch.float32:  # its last matmuls run without tensor cores, in registers
         return _Tiling(64, 64, 128, 4, 3)
-    if not gpu.has_descriptors:
+    if not gpu.is_hopper:
         return _Tiling(128, 128, 128, 8, 3)
     if ceil_div(M, 128) * ceil_div(N, 256) < gpu.processors:
         return _Tiling(64, 128, 128, 4, 4)
@@ -189,14 +189,14 @@ def matmul(
 
     gpu, bias = gpu_info(out.device), bias if bias is None else bias.contiguous()
     terms = [(x.outliers, w.outliers)] * (x.outliers is not None) + [low_rank] * bool(low_rank)
-    if gpu.has_descriptors and (hopper := _hopper_matmul()) and hopper.serves(out, terms, gpu.processors):
+    if gpu.is_hopper and (hopper := _hopper_matmul()) and hopper.serves(out, terms, gpu.processors):
         hopper.multiply(out, x, w, terms, bias, gpu.processors)
         return out
 
     tiling = _tiling(M, N, dtype, gpu)
     block_m, block_n, block_k = tiling[:3]
     operands = [None, x.codes, w.codes]
-    if descriptors := gpu.has_descriptors and block_k <= 256:
+    if descriptors := gpu.is_hopper and block_k <= 256:
         operands[1:] = describe(x.codes, block_m, block_k), describe(w.codes, block_n, block_k)
         if N * out.element_size() % 16 == 0:
             operands[0] = describe(out, block_m, block_n // 2)

@@ -152,11 +152,12 @@ def _tiling(block_m: int, N: int, dtype: torch.dtype, encoded: Encoded | None, g
     if encoded and block_m <= 32:
         return _Tiling(64, 128, 4, 3)
     if encoded:
-        is_hopper = gpu.has_descriptors
-        return _Tiling(128, 64, 4, 3) if encoded.is_transposed else _Tiling(128, 64, 8, 3, 128 if is_hopper else None)
+        return (
+            _Tiling(128, 64, 4, 3) if encoded.is_transposed else _Tiling(128, 64, 8, 3, 128 if gpu.is_hopper else None)
+        )
     if N <= 64:  # LoRA's factors
         return _Tiling(max(16, next_power_of_2(N)), 64, 4, 4)
-    if block_m == 128 and gpu.has_descriptors and -N % 256 <= N // 8:
+    if block_m == 128 and gpu.is_hopper and -N % 256 <= N // 8:
         return _Tiling(256, 128 // dtype.itemsize, 8, 4)
     return _Tiling(128, 128 // dtype.itemsize, 8 if block_m > 64 else 4, 3)
 

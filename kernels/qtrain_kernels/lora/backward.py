@@ -64,7 +64,7 @@ def _lora_backward_kernel(
 def _tiling(B: Tensor) -> dict[str, Any]:
     if B.dtype == torch.float32 or gpu_info(B.device).capability < (8, 0):  # with no tensor cores, so in registers
         return {"BLOCK_M": 16, "BLOCK_N": 64, "STAGES": 3, "num_warps": 8}
-    if gpu_info(B.device).has_descriptors:  # and so the shared memory for this
+    if gpu_info(B.device).is_hopper:  # which has the shared memory for this
         return {"BLOCK_M": 64, "BLOCK_N": 512, "STAGES": 3, "num_warps": 8}
     return {"BLOCK_M": 64, "BLOCK_N": 256, "STAGES": 2, "num_warps": 4}
 

@@ -199,7 +199,7 @@ class _View(NamedTuple):
 
 def _view(x: Tensor, side: Side) -> _View:
     # Only Hopper's shared memory holds two matrices and a row of 128 by 128. float32 runs without tensor cores.
-    edge = 32 if x.dtype == torch.float32 else 128 if gpu_info(x.device).has_descriptors else 64
+    edge = 32 if x.dtype == torch.float32 else 128 if gpu_info(x.device).is_hopper else 64
     columns = min(_squarest_columns(side), edge)
     lines = side.size // columns
     tile = [min(max(16, next_power_of_2(size)), edge) for size in (lines, columns)]  # 16 is tl.dot's least

@@ -31,7 +31,7 @@ def test_matmul(mode, shape, descriptors, any_device, monkeypatch):
     (dtype, codes), (M, N, K, rank) = mode, shape
     skip_unless_it_runs(any_device, dtype, codes)
     if runtime.uses_triton(any_device):
-        if descriptors and not runtime.gpu_info(any_device).has_descriptors:
+        if descriptors and not runtime.gpu_info(any_device).is_hopper:
             pytest.skip("this GPU has no tensor descriptors")
         monkeypatch.setattr(matmul, "gpu_info", lambda device: runtime.GpuInfo((9 if descriptors else 8, 0), 3))
     scheme = scheme_for(codes, K, any_device, keeps=rank != 80)
@@ -82,7 +82,7 @@ def test_offsets_beyond_int32():
 )
 def test_hoppers_own_matmul_agrees_with_the_plain_one(M, N, K, rank, is_transposed, dtype, codes, monkeypatch):
     device = torch.device("cuda")
-    if not (runtime.gpu_info(device).has_descriptors and runtime.has_gluon()):
+    if not (runtime.gpu_info(device).is_hopper and runtime.has_gluon()):
         pytest.skip("needs Hopper and Gluon")
     scheme = scheme_for(codes, K, device, keeps=not is_transposed and bool(rank))
     x, w = (quantize(torch.randn(rows, K, device=device, dtype=dtype), scheme) for rows in (M, N))
