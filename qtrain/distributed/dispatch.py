@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from qtrain.distributed.exchange import CODECS, Exchange
+from qtrain.first_order import first_order
 from qtrain.layers.experts.share import Experts
 from qtrain.layers.frozen import compute_dtype_of
 from qtrain_kernels.experts.routing import Routing, route, sum_by_token
@@ -71,6 +71,6 @@ class _Travel(torch.autograd.Function):
         return way(x, wire)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.way_back(grad, ctx.wire), None, None, None

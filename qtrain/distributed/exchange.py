@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from qtrain.distributed.agreement import require_same
 from qtrain.distributed.codecs import FLOATS, FP8
 from qtrain.errors import QtrainError
+from qtrain.first_order import first_order
 from qtrain_kernels.wire import Wire, decode, encode
 
 Axis = Literal["heads", "tokens"]
@@ -155,7 +155,7 @@ class _Exchange(torch.autograd.Function):
         return exchange.run(tensors, scatter, wires)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.exchange.run(grads, _other(ctx.scatter), [CODECS[ctx.exchange.codec]] * len(grads))
 

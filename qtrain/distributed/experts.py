@@ -1,6 +1,7 @@
 """Expert parallelism: each rank of a group holds a share of every layer's experts, and of their adapters."""
 
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
@@ -127,8 +128,13 @@ class ExpertGroup:
         self.witnesses: list[nn.Parameter] = []  # of the trained weights that all ranks hold, and must keep alike
         self._is_reducing, self._last_task = True, -1
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self  # a process group cannot be copied
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """For the copy's own weights, over the same process groups."""
+        memo[id(self)] = twin = copy.copy(self)
+        twin.factors, twin.witnesses, twin._first = copy.deepcopy((self.factors, self.witnesses, self._first), memo)
+        for weight in twin.factors:
+            twin._watch(weight)
+        return twin
 
     def __call__(self, experts: Any, forward: Experts, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         if (experts.down_proj != self.mark).any():
@@ -193,10 +199,11 @@ class ExpertGroup:
             sent = weight.cuda() if dist.get_backend() == "nccl" and not weight.is_cuda else weight
             dist.broadcast(sent.data, dist.get_global_rank(self._replicas, 0), self._replicas)
             weight.copy_(sent)
+        self._watch(weight)
 
+    def _watch(self, weight: Tensor) -> None:
         is_trained = weight.requires_grad  # torch hooks only those that are, and `set_adapter` may change that
-        weight.requires_grad_().register_hook(lambda grad: grad / self.share.size)  # it is the sum over the group
-        weight.register_post_accumulate_grad_hook(self._average_at_the_end)
+        weight.requires_grad_().register_post_accumulate_grad_hook(self._average_at_the_end)
         weight.requires_grad_(is_trained)
 
     def _average_at_the_end(self, _: Tensor) -> None:
@@ -215,6 +222,7 @@ def _wrappers_of_shares(model: nn.Module) -> list[Any]:
 
 def _refuse_to_save(*_: Any) -> NoReturn:
     raise QtrainError(
-        "this rank has only its own experts' adapters. Let every rank call qtrain.distributed.whole_state_dict(model), "
-        "and give the result to save_pretrained as state_dict"
+        "this rank has only its own experts' adapters. To save, let every rank call "
+        "qtrain.distributed.whole_state_dict(model), and give the result to save_pretrained as state_dict. Load "
+        "adapters before enable_expert_parallel"
     )

@@ -26,6 +26,7 @@ from qtrain.fused.state import layer_state
 from qtrain.fused.stock import only_sharding_hooks
 from qtrain.model_parts import unwrapped
 from qtrain.ops.conditions import Conditions
+from qtrain.ops.recompute import without_hooks
 
 _LOSS_SCALE = 1024  # or float16 gradients would underflow, and look like 8-bit error
 
@@ -158,7 +159,7 @@ def trained(module: nn.Module) -> list[Tensor]:
 
 
 def gradients(out: Tensor, inputs: list[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
-    with torch.autocast(out.device.type, enabled=False):  # a trial runs inside the caller's forward pass
+    with torch.autocast(out.device.type, enabled=False), without_hooks(inputs):  # inside the caller's forward pass
         return torch.autograd.grad(out, inputs, grad, materialize_grads=True)
 
 

@@ -9,6 +9,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from qtrain.fused.leaf import Leaf, Scope, is_close, wide_values
+from qtrain.fused.lora_modules import why_not_factors
 from qtrain.fused.stock import Snapshot, Unknown, described, has_hooks, plain_class
 from qtrain.fused.swap import Forward
 from qtrain.layers.experts.forward import ExpertsForward, why_not_grouped
@@ -57,6 +58,9 @@ class Experts(Leaf):
                 return f"experts in {described(part)}"
             if part is not experts and part.merged:
                 return "merged adapters"
+        adapters = [(each, name, A, each.lora_B[name]) for each in wrappers for name, A in each.lora_A.items()]
+        if reason := next(filter(None, itertools.starmap(why_not_factors, adapters)), None):
+            return reason
         if any(wrapper.parameter_name not in projection_names(experts) for wrapper in wrappers):
             return "adapters on the experts' biases"
         child = experts._modules.get("act_fn")

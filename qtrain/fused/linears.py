@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from qtrain.fused.leaf import Call, Leaf, Scope, is_close, modules_at, wide_values
 from qtrain.fused.lora_modules import why_not_fused
-from qtrain.fused.stock import Snapshot, described, first_unknown, has_hooks
+from qtrain.fused.stock import Snapshot, described, first_unknown, has_hooks, trains_other_tensors
 from qtrain.fused.swap import Forward
 from qtrain.layers.experts.stacks import is_experts
 from qtrain.ops.linear import lora_linear
@@ -130,7 +130,7 @@ class GatedMlp(Leaf):
             return stock_forward(*args, **kwargs)
         (x,), is_fused = args, not self.why_not(module)
         forward = partial(self._fused, scope, module) if is_fused else stock_forward
-        if needs_tiles(x) and (is_fused or first_unknown(module) is None):
+        if needs_tiles(x) and (is_fused or (first_unknown(module) is None and not trains_other_tensors(module))):
             return in_tiles(scope.entered()(forward), x, list(module.parameters()))
         return forward(x)
 

@@ -74,6 +74,8 @@ def why_not_fused(module: Any, may_be_sharded: bool = False) -> str | None:
     for name, A, B, dropout in active_adapters(module):
         if name in module.lora_variant:
             return "DoRA and other LoRA variants"
+        if reason := why_not_factors(module, name, A, B):
+            return reason
         for factor in (A, B):
             if plain_class(factor) is not nn.Linear:
                 return f"adapters that hold {described(factor)}"
@@ -81,6 +83,12 @@ def why_not_fused(module: Any, may_be_sharded: bool = False) -> str | None:
                 return "adapters with lora_bias"
         if plain_class(dropout) not in (nn.Identity, nn.Dropout):
             return f"adapters that hold {described(dropout)}"
+    return None
+
+
+def why_not_factors(module: Any, name: str, A: nn.Module, B: nn.Module) -> str | None:
+    if isinstance(module.scaling[name], Tensor) or "weight" not in A._parameters or "weight" not in B._parameters:
+        return "adapters whose scale is a tensor, or whose weight is no parameter"
     return None
 
 

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules import module as every_module
 
@@ -71,6 +71,15 @@ def first_unknown(root: nn.Module, may_be_sharded: bool = False) -> nn.Module | 
     return None
 
 
+def trains_other_tensors(root: nn.Module) -> bool:
+    """Than its parameters, as where a weight or a scale is computed elsewhere. Tiles and graphs would miss them."""
+    values = [
+        x for part in root.modules() for name, x in vars(part).items() if name == "_buffers" or not name.startswith("_")
+    ]
+    values += [x for table in values if isinstance(table, dict) for x in table.values()]
+    return any(isinstance(x, Tensor) and x.requires_grad for x in values)
+
+
 def library_class(module: nn.Module) -> type:
     """Its stock class, unless its forward was written outside the libraries."""
     swapped: Any = type(module)
@@ -130,6 +139,27 @@ def only_sharding_hooks(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         vars(module).update(tables)
+
+
+@contextlib.contextmanager
+def users_hooks_muted(root: nn.Module) -> Iterator[None]:
+    """For passes that are not the user's. An idle hook stands in for each, so the same code runs unfused."""
+    tables = [*GLOBAL_HOOKS, *(vars(part)[name] for part in root.modules() for name in HOOK_TABLES)]
+    muted = [(table, key, hook) for table in tables for key, hook in table.items() if _is_the_users(hook)]
+    try:
+        for table, key, _ in muted:
+            table[key] = lambda *_: None
+        yield
+    finally:
+        for table, key, hook in muted:
+            table[key] = hook
+
+
+def _is_the_users(hook: Hook) -> bool:
+    """A library's may compute a weight, or pass arguments on."""
+    function = hook.func if isinstance(hook, functools.partial) else getattr(hook, "hook", hook)
+    home = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return home not in _LIBRARIES and not _is_harmless(hook, may_be_sharded=True)
 
 
 def _is_harmless(hook: Hook | None, may_be_sharded: bool) -> bool:

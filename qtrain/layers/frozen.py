@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtrain.first_order import first_order
 from qtrain.formats.base import format_from_spec
 from qtrain.layers.backends import Backend
 from qtrain.layers.matmul.choice import choose_matmul
@@ -47,6 +48,7 @@ class FrozenMatmul(torch.autograd.Function):
         return frozen_matmul(x, bias, backend.fetch(tensors, x.device), spec, backend.name, False)
 
     @staticmethod
+    @first_order
     @torch.amp.custom_bwd(device_type="cuda")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors, backend, grad_x = ctx.saved_tensors, ctx.backend, None

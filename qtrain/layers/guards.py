@@ -105,6 +105,11 @@ class FrozenParameter(nn.Parameter):
             )
         return self
 
+    def detach(self) -> Tensor:
+        """torch's `AveragedModel` would average these integers as floats, which scrambles them. It gets none."""
+        is_averaged = sys._getframe(1).f_globals.get("__name__") == "torch.optim.swa_utils"
+        return torch.empty(0, device=self.device) if is_averaged else super().detach()
+
 
 @functools.cache
 def guard_merges_over(packed: type[nn.Module]) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
+from qtrain.first_order import first_order
 from qtrain.ops.attention_memo import LEAST_SPAN, AttentionMemo
 from qtrain.ops.documents import Documents
 from qtrain_kernels.attention.backward import attention_backward
@@ -154,7 +154,7 @@ class _FlashAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, first_keys, sinks, out, log_sum_exp = ctx.saved_tensors
         with torch.autocast(q.device.type, enabled=False):

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from qtrain.errors import QtrainError
+from qtrain.first_order import first_order
 from qtrain.ops.documents import Documents
 from qtrain_kernels import causal_conv as kernels
 
@@ -32,7 +32,7 @@ class _FrozenConv(torch.autograd.Function):
         return kernels.causal_conv(x, weight, bias, positions, silu)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias = ctx.saved_tensors
         return kernels.causal_conv_backward(grad, x, weight, bias, ctx.positions, ctx.silu), None, None, None, None

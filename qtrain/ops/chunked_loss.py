@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from qtrain.first_order import first_order
 from qtrain.formats.base import Weight, decode_transposed
 from qtrain_kernels.cross_entropy import LogitTransform
 
@@ -44,7 +44,7 @@ class ChunkedLoss(torch.autograd.Function):
         return total
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (grad_hidden,) = ctx.saved_tensors
         # As a vector, the float32 factor is not first rounded to 16 bits, where a loss scale would overflow.

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from qtrain.errors import QtrainError
+from qtrain.first_order import first_order
 from qtrain.ops.documents import Documents
 from qtrain_kernels.delta_rule import Chunks, fla
 from qtrain_kernels.delta_rule.operands import Operands, lay_out, lay_out_backward
@@ -41,7 +41,7 @@ class _DeltaRule(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inverses, inv_norms, *saved = ctx.saved_tensors
         operands = Operands(*saved)

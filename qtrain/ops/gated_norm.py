@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from qtrain.errors import QtrainError
+from qtrain.first_order import first_order
 from qtrain_kernels.gated_norm import gated_norm, gated_norm_backward, gated_norm_reference
 
 
@@ -26,7 +26,7 @@ class _FrozenGatedNorm(torch.autograd.Function):
         return gated_norm(x, gate, weight, eps)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, weight = ctx.saved_tensors
         return *gated_norm_backward(grad, x, gate, weight, ctx.eps), None, None

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from qtrain.first_order import first_order
 from qtrain.layers.matmul.base import Operand
 from qtrain.ops.group import Backward, Forward, LinearGroup
 from qtrain.ops.rms_norm import Norm
@@ -82,7 +82,7 @@ class _NormAndBlock(torch.autograd.Function):
         return out, None if residual is None else residual.view_as(residual)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Any, grad_residual: Tensor | None) -> tuple[Tensor | None, ...]:
         _, _, x_needs_grad, addend_needs_grad, _, *needs = ctx.needs_input_grad
         if grad is None:  # a hook has detached the output, and only the residual goes on

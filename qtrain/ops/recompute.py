@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 
 from qtrain.errors import QtrainError
+from qtrain.first_order import first_order
 from qtrain.ops.attention_memo import AttentionMemo
 from qtrain.ops.conditions import Conditions
 from qtrain.ops.offload import ActivationOffload
@@ -175,7 +175,7 @@ class _Tiled(torch.autograd.Function):
             return _joined(([function(*parts)] for parts in _tiles(inputs, tile)), [x])[0]
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, totals = ctx.saved_tensors, list[Any]([None] * len(ctx.trained))
 
@@ -188,15 +188,15 @@ class _Tiled(torch.autograd.Function):
             totals[:] = [part if total is None else total + part for total, part in pairs]
             return grads[: len(leaves)]
 
-        with ctx.conditions.same_random_numbers(), _without_hooks(ctx.trained):
+        with ctx.conditions.same_random_numbers(), without_hooks(ctx.trained):
             tiles = itertools.starmap(back_through, _tiles([grad, *inputs], ctx.tile))
             grads = iter(_joined(tiles, [x for x in inputs if x.is_floating_point()]))
         return *[None] * 4, *(next(grads) if x.is_floating_point() else None for x in inputs), *totals
 
 
 @contextlib.contextmanager
-def _without_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
-    """They must see a weight's whole gradient, once, and not each tile's part too. Autograd holds these very tables."""
+def without_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
+    """They must see a weight's whole gradient, once, and no tile's or trial's too. Autograd holds these very tables."""
     tables = [(table, table.copy()) for weight in weights if (table := weight._backward_hooks)]
     try:
         for table, _ in tables:

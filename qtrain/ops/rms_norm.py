@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from qtrain.first_order import first_order
 from qtrain.layers.frozen import compute_dtype_of
 from qtrain_kernels.rms_norm import rms_norm, rms_norm_backward
 
@@ -30,7 +30,7 @@ class _RmsNorm(torch.autograd.Function):
         return normed
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (x, inv_rms), (weight, _, offset) = ctx.saved_tensors, ctx.norm
         return rms_norm_backward(grad, None, x, weight, inv_rms, offset=offset), None, None

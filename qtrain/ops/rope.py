@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from qtrain.errors import QtrainError
+from qtrain.first_order import first_order
 from qtrain_kernels.lora.spare_columns import empty_with_spare_columns
 from qtrain_kernels.rope import RopeLayout, rope
 
@@ -36,7 +36,7 @@ class _Rotate(torch.autograd.Function):
         return _rotated(cos, sin, xs, layout, heads_axis)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         return None, None, None, None, *_rotated(cos, sin, grads, ctx.layout, ctx.heads_axis, transpose=True)
@@ -53,7 +53,7 @@ class SplitAndRotate(torch.autograd.Function):
         return _rotated(cos, sin, qkv.split_with_sizes(heads, 2), ctx.layout, 2)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
         (cos, sin), (batch, length, heads, head_size) = ctx.saved_tensors, ctx.shape
         grad_qkv = empty_with_spare_columns(grads[0], batch * length, heads * head_size).view(ctx.shape)

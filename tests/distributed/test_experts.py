@@ -1,5 +1,6 @@
 """Expert parallelism in a user's own loop, against stock PEFT over the dense model in one process."""
 
+import copy
 import math
 
 import peft
@@ -82,6 +83,25 @@ def compare_gradients(family, size, plan, is_skewed):
 )
 def test_each_adapter_gets_the_mean_gradient(family, ranks, size, plan, is_skewed):
     joined_ranks(ranks, compare_gradients, family, size, plan, is_skewed)
+
+
+def train_a_copy_with_a_penalty():
+    (model, dense), every = twins(), batches()
+    model = copy.deepcopy(enable_expert_parallel(qtrain.optimize(model), 2, "none"))
+    whole = whole_state_dict(model)
+    torch.testing.assert_close({name: whole[name] for name in trained(dense)}, trained(dense), rtol=0, atol=0)
+
+    wrapped = DistributedDataParallel(model)
+    loss = wrapped(input_ids=(ids := every[dist.get_rank()]), labels=ids).loss
+    (loss + sum(weight.square().sum() / 2 for weight in trained(model).values())).backward()
+    actual = whole_gradient(model)
+    for name, gradient in mean_gradient(dense, every).items():
+        assert relative_error(actual[name] - whole[name], gradient) < 1e-3, name
+
+
+@pytest.mark.parametrize("ranks", [2, slow(4)])
+def test_a_copy_is_saved_whole_and_a_penalty_on_weights_counts_once(ranks):
+    joined_ranks(ranks, train_a_copy_with_a_penalty)
 
 
 def cosines_and_bytes(device, dtype, compute, is_skewed):

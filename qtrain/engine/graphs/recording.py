@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -24,8 +23,10 @@ from qtrain.engine.graphs.signature import constants_of
 from qtrain.engine.placement import prefetchers_of
 from qtrain.engine.trial import same_dropout, trained
 from qtrain.errors import QtrainError
+from qtrain.first_order import first_order
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import ModelChanged
+from qtrain.fused.stock import trains_other_tensors
 from qtrain.ops.conditions import Conditions, taping_seeds
 
 
@@ -50,6 +51,8 @@ class Recording:
         place: Place | None = None,
     ) -> None:
         """With a `place`, its activations stay allocated until `edges` is cleared, for others to record beside."""
+        if trains_other_tensors(module):
+            raise NotReplayable("a module holds a tensor that needs a gradient, and is no parameter")
         self.fingerprint, self._pool, self._prefetchers = fingerprint, pool, prefetchers_of(module)
         self._place, self._keeps_graph = place or Place(object(), 0), bool(place)
         self._inputs = [pool.buffer(index, x.shape, x.dtype).copy_(x.detach()) for index, x in enumerate(inputs)]
@@ -166,7 +169,7 @@ class _Replayed(torch.autograd.Function):
         return tuple(x.clone() for x in recording._outputs)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # which raises if this has run before, or if a weight has been updated since
         recording, kept, conditions = ctx.replay

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from qtrain.errors import QtrainError
+from qtrain.first_order import first_order
 from qtrain.layers.backends import Backend
 from qtrain.layers.experts.linear import Factors, Projection
 from qtrain.layers.experts.share import share_of
@@ -100,7 +100,7 @@ class _WeightedGlu(torch.autograd.Function):
         return weighted_glu(gate_up, weights, glu)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate_up, weights = ctx.saved_tensors
         return *weighted_glu_backward(gate_up, weights, ctx.glu, grad), None

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from qtrain.first_order import first_order
 from qtrain.layers.matmul.grouped import Grouped, Rows
 from qtrain_kernels.experts.matmul import grouped_matmul
 from qtrain_kernels.experts.outer import grouped_outer
@@ -79,7 +79,7 @@ class _Linear(torch.autograd.Function):
         return out if fixed.spreads else sum_by_token(out, routing)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, A, B, shrunk, *tables), fixed, grad = ctx.saved_tensors, ctx.fixed, grad.contiguous()
         routing, gathers = Routing(*tables), not fixed.spreads

@@ -15,7 +15,7 @@ from qtrain.errors import QtrainError
 from qtrain.formats.stack import Stack, decode_stacks
 from qtrain.layers.experts.forward import Adapters, ExpertsForward, why_not_grouped
 from qtrain.layers.experts.linear import Factors
-from qtrain.layers.experts.share import wherever_held, whole_count
+from qtrain.layers.experts.share import share_of, wherever_held, whole_count
 from qtrain.layers.experts.stacks import (
     CHILDREN,
     Outline,
@@ -87,15 +87,17 @@ def dequantized(experts: Any, projection: str, dtype: torch.dtype) -> Tensor:
 def factors_of(wrapper: Any) -> list[Factors]:
     """Of its active adapters. PEFT stores A expert after expert, but B rank after rank."""
     names = [] if wrapper.disable_adapters or wrapper.merged else wrapper.active_adapters
-    return [
-        Factors(
-            wrapper.lora_A[name].weight.unflatten(0, (-1, wrapper.r[name])),
-            wrapper.lora_B[name].weight.unflatten(1, (wrapper.r[name], -1)).permute(2, 0, 1),
-            wrapper.scaling[name],
-        )
-        for name in names
-        if name in wrapper.lora_A
-    ]
+    share, factors = share_of(wrapper.get_base_layer()), []
+    for name in filter(wrapper.lora_A.__contains__, names):
+        A = wrapper.lora_A[name].weight.unflatten(0, (-1, wrapper.r[name]))
+        B = wrapper.lora_B[name].weight.unflatten(1, (wrapper.r[name], -1)).permute(2, 0, 1)
+        for factor in (A, B):
+            if share and factor.requires_grad and torch.is_grad_enabled():  # every rank's tokens add to its gradient
+                factor.register_hook(lambda grad: grad / share.size)
+        if isinstance(scale := wrapper.scaling[name], Tensor):
+            raise QtrainError("the scale of an adapter on experts must be a number, as in PEFT, and not a tensor")
+        factors.append(Factors(A, B, scale))
+    return factors
 
 
 def in_order(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
