@@ -30,7 +30,8 @@ class Record:
     # Only our trainer knows the rest.
     step: int | None = None
     max_length: int | None = None  # at which rows were cut, if they were
-    layout: str | None = None  # "chat" if any row was a chat or an exchange, else "raw"
+    layout: str | None = None  # "chat" if any row was in the chat template, else "raw"
+    held_out: str | None = None  # those examples' fingerprint
     started_in: str | None = None  # the folder that its relative paths start from, as seen from the run's
 
     def write(self, folder: Path) -> None:
@@ -52,6 +53,7 @@ class Record:
 _BASE_TYPES = {"weights": str, "config": dict, "tokenizer": str | None}
 _RECORD_TYPES: dict[str, Any] = {"base": dict, "commit": str | None, "quantize": str, "stop_tokens": list}
 _RECORD_TYPES |= {"step": int | None, "max_length": int | None, "layout": str | None, "started_in": str | None}
+_RECORD_TYPES |= {"held_out": str | None}
 
 
 def _fits(fields: Any, types: dict[str, Any]) -> bool:

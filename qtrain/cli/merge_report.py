@@ -78,17 +78,23 @@ def choose_text(
     """The windows to calibrate on, and the examples to measure on, which are cut as `qtrain eval` cuts them."""
     run_length = origin.max_length if origin else None
     reading = replace(settings, max_length=settings.max_length or run_length)
-    held_out: Sequence[Example] = []
+    held_out: Sequence[Example]
     if settings.eval_data:
         held_out = inputs.load_held_out(replace(reading, data=settings.eval_data), encoder)
+    else:
+        held_out = _held_out_by_the_run(settings)
     if not settings.data:
-        return None, held_out if settings.eval_data else _held_out_by_the_run(settings)
+        return None, held_out
 
     # Only a sample of these is used, so a long one may be cut.
-    examples = inputs.load_examples(replace(reading, max_length=inputs.row_length(reading)), encoder)
+    examples = inputs.load_examples(replace(reading, max_length=(longest := inputs.row_length(reading))), encoder)
+    if held_out and not settings.eval_data:
+        measured = {example.ids[:longest].tobytes() for example in held_out}
+        others = (index for index, example in enumerate(examples) if example.ids.tobytes() not in measured)
+        examples = examples.only(others) or examples
     tokens = int(lengths_of(examples).sum())
     spare = min(math.ceil(len(examples) / _HELD_OUT_SHARE), _MOST_HELD_OUT, len(examples) - 1)
-    if spare and not settings.eval_data:
+    if spare and not held_out:
         order = np.random.default_rng(settings.seed).permutation(len(examples))  # that of `end_to_end`
         held_out = [examples[index] for index in order[-spare:]]
         tokens -= int(lengths_of(held_out).sum())

@@ -54,6 +54,10 @@ class Columns:
             raise QtrainError(f"columns names {', '.join(self._theirs)}, but what comes before = must be of: {_USUAL}")
 
     @property
+    def are_usual(self) -> bool:
+        return not self._theirs
+
+    @property
     def advice(self) -> str:
         if self._theirs:
             wanted = " and ".join(self._theirs.get(name, name) for name in self._layouts[0])

@@ -39,6 +39,10 @@ def folder_files(folder: Path, subset: str | None, split: str) -> list[DataFile]
     return list(map(_fetch, _chosen(_splits_of(builder), split))) if builder.name in _TEXT_BUILDERS else None
 
 
+def has_splits(folder: Path) -> bool:
+    return _lists_files(folder / _CARD) or names_splits(data_files_in(folder))
+
+
 def hub_files(repository: str, subset: str | None, split: str) -> list[DataFile] | None:
     """The Hub's cache keeps the files, but `datasets` can tell which are a split's only online. So that is noted."""
     note = Path(datasets.config.HF_DATASETS_CACHE, "qtrain", quote(f"{repository} {subset} {split}.json", safe=""))

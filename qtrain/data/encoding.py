@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from qtrain.data import reasoning
 from qtrain.data.chat import ChatTemplate
-from qtrain.data.habits import turn_markers
+from qtrain.data.habits import between_turns, turn_markers
 from qtrain.data.literals import Literals, any_of, spare_characters
 from qtrain.data.long_text import Tokens, tokenize_in_stretches
 from qtrain.data.rows import Chat, Completion, Document
@@ -51,9 +51,8 @@ class Encoder:
         special = {*(token.content for token in added if token.special), *tokenizer.all_special_tokens}
         today = date.fromisoformat(template_date) if template_date else date.today()
         self._transcriber = Transcriber(tokenizer, today, any_of(special))
-        markers = set[str]()
-        if tokenizer.chat_template:
-            markers = turn_markers(ChatTemplate.of(tokenizer, today), [token.content for token in added])
+        self._template = ChatTemplate.of(tokenizer, today) if tokenizer.chat_template else None
+        markers = turn_markers(self._template, [token.content for token in added]) if self._template else set()
         self._literals = Literals(tokenizer, special | markers)
         # The start token, for tokenizers that add one. Some also add an end token, which is left out here.
         probe = tokenizer("a", return_special_tokens_mask=True)
@@ -108,6 +107,10 @@ class Encoder:
     def encode_prompt(self, prompt: str) -> list[int]:
         """The tokens that come before the completion in a prompt and completion row."""
         return self._started(self._encode_text(as_text(prompt, "the prompt"), [])).ids.tolist()
+
+    def answer_opening(self) -> str:
+        """What the template, if there is one, puts between any question and its answer."""
+        return between_turns(self._template) if self._template else ""
 
     def has_special_token_inside(self, example: Example) -> bool:
         return bool(self._literals.are_guarded(example.ids[1:-1]).any())

@@ -17,6 +17,7 @@ from qtrain.data.store import ExampleStore, lengths_of
 from qtrain.data.tokenized import Tokenized
 from qtrain.data.values import listed
 from qtrain.errors import QtrainError, located
+from qtrain_kernels.sizes import ceil_div
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ _ANSWERLESS = "rows dropped because the prompt alone fills max_length={}"
 _TRUNCATED = "rows truncated to max_length={}"
 _UNASKED = "chats with an empty turn of the user's"
 _SPECIAL = "rows of raw text with special tokens inside, which count as such"
-_MOST_COLUMNS_NAMED = 20
+_MOST_COLUMNS_NAMED, _SAMPLED = 20, 100
 
 
 def read_examples(
@@ -84,6 +85,14 @@ def end_to_end(examples: Sequence[Example], seed: int | None, most: int) -> Tens
     order = np.arange(len(examples)) if seed is None else np.random.default_rng(seed).permutation(len(examples))
     needed = np.searchsorted(lengths_of(examples)[order].cumsum(), most) + 1
     return torch.from_numpy(np.concatenate([examples[index].ids for index in order[:needed]])[:most])
+
+
+def are_in_template(examples: Sequence[Example], encoder: Encoder) -> bool:
+    """Whether any of a sample is a chat, as rows of text or tokens are once the template has been applied to them."""
+    if not (opening := encoder.answer_opening()):
+        return False
+    sample = range(0, len(examples), ceil_div(len(examples), _SAMPLED))
+    return any(opening in encoder.tokenizer.decode(examples[index].ids.tolist()) for index in sample)
 
 
 def largest_id(examples: Sequence[Example]) -> int:

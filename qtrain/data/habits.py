@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 from typing import Any
 
@@ -38,6 +39,13 @@ def turn_markers(template: ChatTemplate, added_tokens: list[str]) -> set[str]:
     printed = "".join(map(template.try_render, chats))
     looks_like_markup = (token for token in added_tokens if len(token.strip()) > 1 and not token.isalnum())
     return {token for token in looks_like_markup if token in printed and not _REASONING_TAG.search(token)}
+
+
+def between_turns(template: ChatTemplate) -> str:
+    """As far as a prompt and a finished exchange agree on it. They may differ in their reasoning."""
+    question = _QUESTION | {"content": _SPOT}
+    texts = template.try_render([question], ask=True), template.try_render([question, _ANSWER])
+    return os.path.commonprefix([text.partition(_SPOT)[2] for text in texts]).strip()  # noqa: RUF071 (they are no paths)
 
 
 def opens_reasoning(prompt: str) -> bool:

@@ -1,7 +1,7 @@
 """Holds out a share of several sources' rows, and repeats or thins the rest by each source's weight.
 
-Rows are chosen by a hash of what they hold. So a row and its duplicates fall on one side, and no seed, order or
-template moves any.
+Rows are chosen by a hash of what they say. So a row and its duplicates fall on one side, and no seed, order, layout or
+template moves any. An example that only has the same tokens as a held-out one follows it.
 """
 
 import json
@@ -15,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from qtrain.data.encoding import Example
-from qtrain.data.rows import Document, Row
+from qtrain.data.rows import Chat, Completion, Document, Row
 from qtrain.data.store import ExampleStore
 from qtrain.data.tokenized import Tokenized
 from qtrain.errors import QtrainError
@@ -28,7 +28,7 @@ class Mixture:
 
     def __init__(self, sources: Sequence[tuple[str, Iterable[Row]]]) -> None:
         self._named = sources
-        self._sources, self._hashes = array("i"), array("Q")  # of each example
+        self._sources, self._hashes, self._token_hashes = array("i"), array("Q"), array("Q")  # of each example
         self._source, self._is_whole_file = 0, False
 
     def rows(self) -> Iterator[Row]:
@@ -42,9 +42,10 @@ class Mixture:
         if self._is_whole_file or isinstance(row, Tokenized):
             content = (example if self._is_whole_file else row).ids.tobytes()
         else:
-            content = json.dumps(vars(row), default=str).encode()
+            content = json.dumps([text.strip() for text in _texts(row)]).encode()
         self._sources.append(self._source)
         self._hashes.append(xxhash.xxh3_64_intdigest(content))
+        self._token_hashes.append(xxhash.xxh3_64_intdigest(example.ids.tobytes()))
 
     def divide(
         self, examples: ExampleStore, share: float, weights: Sequence[float]
@@ -53,6 +54,7 @@ class Mixture:
         hashes, sources = np.array(self._hashes), np.array(self._sources)
         by_source = [np.flatnonzero(sources == index) for index in range(len(self._named))]
         is_held = np.isin(hashes, np.concatenate([_held_out(hashes[own], share) for own in by_source]))
+        is_held = np.isin(token_hashes := np.array(self._token_hashes), token_hashes[is_held])
         if share and not 0 < is_held.sum() < len(hashes):
             raise QtrainError("there are too few different rows to hold any out; give more, or pass --eval_data")
         if share:
@@ -69,6 +71,12 @@ class Mixture:
         if not repeats.any():
             raise QtrainError("data_weights leaves nothing to train on")
         return examples.only(np.arange(len(hashes)).repeat(repeats)), examples.only(np.flatnonzero(is_held))
+
+
+def _texts(row: Any) -> list[str]:
+    if isinstance(row, Chat):
+        return [message["content"] for message in row.messages]
+    return [row.prompt, row.completion] if isinstance(row, Completion) else list(row.pieces)
 
 
 def _held_out(hashes: NDArray[np.uint64], share: float) -> NDArray[np.uint64]:

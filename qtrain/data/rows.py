@@ -9,6 +9,7 @@ from qtrain.data.columns import (
     BESIDE_IDS,
     DETAILS,
     HISTORY,
+    MASKS,
     OPTIONS,
     SETTING,
     SYSTEM,
@@ -79,6 +80,7 @@ def understand(row: object, columns: Columns = USUAL_COLUMNS) -> Document | Comp
     if not answer.strip():
         return None
     if layout == ("text",):
+        _require_no_mask(row, columns)
         return Document((answer,))
     if layout == ("prompt", "completion"):
         _require_no_setting(fields, asked[0])
@@ -125,6 +127,16 @@ def _fields(row: dict[Any, Any], layout: Layout, columns: Columns) -> dict[str, 
         if _is_used(meaning, value, layout) and not is_missing(value) and fields.setdefault(meaning, value) != value:
             raise QtrainError(f"two columns are named {meaning}")
     return fields
+
+
+def _require_no_mask(row: dict[Any, Any], columns: Columns) -> None:
+    """`Dataset.map` leaves the text beside its tokens. They may be another model's, so neither is surely meant."""
+    tokens = _fields(row, ("input_ids",), columns) if columns.are_usual else {}
+    if "input_ids" in tokens and tokens.keys() & {"labels", *MASKS} and not Tokenized.of(tokens).trained[1:].all():
+        raise QtrainError(
+            "this row has text, all of which would be trained, and input_ids, of which only some would be. Choose with "
+            "--columns input_ids=input_ids or --columns text=text"
+        )
 
 
 def _require_no_setting(fields: dict[str, Any], prompt: str) -> None:

@@ -64,19 +64,41 @@ def _is_run(folder: Path) -> bool:
     return (folder / "settings.yaml").exists() and (folder / "metrics.jsonl").exists()
 
 
-def includes(source: str, file: str, subset: str | None, split: str) -> bool:
-    """Whether `source` is a folder or a glob whose rows include the file's, or those of any that it matches."""
-    if is_glob(file):
-        return any(includes(source, each, subset, split) or is_same_file(source, each) for each in matches(file))
-    if is_glob(source):
-        return any(is_same_file(each, file) for each in matches(source))
-    folder, path = (Path(name).expanduser().resolve() for name in (source, file))
-    if not path.is_file() or folder not in path.parents or _holds_saved_splits(folder) or not may_have_splits(source):
-        return False
+def may_overlap(first: str, second: str) -> bool:
+    """By their paths alone, since listing a folder's splits is slow."""
+    own, others = _roots(first), _roots(second)
+    return bool(own & others or own & _folders_above(others) or others & _folders_above(own))
+
+
+def files_of(source: str, subset: str | None, split: str) -> set[Path]:
+    """The local ones that its rows come from. A saved data set counts as one."""
+    folder = Path(source).expanduser().resolve()
+    if not (folder.is_dir() and may_have_splits(source)):
+        return _roots(source)
+    if _holds_saved_splits(folder):
+        return {folder / split}
     from qtrain.data.data_sets import folder_files
 
     with located(source):
-        return any(path.samefile(each.path) for each in folder_files(folder, subset, split) or ())
+        return {each.path.resolve() for each in folder_files(folder, subset, split) or ()}
+
+
+def _roots(source: str) -> set[Path]:
+    paths = (Path(name).expanduser().resolve() for name in (matches(source) if is_glob(source) else [source]))
+    return set(filter(Path.exists, paths))
+
+
+def _folders_above(paths: set[Path]) -> set[Path]:
+    return {folder for path in paths for folder in path.parents}
+
+
+def is_unsplit_folder(source: str) -> bool:
+    """Whether nothing in it speaks of splits, so that it can stand for any one."""
+    if not ((folder := Path(source).expanduser()).is_dir() and may_have_subsets(source)):
+        return False
+    from qtrain.data.data_sets import has_splits
+
+    return not has_splits(folder)
 
 
 def is_same_file(first: str, second: str) -> bool:

@@ -1,10 +1,10 @@
 """Private. Every command's settings. Each field is a flag and a YAML key, and its docstring is its help."""
 
-from qtrain.settings.data import DataSettings, ShowDataSettings
+from qtrain.settings.data import DataSettings
 from qtrain.settings.export import MergeSettings, QuantizeSettings
 from qtrain.settings.inference import CacheSettings, CalibrateKvSettings, EvalSettings, GenerateSettings
 from qtrain.settings.model import STARTER_MODEL, AdapterSettings, InspectSettings, ModelSettings
-from qtrain.settings.train import TrainSettings
+from qtrain.settings.train import ShowDataSettings, TrainSettings
 
 __all__ = [
     "STARTER_MODEL",

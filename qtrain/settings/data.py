@@ -66,8 +66,3 @@ class DataSettings(ModelSettings):
             self.template_date = str(date.fromisoformat(self.template_date or str(date.today())))
         except ValueError as error:
             raise QtrainError(f"template_date is {self.template_date!r}, not a date as YYYY-MM-DD") from error
-
-
-@dataclass(kw_only=True)
-class ShowDataSettings(DataSettings):
-    """Print each example as the model will see it, with the part that is trained."""

@@ -192,11 +192,18 @@ class TrainSettings(DataSettings, AdapterSettings):
             return "target_modules names the layers; --adapt_experts adds them"
         return None
 
-    def learning_rate_at(self, done: int, total: int) -> float:
+    def warmup_of(self, total: int) -> int:
+        return self.warmup_steps or math.ceil(round(self.warmup_ratio * total, 6))
+
+    def learning_rate_at(self, done: int, warmup: int, total: int) -> float:
         """For the update that follows `done` others."""
-        warmup = self.warmup_steps or math.ceil(round(self.warmup_ratio * total, 6))
         if done < warmup:
             return self.learning_rate * (done + 1) / warmup
         progress = (done - warmup) / (total - warmup)
         decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return self.learning_rate * decay[self.schedule]
+
+
+@dataclass(kw_only=True)
+class ShowDataSettings(TrainSettings):
+    """Print each example that a run with these settings would train on, with the part that is trained."""

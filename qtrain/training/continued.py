@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +15,6 @@ from qtrain.settings import TrainSettings
 from qtrain.training.adapter_files import read_adapter, set_weights
 from qtrain.training.adapters import token_rows, trainable_model
 from qtrain.training.origins import Origin
-
-logger = logging.getLogger(__name__)
 
 _IN_THE_CONFIG = {"lora_rank": "r", "lora_alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
 _LAYERS = ("target_modules", "modules_to_save")
@@ -35,8 +32,7 @@ def with_shape_of(origin: Origin, settings: TrainSettings) -> TrainSettings:
         given = getattr(settings, name)
         if given != getattr(usual, name) and (_names(given) != _names(value) if name in _LAYERS else given != value):
             raise QtrainError(f"{name} is {given}, but {origin.adapter} decides that; leave it out")
-    logger.info(f"Going on from {origin.adapter}, at its rank of {origin.config.r}.")
-    return dataclasses.replace(settings, **own, lora_dropout=settings.lora_dropout or origin.config.lora_dropout)
+    return dataclasses.replace(settings, **own)
 
 
 def _names(modules: Any) -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from qtrain.data.encoding import Encoder
+from qtrain.data.examples import fingerprint
 from qtrain.data.sources import may_have_splits, may_have_subsets
 from qtrain.data.store import ExampleStore
 from qtrain.errors import QtrainError
@@ -19,7 +20,14 @@ def load_scored(settings: EvalSettings) -> tuple[EvalSettings, ExampleStore]:
     settings, share = _as_its_run_evaluates(settings)
     settings = inputs.resolve(settings)
     encoder = Encoder(load_tokenizer(settings), settings.template_date)
-    examples = inputs.load_divided(settings, encoder, share)[1] if share else inputs.load_examples(settings, encoder)
+    if not share:
+        return settings, inputs.load_examples(settings, encoder)
+    examples, record = inputs.load_divided(settings, encoder, share)[1], Origin.of(str(settings.adapter)).record
+    if record and not settings.chat_template and record.held_out != fingerprint(examples):
+        raise QtrainError(
+            f"the data has changed since {settings.adapter} was trained, so the rows that it held out cannot be told "
+            "from those that it was trained on; pass --data"
+        )
     return settings, examples
 
 
@@ -37,8 +45,9 @@ def _as_its_run_evaluates(settings: EvalSettings) -> tuple[EvalSettings, float]:
         raise QtrainError("another max_length might hold out other rows than the run's; drop it, or pass --data")
     if sources := list(map(origin.find, each_of(run.get("data" if share else "eval_data")))):
         inherited = {name: run.get(name, getattr(settings, name)) for name in ("columns", "encoding", "template_date")}
-        if any(map(may_have_splits, sources)):
-            inherited["data_split"] = run["data_split"] if share else run.get("eval_split", "test")
+        if data_set := next(filter(may_have_splits, sources), None):
+            split = run["data_split"] if share else inputs.held_out_split(data_set, run.get("eval_split", "test"))
+            inherited["data_split"] = split
         if any(map(may_have_subsets, sources)):
             inherited["data_subset"] = run.get("data_subset")
         usual = EvalSettings()

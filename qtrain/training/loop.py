@@ -86,7 +86,7 @@ def _make_updates(run: Run, done: int, total: int, request: StopRequest, progres
 
 def _logged_update(run: Run, step: Step, number: int, total: int) -> tuple[float, float]:
     """`number` counts from 1. Return the loss, and the seconds that the update took."""
-    started, learning_rate = time.perf_counter(), run.settings.learning_rate_at(number - 1, total)
+    started, learning_rate = time.perf_counter(), run.settings.learning_rate_at(number - 1, run.warmup, total)
     set_learning_rate(run.strategy.optimizer, learning_rate)
     with located(f"step {number}"):
         update = run.update(step)

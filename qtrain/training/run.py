@@ -116,6 +116,7 @@ class Run:
         if self.settings.resume:
             logger.info(f"Resuming from {checkpoint}." if state else "No checkpoint yet: starting from step 0.")
 
+        self.warmup = (state or {}).get("warmup", self.settings.warmup_of(total))  # a longer run warms up no more
         self._eval_steps = self.settings.eval_steps or self.settings.keeps_best * math.ceil(total / _EVALUATIONS)
         self.output.open(recorded, done, bool(self.held_out) if done == total else self.evaluates_at(done))
         earlier = state.get("trackers", {}) if state else {}
@@ -214,8 +215,8 @@ class Run:
         weights, state = capture_state(
             self.strategy, self.adapted, done, self._inputs.data_fingerprint, self._peak_bytes(), self._inputs.packs
         )
-        state |= {"teacher": self._inputs.teacher_fingerprint, "held_out": self._inputs.held_out_fingerprint}
-        state["trackers"] = self._tracked
+        state |= {"teacher": self._inputs.teacher_fingerprint, "held_out": self._inputs.evaluated_on}
+        state |= {"trackers": self._tracked, "warmup": self.warmup}
 
         def fill(checkpoint: Path) -> None:
             require_finite(weights, state)

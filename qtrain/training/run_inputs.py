@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from pathlib import Path
 
 from accelerate.utils import set_seed
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel
 
 from qtrain.checkpoints.record import record_of, update_record
 from qtrain.data.encoding import Encoder
-from qtrain.data.examples import fingerprint
+from qtrain.data.examples import are_in_template, fingerprint
 from qtrain.data.store import lengths_of
 from qtrain.distributed.agreement import require_same
 from qtrain.engine.engine import packs, require_next_token_loss
@@ -36,6 +37,8 @@ from qtrain.training.strategies.base import Strategy
 from qtrain.training.teacher import Teacher, require_fused_loss
 from qtrain.training.tokenizer import load_tokenizer
 
+logger = logging.getLogger(__name__)
+
 # Machines may differ in these. The data is compared by its tokens.
 _LOCAL_SETTINGS = {*PATH_SETTINGS, "template_date", "output_dir", "memory_gib"}
 
@@ -50,13 +53,15 @@ class RunInputs:
         self.state = read_state(checkpoint) if checkpoint else None
         self._resumed = origin = Origin.of(str(checkpoint)) if checkpoint else None
         if origin:  # which has no more need of any adapter that the run began with
-            self.settings = settings = inputs.resolve(dataclasses.replace(as_resumed(typed, origin), adapter=None))
+            settings = inputs.resolve(dataclasses.replace(as_resumed(typed, origin), adapter=None))
+            self.settings = settings = with_shape_of(origin, settings) if origin.run.get("adapter") else settings
             _require_same_run(origin, settings)
         else:
             self.settings = settings = inputs.resolve(typed)
         self._earlier = Origin.of(settings.adapter) if settings.adapter else None
         if self._earlier:
             self.settings = settings = with_shape_of(self._earlier, settings)
+            logger.info(f"Going on from {settings.adapter}, at its rank of {settings.lora_rank}.")
         # A run's files get uploaded, so they hold no more of a path than the user typed.
         paths = {name: path for name in PATH_SETTINGS if (path := getattr(typed, name))}
         if origin:
@@ -69,6 +74,8 @@ class RunInputs:
         self.examples, self.held_out = inputs.load_for_training(settings, encoder)
         self.data_fingerprint = fingerprint(self.examples)
         self.held_out_fingerprint = fingerprint(self.held_out)
+        self.evaluated_on = self.held_out_fingerprint  # all through the run
+        self.examples.has_chats |= are_in_template(self.examples, encoder)
         self.prompt = sample_prompt(itertools.chain(self.held_out, self.examples), encoder, self.examples.has_chats)
 
         started_in = origin.record.started_in if origin and origin.record else current_folder_from(folder)
@@ -85,7 +92,9 @@ class RunInputs:
         self.packs = packs(self.adapted) and (not self.teacher or packs(self.teacher.model))
         if checkpoint and self.state:
             check_teacher(self.state, checkpoint, self.teacher_fingerprint)
-            if settings.keeps_best and self.state.get("held_out") not in (None, self.held_out_fingerprint):
+            if self.state.get("held_out") not in (None, self.held_out_fingerprint):
+                self.evaluated_on = "several"
+            if settings.keeps_best and self.evaluated_on == "several":
                 raise QtrainError(
                     f"cannot resume {checkpoint} and keep the best adapter: the held-out data is not what it was, so "
                     "the earlier losses do not compare. Start a new run with --adapter"
@@ -125,6 +134,7 @@ class RunInputs:
         base.generation_config.eos_token_id = list(dict.fromkeys(stop_tokens(base, self.tokenizer) + earlier_stops))
         layout = "chat" if self.examples.has_chats or any(each.layout == "chat" for each in records) else "raw"
         update_record(base, max_length=settings.max_length, layout=layout, started_in=started_in)
+        update_record(base, held_out=self.held_out_fingerprint)
         return base
 
     def _load_teacher(self, room: float) -> Teacher:

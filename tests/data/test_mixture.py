@@ -54,6 +54,56 @@ def test_the_same_rows_are_held_out_of_any_file_that_has_them(share, read, tmp_p
     assert list(map(sorted, twice)) == [sorted(2 * trained), sorted(2 * held_out)]
 
 
+def test_a_row_is_held_out_in_every_layout(read, tmp_path):
+    def chat(row):
+        return [{"content": row["question"], "role": "user"}, {"role": "assistant", "content": row["answer"]}]
+
+    write_rows(tmp_path / "a.jsonl", sums(20))
+    write_rows(tmp_path / "chats.jsonl", [{"messages": chat(row)} for row in sums(20)])
+    trained, held_out = read("--data", "a.jsonl", "--eval_split", "0.25")
+    assert read("--data", "a.jsonl", "chats.jsonl", "--eval_split", "0.25") == [2 * trained, 2 * held_out]
+
+    write_rows(tmp_path / "tokens.jsonl", [{"input_ids": ids} for ids, _ in trained + held_out])
+    sides = [{ids for ids, _ in side} for side in read("--data", "a.jsonl", "tokens.jsonl", "--eval_split", "0.25")]
+    assert sides[1] >= {ids for ids, _ in held_out} and not sides[0] & sides[1]
+
+
+@pytest.fixture
+def folders(tmp_path):
+    for name, count in [("set/train/a.jsonl", 3), ("set/test/b.jsonl", 2), ("all/a.jsonl", 3), ("all/kept/b.jsonl", 2)]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        write_rows(tmp_path / name, sums(count))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--data set/**/*.jsonl --eval_data set",
+        "--data set/train/a.jsonl set/test/b.jsonl --eval_data set/test/b.jsonl all/a.jsonl",
+        "--data all --eval_data all/kept",
+        "--data all --eval_data all/kept --eval_split train",
+        "--data all --eval_data all",
+    ],
+)
+def test_no_file_is_on_both_sides(flags, folders, read):
+    with pytest.raises(QtrainError, match="is to be held out, but is also among"):
+        read(*flags.split())
+
+
+@pytest.mark.parametrize(("data", "held_out"), [("set", "set"), ("set/train", "set/test"), ("all/a.jsonl", "all/kept")])
+def test_a_folder_is_held_out_by_its_test_split_or_whole(data, held_out, folders, read):
+    assert list(map(len, read("--data", data, "--eval_data", held_out))) == [3, 2]
+
+
+def test_text_beside_masked_tokens_needs_a_choice(read, tmp_path):
+    write_rows(tmp_path / "a.jsonl", [{"text": "ab", "input_ids": [5, 6, 7], "labels": [-100, -100, 7]}])
+    with pytest.raises(QtrainError, match="Choose with --columns input_ids=input_ids"):
+        read("--data", "a.jsonl")
+    assert read("--data", "a.jsonl", "--columns", "input_ids=input_ids")[0] == [((5, 6, 7), (7,))]
+    write_rows(tmp_path / "b.jsonl", [{"text": "ab", "input_ids": [5, 6, 7], "labels": [5, 6, 7]}])
+    assert read("--data", "a.jsonl", "--columns", "text=text") == read("--data", "b.jsonl")
+
+
 def test_weights_repeat_and_thin_only_what_is_trained(read, tmp_path):
     write_rows(tmp_path / "a.jsonl", sums(30)[:10])
     write_rows(tmp_path / "b.jsonl", sums(30)[10:])

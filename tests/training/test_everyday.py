@@ -103,6 +103,45 @@ def test_losses_on_other_data_are_not_compared(here):
     write_rows(here / "other.jsonl", sums(4))
     with pytest.raises(SystemExit, match="the held-out data is not what it was"):
         train("run", "--resume", max_steps=2)
+    train("run", "--resume", max_steps=2, keep_best=False)
+    with pytest.raises(SystemExit, match="the held-out data is not what it was"):
+        train("run", "--resume", max_steps=3, patience=2)
+
+
+def test_only_the_runs_own_held_out_rows_are_scored(here, capsys):
+    train("run", eval_split=0.2, max_steps=1)
+    qtrain_command("merge", adapter="run", output_dir="merged", format="source", data="sums.jsonl", dtype="float32")
+    report = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert report["loss_adapter"] == pytest.approx(metrics(here / "run", "eval_loss")[1], rel=1e-4)
+    write_rows(here / "sums.jsonl", sums(40))
+    with pytest.raises(SystemExit, match="the data has changed since run was trained"):
+        qtrain_command("eval", adapter="run")
+
+
+def test_a_held_out_folder_is_scored_again(here, capsys):
+    (here / "kept").mkdir()
+    write_rows(here / "kept" / "rows.jsonl", sums(3))
+    train("run", eval_data="kept", max_steps=1)
+    assert evaluated(capsys, adapter="run") == pytest.approx(metrics(here / "run", "eval_loss")[1], rel=1e-5)
+
+
+@pytest.mark.parametrize("column", ["text", "input_ids"])
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_rows_that_are_in_the_template_already_count_as_chats(column, is_chat, here):
+    tokenizer = AutoTokenizer.from_pretrained("base")
+    chat = [{"role": "user", "content": "1?"}, {"role": "assistant", "content": "2"}]
+    text = tokenizer.apply_chat_template(chat, tokenize=False) if is_chat else f"1? 2{tokenizer.eos_token}"
+    write_rows(here / "rows.jsonl", [{column: text if column == "text" else tokenizer.encode(text)}])
+    train("run", data="rows.jsonl", max_steps=1)
+    assert json.loads((here / "run" / "qtrain.json").read_text())["layout"] == ("chat" if is_chat else "raw")
+
+
+def test_the_data_command_takes_a_runs_settings(here, capsys):
+    train("run", eval_split=0.2, data_weights="2", new_tokens="<a>", max_steps=1)
+    capsys.readouterr()
+    qtrain_command("data", config="run/settings.yaml")
+    shown = capsys.readouterr().out.splitlines()
+    assert (len(shown), len(set(shown))) == (32, 16)
 
 
 TABLES = {
@@ -180,6 +219,14 @@ def test_going_on_starts_from_the_adapters_own_loss(here, capsys):
         train("other", adapter="foreign", lora_rank=8)
 
 
+def test_going_on_has_its_own_dropout_and_resumes_with_the_same_flags(here):
+    train("first", lora_rank=4, lora_dropout=0.1, max_steps=1)
+    for steps in (1, 2):
+        train("run", "--resume", **USUAL, adapter="first", data="sums.jsonl", lora_rank=16, max_steps=steps)
+    config = peft.PeftConfig.from_pretrained("run")
+    assert (config.r, config.lora_dropout, max(metrics(here / "run"))) == (4, 0, 2)
+
+
 def test_embeddings_have_a_learning_rate_of_their_own(here):
     """AdamW's first update moves each weight by its learning rate."""
     train("run", modules_to_save="embed_tokens", embedding_learning_rate=0.001, max_steps=1)
@@ -192,6 +239,8 @@ def test_embeddings_have_a_learning_rate_of_their_own(here):
 def test_a_share_of_an_epoch_and_of_the_run_to_warm_up(here):
     train("run", packing=False, batch_size=5, epochs=1.5, warmup_ratio=0.3)
     assert list(metrics(here / "run", "learning_rate").values()) == pytest.approx([0.01] + [0.02] * 5)
+    train("run", "--resume", epochs=6)
+    assert list(metrics(here / "run", "learning_rate").values()) == pytest.approx([0.01] + [0.02] * 23)
 
 
 def test_a_trackers_run_is_named_and_goes_on(here, monkeypatch):
