@@ -5,7 +5,6 @@ With a static cache, transformers asks the model for a compiled call, and in the
 
 import functools
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformers.cache_utils import Cache, StaticLayer
 
-from qtrain.engine.graphs.capture import has_graphs, run_and_capture, why_python_must_run
+from qtrain.engine.graphs.capture import capture_step, has_graphs, warn_of_no_graph, why_python_must_run
 from qtrain.engine.optimize import learns_a_prompt
 from qtrain.engine.placement import hosted_layers
 from qtrain.fused import llama
@@ -60,13 +59,9 @@ def _why_not_graphed(adapted: Any) -> str | None:
 
 def _step_call(model: Any, compile_config: object = None) -> Callable[..., Any]:
     if reason := _why_not_graphed(model):
-        _warn(reason)
+        warn_of_no_graph(reason)
         return model
     return _Step(model)
-
-
-def _warn(reason: str) -> None:
-    warnings.warn(f"generate runs without a CUDA graph: {reason}.", stacklevel=1)
 
 
 class _Step:
@@ -77,12 +72,12 @@ class _Step:
         self._inputs: list[Any] = []
         self._signature: Any = None
         self._output: Any = None
-        self._replay: Callable[[], Tensor] | None = None
+        self._replay: Callable[[], Tensor] | None = None  # or the call itself, if it could not be captured
 
     def __call__(self, **arguments: Any) -> Any:
         leaves, structure = tree_flatten(arguments)
         if reason := _why_not_this_call(arguments):
-            _warn(reason)
+            warn_of_no_graph(reason)
             return self._model(**arguments)
 
         # A graph holds the cache's addresses, and reordering it changes them.
@@ -94,14 +89,17 @@ class _Step:
             return self._output
         if self._replay is None:
             self._inputs = [leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
-            step = functools.partial(self._model, **tree_unflatten(self._inputs, structure))
-            self._output.logits, self._replay = run_and_capture(lambda: step().logits, self._model.device)
-            return self._output
+            step = functools.partial(_logits, self._model, tree_unflatten(self._inputs, structure))
+            self._replay = capture_step(step, self._model.device) or step
         for kept, leaf in zip(self._inputs, leaves, strict=True):
             if torch.is_tensor(leaf):
                 kept.copy_(leaf)
-        self._output.logits = self._replay()
+        self._output.logits = self._replay().clone()
         return self._output
+
+
+def _logits(model: Any, arguments: dict[str, Any]) -> Tensor:
+    return model(**arguments).logits
 
 
 def _cache_in(arguments: dict[str, Any]) -> Any:

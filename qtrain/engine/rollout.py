@@ -6,7 +6,6 @@ It needs no cache. A model that shares prefixes mixes tokens only in our functio
 one token a row, and `ops/key_pool.py` and `ops/row_states.py` remember the rest.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qtrain.engine.graphs.capture import Capturer, NotReplayable, is_watched, uncached_autocast
+from qtrain.engine.graphs.capture import capture_step, is_watched
 from qtrain.engine.placement import hosted_layers
-from qtrain.errors import first_line
 from qtrain.fused.model_pass import Pass, rolling_out
 from qtrain.fused.outputs import output_of
 from qtrain.fused.state import Decode, ModelState
@@ -92,12 +90,8 @@ class Rollout:
             return model(**given, use_cache=False, return_dict=True).logits[:, -1]
 
     def _record(self, decode: Callable[[dict[str, Any]], Any], given: dict[str, Any]) -> Any:
-        own, device = tree_map_only(Tensor, Tensor.clone, given), self._state.model.device
-        try:
-            with uncached_autocast(device), Capturer(device).capturing() as replay:
-                output = decode(own)
-        except (NotReplayable, RuntimeError) as error:  # such a step has run as Python, so the capture is the cause
-            warnings.warn(f"generate runs without a CUDA graph: {first_line(error)}.", stacklevel=1)
+        own = tree_map_only(Tensor, Tensor.clone, given)
+        if not (replay := capture_step(lambda: decode(own), self._state.model.device)):
             self._is_graphed = False
             return None
 
@@ -105,7 +99,6 @@ class Rollout:
             for kept, value in zip(tree_leaves(own), tree_leaves(given), strict=True):
                 if torch.is_tensor(kept):
                     kept.copy_(value)
-            replay()
-            return output_of(type(output), output)
+            return output_of(type(output := replay()), output)
 
         return step

@@ -19,6 +19,7 @@ from qtrain.layers import frozen
 from qtrain.layers.prefetch import WeightPrefetcher
 from qtrain.training.inference import answer
 from qtrain.training.planning import set_checkpointing
+from support.graphs import graphs_on_the_cpu
 from support.models import (
     MIXED_GROUP,
     assert_same_gradients,
@@ -155,13 +156,13 @@ def test_a_streamed_model_can_be_copied_and_reloaded(models, tmp_path):
 
 @pytest.fixture
 def recordings(device, monkeypatch):
-    """On a CPU, a stand-in that sees only the tensors that it first saw, as a graph would."""
-    made, record = [], generation.run_and_capture
+    """What each capture gave: a replay, or None."""
+    made, capture = [], generation.capture_step
     if device.type == "cpu":
-        record = lambda work, device: (work(), work)  # noqa: E731
+        graphs_on_the_cpu(monkeypatch.setattr)
         monkeypatch.setattr(generation, "has_graphs", lambda device: True)
         monkeypatch.setattr(GenerationConfig, "__init__", _compiling_on_any_device(GenerationConfig.__init__))
-    monkeypatch.setattr(generation, "run_and_capture", lambda *arguments: made.append(1) or record(*arguments))
+    monkeypatch.setattr(generation, "capture_step", lambda *arguments: made.append(capture(*arguments)) or made[-1])
     return made
 
 
@@ -182,7 +183,15 @@ def test_an_answer_is_graphed(family, tmp_path, device, recordings):
     dense.generation_config.disable_compile, prompt = True, random_ids(1, 7)[0].tolist()
     set_phase(qtrain.optimize(model) if family != "llama" else model, "generate")
     assert answer(model, tokenizer, prompt, 12) == answer(dense, tokenizer, prompt, 12)
-    assert len(recordings) == 1
+    assert len(recordings) == 1 and all(recordings)
+
+
+def test_new_tokens_whose_code_waits_for_the_device_are_answered_by_python(tmp_path, device, recordings):
+    model, dense = with_adapters(*twins(tmp_path, device=device), trainable_token_indices=[5, 6])
+    dense.generation_config.disable_compile, tokenizer = True, tiny_tokenizer()
+    with pytest.warns(UserWarning, match="generate runs without a CUDA graph: the model's code waits"):
+        text = answer(set_phase(qtrain.optimize(model), "generate"), tokenizer, [5, 6, 7], 12)
+    assert text == answer(dense, tokenizer, [5, 6, 7], 12) and recordings == [None]
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -192,7 +201,7 @@ def test_a_users_own_generate_with_padding_and_beams(beams, tmp_path, device, re
     options = {"max_new_tokens": 8, "min_new_tokens": 8, "num_beams": beams, "pad_token_id": 0}
     expected, inputs = dense.generate(**inputs, **options), {name: x.to(device) for name, x in inputs.items()}
     text = set_phase(qtrain.optimize(model), "generate").generate(**inputs, **options, cache_implementation="static")
-    assert torch.equal(text.cpu(), expected) and len(recordings) == (beams == 1)
+    assert torch.equal(text.cpu(), expected) and len(recordings) == (beams == 1) and all(recordings)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from transformers import DynamicCache, StoppingCriteria
 import qtrain
 from qtrain.engine import rollout
 from qtrain.engine.engine import engine_of
+from qtrain.engine.graphs import capture
 from qtrain.engine.graphs.capture import NotReplayable
 from qtrain.layers.matmul.eight_bit import Rotated8Bit
 from qtrain.model_parts import language_model_of
@@ -176,12 +177,12 @@ def test_a_step_that_cannot_be_recorded_runs_as_python(graphs, device, tmp_path,
     expected = generated(model, inputs := prompts())
 
     @contextlib.contextmanager
-    def capturing(self, stock=rollout.Capturer.capturing):
+    def capturing(self, stock=capture.Capturer.capturing):
         with stock(self) as replay:
             yield replay
             raise NotReplayable("it waits")
 
-    monkeypatch.setattr(rollout.Capturer, "capturing", capturing)
+    monkeypatch.setattr(capture.Capturer, "capturing", capturing)
     with pytest.warns(UserWarning, match="generate runs without a CUDA graph: it waits"):
         torch.testing.assert_close(generated(qtrain.optimize(model), inputs), expected, atol=0.1, rtol=0)
     assert graphs.call_count == 1

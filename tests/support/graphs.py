@@ -8,8 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qtrain.engine import rollout
-from qtrain.engine.graphs import outlet, pools, replays
+from qtrain.engine.graphs import capture, outlet, pools, replays
 from qtrain.engine.graphs.capture import NotReplayable
 from qtrain.engine.graphs.recording import Recording
 from qtrain.layers.experts import linear
@@ -32,7 +31,7 @@ _TOLIST = torch.Tensor.tolist
 def graphs_on_the_cpu(set_attribute):
     if not torch.cuda.is_available():
         set_attribute(pools, "Capturer", Capturer)
-        set_attribute(rollout, "Capturer", CapturerOfSteps)
+        set_attribute(capture, "Capturer", CapturerOfSteps)
         # The proof's thread has a model on the CPU wherever the real one is.
         set_attribute(replays, "has_graphs", lambda _: threading.current_thread() is threading.main_thread())
         for module, name in _WAITING_REFERENCES:
@@ -138,7 +137,7 @@ class _Writes(TorchDispatchMode):
         self.undoings = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket in (aten.copy_, aten.mul_, aten.addcmul_):
+        if func.overloadpacket in (aten.copy_, aten.add_, aten.mul_, aten.addcmul_, aten.index_copy_):
             self.undoings.append((args[0].data, args[0].clone()))
         return func(*args, **kwargs or {})
 

@@ -1,19 +1,19 @@
 """Captures work as CUDA graphs, and says what cannot be."""
 
 import contextlib
-import functools
 import gc
 import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from qtrain.distributed.units import is_sharded
 from qtrain.engine.placement import hosted_layers
+from qtrain.errors import first_line
 from qtrain.fused.stock import described, first_unknown
 from qtrain.layers.experts.share import held_shares
 from qtrain.layers.placed import backend_of
@@ -21,6 +21,7 @@ from qtrain.layers.streams import is_capturing, join_side_streams
 from qtrain_kernels.runtime import uses_triton
 
 Replay = Callable[[], None]
+Result = TypeVar("Result")
 
 _WAITS = ("synchronizing CUDA operation", "Cannot copy between CPU and CUDA")  # in torch's errors
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
@@ -112,30 +113,24 @@ class Capturer:
             return torch.empty(0, dtype=x.dtype, device=x.device).set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Only one, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device, priority=-1)  # or its small kernels would queue behind a side stream's large ones
+def capture_step(work: Callable[[], Result], device: torch.device) -> Callable[[], Result] | None:
+    """Of generation. Each replay writes into the same result. None, with a warning, if Python must take the steps."""
+    try:
+        with uncached_autocast(device), Capturer(device).capturing() as replay:
+            result = work()
+    except (NotReplayable, RuntimeError) as error:  # such a step has run as Python, so the capture is the cause
+        warn_of_no_graph(first_line(error))
+        return None
+
+    def step() -> Result:
+        replay()
+        return result
+
+    return step
 
 
-def run_and_capture(work: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Callable[[], Tensor]]:
-    """Return one call's result, and a function that repeats it."""
-    stream = _capture_stream(device)
-    torch.cuda.empty_cache()  # each stream has its own cached blocks
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream):
-        first = work()
-    graph = torch.cuda.CUDAGraph()
-    # NCCL's watchdog may poll from its own thread.
-    recording = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-    with _no_collection(), torch.cuda.device(device), recording:
-        result = work()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return result.clone()
-
-    return first, replay
+def warn_of_no_graph(reason: str) -> None:
+    warnings.warn(f"generate runs without a CUDA graph: {reason}.", stacklevel=1)
 
 
 @contextlib.contextmanager
