@@ -33,6 +33,7 @@ def tensors_in(folder):
     return load_file(folder / "model.safetensors")
 
 
+@pytest.mark.usefixtures("stock_qwen3_5_on_the_cpu")
 @pytest.mark.parametrize("family", only(["qwen3_5"], [*DECODERS, *WRAPPERS]))
 def test_a_family_trains_evaluates_generates_and_merges(family, train, tmp_path, capsys):
     kind, data, ids = type(write_family(base := tmp_path / "base", family)), tmp_path / "data.jsonl", random_ids()

@@ -67,7 +67,7 @@ def test_a_whole_job(here, capsys):
     assert evaluated(capsys, adapter="first") == pytest.approx(losses[best], rel=1e-5)
 
     write_rows(here / "tool.jsonl", [{"question": f"{n}?", "answer": "[call]"} for n in range(8)])
-    train("second", adapter="first", data="tool.jsonl", eval_data="sums.jsonl", new_tokens="[call]", max_steps=25)
+    train("second", adapter="first", data="tool.jsonl", eval_data="sums.jsonl", new_tokens="[call]", max_steps=60)
     before = evaluated(capsys, adapter="first", data="sums.jsonl")
     assert metrics(here / "second", "eval_loss")[0] == pytest.approx(before, rel=0.01)  # one more logit
 
