@@ -31,7 +31,7 @@ class Record:
     step: int | None = None
     max_length: int | None = None  # at which rows were cut, if they were
     layout: str | None = None  # "chat" if any row was in the chat template, else "raw"
-    held_out: str | None = None  # those examples' fingerprint
+    held_out: str | None = None  # a hash of the rows that the run began by holding out, if they were a share
     started_in: str | None = None  # the folder that its relative paths start from, as seen from the run's
 
     def write(self, folder: Path) -> None:

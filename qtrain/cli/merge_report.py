@@ -82,7 +82,10 @@ def choose_text(
     if settings.eval_data:
         held_out = inputs.load_held_out(replace(reading, data=settings.eval_data), encoder)
     else:
-        held_out = _held_out_by_the_run(settings)
+        run, held_out = _held_out_by_the_run(settings)
+        if held_out:  # the data is read alike, or they could not be found in it
+            reading = replace(reading, max_length=run.max_length)
+            encoder = Encoder(encoder.tokenizer, run.template_date)
     if not settings.data:
         return None, held_out
 
@@ -90,8 +93,8 @@ def choose_text(
     examples = inputs.load_examples(replace(reading, max_length=(longest := inputs.row_length(reading))), encoder)
     if held_out and not settings.eval_data:
         measured = {example.ids[:longest].tobytes() for example in held_out}
-        others = (index for index, example in enumerate(examples) if example.ids.tobytes() not in measured)
-        examples = examples.only(others) or examples
+        others = examples.only(index for index, each in enumerate(examples) if each.ids.tobytes() not in measured)
+        examples, held_out = (others, held_out) if others else (examples, [])
     tokens = int(lengths_of(examples).sum())
     spare = min(math.ceil(len(examples) / _HELD_OUT_SHARE), _MOST_HELD_OUT, len(examples) - 1)
     if spare and not held_out:
@@ -106,14 +109,15 @@ def choose_text(
     return windows, held_out
 
 
-def _held_out_by_the_run(settings: MergeSettings) -> Sequence[Example]:
-    if not settings.adapter:
-        return []
+def _held_out_by_the_run(settings: MergeSettings) -> tuple[EvalSettings, Sequence[Example]]:
+    """With the settings that they were read by."""
     run = EvalSettings(
         adapter=settings.adapter, model=settings.model, quantize=settings.quantize, allow_other_base=True
     )
+    if not settings.adapter:
+        return run, []
     try:
-        examples = load_scored(run)[1]
-    except QtrainError:  # it held out none, or its files have gone; `measure` says that nothing was measured
-        return []
-    return [examples[index] for index in range(min(len(examples), _MOST_HELD_OUT))]
+        run, examples = load_scored(run)
+    except QtrainError:  # it held out none, or its files have gone or changed
+        return run, []
+    return run, [examples[index] for index in range(min(len(examples), _MOST_HELD_OUT))]

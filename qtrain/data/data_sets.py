@@ -3,6 +3,7 @@
 Where a function gives None, the data set is one for `datasets` itself to read, such as Parquet that a card lists.
 """
 
+import contextlib
 import json
 import logging
 import re
@@ -11,6 +12,7 @@ from urllib.parse import quote
 
 import datasets
 import filelock
+import yaml
 from huggingface_hub import dataset_info, hf_hub_download, metadata_load
 from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import httpx
@@ -31,7 +33,7 @@ Splits = dict[str, list[str]]  # the paths or addresses of each one's files
 
 
 def folder_files(folder: Path, subset: str | None, split: str) -> list[DataFile] | None:
-    if subset in (None, "default") and not _lists_files(folder / _CARD) and (names := data_files_in(folder)):
+    if names := _unlisted_files(folder, subset):
         chosen = _chosen(sort_into_splits(names), split)
         logger.info(f"{folder}: {len(chosen):,} of its {len(names):,} files are the {split} split: {listed(chosen)}")
         return [DataFile(str(folder / name), folder / name) for name in chosen]
@@ -39,8 +41,24 @@ def folder_files(folder: Path, subset: str | None, split: str) -> list[DataFile]
     return list(map(_fetch, _chosen(_splits_of(builder), split))) if builder.name in _TEXT_BUILDERS else None
 
 
+def paths_in_split(folder: Path, subset: str | None, split: str) -> list[Path]:
+    """Whoever reads them. There are none if the folder is at fault, which reading it will report."""
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError, datasets.exceptions.DatasetsError):
+        if names := _unlisted_files(folder, subset):
+            return [folder / name for name in _chosen(sort_into_splits(names), split)]
+        return list(map(Path, _chosen(_splits_of(datasets.load_dataset_builder(str(folder), subset)), split)))
+    return []
+
+
+def _unlisted_files(folder: Path, subset: str | None) -> list[str]:
+    """Where no card says which to read."""
+    return data_files_in(folder) if subset in (None, "default") and not _lists_files(folder / _CARD) else []
+
+
 def has_splits(folder: Path) -> bool:
-    return _lists_files(folder / _CARD) or names_splits(data_files_in(folder))
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):  # which reading it will report
+        return _lists_files(folder / _CARD) or names_splits(data_files_in(folder))
+    return True
 
 
 def hub_files(repository: str, subset: str | None, split: str) -> list[DataFile] | None:

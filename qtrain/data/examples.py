@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qtrain.data.columns import USUAL_COLUMNS, Columns
 from qtrain.data.encoding import Encoder, Example
-from qtrain.data.rows import Chat, Completion, Document, Row, understand, unused_columns
+from qtrain.data.rows import Chat, Completion, Document, Row, require_no_mask, understand, unused_columns
 from qtrain.data.store import ExampleStore, lengths_of
 from qtrain.data.tokenized import Tokenized
 from qtrain.data.values import listed
@@ -50,6 +50,8 @@ def read_examples(
         fates: set[str] = set()
         with located(place):
             row = understand(fields, columns)
+            if isinstance(row, Document) and isinstance(fields, dict) and not keeps_all:
+                require_no_mask(fields, columns)
             cut_at = max_length if keeps_all or not whole_up_to or isinstance(row, Document) else sys.maxsize
             for example in _fitted(row, encoder, cut_at, keeps_all, fates):
                 _require_positions(example, whole_up_to)
@@ -89,7 +91,7 @@ def end_to_end(examples: Sequence[Example], seed: int | None, most: int) -> Tens
 
 def are_in_template(examples: Sequence[Example], encoder: Encoder) -> bool:
     """Whether any of a sample is a chat, as rows of text or tokens are once the template has been applied to them."""
-    if not (opening := encoder.answer_opening()):
+    if (opening := encoder.answer_opening()) in ("", encoder.tokenizer.eos_token):  # which ends raw text too
         return False
     sample = range(0, len(examples), ceil_div(len(examples), _SAMPLED))
     return any(opening in encoder.tokenizer.decode(examples[index].ids.tolist()) for index in sample)

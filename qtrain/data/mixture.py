@@ -53,7 +53,8 @@ class Mixture:
         """Into those to train on, and those that are held out."""
         hashes, sources = np.array(self._hashes), np.array(self._sources)
         by_source = [np.flatnonzero(sources == index) for index in range(len(self._named))]
-        is_held = np.isin(hashes, np.concatenate([_held_out(hashes[own], share) for own in by_source]))
+        chosen = np.unique(np.concatenate([_held_out(hashes[own], share) for own in by_source]))
+        is_held = np.isin(hashes, chosen)
         is_held = np.isin(token_hashes := np.array(self._token_hashes), token_hashes[is_held])
         if share and not 0 < is_held.sum() < len(hashes):
             raise QtrainError("there are too few different rows to hold any out; give more, or pass --eval_data")
@@ -70,7 +71,9 @@ class Mixture:
                 logger.info(f"{name}, at weight {weight:g}: {repeats[own].sum():,} examples, {tokens:,} tokens")
         if not repeats.any():
             raise QtrainError("data_weights leaves nothing to train on")
-        return examples.only(np.arange(len(hashes)).repeat(repeats)), examples.only(np.flatnonzero(is_held))
+        held_out = examples.only(np.flatnonzero(is_held))
+        held_out.choice = xxhash.xxh3_64_hexdigest(chosen.tobytes())
+        return examples.only(np.arange(len(hashes)).repeat(repeats)), held_out
 
 
 def _texts(row: Any) -> list[str]:

@@ -9,7 +9,6 @@ from qtrain.data.columns import (
     BESIDE_IDS,
     DETAILS,
     HISTORY,
-    MASKS,
     OPTIONS,
     SETTING,
     SYSTEM,
@@ -80,7 +79,6 @@ def understand(row: object, columns: Columns = USUAL_COLUMNS) -> Document | Comp
     if not answer.strip():
         return None
     if layout == ("text",):
-        _require_no_mask(row, columns)
         return Document((answer,))
     if layout == ("prompt", "completion"):
         _require_no_setting(fields, asked[0])
@@ -98,6 +96,20 @@ def unused_columns(row: dict[Any, Any], columns: Columns) -> list[str]:
     layout = _layout(row, columns) or ()
     filled = ((name, columns.meaning(name), value) for name, value in row.items() if not is_missing(value))
     return [str(name) for name, meaning, value in filled if meaning != "" and not _is_used(meaning, value, layout)]
+
+
+def require_no_mask(row: dict[Any, Any], columns: Columns) -> None:
+    """Of a row of text. `Dataset.map` leaves that beside its tokens, which may be another model's."""
+    try:
+        tokens = _fields(row, ("input_ids",), columns) if columns.are_usual else {}
+        is_masked = "input_ids" in tokens and not Tokenized.of(tokens).trained[1:].all()
+    except QtrainError:  # they are for something else, such as classifying
+        return
+    if is_masked:
+        raise QtrainError(
+            "this row has text, all of which would be trained, and input_ids, of which only some would be. Choose with "
+            "--columns input_ids=input_ids or --columns text=text"
+        )
 
 
 def _layout(row: dict[Any, Any], columns: Columns) -> Layout | None:
@@ -127,16 +139,6 @@ def _fields(row: dict[Any, Any], layout: Layout, columns: Columns) -> dict[str, 
         if _is_used(meaning, value, layout) and not is_missing(value) and fields.setdefault(meaning, value) != value:
             raise QtrainError(f"two columns are named {meaning}")
     return fields
-
-
-def _require_no_mask(row: dict[Any, Any], columns: Columns) -> None:
-    """`Dataset.map` leaves the text beside its tokens. They may be another model's, so neither is surely meant."""
-    tokens = _fields(row, ("input_ids",), columns) if columns.are_usual else {}
-    if "input_ids" in tokens and tokens.keys() & {"labels", *MASKS} and not Tokenized.of(tokens).trained[1:].all():
-        raise QtrainError(
-            "this row has text, all of which would be trained, and input_ids, of which only some would be. Choose with "
-            "--columns input_ids=input_ids or --columns text=text"
-        )
 
 
 def _require_no_setting(fields: dict[str, Any], prompt: str) -> None:

@@ -64,32 +64,18 @@ def _is_run(folder: Path) -> bool:
     return (folder / "settings.yaml").exists() and (folder / "metrics.jsonl").exists()
 
 
-def may_overlap(first: str, second: str) -> bool:
-    """By their paths alone, since listing a folder's splits is slow."""
-    own, others = _roots(first), _roots(second)
-    return bool(own & others or own & _folders_above(others) or others & _folders_above(own))
-
-
 def files_of(source: str, subset: str | None, split: str) -> set[Path]:
     """The local ones that its rows come from. A saved data set counts as one."""
-    folder = Path(source).expanduser().resolve()
-    if not (folder.is_dir() and may_have_splits(source)):
-        return _roots(source)
-    if _holds_saved_splits(folder):
-        return {folder / split}
-    from qtrain.data.data_sets import folder_files
+    paths = [folder := Path(source).expanduser()]
+    if is_glob(source):
+        paths = list(map(Path, matches(source)))
+    elif _holds_saved_splits(folder):
+        paths = [folder / split]
+    elif folder.is_dir() and may_have_splits(source):
+        from qtrain.data.data_sets import paths_in_split
 
-    with located(source):
-        return {each.path.resolve() for each in folder_files(folder, subset, split) or ()}
-
-
-def _roots(source: str) -> set[Path]:
-    paths = (Path(name).expanduser().resolve() for name in (matches(source) if is_glob(source) else [source]))
-    return set(filter(Path.exists, paths))
-
-
-def _folders_above(paths: set[Path]) -> set[Path]:
-    return {folder for path in paths for folder in path.parents}
+        paths = paths_in_split(folder, subset, split)
+    return {path.resolve() for path in paths if path.exists()}
 
 
 def is_unsplit_folder(source: str) -> bool:

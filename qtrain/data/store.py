@@ -40,6 +40,7 @@ class ExampleStore(Sequence[Example]):
         weakref.finalize(self, self._file.close)
         self._bounds = array("q", [0])  # in tokens
         self.has_chats = False  # whether any example came from a chat or an exchange
+        self.choice: str | None = None  # a hash of the rows, if they are a share that was held out
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

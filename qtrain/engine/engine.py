@@ -29,7 +29,7 @@ from qtrain.fused.layer import swap_layer
 from qtrain.fused.mix import Mix
 from qtrain.fused.model_pass import Pass
 from qtrain.fused.state import Fusion, LayerState, ModelState, layer_state
-from qtrain.fused.stock import stock_class, users_hooks_muted
+from qtrain.fused.stock import stock_class, unseen_by_users_hooks
 from qtrain.fused.swap import swap_forward
 from qtrain.layers.matmul.eight_bit import OutlierState
 from qtrain.model_parts import ModelParts, is_classifier, language_model_of
@@ -88,9 +88,7 @@ class Engine(ModelState):
             return
         before = None if self.tuner.speedup is None else self.mix
         self.graphs.make_room(run)
-        with users_hooks_muted(self.model):
-            choice = self.tuner.tune(run, decode)
-        if choice:
+        if choice := unseen_by_users_hooks(self.model, lambda: self.tuner.tune(run, decode)):
             if self.mix != before and (not dist.is_initialized() or dist.get_rank() == 0):
                 moment = f"After {self.tuner.passes} passes, compute" if before else "Compute"
                 tqdm.write(f"{moment} is {choice}.", sys.stderr)  # clear of any progress bar

@@ -17,7 +17,7 @@ from qtrain.fused.causal_lm import visit_layers
 from qtrain.fused.leaf import hidden_of, with_hidden
 from qtrain.fused.mix import EXACT, INT8
 from qtrain.fused.state import LayerState, ModelState, layer_state
-from qtrain.fused.stock import users_hooks_muted
+from qtrain.fused.stock import unseen_by_users_hooks
 from qtrain.layers.experts.share import alone
 from qtrain_kernels.runtime import compiling_only, uses_triton
 
@@ -67,6 +67,5 @@ def try_each_kind(state: ModelState, rows: int, length: int, work: Callable[...,
         torch.autograd.set_multithreading_enabled(False),
         same_dropout(device),
         alone(),
-        users_hooks_muted(state.model),
     ):
-        visit_layers(state, around_layer, **given)
+        unseen_by_users_hooks(state.model, partial(visit_layers, state, around_layer, **given))

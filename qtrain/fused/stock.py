@@ -7,7 +7,7 @@ import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -17,6 +17,7 @@ from qtrain.fused.swap import Swapped
 from qtrain.layers.experts.packed import unextended
 
 Hook = Callable[..., Any]
+Result = TypeVar("Result")
 
 _LIBRARIES = ("torch", "transformers", "kernels", "peft", "qtrain")  # transformers has `kernels` wrap its attention
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -141,25 +142,26 @@ def only_sharding_hooks(module: nn.Module) -> Iterator[None]:
         vars(module).update(tables)
 
 
-@contextlib.contextmanager
-def users_hooks_muted(root: nn.Module) -> Iterator[None]:
-    """For passes that are not the user's. An idle hook stands in for each, so the same code runs unfused."""
+def unseen_by_users_hooks(root: nn.Module, work: Callable[[], Result]) -> Result:
+    """For passes that are not the user's. An idle hook stands in for each, so the same code runs unfused.
+
+    Nothing tells a hook that only watches from one that computes a weight, but that the work fails without the latter.
+    """
     tables = [*GLOBAL_HOOKS, *(vars(part)[name] for part in root.modules() for name in HOOK_TABLES)]
-    muted = [(table, key, hook) for table in tables for key, hook in table.items() if _is_the_users(hook)]
-    try:
-        for table, key, _ in muted:
-            table[key] = lambda *_: None
-        yield
-    finally:
-        for table, key, hook in muted:
-            table[key] = hook
+    if muted := [(table, key, hook) for table in tables for key, hook in table.items() if _is_the_users(hook)]:
+        with contextlib.ExitStack() as unmuting, contextlib.suppress(Exception):
+            for table, key, hook in muted:
+                table[key] = lambda *_: None
+                unmuting.callback(table.__setitem__, key, hook)
+            return work()
+    return work()
 
 
 def _is_the_users(hook: Hook) -> bool:
-    """A library's may compute a weight, or pass arguments on."""
+    """A library's may cast a result, or pass arguments on."""
     function = hook.func if isinstance(hook, functools.partial) else getattr(hook, "hook", hook)
     home = (getattr(function, "__module__", None) or "").partition(".")[0]
-    return home not in _LIBRARIES and not _is_harmless(hook, may_be_sharded=True)
+    return home not in (*_LIBRARIES, "accelerate", "trl") and not _is_harmless(hook, may_be_sharded=True)
 
 
 def _is_harmless(hook: Hook | None, may_be_sharded: bool) -> bool:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from qtrain.data.encoding import Encoder
-from qtrain.data.examples import fingerprint
 from qtrain.data.sources import may_have_splits, may_have_subsets
 from qtrain.data.store import ExampleStore
 from qtrain.errors import QtrainError
@@ -17,13 +16,14 @@ from qtrain.training.tokenizer import load_tokenizer
 
 def load_scored(settings: EvalSettings) -> tuple[EvalSettings, ExampleStore]:
     """With the settings, resolved."""
+    are_the_runs = bool(settings.adapter and not settings.data)
     settings, share = _as_its_run_evaluates(settings)
     settings = inputs.resolve(settings)
     encoder = Encoder(load_tokenizer(settings), settings.template_date)
     if not share:
-        return settings, inputs.load_examples(settings, encoder)
+        return settings, inputs.load_examples(settings, encoder, are_the_runs)
     examples, record = inputs.load_divided(settings, encoder, share)[1], Origin.of(str(settings.adapter)).record
-    if record and not settings.chat_template and record.held_out != fingerprint(examples):
+    if record and record.held_out != examples.choice:
         raise QtrainError(
             f"the data has changed since {settings.adapter} was trained, so the rows that it held out cannot be told "
             "from those that it was trained on; pass --data"
@@ -45,15 +45,16 @@ def _as_its_run_evaluates(settings: EvalSettings) -> tuple[EvalSettings, float]:
         raise QtrainError("another max_length might hold out other rows than the run's; drop it, or pass --data")
     if sources := list(map(origin.find, each_of(run.get("data" if share else "eval_data")))):
         inherited = {name: run.get(name, getattr(settings, name)) for name in ("columns", "encoding", "template_date")}
-        if data_set := next(filter(may_have_splits, sources), None):
-            split = run["data_split"] if share else inputs.held_out_split(data_set, run.get("eval_split", "test"))
-            inherited["data_split"] = split
+        if any(map(may_have_splits, sources)):
+            inherited["data_split"] = run["data_split"] if share else run.get("eval_split", "test")
         if any(map(may_have_subsets, sources)):
             inherited["data_subset"] = run.get("data_subset")
         usual = EvalSettings()
         changes |= {name: own for name, own in inherited.items() if getattr(settings, name) == getattr(usual, name)}
     elif run and not run.get("data"):
         sources = [str(inputs.STARTER_TASK / ("train.jsonl" if share else "held_out.jsonl"))]
+        if settings.template_date == EvalSettings().template_date:
+            changes["template_date"] = run.get("template_date")
     else:
         raise QtrainError(f"{settings.adapter} names no held-out data to score; pass --data")
     return replace(settings, data=sources, **changes), share

@@ -4,8 +4,7 @@ import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,7 +25,6 @@ from qtrain.data.sources import (
     is_unsplit_folder,
     may_have_splits,
     may_have_subsets,
-    may_overlap,
     read_rows,
 )
 from qtrain.data.splits import TRAIN
@@ -57,7 +55,6 @@ logger = logging.getLogger(__name__)
 
 Device = torch.device | str | None
 Settings = TypeVar("Settings", bound=ModelSettings)
-_SplitOf = Callable[[str], str]  # a source
 
 STARTER_TASK = Path(__file__).parent / "starter_task"
 _CALIBRATING = QuantizeSettings | CalibrateKvSettings  # on prompts too, in windows of one length
@@ -141,16 +138,15 @@ def load_cache(settings: CacheSettings, model: nn.Module, **options: Any) -> Cod
     return CodebookCache.load(settings.kv_codebook, model, window=settings.kv_window, **options)
 
 
-def load_examples(settings: DataSettings, encoder: Encoder | None = None) -> ExampleStore:
+def load_examples(settings: DataSettings, encoder: Encoder | None = None, are_held_out: bool = False) -> ExampleStore:
     encoder = encoder or Encoder(load_tokenizer(settings), settings.template_date)
-    return _examples(settings.data, "train.jsonl", lambda _: settings.data_split, settings, encoder)
+    return _examples(settings.data, "train.jsonl", settings.data_split, are_held_out, settings, encoder)
 
 
 def load_held_out(settings: TrainSettings | QuantizeSettings | MergeSettings, encoder: Encoder) -> ExampleStore:
     if settings.data and not settings.eval_data:
         return ExampleStore()
-    split_of = partial(held_out_split, split=str(settings.eval_split))
-    return _examples(settings.eval_data, "held_out.jsonl", split_of, settings, encoder)
+    return _examples(settings.eval_data, "held_out.jsonl", str(settings.eval_split), True, settings, encoder)
 
 
 def load_for_training(settings: TrainSettings, encoder: Encoder) -> tuple[ExampleStore, ExampleStore]:
@@ -164,7 +160,7 @@ def load_for_training(settings: TrainSettings, encoder: Encoder) -> tuple[Exampl
 def load_divided(
     settings: DataSettings, encoder: Encoder, share: float, weights: Sequence[float] = ()
 ) -> tuple[ExampleStore, ExampleStore]:
-    mixture = Mixture(_sources(settings.data, "train.jsonl", lambda _: settings.data_split, settings))
+    mixture = Mixture(_sources(settings.data, "train.jsonl", settings.data_split, False, settings))
     examples = _read(settings.data, "train.jsonl", mixture.rows(), settings, encoder, mixture.note)
     return mixture.divide(examples, share, weights)
 
@@ -194,37 +190,34 @@ def _require_held_out_apart(settings: DataSettings) -> None:
     """Unless they are named as the very same rows, which nobody does by mistake."""
     sources, others = each_of(settings.data), each_of(getattr(settings, "eval_data", None))
     subset, split, other_split = settings.data_subset, settings.data_split, str(getattr(settings, "eval_split", None))
-    are_same = len(sources) == len(others) and all(map(is_same_file, sources, others))
+    are_same = len(sources) == len(others) and all(map(is_same_file, sorted(sources), sorted(others)))
     if are_same and (split == other_split or not any(map(may_have_splits, sources))):
         return
     for source, other in itertools.product(sources, others):
-        if not may_overlap(source, other):
-            continue
-        if files_of(source, subset, split) & files_of(other, subset, held_out_split(other, other_split)):
+        if files_of(source, subset, split) & files_of(other, subset, _held_out_split(other, other_split)):
             if is_same_file(source, other):  # as a shell's glob may leave it
                 raise QtrainError(f"{other} is to be held out, but is also among data; leave it out there")
             raise QtrainError(f"{other} is to be held out, but is also among the files of {source}; move it")
 
 
-def held_out_split(source: str, split: str) -> str:
+def _held_out_split(source: str, split: str) -> str:
     """A folder of held-out files need not call them a test split."""
     return TRAIN if split == TrainSettings.eval_split and is_unsplit_folder(source) else split
 
 
 def _examples(
-    given: Sources, bundled: str, split_of: _SplitOf, settings: DataSettings, encoder: Encoder
+    given: Sources, bundled: str, split: str, are_held_out: bool, settings: DataSettings, encoder: Encoder
 ) -> ExampleStore:
-    rows = itertools.chain.from_iterable(rows for _, rows in _sources(given, bundled, split_of, settings))
+    rows = itertools.chain.from_iterable(rows for _, rows in _sources(given, bundled, split, are_held_out, settings))
     return _read(given, bundled, rows, settings, encoder)
 
 
 def _sources(
-    given: Sources, bundled: str, split_of: _SplitOf, settings: DataSettings
+    given: Sources, bundled: str, split: str, are_held_out: bool, settings: DataSettings
 ) -> list[tuple[str, Iterable[Row]]]:
     def rows(source: str) -> Iterator[Row]:  # opened only when its turn comes
-        yield from read_rows(
-            source, settings.encoding, settings.data_subset, split_of(source), Columns(settings.columns)
-        )
+        own = _held_out_split(source, split) if are_held_out else split
+        yield from read_rows(source, settings.encoding, settings.data_subset, own, Columns(settings.columns))
 
     return [(source, rows(source)) for source in each_of(given)] or [(bundled, read_rows(str(STARTER_TASK / bundled)))]
 

@@ -134,7 +134,8 @@ class RunInputs:
         base.generation_config.eos_token_id = list(dict.fromkeys(stop_tokens(base, self.tokenizer) + earlier_stops))
         layout = "chat" if self.examples.has_chats or any(each.layout == "chat" for each in records) else "raw"
         update_record(base, max_length=settings.max_length, layout=layout, started_in=started_in)
-        update_record(base, held_out=self.held_out_fingerprint)
+        resumed = self._resumed.record if self._resumed else None  # rows that are held out only now were trained on
+        update_record(base, held_out=resumed.held_out if resumed else self.held_out.choice)
         return base
 
     def _load_teacher(self, room: float) -> Teacher:

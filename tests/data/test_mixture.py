@@ -4,7 +4,9 @@ import csv
 import json
 from collections import Counter
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from qtrain.cli.flags import parse_settings
 from qtrain.data.encoding import Encoder
@@ -73,6 +75,12 @@ def folders(tmp_path):
     for name, count in [("set/train/a.jsonl", 3), ("set/test/b.jsonl", 2), ("all/a.jsonl", 3), ("all/kept/b.jsonl", 2)]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         write_rows(tmp_path / name, sums(count))
+    for folder in ("links", "carded"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "links" / "a.jsonl").symlink_to(tmp_path / "all" / "a.jsonl")
+    parquet.write_table(pyarrow.Table.from_pylist(sums(2)), tmp_path / "carded" / "a.parquet")
+    card = {"configs": [{"config_name": "default", "data_files": [{"split": "test", "path": "a.parquet"}]}]}
+    (tmp_path / "carded" / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
 
 
 @pytest.mark.parametrize(
@@ -83,6 +91,8 @@ def folders(tmp_path):
         "--data all --eval_data all/kept",
         "--data all --eval_data all/kept --eval_split train",
         "--data all --eval_data all",
+        "--data links --eval_data all/a.jsonl",
+        "--data carded/*.parquet --eval_data carded",
     ],
 )
 def test_no_file_is_on_both_sides(flags, folders, read):
@@ -100,8 +110,9 @@ def test_text_beside_masked_tokens_needs_a_choice(read, tmp_path):
     with pytest.raises(QtrainError, match="Choose with --columns input_ids=input_ids"):
         read("--data", "a.jsonl")
     assert read("--data", "a.jsonl", "--columns", "input_ids=input_ids")[0] == [((5, 6, 7), (7,))]
-    write_rows(tmp_path / "b.jsonl", [{"text": "ab", "input_ids": [5, 6, 7], "labels": [5, 6, 7]}])
-    assert read("--data", "a.jsonl", "--columns", "text=text") == read("--data", "b.jsonl")
+    for labels in ([5, 6, 7], 1):
+        write_rows(tmp_path / "b.jsonl", [{"text": "ab", "input_ids": [5, 6, 7], "labels": labels}])
+        assert read("--data", "a.jsonl", "--columns", "text=text") == read("--data", "b.jsonl")
 
 
 def test_weights_repeat_and_thin_only_what_is_trained(read, tmp_path):

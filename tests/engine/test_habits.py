@@ -85,6 +85,18 @@ def test_a_learnt_scale_on_experts_is_refused_as_in_peft():
         loss_of(model, random_ids())
 
 
+def test_a_hook_that_the_model_needs_runs_in_every_pass(pair):
+    ids, grads = random_ids(), []
+    for model in (qtrain.optimize(pair[0], "auto", math.inf), pair[1]):
+        B = model.get_submodule("base_model.model.model.layers.0.mlp.up_proj.lora_B.default")
+        B.half_weight = torch.nn.Parameter(B.weight.detach())
+        del B.weight
+        B.register_forward_pre_hook(lambda module, _: setattr(module, "weight", 2 * module.half_weight))
+        loss_of(model, ids).backward()
+        grads.append(B.half_weight.grad.cpu())
+    assert relative_error(*grads) < 1e-4
+
+
 @pytest.mark.parametrize("path", ["", ".mlp", ".self_attn.q_proj.lora_A.default"])
 def test_hooks_see_no_pass_but_the_callers(path, pair):
     def gradient(model):

@@ -14,7 +14,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qtrain
-from qtrain.training import run
+from qtrain.cli.merge_report import choose_text
+from qtrain.data.encoding import Encoder
+from qtrain.settings import MergeSettings
+from qtrain.training import inputs, run
+from qtrain.training.origins import Origin
 from qtrain.training.output.publishing import latest_adapter
 from support.runs import adapter_bytes, adapter_of, metrics, names_in, qtrain_command, sums, write_model, write_rows
 
@@ -114,14 +118,29 @@ def test_only_the_runs_own_held_out_rows_are_scored(here, capsys):
     report = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert report["loss_adapter"] == pytest.approx(metrics(here / "run", "eval_loss")[1], rel=1e-4)
     write_rows(here / "sums.jsonl", sums(40))
+    train("run", "--resume", "--allow_other_data", max_steps=2)
     with pytest.raises(SystemExit, match="the data has changed since run was trained"):
-        qtrain_command("eval", adapter="run")
+        qtrain_command("eval", adapter="run", chat_template="base")
+
+
+@pytest.mark.parametrize("held_out", [{"eval_split": 0.2}, {"eval_data": "sums.jsonl"}])
+def test_a_merge_calibrates_on_no_row_that_it_measures(held_out, here):
+    (here / "dated.jinja").write_text('{{ strftime_now("%F") }}' + AutoTokenizer.from_pretrained("base").chat_template)
+    train("run", chat_template="dated.jinja", template_date="2020-01-02", max_steps=1, max_length=128, **held_out)
+    settings = MergeSettings(adapter="run", output_dir="merged", format="source", data="sums.jsonl", max_length=96)
+    tokenizer = AutoTokenizer.from_pretrained("run")
+    windows, measured = choose_text(inputs.resolve(settings), Encoder(tokenizer), Origin.of("run"))
+    seen, texts = tokenizer.decode(windows.flatten()), [tokenizer.decode(each.ids[10:]) for each in measured]
+    assert len(texts) == (4 if "eval_split" in held_out else 3) and not any(text in seen for text in texts)
 
 
 def test_a_held_out_folder_is_scored_again(here, capsys):
     (here / "kept").mkdir()
     write_rows(here / "kept" / "rows.jsonl", sums(3))
-    train("run", eval_data="kept", max_steps=1)
+    (here / "set").mkdir()
+    for split, count in [("train", 9), ("test", 2)]:
+        write_rows(here / "set" / f"{split}.jsonl", sums(count))
+    train("run", "--eval_data", "kept", "set", max_steps=1)
     assert evaluated(capsys, adapter="run") == pytest.approx(metrics(here / "run", "eval_loss")[1], rel=1e-5)
 
 
