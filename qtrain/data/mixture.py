@@ -1,11 +1,12 @@
 """Holds out a share of several sources' rows, and repeats or thins the rest by each source's weight.
 
-Rows are chosen by a hash of what they say. So a row and its duplicates fall on one side, and no seed, order, layout or
-template moves any. An example that only has the same tokens as a held-out one follows it.
+Rows are chosen by a hash of their words. So a row and its duplicates fall on one side, and no seed, order, layout,
+spacing or template moves any. An example that only has the same tokens as a held-out one follows it.
 """
 
 import json
 import logging
+import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -42,7 +43,7 @@ class Mixture:
         if self._is_whole_file or isinstance(row, Tokenized):
             content = (example if self._is_whole_file else row).ids.tobytes()
         else:
-            content = json.dumps([text.strip() for text in _texts(row)]).encode()
+            content = json.dumps([unicodedata.normalize("NFKC", text).split() for text in _texts(row)]).encode()
         self._sources.append(self._source)
         self._hashes.append(xxhash.xxh3_64_intdigest(content))
         self._token_hashes.append(xxhash.xxh3_64_intdigest(example.ids.tobytes()))

@@ -58,6 +58,7 @@ def pretend_an_h100() -> None:
         torch.cuda: {
             "current_device": lambda: None,
             "device": lambda _: torch.cpu.stream(torch.cpu.current_stream()),
+            "current_stream": lambda _: SimpleNamespace(record_event=lambda: None),
             "is_current_stream_capturing": bool,
             "get_device_properties": lambda _: SimpleNamespace(major=9, minor=0, multi_processor_count=132),
         },

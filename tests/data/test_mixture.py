@@ -65,6 +65,9 @@ def test_a_row_is_held_out_in_every_layout(read, tmp_path):
     trained, held_out = read("--data", "a.jsonl", "--eval_split", "0.25")
     assert read("--data", "a.jsonl", "chats.jsonl", "--eval_split", "0.25") == [2 * trained, 2 * held_out]
 
+    write_rows(tmp_path / "spaced.jsonl", [row | {"question": "\xa0" + row["question"]} for row in sums(20)])
+    assert list(map(len, read("--data", "a.jsonl", "spaced.jsonl", "--eval_split", "0.25"))) == [30, 10]
+
     write_rows(tmp_path / "tokens.jsonl", [{"input_ids": ids} for ids, _ in trained + held_out])
     sides = [{ids for ids, _ in side} for side in read("--data", "a.jsonl", "tokens.jsonl", "--eval_split", "0.25")]
     assert sides[1] >= {ids for ids, _ in held_out} and not sides[0] & sides[1]
