@@ -203,7 +203,7 @@ def test_a_tokenizer_that_is_longer_than_its_tables_takes_new_tokens(here, capsy
     (tokenizer := AutoTokenizer.from_pretrained("base")).add_tokens(["<image>"], special_tokens=True)
     write_model(here / "base", gptq=False, num_hidden_layers=1, vocab_size=len(tokenizer) - 1)
     tokenizer.save_pretrained("base")
-    train("run", new_tokens=" yes", eval_split=0.2, max_steps=1)
+    train("run", new_tokens=" yes yes", eval_split=0.2, max_steps=1)
     assert evaluated(capsys, adapter="run") == pytest.approx(metrics(here / "run", "eval_loss")[1], rel=1e-5)
 
 

@@ -71,7 +71,7 @@ def test_two_ranks_that_stop_and_resume_make_one_processs_run(config, settings, 
 @pytest.mark.parametrize(("config", "tables"), only([], product(["ddp", "zero2", *SHARDED], ["[]", "embed_tokens"])))
 def test_new_tokens_tied_tables_and_the_best_adapter(config, tables, settings, train, tmp_path):
     write_model(tmp_path / "tied", tie_word_embeddings=True, vocab_size=len(tiny_tokenizer()))
-    settings |= {"model": tmp_path / "tied", "modules_to_save": tables, "new_tokens": " yes", "keep_best": True}
+    settings |= {"model": tmp_path / "tied", "modules_to_save": tables, "new_tokens": " yes yes", "keep_best": True}
     settings |= {"embedding_learning_rate": 3e-3, "eval_steps": 1}
     two = partial(train_on_ranks, config, **settings, grad_accum=2, output_dir=tmp_path / "two")
     two(max_steps=2)
