@@ -16,14 +16,15 @@ from qtrain.training.tokenizer import load_tokenizer
 
 def load_scored(settings: EvalSettings) -> tuple[EvalSettings, ExampleStore]:
     """With the settings, resolved."""
-    are_the_runs = bool(settings.adapter and not settings.data)
-    settings, share = _as_its_run_evaluates(settings)
+    origin = Origin.of(settings.adapter) if settings.adapter else None
+    are_the_runs = bool(origin and not settings.data)
+    settings, share = _as_its_run_evaluates(settings, origin) if origin else (settings, 0)
     settings = inputs.resolve(settings)
     encoder = Encoder(load_tokenizer(settings), settings.template_date)
     if not share:
         return settings, inputs.load_examples(settings, encoder, are_the_runs)
-    examples, record = inputs.load_divided(settings, encoder, share)[1], Origin.of(str(settings.adapter)).record
-    if record and record.held_out != examples.choice:
+    examples = inputs.load_divided(settings, encoder, share)[1]
+    if origin and origin.record and origin.record.held_out != examples.choice:
         raise QtrainError(
             f"the data has changed since {settings.adapter} was trained, so the rows that it held out cannot be told "
             "from those that it was trained on; pass --data"
@@ -31,11 +32,8 @@ def load_scored(settings: EvalSettings) -> tuple[EvalSettings, ExampleStore]:
     return settings, examples
 
 
-def _as_its_run_evaluates(settings: EvalSettings) -> tuple[EvalSettings, float]:
-    """With an adapter, what is left at its default is its run's. Also gives the share that is held out, if any."""
-    if not settings.adapter:
-        return settings, 0
-    origin = Origin.of(settings.adapter)
+def _as_its_run_evaluates(settings: EvalSettings, origin: Origin) -> tuple[EvalSettings, float]:
+    """What is left at its default is the adapter's run's. Also gives the share that is held out, if any."""
     run = origin.run
     changes: dict[str, Any] = {"max_length": settings.max_length or origin.max_length}
     if settings.data:

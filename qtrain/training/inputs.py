@@ -193,8 +193,10 @@ def _require_held_out_apart(settings: DataSettings) -> None:
     are_same = len(sources) == len(others) and all(map(is_same_file, sorted(sources), sorted(others)))
     if are_same and (split == other_split or not any(map(may_have_splits, sources))):
         return
+    trained = {source: files_of(source, subset, split) for source in sources if others}
+    held_out = {other: files_of(other, subset, _held_out_split(other, other_split)) for other in others if sources}
     for source, other in itertools.product(sources, others):
-        if files_of(source, subset, split) & files_of(other, subset, _held_out_split(other, other_split)):
+        if trained[source] & held_out[other]:
             if is_same_file(source, other):  # as a shell's glob may leave it
                 raise QtrainError(f"{other} is to be held out, but is also among data; leave it out there")
             raise QtrainError(f"{other} is to be held out, but is also among the files of {source}; move it")

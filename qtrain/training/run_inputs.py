@@ -75,7 +75,7 @@ class RunInputs:
         self.data_fingerprint = fingerprint(self.examples)
         self.held_out_fingerprint = fingerprint(self.held_out)
         self.evaluated_on = self.held_out_fingerprint  # all through the run
-        self.examples.has_chats |= are_in_template(self.examples, encoder)
+        self.examples.has_chats = self.examples.has_chats or are_in_template(self.examples, encoder)
         self.prompt = sample_prompt(itertools.chain(self.held_out, self.examples), encoder, self.examples.has_chats)
 
         started_in = origin.record.started_in if origin and origin.record else current_folder_from(folder)
@@ -133,9 +133,9 @@ class RunInputs:
         earlier_stops = [token for each in records for token in each.stop_tokens]
         base.generation_config.eos_token_id = list(dict.fromkeys(stop_tokens(base, self.tokenizer) + earlier_stops))
         layout = "chat" if self.examples.has_chats or any(each.layout == "chat" for each in records) else "raw"
-        update_record(base, max_length=settings.max_length, layout=layout, started_in=started_in)
         resumed = self._resumed.record if self._resumed else None  # rows that are held out only now were trained on
-        update_record(base, held_out=resumed.held_out if resumed else self.held_out.choice)
+        held_out = resumed.held_out if resumed else self.held_out.choice
+        update_record(base, max_length=settings.max_length, layout=layout, held_out=held_out, started_in=started_in)
         return base
 
     def _load_teacher(self, room: float) -> Teacher:
