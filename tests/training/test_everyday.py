@@ -71,7 +71,8 @@ def test_a_whole_job(here, capsys):
     assert evaluated(capsys, adapter="first") == pytest.approx(losses[best], rel=1e-5)
 
     write_rows(here / "tool.jsonl", [{"question": f"{n}?", "answer": "[call]"} for n in range(8)])
-    train("second", adapter="first", data="tool.jsonl", eval_data="sums.jsonl", new_tokens="[call]", max_steps=60)
+    gently = {"learning_rate": 0.005, "max_steps": 60}  # at the usual rate, some seeds only ever repeat the token
+    train("second", adapter="first", data="tool.jsonl", eval_data="sums.jsonl", new_tokens="[call]", **gently)
     before = evaluated(capsys, adapter="first", data="sums.jsonl")
     assert metrics(here / "second", "eval_loss")[0] == pytest.approx(before, rel=0.01)  # one more logit
 
