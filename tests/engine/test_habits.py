@@ -8,8 +8,10 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import qtrain
 from qtrain import QtrainError
+from qtrain.engine import autotune
 from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import MemoryPlan
+from qtrain.engine.speedup import int8_speedup
 from support.compare import relative_error
 from support.experts import adapted_twins
 from support.graphs import graphs_on_the_cpu
@@ -85,6 +87,14 @@ def test_a_learnt_scale_on_experts_is_refused_as_in_peft():
         loss_of(model, random_ids())
 
 
+@pytest.fixture
+def every_trial(monkeypatch):
+    """Whatever its timing gives, `auto` goes on to try each mix, and ends exact."""
+    monkeypatch.setattr(autotune, "int8_speedup", lambda *args: 2 + int8_speedup(*args))
+    monkeypatch.setattr(autotune, "LEAST_COSINE", 1)
+
+
+@pytest.mark.usefixtures("every_trial")
 def test_a_hook_that_the_model_needs_runs_in_every_pass(pair):
     ids, grads = random_ids(), []
     for model in (qtrain.optimize(pair[0], "auto", math.inf), pair[1]):
@@ -97,6 +107,7 @@ def test_a_hook_that_the_model_needs_runs_in_every_pass(pair):
     assert relative_error(*grads) < 1e-4
 
 
+@pytest.mark.usefixtures("every_trial")
 @pytest.mark.parametrize("path", ["", ".mlp", ".self_attn.q_proj.lora_A.default"])
 def test_hooks_see_no_pass_but_the_callers(path, pair):
     def gradient(model):
