@@ -135,9 +135,9 @@ def _fastest_mix(trial: Trial, int8_cosine: float, sizes: dict[Site, int]) -> tu
 def _sizes(state: ModelState) -> dict[Site, int]:
     """Each site's multiply-adds for a token, in either pass."""
     return {
-        (index, name): matmul.multiply_adds
-        for index, layer in enumerate(state.parts.layers)
-        for name, matmul in sorted(layer_state(layer).matmuls.items())
+        (layer.index, name): matmul.multiply_adds
+        for layer in map(layer_state, state.parts.layers)
+        for name, matmul in sorted(layer.matmuls.items())
     }
 
 

@@ -9,6 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from qtrain.engine.autotune import why_not_compute
 from qtrain.engine.warmup import try_each_kind
+from qtrain.errors import QtrainError
 from qtrain.fused.attention import Attention
 from qtrain.fused.experts import Experts
 from qtrain.fused.leaf import modules_at
@@ -55,18 +56,25 @@ class LayerSamples:
         self._samples = [_measure(state, count * self._step) for count in (1, 2, 3)]
 
     def layers(self, longest: int = 0, length: int = 0) -> list[LayerBytes]:
-        """For rows of `length` tokens, in which no document exceeds `longest`."""
-        state, step, by_index = self._state, self._step, dict[int, LayerBytes]()
-        for kind in state.fusion.kinds:
-            layer = state.parts.layers[kind.indices[0]]
-            (hidden, first), (_, second), (_, third) = (sample[layer] for sample in self._samples)
+        """For rows of `length` tokens, in which no document exceeds `longest`.
+
+        A layer that came after `optimize` cannot be measured, and counts as the one that saves most.
+        """
+        state, step, by_kind = self._state, self._step, dict[int | None, LayerBytes]()
+        kinds = [state.kind_of(layer) for layer in state.parts.layers]
+        for kind in self._samples[0].keys() & kinds:
+            layer = state.parts.layers[kinds.index(kind)]
+            (hidden, first), (_, second), (_, third) = (sample[kind] for sample in self._samples)
             square = max(0, first - 2 * second + third) / (2 * step**2)  # as where attention holds its scores
             saved = (second - first) / step + square * (max(length, longest) - 3 * step)
-            by_index |= dict.fromkeys(kind.indices, _layer_bytes(state, layer, hidden // step, int(saved), longest))
-        return [by_index[index] for index in sorted(by_index)]
+            by_kind[kind] = _layer_bytes(state, layer, hidden // step, int(saved), longest)
+        if not by_kind:
+            raise QtrainError("memory cannot be planned, since every layer came after optimize; call it last")
+        largest = max(by_kind.values(), key=lambda each: each.whole_saved + each.tile_saved)
+        return [by_kind.get(kind, largest) for kind in kinds]
 
 
-def _measure(state: ModelState, length: int) -> dict[Any, tuple[int, int]]:
+def _measure(state: ModelState, length: int) -> dict[int | None, tuple[int, int]]:
     """For a layer of each kind, the bytes of its input and of all that it saves."""
     sizes, mix = {}, _hungriest_mix(state)
 
@@ -78,7 +86,7 @@ def _measure(state: ModelState, length: int) -> dict[Any, tuple[int, int]]:
 
         with saved_tensors_hooks(pack, lambda _: hidden):
             output = call(hidden, mix)
-        sizes[layer] = hidden.nbytes, sum(storage.nbytes() for storage in storages.values())
+        sizes[state.kind_of(layer)] = hidden.nbytes, sum(storage.nbytes() for storage in storages.values())
         storages.clear()
         return output
 
@@ -90,7 +98,7 @@ def _hungriest_mix(state: ModelState) -> Mix:
     """Of those that it may run. 8 bits save more, but for the groups that Llama's norms give codes in place of rows."""
     if state.compute != "auto":
         return state.mix
-    after_norms = itertools.product(range(len(state.parts.layers)), ("qkv", "gate_up"))
+    after_norms = itertools.product((layer_state(layer).index for layer in state.parts.layers), ("qkv", "gate_up"))
     return EXACT if why_not_compute("int8", state.model.device) else Mix("int8", frozenset(after_norms))
 
 

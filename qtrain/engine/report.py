@@ -37,7 +37,7 @@ class Report(NamedTuple):
             own = layer_state(layer)
             modules = modules_at(layer, own.leaves)
             reasons = {path: own.leaves[path].why_not(module) for path, module in modules.items()}
-            reasons |= unproved.get(index, {})
+            reasons |= unproved.get(own.index, {})
             parts |= {f"layers.{index}.{path}": reason for path, reason in reasons.items()}
             matmuls |= {f"layers.{index}.{group}": type(matmul) for group, matmul in own.matmuls.items()}
             leaves = {module: own.leaves[path] for path, module in modules.items()}

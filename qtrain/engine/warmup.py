@@ -45,19 +45,17 @@ def try_each_kind(state: ModelState, rows: int, length: int, work: Callable[...,
     Unless `as_planned`, each row is one document, and nothing is recomputed.
     Every rank must call this, with any sharded root gathered.
     """
-    layers, device = state.parts.layers, device_of(state.model)
-    firsts = {layers[index]: layers[kind.indices[0]] for kind in state.fusion.kinds for index in kind.indices}
-    outputs: dict[Any, Any] = {}
+    device, outputs = device_of(state.model), dict[int | None, Any]()
 
     def around_layer(layer: Any, call: Callable[..., Any], hidden: Tensor) -> Any:
-        if (first := firsts[layer]) not in outputs:
+        if (kind := state.kind_of(layer)) not in outputs:
             own = layer_state(layer)  # whose outliers must not come from garbage
             scratch = LayerState(own.leaves, own.is_llama, own.index, own.recomputation if as_planned else None)
             with torch.enable_grad():
-                outputs[first] = with_hidden(
+                outputs[kind] = with_hidden(
                     hidden[:0], work(layer, partial(call, state=scratch), hidden.detach().requires_grad_())
                 )
-        return with_hidden(hidden, outputs[first])
+        return with_hidden(hidden, outputs[kind])
 
     positions = (torch.arange(length, device=device) % _DOCUMENT_TOKENS).repeat(rows, 1)
     is_packed = as_planned and length > _DOCUMENT_TOKENS and Report.of(state).packs

@@ -55,7 +55,7 @@ class Fusion(NamedTuple):
 class LayerState:
     leaves: Mapping[str, Leaf] = field(default_factory=dict)
     is_llama: bool = False
-    index: int = -1  # among the decoder's layers
+    index: int = -1  # among the decoder's layers, as `optimize` found them
     recomputation: Recomputation | None = None  # unless it keeps its activations
     outliers: defaultdict[str, OutlierState] = field(default_factory=lambda: defaultdict(OutlierState))  # by group
     matmuls: dict[str, SharedInput] = field(default_factory=dict)  # of the groups that its last call ran fused
@@ -111,6 +111,11 @@ class ModelState(Splittable):
     @property
     def is_llama(self) -> bool:
         return all(kind.is_llama for kind in self.fusion.kinds)
+
+    def kind_of(self, layer: nn.Module) -> int | None:
+        """Its place in `fusion.kinds`, wherever the layer has moved since `optimize`. None if it came later."""
+        index = layer_state(layer).index
+        return next((place for place, kind in enumerate(self.fusion.kinds) if index in kind.indices), None)
 
     def why_not_split(self) -> str | None:
         return self.fusion.prove_split(self)

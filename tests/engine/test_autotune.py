@@ -108,6 +108,15 @@ def test_a_pass_is_recomputed_as_it_ran_though_a_later_one_chose_anew(model, mon
     torch.testing.assert_close({name: weight.grad.cpu() for name, weight in trained(model).items()}, expected)
 
 
+def test_auto_mixes_the_layers_that_are_left(model, monkeypatch):
+    del language_model_of(qtrain.optimize(model)).model.layers[0]
+    ids = random_ids()
+    monkeypatch.setattr(autotune, "LEAST_COSINE", gate := 1 - 0.75 * (1 - cosine(model, ids, INT8)))
+    seeded(qtrain.optimize(model, "auto"), ids)
+    mix = engine_of(model).mix
+    assert {index for index, _ in mix.exact_forwards} == {1} and cosine(model, ids, mix) >= gate
+
+
 def test_auto_waits_for_a_training_batch_with_targets(model):
     ids = random_ids().to(model.device)
     qtrain.optimize(model, "auto").eval()(input_ids=ids, labels=ids)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 import warnings
 
 import peft
@@ -12,6 +13,8 @@ import qtrain
 from qtrain.engine import budget
 from qtrain.engine.engine import engine_of
 from qtrain.engine.memory_plan import GIB, MemoryPlan
+from qtrain.fused.stock import stock_class
+from qtrain.model_parts import ModelParts
 from support.models import assert_same_gradients, loss_and_gradients, random_ids, tiny_model, twins, with_adapters
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # checkpointing's name in transformers 5.17
@@ -44,6 +47,33 @@ def test_each_batch_recomputes_as_few_layers_as_fit(family, device, tmp_path):
         ids = random_ids(2, length)
         assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
         assert recomputed(model) == count
+
+
+def renew(layers, index):
+    stock = stock_class(type(old := layers[index]))
+    layers[index] = stock(old.self_attn.config, index)
+    layers[index]._modules.update(old._modules)
+
+
+@pytest.mark.parametrize("change", [operator.delitem, renew])
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_a_budget_follows_the_layers_that_the_model_has_now(change, has_trained, tmp_path):
+    model, dense = with_adapters(*twins(tmp_path, num_hidden_layers=4))
+    qtrain.optimize(model, memory_gib=gib_for(model, MemoryPlan(0, 3, 1), 256))
+    if has_trained:
+        loss_and_gradients(model, input_ids=random_ids())
+    for each in (model, dense):
+        change(layers := ModelParts.of(each).layer_list, 0)
+    ids = random_ids(2, 128)
+    assert_same_gradients(loss_and_gradients(model, input_ids=ids), loss_and_gradients(dense, input_ids=ids))
+    assert recomputed(model) == 2 and len(engine_of(model).estimate_memory(256).layers) == len(layers)
+
+
+def test_a_budget_needs_a_layer_that_was_optimized(tmp_path):
+    model = qtrain.optimize(with_adapters(*twins(tmp_path, num_hidden_layers=1))[0], memory_gib=1)
+    renew(ModelParts.of(model).layer_list, 0)
+    with pytest.raises(qtrain.QtrainError, match="every layer came after optimize"):
+        loss_and_gradients(model, input_ids=random_ids())
 
 
 def test_passes_under_different_plans_share_one_backward_pass(tmp_path):
