@@ -161,6 +161,7 @@ def _run(variables, path, function, arguments):
 
 def _run_alone(log, function, arguments):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs deaf to it
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as does nohup to this
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
     function(*arguments)
