@@ -138,6 +138,8 @@ class TrainSettings(DataSettings, AdapterSettings):
         for name in ("learning_rate", "embedding_learning_rate", "lora_alpha", "epochs", "memory_gib"):
             if getattr(self, name) is not None and not 0 < getattr(self, name) < math.inf:
                 raise QtrainError(f"{name} is {getattr(self, name)}, but must be above 0")
+        if self.lora_alpha % 1 == 0:  # PEFT declares an int, and a typed reader of its config may refuse 32.0
+            self.lora_alpha = int(self.lora_alpha)
         if not 0 <= self.lora_dropout < 1:
             raise QtrainError(f"lora_dropout is {self.lora_dropout}, but must be at least 0 and below 1")
         require_at_least(self, 0, "epochs")

@@ -267,3 +267,11 @@ def test_a_broken_adapter_is_an_error(command, value, message, train, tmp_path):
     }
     with pytest.raises(SystemExit, match=message):
         qtrain_command(command, adapter=path.parent, **settings[command])
+
+
+@pytest.mark.parametrize(
+    ("given", "written"), [({}, "32"), ({"lora_alpha": 16}, "16"), ({"lora_alpha": 0.5}, "0.5")], ids=str
+)
+def test_a_whole_alpha_is_written_as_an_integer(train, given, written):
+    folder = train("run", max_steps=1, **given)
+    assert repr(json.loads((folder / "adapter_config.json").read_text())["lora_alpha"]) == written
