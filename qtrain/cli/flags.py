@@ -8,6 +8,7 @@ import typing
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 import jsonargparse
@@ -51,7 +52,7 @@ def parse_settings(command: str, kind: type, flags: list[str]) -> Any:
         try:
             parsed = parser.parse_args(rest, namespace=jsonargparse.Namespace(**stored))
         except argparse.ArgumentError as error:
-            raise QtrainError(_in_plain_words(one_line(error), types)) from error
+            raise QtrainError(_in_plain_words(error, types)) from error
         given = {name: parsed[name] for name in types} | texts | repeated
         for name in types.keys() - {"prompt", "new_tokens"}:
             for value in given[name] if isinstance(given[name], list) else [given[name]]:
@@ -79,15 +80,13 @@ def parse_settings(command: str, kind: type, flags: list[str]) -> Any:
 
 
 def _repeated(named: list[tuple[str, str, str]], types: dict[str, Any]) -> dict[str, Any]:
-    """A flag that can hold several values gathers all that it is given. jsonargparse would keep the last."""
+    """A flag that takes one text or several gathers all that it is given. jsonargparse would keep the last."""
     gathered: dict[str, Any] = {}
     for name, kind in types.items():
         values = [value for flag, equals, value in named if flag.removesuffix("+") == f"--{name}" and equals]
         if not any(flag == f"--{name}" for flag, _, _ in named):  # `--name+` alone adds to the stored list
             continue
-        if kind in _LISTS and len(values) > 1:
-            gathered[name] = [typing.get_args(kind)[0](item) for value in values for item in json.loads(value)]
-        elif list[str] in typing.get_args(kind) and values not in ([], ["null"]):  # even one, which must stay text
+        if list[str] in typing.get_args(kind) and values not in ([], ["null"]):  # even one, which must stay text
             gathered[name] = values if len(values) > 1 else values[0]
     return gathered
 
@@ -111,7 +110,8 @@ def _recorded(output_dir: str | None, known: list[str]) -> dict[str, Any]:
 
 def _spell_out(types: dict[str, Any], flags: list[str]) -> list[str]:
     """Accept a bare `--resume` for `--resume=true`, `a,b` for the list `[a,b]`, and the files of a shell's glob."""
-    pending, spelt = list(flags), []
+    pending = list(flags)
+    spelt: list[str] = []
     while pending:
         flag, equals, value = pending.pop(0).partition("=")
         kind = types.get(flag[2:].removesuffix("+")) if flag.startswith("--") else None
@@ -120,6 +120,8 @@ def _spell_out(types: dict[str, Any], flags: list[str]) -> list[str]:
                 equals, value = "=", "true"
             elif pending and not pending[0].startswith("--"):
                 equals, value = "=", pending.pop(0)
+        if kind in _LISTS and any(each.startswith((f"{flag}=", f"{flag}+=")) for each in spelt):
+            flag = f"{flag.removesuffix('+')}+"  # a repeated flag adds to its list
         spelt.append(flag + equals + (_listed(value, kind) if equals else value))
         while flag in _TAKE_FILES and pending and not pending[0].startswith("-"):
             spelt.append(f"{flag}={pending.pop(0)}")
@@ -149,12 +151,14 @@ def _require_home(name: str, value: object) -> None:
         raise QtrainError(f"{name} is {value}, but there is no such user; your own home is ~/") from error
 
 
-def _in_plain_words(message: str, types: dict[str, Any]) -> str:
+def _in_plain_words(error: argparse.ArgumentError, types: dict[str, Any]) -> str:
     """jsonargparse describes a bad value in terms of Python's types."""
-    found = re.match(r'Parser key "(\w+)".*(?:Got|Given) value: (.*)', message)
+    found = re.match(r'Parser key "(\w+)".*?(?:Got|Given) value: ([^\n]*)', str(error), re.DOTALL)
     if not found or (kind := types.get(found[1])) is None:
-        return message
+        return one_line(error)
     if typing.get_origin(kind) is typing.Literal:
-        return f"{found[1]} is {found[2]}, but must be one of {', '.join(map(str, typing.get_args(kind)))}"
-    expected = next((words for each, words in _TYPE_NAMES.items() if kind in (each, each | None)), None)
-    return f"{found[1]} is {found[2]}, but must be {expected}" if expected else message
+        expected = f"one of {', '.join(map(str, typing.get_args(kind)))}"
+    else:
+        members = typing.get_args(kind) if isinstance(kind, UnionType) else [kind]
+        expected = next((_TYPE_NAMES[member] for member in members if member in _TYPE_NAMES), "")
+    return f"{found[1]} is {found[2] or 'empty'}, but must be {expected}" if expected else one_line(error)

@@ -32,6 +32,8 @@ def test_a_config_file_as_editors_save_it(encoding, tmp_path):
         ("max_steps: many", "max_steps is many, but must be a whole number"),
         (f"max_steps: {10**30}", "must be at most"),
         ("output_dir: 2024", "in YAML, quote it"),
+        ("data: 2024", "^data is 2024, but must be text; in YAML, quote it$"),
+        ("columns: {question: 1}", "^columns is .*, but must be text; in YAML, quote it$"),
         ("output_dir: ~no-such-user/run", "your own home is ~/"),
         ("seed: 1\nseed: 2", "sets seed more than once"),
         ("seed: 1\n\tepochs: 2", "line 2: found a tab"),
@@ -45,6 +47,26 @@ def test_a_config_file_as_editors_save_it(encoding, tmp_path):
 def test_a_bad_config_file_is_refused(text, message, tmp_path):
     with pytest.raises(QtrainError, match=message):
         parsed(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--schedule steep", "schedule is steep, but must be one of constant, linear, cosine"),
+        ("--schedule=", "schedule is empty, but must be one of constant, linear, cosine"),
+        ("--batch_size 1.5", "batch_size is 1.5, but must be a whole number, such as 1000"),
+        ("--max_steps many", "max_steps is many, but must be a whole number, such as 1000"),
+        ("--max_steps=", "max_steps is empty, but must be a whole number, such as 1000"),
+        ("--learning_rate 0,1", "learning_rate is 0,1, but must be a number, such as 0.0002 or 2e-4"),
+        ("--packing maybe", "packing is maybe, but must be true or false"),
+        ("--data_weights 1,x", "data_weights is x, but must be a list of numbers, such as 1,0.5"),
+        ("--data_weights x --data_weights 1", "data_weights is x, but must be a list of numbers, such as 1,0.5"),
+    ],
+)
+def test_a_bad_flag_is_refused_in_plain_words(flags, message):
+    with pytest.raises(QtrainError) as refusal:
+        parse_settings("train", TrainSettings, flags.split())
+    assert str(refusal.value) == message
 
 
 @pytest.mark.parametrize(
@@ -66,6 +88,12 @@ def test_the_names_in_a_flags_list_stay_text(text):
 def test_a_wildcards_brackets_are_not_the_lists(flags):
     settings = parse_settings("train", TrainSettings, ["--target_modules", *flags])
     assert settings.target_modules == ["[qk]_proj", "layers.[0,1]"]
+
+
+def test_a_repeated_list_flag_gathers_its_values_in_place_of_the_files(tmp_path):
+    flags = "--data a --data b --data c --data_weights 1,2 --data_weights 0.5 --trackers x --trackers 0"
+    settings = parsed(tmp_path, "data_weights: [9]\ntrackers: [y]", *flags.split())
+    assert (settings.data_weights, settings.trackers) == ([1, 2, 0.5], ["x", "0"])
 
 
 def test_a_misspelt_flag_is_corrected():
